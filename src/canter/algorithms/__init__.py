@@ -1,0 +1,1 @@
+"""A file for each algorithm: options, losses, update."""

@@ -1,0 +1,1 @@
+"""Statistics, reports and plots, read from run folders."""

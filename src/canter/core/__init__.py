@@ -1,0 +1,1 @@
+"""Specs, batch types, protocols, seed streams, schedules and errors. Loads without PyTorch."""

@@ -1,0 +1,62 @@
+"""What Canter raises, and how it words a refusal or a notice."""
+
+import difflib
+import importlib
+import logging
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class CanterError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+
+class UsageError(CanterError, ValueError):
+    """A name, option or combination that cannot work, found before any training."""
+
+
+class EnvError(CanterError, RuntimeError):
+    """An environment raised, died, hung or returned something unusable."""
+
+
+class StorageError(CanterError):
+    """A file is missing, damaged, foreign or too new, or could not be written."""
+
+
+class DivergedError(CanterError, ArithmeticError):
+    """A loss, gradient or other training quantity is no longer finite."""
+
+
+def notice(message: str) -> None:
+    """Say one line on the ``canter`` logger, which prints to standard error by default."""
+    logging.getLogger("canter").warning("canter: %s", message)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, cut down to fit into a one-line message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:
+    """The error for a mistyped name, with the nearest valid one."""
+    by_folded = {choice.lower(): choice for choice in choices}
+    message = f"unknown {what} {name!r}."
+    few = len(by_folded) <= 12
+    near = difflib.get_close_matches(str(name).lower(), by_folded, 1, 0.4 if few else 0.0)
+    if near:
+        message += f" Did you mean {by_folded[near[0]]!r}?"
+    if few and by_folded:
+        message += f" Choose from: {', '.join(by_folded.values())}."
+    return UsageError(message)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"this needs {module}, which could not be imported ({error}). Install Canter's "
+            f"{extra!r} extra: pip install '.[{extra}]' in Canter's folder."
+        ) from error

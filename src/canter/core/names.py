@@ -1,0 +1,44 @@
+"""The user's code is stored as an import name, ``module:attribute``, and never as a pickle."""
+
+import importlib
+import os
+import sys
+from functools import reduce
+from typing import Any
+
+from canter.core.errors import UsageError, first_line, unknown
+
+
+def import_name(thing: Any) -> str | None:
+    """The name under which another process finds ``thing``, or ``None`` if it has none."""
+    if isinstance(thing, str):
+        return thing
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    if not module or not name or module == "__main__" or module not in sys.modules:
+        return None
+    found = reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules[module]
+    )
+    return f"{module}:{name}" if found == thing else None
+
+
+def resolve(name: str) -> Any:
+    """Import ``module:attribute``, looking in the current folder last."""
+    module_name, colon, attribute = name.partition(":")
+    if not (colon and module_name and attribute) or module_name.startswith("."):
+        raise UsageError(f"{name!r} is not an import name. Write it as 'my_package.module:name'.")
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ImportError as error:
+        raise UsageError(
+            f"cannot import {name!r} ({first_line(error)}). Install its package, or run from the "
+            "folder that holds it."
+        ) from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [candidate for candidate in dir(found) if not candidate.startswith("_")]
+            raise unknown(f"name in {module_name}:", part, public)
+        found = getattr(found, part)
+    return found

@@ -1,0 +1,86 @@
+"""The interfaces at which Canter's layers meet."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from canter.core.batches import Transition
+from canter.core.specs import EnvSpec, Leaves
+
+State = dict[str, Any]
+"""Nested dicts and lists of JSON values and arrays: what a checkpoint can hold."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State) -> Any: ...
+
+
+class VectorEnv(Stateful, Protocol):
+    """Envs that step together and start their next episodes by themselves."""
+
+    spec: EnvSpec
+    obs: Leaves
+    """[N, ...] What to act on next. After an episode's end, the first of the new episode."""
+    mask: Any
+    """[N, M] The legal actions at ``obs``, or ``None``."""
+
+    def reset(self) -> None:
+        """Abandon the episodes in progress and begin the next ones."""
+
+    def step(self, action: Leaves) -> Transition:
+        """Step every env. If this raises, ``state_dict`` still describes the step before."""
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each env, or read an attribute."""
+
+    def set_attr(self, name: str, value: Any) -> None: ...
+
+    def load_state_dict(self, state: State) -> list[str]:
+        """Restore the episodes in progress. Returns the reasons why that was not exact, if any."""
+
+    def close(self) -> None: ...
+
+
+class History(Protocol):
+    """Rows that are only ever appended and forgotten oldest first, so they save incrementally."""
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows held, ``start`` to ``stop``, counted from the first that was ever appended."""
+
+    def read(self, start: int, stop: int) -> dict[str, Any]:
+        """Those rows, as NumPy arrays by column."""
+
+    def write(self, start: int, rows: Mapping[str, Any]) -> None:
+        """Put saved rows back. They come oldest first, and all lie within the saved span."""
+
+
+class Logger(Protocol):
+    """Receives a run's metrics. It may also have ``start(config, step)`` and ``close()``."""
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+
+class Learner(Stateful, Protocol):
+    """Networks and the rule that improves them."""
+
+    options: Any
+    policy: Any
+    engine: Any
+
+    def update(self, data: Any) -> None:
+        """Learn from a buffer or dataset: one round on-policy, otherwise one gradient step."""
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        """The critic's estimate for one observation, in the env's reward units."""
+
+
+class Algorithm(Protocol):
+    """A frozen dataclass of options that can build its learner."""
+
+    @property
+    def family(self) -> str:
+        """``on_policy``, ``off_policy`` or ``offline``: which trainer runs it."""
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> Any: ...

@@ -1,0 +1,74 @@
+"""Statistics over a set of finished episodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from canter.core.batches import Episode
+
+
+@dataclass(frozen=True, repr=False)
+class Score:
+    """The episodes that a collector or an evaluation played."""
+
+    episodes: tuple[Episode, ...]
+    step: int = 0
+    """The training step at which the policy was taken."""
+    steps: int = 0
+    """The env steps that were taken to play them."""
+
+    @property
+    def returns(self) -> NDArray[np.float64]:
+        return np.array([episode.total_reward for episode in self.episodes], np.float64)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.array([episode.length for episode in self.episodes], np.int64)
+
+    @property
+    def seeds(self) -> list[int | None]:
+        return [episode.seed for episode in self.episodes]
+
+    @property
+    def mean(self) -> float:
+        """The mean return, or NaN with no episodes."""
+        return float(self.returns.mean()) if self.episodes else float("nan")
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std()) if self.episodes else float("nan")
+
+    @property
+    def capped(self) -> int:
+        """How many episodes were cut off at the step cap."""
+        return sum(episode.capped for episode in self.episodes)
+
+    @property
+    def info(self) -> dict[str, NDArray[np.float64]]:
+        """Each recorded ``info`` entry by episode, NaN where an episode lacked it."""
+        keys = dict.fromkeys(key for episode in self.episodes for key in episode.info)
+        return {key: np.array([e.info.get(key, np.nan) for e in self.episodes]) for key in keys}
+
+    @property
+    def transitions(self) -> list[dict[str, Any]]:
+        """For each episode whose steps were kept, its arrays and its ``seed``."""
+        return [{"seed": e.seed, **e.transitions} for e in self.episodes if e.transitions]
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [
+            [e.env, e.total_reward, e.length, e.seed, dict(e.info), e.capped] for e in self.episodes
+        ]
+        return {"episodes": rows, "step": self.step, "steps": self.steps}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Score":
+        episodes = tuple(Episode(*row) for row in stored["episodes"])
+        return cls(episodes, stored["step"], stored["steps"])
+
+    def __repr__(self) -> str:
+        count = len(self.episodes)
+        return (
+            f"Score(mean={self.mean:.6g}, std={self.std:.4g}, episodes={count}, step={self.step})"
+        )

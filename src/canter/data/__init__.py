@@ -1,0 +1,1 @@
+"""Rollout buffer, replay and datasets."""

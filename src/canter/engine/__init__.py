@@ -1,0 +1,1 @@
+"""Flat parameters, optimisers and graph capture."""

@@ -1,0 +1,1 @@
+"""One vector-env interface and its back ends. Loads without PyTorch."""

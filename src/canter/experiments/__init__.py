@@ -1,0 +1,1 @@
+"""Whole runs from a configuration: train, resume, sweep and tune."""

@@ -1,0 +1,1 @@
+"""Encoders, network bodies and distributions."""

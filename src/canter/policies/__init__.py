@@ -1,0 +1,1 @@
+"""Observation in, action out: normalisation, exploration and action scaling."""

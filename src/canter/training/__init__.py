@@ -1,0 +1,1 @@
+"""The collector, the evaluator and the three trainers."""
