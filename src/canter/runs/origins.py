@@ -1,0 +1,111 @@
+"""What a run was made with: versions, hardware and the commit of the user's code."""
+
+import os
+import platform
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = (
+    *("canter", "torch", "numpy", "gymnasium"),
+    *("mujoco", "box2d", "box2d-py", "ale-py", "minatar", "envpool", "pettingzoo", "mpe2"),
+    *("gymnasium-robotics", "minigrid", "dm-control"),
+)
+# Widest first: numerical libraries choose their kernels by the widest that the CPU has.
+_INSTRUCTION_SETS = ("avx512f", "avx2", "avx", "sse4_2", "sve2", "sve", "asimd")
+_MACHINE_TYPE = {
+    "system": "the system",
+    "architecture": "the architecture",
+    "cpu": "the CPU",
+    "instruction_set": "the instruction set",
+    "libc": "the C library",
+}
+
+
+def provenance() -> dict[str, Any]:
+    """``versions``, ``hardware`` and ``git``, as JSON values. It imports none of the packages."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {"versions": versions, "hardware": _hardware(), "git": _git()}
+
+
+def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """Why a run begun with ``stored`` might not give the same bits with ``current``."""
+    packages = {name: name for name in stored.get("versions", {})}
+    reasons = []
+    for section, labels in (("versions", packages), ("hardware", _MACHINE_TYPE)):
+        for key, label in labels.items():
+            then, now = stored.get(section, {}).get(key), current.get(section, {}).get(key)
+            # A simulator that only one side has cannot be the one that the run uses.
+            if then and now and then != now:
+                reasons.append(f"{label} was {then} and is now {now}")
+    return reasons
+
+
+def _hardware() -> dict[str, Any]:
+    cpu: dict[str, str] = {}
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+        for line in file:
+            if not line.strip():
+                break
+            key, _, value = line.partition(":")
+            cpu[key.strip()] = value.strip()
+    model = cpu.get("model name")
+    if sys.platform == "darwin":
+        model = _output("sysctl", "-n", "machdep.cpu.brand_string")
+    flags = cpu.get("flags", cpu.get("Features", "")).split()
+    widest = next((name for name in _INSTRUCTION_SETS if name in flags), platform.machine())
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "cpu": model or platform.processor() or platform.machine(),
+        "instruction_set": widest,
+        "cores": usable,
+        "architecture": platform.machine(),
+        "system": platform.system(),
+        "release": platform.release(),
+        "libc": " ".join(platform.libc_ver()).strip(),
+    }
+
+
+def _git() -> dict[str, Any] | None:
+    # Untracked files do not count, or every run folder would make the next run dirty.
+    status = _output(
+        *("git", "--no-optional-locks", "-C", _code_folder(), "status"),
+        *("--porcelain=v2", "--branch", "--untracked-files=no"),
+    )
+    lines = status.splitlines()
+    commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), None)
+    if commit in (None, "(initial)"):
+        return None
+    return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)}
+
+
+def _code_folder() -> str:
+    """The script's folder. An installed launcher, such as ``canter``, is not the user's code."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if script and os.path.isfile(script):
+        path = Path(script).resolve()
+        installed = [sysconfig.get_path(name) for name in ("scripts", "purelib", "stdlib")]
+        installed.append(sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")))
+        installed.append(str(Path(__file__).parents[1]))
+        if not any(path.is_relative_to(Path(folder).resolve()) for folder in installed):
+            return str(path.parent)
+    return os.curdir
+
+
+def _output(*command: str) -> str:
+    """What a command prints, or nothing if it is missing, fails or is slow."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,138 @@
+"""CSV files that only grow, and can be cut back to an earlier length."""
+
+import csv
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+from canter.core.errors import StorageError, notice
+from canter.storage import as_cell, from_cell, write_bytes
+from canter.storage.files import write_error
+
+_BLOCK = 65_536
+
+
+class Table:
+    """One CSV file. Whole lines are put on ``pending``, and reach the file at ``flush``."""
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path = path
+        self.pending: list[str] = []
+        self._header = _encode(",".join(map(text_field, columns)) + "\n")
+        self._size: int | None = None
+        self._synced = False
+
+    def replace(self, lines: Sequence[str] = ()) -> None:
+        """Make these the only rows, atomically."""
+        data = self._header + _encode("".join(lines))
+        write_bytes(self.path, data)
+        self.pending.clear()
+        self._size, self._synced = len(data), True
+
+    def cut(self, position: int) -> None:
+        """Go back to the length that ``sync`` once returned."""
+        self.pending.clear()
+        if self._keep(position) < position:
+            notice(
+                f"{self.path} is missing or shorter than it was at the checkpoint, so it will "
+                "lack some rows. Training is not affected."
+            )
+
+    def flush(self) -> int:
+        """Write what is pending, all of it or none. Returns the file's length."""
+        size = self._keep(None) if self._size is None else self._size
+        if self.pending:
+            if not os.path.exists(self.path):
+                size = self._keep(None)
+            data = _encode("".join(self.pending))
+            try:
+                size = append(self.path, data)
+            except OSError as error:
+                raise write_error(self.path, error) from error
+            self.pending.clear()
+            self._size, self._synced = size, False
+        return size
+
+    def sync(self) -> int:
+        """Flush, and wait for the disk. Returns the file's length."""
+        size = self.flush()
+        if not self._synced:
+            try:
+                with open(self.path, "ab") as file:
+                    os.fsync(file.fileno())
+            except OSError as error:
+                raise write_error(self.path, error) from error
+            self._synced = True
+        return size
+
+    def _keep(self, limit: int | None) -> int:
+        """Keep the whole lines within ``limit`` bytes, or else begin with the header."""
+        size = 0
+        try:
+            with open(self.path, "r+b") as file:
+                end = file.seek(0, os.SEEK_END)
+                size = _line_end(file, end if limit is None else min(end, limit))
+                if size < end:
+                    file.truncate(size)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise write_error(self.path, error) from error
+        if size == 0:
+            write_bytes(self.path, self._header)
+            size = len(self._header)
+        self._size, self._synced = size, False
+        return size
+
+
+def append(path: Path, data: bytes) -> int:
+    """Add all of ``data`` to a file or, if that fails, none of it. Returns the new length."""
+    with open(path, "ab", buffering=0) as file:
+        size, rest = file.tell(), memoryview(data)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except BaseException:
+            with suppress(OSError):
+                file.truncate(size)
+            raise
+    return size + len(data)
+
+
+@lru_cache(maxsize=1024)
+def text_field(text: str) -> str:
+    """A user's text as one CSV field."""
+    cell = as_cell(text)
+    return '"' + cell.replace('"', '""') + '"' if any(c in cell for c in ',"\r\n') else cell
+
+
+def read_metrics(path: Path) -> Iterator[tuple[int, str, float]]:
+    """The rows of a ``metrics.csv`` in the order written, leaving out any that are garbled."""
+    try:
+        with open(path, newline="", encoding="utf-8", errors="replace") as file:
+            for row in csv.reader(file):
+                with suppress(ValueError):
+                    step, name, value = row
+                    yield int(step), from_cell(name), float(value)
+    except FileNotFoundError:
+        return
+    except (OSError, csv.Error) as error:
+        raise StorageError(f"cannot read {path}: {error}. Restore it or remove it.") from error
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _line_end(file: BinaryIO, limit: int) -> int:
+    """The position after the last line break before ``limit``, or 0."""
+    while limit > 0:
+        start = file.seek(max(0, limit - _BLOCK))
+        index = file.read(limit - start).rfind(b"\n")
+        if index >= 0:
+            return start + index + 1
+        limit = start
+    return 0

@@ -1,0 +1,108 @@
+"""Whole files: written so that a crash leaves the old one or the new, and read back."""
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from canter.core.errors import StorageError
+
+FilePath = str | os.PathLike[str]
+
+TEMPORARY = ".canter-*.tmp"
+"""Files still being written. They lack the final name, so that no other reader picks them up."""
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space on that disk, or write somewhere else.",
+    errno.EDQUOT: "Free some of your disk quota, or write somewhere else.",
+    errno.EFBIG: "Raise the limit on file size (ulimit -f), or write somewhere else.",
+    errno.EACCES: "Check the folder's permissions, or write somewhere else.",
+    errno.EPERM: "Check the folder's permissions, or write somewhere else.",
+    errno.EROFS: "Write to a disk that is not read-only.",
+    errno.EISDIR: "Name a file, not a folder.",
+    errno.ENOTDIR: "A file is in the way of that folder: move it, or choose another path.",
+    errno.EEXIST: "A file is in the way of that folder: move it, or choose another path.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+}
+
+
+def write_error(path: FilePath, error: OSError) -> StorageError:
+    """The one-line form of a failed write."""
+    remedy = _REMEDIES.get(error.errno or 0, "Check the path and the disk, then try again.")
+    return StorageError(f"cannot write {os.fspath(path)}: {error.strerror or error}. {remedy}")
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, so that they outlast a power cut."""
+    try:
+        missing = [folder for folder in (path, *path.parents) if not folder.is_dir()]
+        path.mkdir(parents=True, exist_ok=True)
+        for folder in missing:
+            _sync_folder(folder.parent)
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+def write_bytes(path: FilePath, data: bytes) -> None:
+    """Replace ``path`` with ``data`` atomically and durably, creating its folder if need be."""
+    path = Path(path)
+    if not os.path.isdir(path.parent):
+        make_folder(path.parent)
+    # Not tempfile, whose files only their owner may read.
+    temporary = path.parent / TEMPORARY.replace("*", os.urandom(8).hex())
+    try:
+        with open(temporary, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+        _sync_folder(path.parent)
+    except BaseException as error:
+        with suppress(OSError):
+            temporary.unlink()
+        if isinstance(error, OSError):
+            raise write_error(path, error) from error
+        raise
+
+
+def read_bytes(path: FilePath) -> bytes:
+    """The contents of a file that should exist and hold something."""
+    name = os.fspath(path)
+    try:
+        data = Path(path).read_bytes()
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise StorageError(f"{name} does not exist. Check the path.") from error
+    except IsADirectoryError as error:
+        raise StorageError(f"{name} is a folder. Name a file inside it.") from error
+    except OSError as error:
+        raise StorageError(
+            f"cannot read {name}: {error.strerror or error}. Check its permissions and the disk."
+        ) from error
+    if not data:
+        raise StorageError(f"{name} is empty. Use another copy of it.")
+    return data
+
+
+def remove(path: Path) -> None:
+    """Delete a file, if it is there."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"cannot remove {path}: {error.strerror or error}. Check the folder's permissions."
+        ) from error
+
+
+def _sync_folder(path: Path) -> None:
+    """Make a rename durable, wherever the file system lets a folder be synced."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):
+            raise
+    finally:
+        os.close(descriptor)
