@@ -1,0 +1,34 @@
+"""The standard preprocessing of Atari games."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec as Registration
+
+from canter.core.errors import UsageError, require
+
+FRAME_SKIP = 4
+FRAMES = 4
+
+
+def is_atari(registration: Registration) -> bool:
+    return registration.entry_point == "ale_py.env:AtariEnv"
+
+
+def make_atari(registration: Registration, kwargs: dict[str, Any]) -> Any:
+    """Whole games with raw rewards, seen as the last four grey 84×84 frames.
+
+    Sticky actions and the action set are the id's own.
+    """
+    skip = kwargs.get("frameskip", FRAME_SKIP)
+    if kwargs.get("obs_type") == "ram":
+        return gym.make(registration, **{"frameskip": skip, **kwargs})
+    if not isinstance(skip, int):
+        raise UsageError(f"frameskip is {skip!r}. Atari's preprocessing needs a whole number.")
+    require("cv2", "atari")
+    # The wrapper skips frames itself, to pool the last two, and reads the screen itself, so the
+    # emulator is asked for its cheapest observation that the wrapper accepts.
+    game = gym.make(registration, **{**kwargs, "frameskip": 1, "obs_type": "grayscale"})
+    noops = 0 if kwargs.get("continuous") else 30
+    pooled: Any = gym.wrappers.AtariPreprocessing(game, noop_max=noops, frame_skip=skip)
+    return gym.wrappers.FrameStackObservation(pooled, FRAMES)

@@ -1,0 +1,38 @@
+"""What went wrong with one env, on its way to the code that knows the step at which it did."""
+
+from canter.core.errors import CanterError, EnvError, UsageError, first_line
+
+
+class Fault(Exception):
+    """Crosses a process boundary, and becomes an ``EnvError`` or a ``UsageError``."""
+
+    def __init__(self, env: int | None, text: str, usage: bool = False) -> None:
+        super().__init__(env, text, usage)
+        self.env, self.text, self.usage = env, text, usage
+
+    def __str__(self) -> str:
+        return self.text
+
+    def error(self, when: str) -> CanterError:
+        who = "the vector env" if self.env is None else f"env {self.env}"
+        return (UsageError if self.usage else EnvError)(f"{who}, {when}: {self.text}")
+
+
+def raised(env: int | None, what: str, error: BaseException) -> Fault:
+    """The fault for an exception inside the user's code."""
+    text = f"{what} raised {first_line(error)}"
+    if isinstance(error, TypeError) and what == "reset()" and "keyword argument" in str(error):
+        return Fault(env, f"{text}. Define it as reset(self, *, seed=None, options=None).", True)
+    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+        return old_api(env, "step() returned 4 values")
+    return Fault(env, text)
+
+
+def old_api(env: int | None, found: str) -> Fault:
+    return Fault(
+        env,
+        f"{found}, as in the old gym API. Use Gymnasium's: return (obs, info) from reset() and "
+        "(obs, reward, terminated, truncated, info) from step(), or wrap the env in "
+        "shimmy.GymV21CompatibilityV0.",
+        usage=True,
+    )

@@ -1,0 +1,220 @@
+"""Several envs in one process, be it the main one or a worker."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from canter.core.errors import UsageError
+from canter.core.specs import EnvSpec, Leaves
+from canter.envs.board import Board
+from canter.envs.faults import Fault, raised
+from canter.envs.journal import Call, Script, private
+from canter.envs.layers import layers, require_owner
+from canter.envs.memory import Memory
+from canter.envs.seeding import Seeding
+from canter.envs.slots import Slot, require_alike
+from canter.envs.sources import EnvSource
+from canter.envs.values import ActionGuard
+
+
+class Plan(NamedTuple):
+    """What every group of one set of envs is told."""
+
+    source: EnvSource
+    n_envs: int
+    seeding: Seeding
+    info_keys: tuple[str, ...]
+
+
+class Begun(NamedTuple):
+    """An env has begun an episode."""
+
+    env: int
+    seed: int | None
+    memory: Any
+    info: dict[str, float] | None = None
+    """Of the episode that has just ended."""
+
+
+class Description(NamedTuple):
+    spec: EnvSpec
+    saves_itself: bool
+    caveats: list[str]
+    """Why even a replay that reaches the right observation may not be exact."""
+
+
+class Replayed(NamedTuple):
+    problem: str | None = None
+    total_reward: float | None = None
+    """Of the whole episode, where all of it was replayed."""
+
+
+def apply(env: Any, call: Call) -> tuple[Any, bool]:
+    """The result of a call, and whether it may have changed the env."""
+    holder = require_owner(env, call.name)
+    name, args, kwargs = private(call)
+    if kwargs is None:
+        setattr(holder, name, args[0])
+        return None, True
+    found = getattr(holder, name)
+    if callable(found):
+        return found(*args, **kwargs), True
+    if args or kwargs:
+        raise UsageError(f"the env's {name!r} is not a method. To change it, use set_attr.")
+    return found, False
+
+
+class Group:
+    """Use in this order: ``start``, ``attach``, and then the rest. Failures raise ``Fault``."""
+
+    workers = 0
+
+    def __init__(self, plan: Plan, envs: range, first: Any = None) -> None:
+        self._plan = plan
+        self._envs = envs
+        self._made = [] if first is None else [first]
+        self._slots: list[Slot] = []
+        self._episodes = dict.fromkeys(envs, 0)
+        self._untouched = True
+        self.watch: Callable[[int], None] | None = None
+        """Told which env is about to run, so that a crash or a hang can be traced to it."""
+
+    def start(self) -> Description:
+        """Make the envs and begin their first episodes."""
+        plan, specs, self._first = self._plan, [], []
+        for position, index in enumerate(self._envs):
+            self._enter(index)
+            if position == len(self._made):
+                self._made.append(plan.source.make())
+            env = self._made[position]
+            if any(layers(env)[-1] is layers(slot.env)[-1] for slot in self._slots):
+                raise UsageError(
+                    f"{plan.source.name} returned the same env twice. Make a new one at each call."
+                )
+            slot = Slot(env, index, plan.info_keys)
+            obs, info = slot.reset(plan.seeding.of(index, 0))
+            specs.append(slot.describe(info, plan.n_envs, plan.source.clip_reward))
+            require_alike(index, specs[-1], specs[0])
+            self._slots.append(slot)
+            # Envs may share one observation array, which the next reset would overwrite.
+            self._first.append(private(Call("reset", (obs, info), None)).args)
+        self._memories = {slot.index: Memory(slot.env) for slot in self._slots}
+        self._actions = ActionGuard(specs[0].action)
+        caveats = []
+        if type(layers(self._made[0])[-1]).__name__ == "BipedalWalker":
+            caveats.append("BipedalWalker keeps its physics world from one episode to the next")
+        return Description(specs[0], self._memories[self._envs[0]].complete, caveats)
+
+    def attach(self, board: Board, side: int | None = 0) -> None:
+        """Write to this board from now on, beginning with the first observations."""
+        self._board = board
+        for slot, (obs, info) in zip(self._slots, self._first, strict=True):
+            slot.attach(board)
+            if side is not None:
+                slot.show(obs, info, side)
+
+    def open(self) -> tuple[Description, Board]:
+        description = self.start()
+        self.attach(Board(description.spec))
+        return description, self._board
+
+    def _enter(self, index: int) -> None:
+        if self.watch:
+            self.watch(index)
+
+    def step(self, action: Leaves, side: int) -> list[Begun]:
+        """Step each env, and begin a new episode where one ends."""
+        self._untouched = False
+        begun, rows, watch = [], self._actions.rows(action), self.watch
+        for position, slot in enumerate(self._slots):
+            if watch:
+                watch(slot.index)
+            info = slot.step(rows[position], side)
+            if info is not None:
+                begun.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
+        return begun
+
+    def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
+        """Begin the episode with the given number in each env that is listed."""
+        self._untouched = False
+        slots = [slot for slot in self._slots if slot.index in episodes]
+        return [self._begin(slot, episodes[slot.index], side) for slot in slots]
+
+    def _begin(self, slot: Slot, episode: int, side: int, info: Any = None) -> Begun:
+        self._enter(slot.index)
+        seed = self._plan.seeding.of(slot.index, episode)
+        memory = self._remember(slot.index, before_seeding=seed is not None)
+        slot.show(*slot.reset(seed), side)
+        self._episodes[slot.index] = episode
+        return Begun(slot.index, seed, memory, info)
+
+    def _remember(self, index: int, before_seeding: bool = False) -> Any:
+        try:
+            return self._memories[index].save(before_seeding)
+        except Exception as error:
+            raise raised(index, "state_dict()", error) from error
+
+    def snapshots(self) -> list[Any]:
+        return [self._remember(index) for index in self._envs]
+
+    def apply(self, call: Call) -> list[tuple[Any, bool]]:
+        self._untouched = False
+        results = []
+        for slot in self._slots:
+            self._enter(slot.index)
+            try:
+                results.append(apply(slot.env, call))
+            except UsageError:
+                raise
+            except Exception as error:
+                raise raised(slot.index, repr(call.name), error) from error
+        return results
+
+    def show_masks(self, side: int) -> None:
+        """Ask ``action_masks()`` again, since a call may have changed what is legal."""
+        for slot in self._slots:
+            slot.show_mask(None, None, side)
+
+    def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
+        outcomes = []
+        for position, script in enumerate(scripts):
+            self._enter(self._envs[position])
+            try:
+                outcomes.append(self._replay(position, script, side))
+            except Exception as error:
+                text = error if isinstance(error, Fault) else raised(None, "it", error)
+                outcomes.append(Replayed(f"its replay failed ({text})"))
+        self._untouched = False
+        return outcomes
+
+    def _replay(self, position: int, script: Script, side: int) -> Replayed:
+        slot, origin = self._slots[position], script.origin
+        self._episodes[slot.index] = origin.episode
+        for call in script.earlier:
+            apply(slot.env, call)
+        if script.actions is None:
+            return Replayed("its episode is too long to replay")
+        if origin.episode == 0 and not origin.snapshot and self._untouched:
+            # The env stands at that very start, and a second reset could leave a trace in it.
+            slot.show(*self._first[position], side)
+        else:
+            self._memories[slot.index].load(origin.memory)
+            if not origin.snapshot:
+                slot.show(*slot.reset(origin.seed), side)
+        total, calls = 0.0, list(reversed(script.during))
+        for step, action in enumerate([*self._actions.rows(script.actions), None]):
+            while calls and calls[-1][0] == step:
+                apply(slot.env, calls.pop()[1])
+            if action is None:
+                break
+            self._enter(slot.index)
+            if slot.step(action, side) is not None:
+                for _, call in reversed(calls):
+                    apply(slot.env, call)
+                return Replayed("its episode ended early when it was replayed")
+            total += self._board.reward[slot.index]
+        return Replayed(None, None if origin.snapshot else float(total))
+
+    def close(self) -> None:
+        made, self._made = self._made, []
+        for env in made:
+            self._plan.source.release(env)

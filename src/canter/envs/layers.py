@@ -1,0 +1,70 @@
+"""Looking through an env's wrappers."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from canter.core.errors import UsageError, unknown
+
+_BOOKKEEPING = (
+    gym.wrappers.TimeLimit,
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.RecordEpisodeStatistics,
+)
+
+
+def layers(env: Any) -> list[Any]:
+    """The wrappers, outermost first, and then the env itself."""
+    found = [env]
+    while isinstance(found[-1], gym.Wrapper | gym.vector.VectorWrapper):
+        found.append(found[-1].env)
+    return found
+
+
+def owner(env: Any, name: str) -> Any:
+    """The layer that holds an attribute, or ``None``.
+
+    A wrapper that only forwards it through ``__getattr__`` is passed over: setting it there would
+    hide the env's own value without changing it.
+    """
+    stack = layers(env)
+    for layer in stack[:-1]:
+        if name in vars(layer) or (hasattr(type(layer), name) and not _forwarded(layer, name)):
+            return layer
+    return stack[-1] if hasattr(stack[-1], name) else None
+
+
+def _forwarded(layer: Any, name: str) -> bool:
+    """Whether this is one of the properties through which every wrapper shows the env's value."""
+    shown = getattr(gym.Wrapper, name, None) if name in ("render_mode", "np_random") else None
+    return shown is not None and getattr(type(layer), name) is shown
+
+
+def require_owner(env: Any, name: str) -> Any:
+    found = owner(env, name)
+    if found is None:
+        public = {known for layer in layers(env) for known in dir(layer) if known[0] != "_"}
+        raise UsageError(str(unknown("env attribute", name, sorted(public))))
+    return found
+
+
+def keeps_observations(wrapper: Any) -> bool:
+    """Whether each step of this wrapper is one step of its env, with the same observation."""
+    harmless = (gym.Wrapper.step, gym.RewardWrapper.step, gym.ActionWrapper.step)
+    return isinstance(wrapper, _BOOKKEEPING) or type(wrapper).step in harmless
+
+
+def stacked_frames(env: Any) -> int:
+    """The depth of a sliding frame stack that no outer wrapper disturbs, or else 1."""
+    for layer in layers(env)[:-1]:
+        if isinstance(layer, gym.wrappers.FrameStackObservation):
+            return int(layer.stack_size)
+        if not keeps_observations(layer):
+            break
+    return 1
+
+
+def package(env: Any) -> set[str]:
+    """The top-level packages of an env's class and its bases, to know it without importing them."""
+    return {kind.__module__.partition(".")[0] for kind in type(env).__mro__}

@@ -1,0 +1,84 @@
+"""Action masks: where an env keeps them, and their one flat form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.core.specs import MASK_KEY, Leaves, MaskSource, Space
+from canter.envs.faults import Fault
+from canter.envs.values import as_array, brief, filler
+
+METHOD = "action_masks"
+
+
+def find_source(action: Space, obs: Space, has_method: bool, info: Any) -> MaskSource | None:
+    if not action.choices:
+        return None
+    if has_method:
+        return "method"
+    if isinstance(info, Mapping) and info.get(MASK_KEY) is not None:
+        return "info"
+    return "obs" if obs.kind == "dict" and MASK_KEY in obs.children else None
+
+
+def _joined(value: Any, action: Space) -> Any:
+    """One row from a mask that may come in parts, as Gymnasium's ``sample(mask=)`` takes it."""
+    if isinstance(value, Mapping):
+        if action.kind != "dict":
+            return None
+        keys = [key for key, child in action.children.items() if child.choices]
+        parts = [_joined(value.get(key), action[key]) for key in keys]
+    elif (array := as_array(value)) is not None:
+        return array.reshape(-1)
+    elif isinstance(value, tuple | list | np.ndarray):
+        children = action.children if action.kind == "tuple" else {}
+        parts = [_joined(v, children.get(i, action)) for i, v in enumerate(value) if v is not None]
+    else:
+        return None
+    return None if not parts or any(part is None for part in parts) else np.concatenate(parts)
+
+
+class MaskReader:
+    def __init__(self, action: Space) -> None:
+        self._action = action
+        self._size = sum(action.choices)
+        self._starts = np.cumsum((0, *action.choices[:-1]))
+
+    def write(self, env: int, value: Any, row: Any, live: bool) -> None:
+        """Put a mask in ``row``. Once an episode has ended, a missing choice allows everything."""
+        if value is None and not live:
+            row[:] = True
+            return
+        flat = _joined(value, self._action)
+        if flat is None or flat.size != self._size:
+            found = f"is {brief(value)}" if flat is None else f"has {flat.size} entries"
+            raise Fault(
+                env,
+                f"the action mask {found}, but {self._action} needs {self._size} entries at "
+                "every step, one for each choice.",
+            )
+        if flat.dtype.kind == "f" and not (flat >= 0).all():
+            raise Fault(env, f"the action mask is {brief(value)}. Use 1 for legal and 0 for not.")
+        row[:] = flat
+        possible = np.logical_or.reduceat(row, self._starts)
+        if 0 in possible.tobytes():
+            if live:
+                raise Fault(
+                    env,
+                    "the action mask leaves no legal action, but the episode has not ended. End "
+                    "it there, or allow an action that does nothing.",
+                )
+            row |= np.repeat(~possible, self._action.choices)
+
+
+def first_legal(action: Space, mask: Any, count: int) -> Leaves:
+    """A batch of valid actions that obey ``mask``, for steps whose outcome is thrown away."""
+    leaves = filler(action, count)
+    if mask is not None:
+        groups = iter(np.split(mask, np.cumsum(action.choices)[:-1], axis=1))
+        for batch, leaf in zip(leaves, action.leaves, strict=True):
+            if leaf.kind != "box":
+                picks = np.stack([next(groups).argmax(1) for _ in leaf.choices], axis=1)
+                batch[...] = picks.reshape(batch.shape) + leaf.low
+    return leaves

@@ -1,0 +1,91 @@
+"""Finding a Gymnasium id, here and in a process that never saw it registered."""
+
+import contextlib
+import importlib
+import importlib.util
+import pickle
+import re
+import sys
+import warnings
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec as Registration
+
+from canter.core.errors import UsageError, first_line, require, unknown
+from canter.envs.pickling import dumps
+
+_EXTRAS = {
+    "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
+    "gymnasium.envs.box2d": ("Box2D", "box2d"),
+}
+
+
+def _lookup(name: str) -> Registration | None:
+    if name in gym.registry:
+        return gym.registry[name]
+    versions = [entry for key, entry in gym.registry.items() if key.rpartition("-v")[0] == name]
+    return max(versions, key=lambda entry: entry.version or 0, default=None)
+
+
+def _register_suite(name: str) -> None:
+    folded = name.lower()
+    if folded.startswith("minatar/"):
+        suite = require("minatar.gym", "minatar")
+        if "MinAtar/Breakout-v1" not in gym.registry:
+            suite.register_envs()
+    elif folded.startswith("ale/") or "noframeskip" in folded:
+        require("ale_py", "atari")
+    elif importlib.util.find_spec("ale_py"):
+        # Ids such as "Pong-v4" do not show that they are Atari's.
+        importlib.import_module("ale_py")
+
+
+def find(text: str) -> Registration | None:
+    """The entry for an id or ``module:id``; ``None`` where the text is ``module:callable``."""
+    module, colon, name = text.rpartition(":")
+    if colon:
+        if not module or module.startswith("."):
+            return None
+        if "" not in sys.path:
+            sys.path.append("")
+        try:
+            imported = importlib.import_module(module)
+        except ImportError as error:
+            raise UsageError(
+                f"cannot import {module!r} for the env {text!r} ({first_line(error)}). Install its "
+                "package, or run from the folder that holds it."
+            ) from error
+        if re.fullmatch(r"[\w.]+", name) and (
+            hasattr(imported, name.partition(".")[0]) or _lookup(name) is None
+        ):
+            return None
+    if _lookup(name) is None:
+        _register_suite(name)
+    entry = _lookup(name)
+    if entry is None:
+        raise unknown("env", name, gym.registry)
+    for prefix, (needed, extra) in _EXTRAS.items():
+        if isinstance(entry.entry_point, str) and entry.entry_point.startswith(prefix):
+            require(needed, extra)
+    return entry
+
+
+def export() -> dict[str, bytes]:
+    """The entries that Gymnasium does not bring itself, for a factory that calls ``gym.make``."""
+    entries = {}
+    for name, entry in gym.registry.items():
+        if not str(entry.entry_point).startswith(("gymnasium.", "<function _raise_")):
+            # Whatever cannot be sent is most likely not the entry that is needed.
+            with contextlib.suppress(Exception):
+                entries[name] = dumps(entry)
+    return entries
+
+
+def adopt(entries: dict[str, bytes]) -> None:
+    """Register what ``export`` returned in the process that started this one."""
+    # An entry's package registers it again when it is imported.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for name, entry in entries.items():
+        if name not in gym.registry:
+            with contextlib.suppress(Exception):
+                gym.registry[name] = pickle.loads(entry)

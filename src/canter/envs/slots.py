@@ -1,0 +1,168 @@
+"""One env, writing what it returns into its row of a board."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from math import isfinite
+from typing import Any
+
+import numpy as np
+from gymnasium.utils import seeding
+
+from canter.core.errors import UsageError
+from canter.core.specs import MASK_KEY, EnvSpec
+from canter.envs import masks, values
+from canter.envs.board import FINAL, Board
+from canter.envs.faults import Fault, old_api, raised
+from canter.envs.layers import layers, owner, package, stacked_frames
+from canter.envs.spaces import to_space
+
+_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+_FLAGS = frozenset({bool, np.bool_})
+
+
+def _takes_seed(env: Any) -> bool:
+    try:
+        parameters = inspect.signature(env.reset).parameters
+    except ValueError:
+        return True
+    return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class Slot:
+    """Use in this order: ``reset``, ``describe``, ``attach``, ``show``, and then ``step``."""
+
+    def __init__(self, env: Any, index: int, info_keys: Sequence[str] = ()) -> None:
+        for name in ("observation_space", "action_space"):
+            if getattr(env, name, None) is None:
+                raise UsageError(f"the env has no {name}. Set it to a space in __init__.")
+        self.env = env
+        self.index = index
+        self.takes_seed = _takes_seed(env)
+        self._info_keys = info_keys
+        self._core = layers(env)[-1]
+        self._is_minatar = "minatar" in package(self._core)
+        self._obs_space = to_space(env.observation_space, "observation_space", stacked_frames(env))
+        self._action_space = to_space(env.action_space, "action_space")
+
+    def reset(self, seed: int | None) -> tuple[Any, Any]:
+        """Begin an episode. Returns the observation and info for ``show``."""
+        if self._is_minatar:
+            # Its sticky action would otherwise carry over from the episode before.
+            self._core.game.last_action = 0
+        try:
+            if self.takes_seed:
+                result = self.env.reset(seed=seed)
+            else:
+                if seed is not None:
+                    self._core.np_random = seeding.np_random(seed)[0]
+                result = self.env.reset()
+        except Exception as error:
+            raise raised(self.index, "reset()", error) from error
+        if not (
+            isinstance(result, tuple | list)
+            and len(result) == 2
+            and (result[1] is None or isinstance(result[1], Mapping))
+        ):
+            raise old_api(self.index, f"reset() returned {values.brief(result)} with no info")
+        return result[0], result[1]
+
+    def describe(self, info: Any, n_envs: int, clip_reward: bool) -> EnvSpec:
+        has_method = owner(self.env, masks.METHOD) is not None
+        mask = masks.find_source(self._action_space, self._obs_space, has_method, info)
+        return EnvSpec(self._obs_space, self._action_space, n_envs, mask, clip_reward)
+
+    def attach(self, board: Board) -> None:
+        index, space = self.index, board.spec.obs
+        self._rows = [[leaf[index, ...] for leaf in side] for side in board.obs]
+        self._names = [values.field("observation", path) for path, _ in space.named_leaves]
+        self._lone = space.is_leaf
+        self._mask_source = board.spec.mask
+        if self._mask_source:
+            self._mask_rows = [side[index] for side in board.mask]
+            self._mask_reader = masks.MaskReader(board.spec.action)
+            self._mask_owner = owner(self.env, masks.METHOD)
+        # Setting an item of a memoryview takes half the time that NumPy takes.
+        self._reward = board.reward.data
+        self._terminated = board.terminated.data
+        self._truncated = board.truncated.data
+
+    def step(self, action: Any, side: int) -> dict[str, float] | None:
+        """Step into ``side``. An episode that ends goes to ``FINAL``, and its info is returned."""
+        index = self.index
+        try:
+            result = self.env.step(action)
+        except Exception as error:
+            raise raised(index, "step()", error) from error
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            found = f"{len(result)} values" if isinstance(result, tuple) else values.brief(result)
+            raise old_api(index, f"step() returned {found}") from None
+        if type(reward) not in _NUMBERS:
+            reward = values.scalar(index, "reward", reward)
+        if not isfinite(reward):
+            raise values.not_finite(index, "reward", reward)
+        if type(terminated) not in _FLAGS:
+            terminated = values.scalar(index, "terminated", terminated)
+        if type(truncated) not in _FLAGS:
+            truncated = truncated is not None and values.scalar(index, "truncated", truncated)
+        self._reward[index] = reward
+        self._terminated[index] = terminated
+        self._truncated[index] = truncated
+        self.info = info
+        if terminated or truncated:
+            self.show(obs, info, FINAL)
+            return self.summary()
+        self.show(obs, info, side)
+        return None
+
+    def summary(self) -> dict[str, float]:
+        """What is recorded of the latest step's info."""
+        return values.numbers(self.index, self.info, self._info_keys)
+
+    def show(self, obs: Any, info: Any, side: int) -> None:
+        """Copy an observation and its mask to the board."""
+        rows = self._rows[side]
+        row = rows[0]
+        if (
+            self._lone
+            and type(obs) is np.ndarray
+            and obs.shape == row.shape
+            and obs.dtype == row.dtype
+        ):
+            row[...] = obs
+        else:
+            leaves = values.split(self.index, self._obs_space, obs)
+            for name, row, leaf in zip(self._names, rows, leaves, strict=True):
+                row[...] = values.conform(self.index, name, leaf, row.shape, row.dtype)
+        if self._mask_source:
+            self.show_mask(obs, info, side)
+
+    def show_mask(self, obs: Any, info: Any, side: int) -> None:
+        live = side != FINAL
+        mask = self._read_mask(obs, info, live)
+        self._mask_reader.write(self.index, mask, self._mask_rows[side], live)
+
+    def _read_mask(self, obs: Any, info: Any, live: bool) -> Any:
+        if self._mask_source == "obs":
+            return obs[MASK_KEY]
+        if self._mask_source == "info":
+            return info.get(MASK_KEY) if isinstance(info, Mapping) else None
+        try:
+            found = getattr(self._mask_owner, masks.METHOD)
+            return found() if callable(found) else found
+        except Exception as error:
+            if not live:
+                return None  # Many envs cannot say what is legal in a state past the end.
+            raise raised(self.index, "action_masks()", error) from error
+
+
+def require_alike(index: int, spec: EnvSpec, first: EnvSpec) -> None:
+    for name in ("obs", "action", "mask"):
+        if getattr(spec, name) != getattr(first, name):
+            raise Fault(
+                index,
+                f"its {name} is {getattr(spec, name)}, but the first env's is "
+                f"{getattr(first, name)}. Every copy must have the same spaces.",
+                usage=True,
+            )

@@ -1,0 +1,185 @@
+"""Whatever the user gave as an env, in one form that can make envs."""
+
+import copy
+import functools
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from canter.core.errors import CanterError, EnvError, UsageError, first_line
+from canter.core.names import resolve
+from canter.envs import registry
+from canter.envs.atari import is_atari, make_atari
+from canter.envs.layers import layers, package
+from canter.envs.pickling import dumps
+from canter.envs.values import brief
+
+
+def is_vector(env: Any) -> bool:
+    if isinstance(env, gym.vector.VectorEnv):
+        return True
+    # GPU simulators often subclass gymnasium.Env, or nothing, and say how many envs they hold.
+    return hasattr(layers(env)[-1], "num_envs") and (
+        not isinstance(env, gym.Env) or hasattr(layers(env)[-1], "single_action_space")
+    )
+
+
+def _is_env(thing: Any) -> bool:
+    return not isinstance(thing, type) and hasattr(thing, "step") and hasattr(thing, "reset")
+
+
+def _require_supported(env: Any, origin: str) -> None:
+    if "pettingzoo" in package(env) or hasattr(env, "possible_agents"):
+        raise UsageError(
+            f"{origin} is a PettingZoo env, and several agents are not supported yet. Wrap it as a "
+            "Gymnasium env that controls one agent, or all of them with a Dict action."
+        )
+    if "gym" in package(env):
+        raise UsageError(
+            f"{origin} is an env of the old gym package. Subclass gymnasium.Env, or wrap it in "
+            "shimmy.GymV21CompatibilityV0 or GymV26CompatibilityV0."
+        )
+    if "stable_baselines3" in package(env) and hasattr(env, "step_wait"):
+        raise UsageError(
+            f"{origin} is a Stable-Baselines3 VecEnv, which has the old four-value step. Pass the "
+            "function that makes one env, and n_envs."
+        )
+    if not _is_env(env):
+        raise UsageError(
+            f"{origin} is {brief(env)}, not an env. Give a Gymnasium id, 'module:callable', an "
+            "env, or a function that returns one."
+        )
+
+
+class EnvSource:
+    """An id, ``module:callable``, factory, env or vector env, with its arguments and wrappers."""
+
+    def __init__(
+        self,
+        env: Any,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Callable[[Any], Any] | str] = (),
+    ) -> None:
+        if isinstance(wrappers, str) or callable(wrappers):
+            wrappers = (wrappers,)
+        self._kwargs = dict(env_kwargs or {})
+        self._wrappers = [resolve(each) if isinstance(each, str) else each for each in wrappers]
+        for wrapper in self._wrappers:
+            if not callable(wrapper):
+                raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
+        self._registration = registry.find(env) if isinstance(env, str) else None
+        self._factory: Callable[..., Any] | None = None
+        self._template: Any = None
+        self._foreign_ids: dict[str, bytes] = {}
+        self.instance: Any = None
+        """The env that the user handed over, if any. Canter never closes it."""
+        self.name: str = env if isinstance(env, str) else _display_name(env)
+        self.repeatable = True
+        """Whether more copies can be made."""
+        self.fixed_n_envs: int | None = None
+        """The only number of envs that is possible, where that is known without making any."""
+        self.clip_reward = self._registration is not None and is_atari(self._registration)
+        if self._registration is None:
+            given = resolve(env) if isinstance(env, str) else env
+            if callable(given) and not _is_env(given):
+                self._factory = given
+            else:
+                self._adopt(given)
+
+    def _adopt(self, env: Any) -> None:
+        _require_supported(env, "env")
+        if self._kwargs:
+            raise UsageError(
+                "env_kwargs cannot apply to an env that is already made. Pass its id or class."
+            )
+        self.instance = env
+        if is_vector(env):
+            self.repeatable = False
+            self.fixed_n_envs = int(next(x.num_envs for x in layers(env) if hasattr(x, "num_envs")))
+            return
+        try:
+            self._template = copy.deepcopy(env)
+        except Exception:
+            self.repeatable, self.fixed_n_envs = False, 1
+
+    def make(self, original: bool = False) -> Any:
+        """A new env, wrapped. With ``original``, or no way to copy it, the user's own instance."""
+        try:
+            env = self._bare(original)
+            _require_supported(env, f"what {self.name} returned")
+            for wrapper in self._wrappers:
+                env = wrapper(env)
+                _require_supported(env, f"what the wrapper {_display_name(wrapper)} returned")
+        except CanterError:
+            raise
+        except gym.error.UnregisteredEnv as error:
+            if not self._foreign_ids:
+                raise UsageError(f"making {self.name} failed: {first_line(error)}") from error
+            registry.adopt(self._foreign_ids)
+            self._foreign_ids = {}
+            return self.make(original)
+        except Exception as error:
+            misused = isinstance(error, gym.error.DependencyNotInstalled) or (
+                isinstance(error, TypeError) and "argument" in str(error)
+            )
+            kind = UsageError if misused else EnvError
+            raise kind(f"making {self.name} raised {first_line(error)}") from error
+        return env
+
+    def _bare(self, original: bool) -> Any:
+        if self._registration is not None:
+            # Canter checks every step itself, and says more about what it finds.
+            kwargs: dict[str, Any] = {"disable_env_checker": True, **self._kwargs}
+            if is_atari(self._registration):
+                return make_atari(self._registration, kwargs)
+            return gym.make(self._registration, **kwargs)
+        if self._factory is not None:
+            return self._factory(**self._kwargs)
+        if self.instance is not None and (original or not self.repeatable):
+            return self.instance
+        return copy.deepcopy(self._template)
+
+    def release(self, env: Any) -> None:
+        """Close an env that ``make`` returned, unless it is the user's own."""
+        if not any(layer is self.instance for layer in layers(env)) and hasattr(env, "close"):
+            env.close()
+
+    def sent(self) -> "EnvSource":
+        """This source as a child process would receive it."""
+        try:
+            copied: EnvSource = pickle.loads(dumps(self))
+        except Exception as error:
+            raise UsageError(
+                f"{self.name} cannot be sent to another process ({first_line(error)}). Pass a "
+                "function that builds the env and all that it holds, or use workers=0."
+            ) from error
+        return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.repeatable:
+            raise TypeError("it is an env instance that cannot be copied")
+        # The instance may have been stepped since the template was taken.
+        foreign = {**self._foreign_ids, **registry.export()}
+        return {**vars(self), "instance": None, "_foreign_ids": foreign}
+
+    def __repr__(self) -> str:
+        return f"EnvSource({self.name})"
+
+
+def as_source(env: Any, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any]) -> EnvSource:
+    if not isinstance(env, EnvSource):
+        return EnvSource(env, env_kwargs, wrappers)
+    if env_kwargs or wrappers:
+        raise UsageError("give env_kwargs and wrappers to the EnvSource, not beside it.")
+    return env
+
+
+def _display_name(thing: Any) -> str:
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    if _is_env(thing):
+        core = layers(thing)[-1]
+        return str(getattr(getattr(core, "spec", None), "id", None) or type(core).__name__)
+    return str(getattr(thing, "__name__", type(thing).__name__))

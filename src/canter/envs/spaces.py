@@ -1,0 +1,85 @@
+"""Conversion between Gymnasium's spaces and Canter's."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.core.errors import UsageError
+from canter.core.specs import Space
+
+_REMEDIES = {
+    "Text": "Encode the text as a fixed-length MultiDiscrete or Box",
+    "Graph": "Pad the nodes and edges to a fixed size in a Dict of Box spaces",
+    "Sequence": "Pad it to a fixed length in a Box, with a second leaf for the length",
+    "OneOf": "Use a Dict that holds a Discrete selector and every alternative",
+}
+
+
+def to_space(space: Any, where: str = "the space", frames: int = 1) -> Space:
+    """Canter's form of a Gymnasium space. ``frames`` marks each Box as a stack of frames."""
+    if isinstance(space, spaces.Box):
+        return Space("box", space.shape, str(space.dtype), space.low, space.high, frames=frames)
+    if isinstance(space, spaces.Discrete):
+        start = int(space.start)
+        return Space("discrete", (), str(space.dtype), start, start + int(space.n) - 1)
+    if isinstance(space, spaces.MultiDiscrete):
+        low = space.start.astype(np.int64)
+        return Space("multi_discrete", space.shape, str(space.dtype), low, low + space.nvec - 1)
+    if isinstance(space, spaces.MultiBinary):
+        return Space("multi_binary", space.shape, str(space.dtype), 0, 1)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        keyed = isinstance(space, spaces.Dict)
+        parts: dict[Any, Any] = dict(space.spaces if keyed else enumerate(space.spaces))  # type: ignore[arg-type]
+        if not parts:
+            raise UsageError(f"{where} is an empty {type(space).__name__}. Remove or fill it.")
+        for key in parts:
+            if not isinstance(key, str | int):
+                raise UsageError(f"{where} has the key {key!r}. Use strings as keys.")
+        children = {key: to_space(part, f"{where}[{key!r}]", frames) for key, part in parts.items()}
+        return Space("dict" if keyed else "tuple", children=children)
+    kind = type(space).__name__
+    if type(space).__module__.partition(".")[0] == "gym":
+        raise UsageError(f"{where} is a {kind} of the old gym package. Use gymnasium.spaces.")
+    remedy = _REMEDIES.get(
+        kind, "Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
+    )
+    raise UsageError(
+        f"{where} is a {kind}, which is not supported. {remedy}, in the env or with a wrapper."
+    )
+
+
+def to_gymnasium(space: Space) -> spaces.Space[Any]:
+    """The Gymnasium space that ``to_space`` turns into this one."""
+    if space.kind == "dict":
+        # Pairs keep their order, where a plain dict's keys would be sorted.
+        return spaces.Dict([(key, to_gymnasium(child)) for key, child in space.children.items()])
+    if space.kind == "tuple":
+        return spaces.Tuple([to_gymnasium(child) for child in space.children.values()])
+    dtype: Any = np.dtype(space.dtype).type
+    low, high = bounds(space)
+    if space.kind == "box":
+        return spaces.Box(low, high, space.shape, dtype)
+    if space.kind == "multi_binary":
+        return spaces.MultiBinary(space.shape[0] if len(space.shape) == 1 else space.shape)
+    counts = (space.high - space.low + 1).astype(np.int64)
+    if space.kind == "multi_discrete":
+        return spaces.MultiDiscrete(counts, dtype, start=low)
+    # Older versions of Gymnasium take no dtype here.
+    extra: dict[str, Any] = {} if dtype is np.int64 else {"dtype": dtype}
+    return spaces.Discrete(int(counts), start=int(low), **extra)
+
+
+def bounds(leaf: Space) -> tuple[Any, Any]:
+    """A leaf's inclusive bounds in its own dtype."""
+    dtype = np.dtype(leaf.dtype)
+    if dtype.kind not in "iu":
+        return leaf.low.astype(dtype), leaf.high.astype(dtype)
+    # The largest 64-bit integers round up as floats, and would wrap round on the way back.
+    limits = np.iinfo(dtype)
+
+    def narrow(bound: Any) -> Any:
+        top = bound >= float(limits.max)
+        return np.where(top, limits.max, np.where(top, 0, bound).clip(limits.min).astype(dtype))
+
+    return narrow(leaf.low), narrow(leaf.high)

@@ -1,0 +1,208 @@
+"""Checks and conversions for what passes to and from an env. Each raises ``Fault``."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import DivergedError, UsageError
+from canter.core.specs import Leaves, Space
+from canter.envs.faults import Fault
+from canter.envs.spaces import bounds
+
+
+def field(name: str, path: str) -> str:
+    return f"{name}[{path!r}]" if path else name
+
+
+def brief(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def as_array(value: Any) -> Any:
+    """A numeric array, or ``None`` where the value is not numbers."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def conform(env: int | None, name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """``value`` in that shape and dtype. Only axes of length one may differ: nothing broadcasts."""
+    array = as_array(value)
+    if array is None:
+        raise Fault(env, f"{name} is {brief(value)}. Return an array of numbers of shape {shape}.")
+    if array.shape != shape:
+        if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+            raise Fault(
+                env, f"{name} has shape {array.shape}, but its space says {shape}. Make them agree."
+            )
+        array = array.reshape(shape)
+    if array.dtype == dtype:
+        return array
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(dtype)
+    if cast.dtype.kind != "f" and not (cast == array).all():
+        raise Fault(
+            env,
+            f"{name} holds {array[cast != array].flat[0]}, which its space's dtype {cast.dtype} "
+            "cannot hold. Correct the value or the space.",
+        )
+    return cast
+
+
+def split(env: int | None, space: Space, obs: Any) -> Leaves:
+    """The leaves of an observation."""
+    try:
+        return space.flatten(obs)
+    except (KeyError, IndexError, TypeError) as error:
+        found = f"lacks the key {error}" if isinstance(error, KeyError) else f"is {brief(obs)}"
+        raise Fault(env, f"observation {found}, but its space is {space}.") from None
+
+
+def scalar(env: int, name: str, value: Any) -> float:
+    """A reward or a flag that did not come as a plain number."""
+    array = as_array(value)
+    if array is None or array.size != 1:
+        wanted = "one number" if name == "reward" else "True or False"
+        raise Fault(env, f"{name} is {brief(value)}. Return {wanted}.")
+    return float(array.item())
+
+
+def not_finite(env: int, name: str, value: float) -> Fault:
+    shown = "NaN" if math.isnan(value) else value
+    return Fault(env, f"{name} holds {shown}, which is not finite. Fix or clip it in the env.")
+
+
+def numbers(env: int, info: Any, keys: Sequence[str]) -> dict[str, float]:
+    """``is_success`` and the entries named by ``keys``, where an episode's last info has them."""
+    found: dict[str, float] = {}
+    if isinstance(info, Mapping):
+        for key in ("is_success", *keys):
+            if info.get(key) is None:
+                continue
+            array = as_array(info[key])
+            if array is not None and array.size == 1:
+                found[key] = float(array.item())
+            elif key in keys:
+                raise Fault(
+                    env, f"info[{key!r}] is {brief(info[key])}. info_keys takes single numbers."
+                )
+    return found
+
+
+def _detector(leaf: Space) -> Callable[[Any], bool] | None:
+    """A test for unusable values in a batch. Searching bytes takes a third of ``all()``'s time."""
+    if leaf.kind == "box":
+        if np.dtype(leaf.dtype).kind != "f":
+            return None
+        return lambda batch: 0 in np.isfinite(batch).tobytes()
+    if leaf.kind == "discrete":
+        legal = range(int(leaf.low), int(leaf.high) + 1)
+
+        def outside(batch: Any) -> bool:
+            values = batch.tolist()
+            return min(values) not in legal or max(values) not in legal
+
+        return outside
+    low, high = bounds(leaf)
+    return lambda batch: 1 in ((batch < low) | (batch > high)).tobytes()
+
+
+def _culprit(leaf: Space, batch: Any) -> tuple[int, Any]:
+    """The first row that holds an unusable value, and that value."""
+    bad = ~np.isfinite(batch) if leaf.kind == "box" else (batch < leaf.low) | (batch > leaf.high)
+    where = tuple(np.argwhere(bad)[0])
+    return int(where[0]), batch[where].item()
+
+
+class ObservationGuard:
+    """Refuses NaN, infinities and discrete values out of range. A Box's bounds are only advice."""
+
+    def __init__(self, space: Space) -> None:
+        self._tests = [
+            (position, path, leaf, test)
+            for position, (path, leaf) in enumerate(space.named_leaves)
+            if (test := _detector(leaf))
+        ]
+
+    def check(self, obs: Leaves) -> None:
+        for position, path, leaf, unusable in self._tests:
+            if unusable(obs[position]):
+                env, value = _culprit(leaf, obs[position])
+                name = field("observation", path)
+                if leaf.kind == "box":
+                    raise not_finite(env, name, value)
+                raise Fault(env, f"{name} holds {value}, outside {leaf}. Correct it or the space.")
+
+
+class ActionGuard:
+    """Turns a batch of actions into what the action space contains."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._leaves = [
+            (path, leaf, np.dtype(leaf.dtype), _detector(leaf), *bounds(leaf))
+            for path, leaf in space.named_leaves
+        ]
+        # Iterating over such a batch would give NumPy scalars, which a Box does not contain.
+        self._plain = space.is_leaf and (space.kind == "discrete" or space.shape != ())
+
+    def clean(self, action: Leaves, count: int) -> Leaves:
+        """New arrays in the space's dtype, with each Box clipped to its bounds."""
+        if not isinstance(action, tuple | list) or len(action) != len(self._leaves):
+            raise UsageError(
+                f"actions must be a tuple of {len(self._leaves)} array(s), one for each leaf of "
+                f"{self._space}, but got {brief(action)}. Use spec.action.flatten(actions)."
+            )
+        cleaned = []
+        for position, (path, leaf, dtype, unusable, low, high) in enumerate(self._leaves):
+            batch = np.asarray(action[position])
+            if batch.shape != (count, *leaf.shape):
+                raise UsageError(
+                    f"{field('action', path)} has shape {batch.shape}, but {count} env(s) with "
+                    f"{leaf} need {(count, *leaf.shape)}."
+                )
+            if unusable and unusable(batch):
+                env, value = _culprit(leaf, batch)
+                message = f"{field('action', path)} for env {env} holds {value}"
+                if leaf.kind == "box":
+                    raise DivergedError(f"{message}: the policy has diverged. Try a lower lr.")
+                raise UsageError(f"{message}, which is outside {leaf}.")
+            if leaf.kind == "box":
+                if dtype.kind != "f" and batch.dtype.kind == "f":
+                    batch = np.rint(batch)
+                batch = np.minimum(np.maximum(batch, low), high).astype(dtype, copy=False)
+            else:
+                batch = batch.astype(dtype)
+            cleaned.append(batch)
+        return tuple(cleaned)
+
+    def rows(self, action: Leaves) -> Any:
+        """Each row in the env's layout, on a copy that the env may change or keep."""
+        if self._plain:
+            return action[0].copy()
+        copies = [batch.copy() for batch in action]
+        pairs = list(zip(copies, self._space.leaves, strict=True))
+        return [
+            self._space.unflatten(
+                [
+                    batch[row] if leaf.kind == "discrete" else batch[row, ...]
+                    for batch, leaf in pairs
+                ]
+            )
+            for row in range(len(copies[0]))
+        ]
+
+
+def filler(space: Space, count: int) -> Leaves:
+    """A batch of the space's values that lie nearest to zero."""
+    return tuple(
+        np.clip(zeros, *bounds(leaf))
+        for zeros, leaf in zip(space.zeros(count), space.leaves, strict=True)
+    )
