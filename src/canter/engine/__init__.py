@@ -1,1 +1,5 @@
 """Flat parameters, optimisers and graph capture."""
+
+from canter.engine.engine import Engine
+
+__all__ = ["Engine"]

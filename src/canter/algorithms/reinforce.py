@@ -1,0 +1,104 @@
+"""REINFORCE (Williams, 1992): one gradient step on each round's Monte Carlo returns."""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.options import LearningRate, OnPolicyOptions
+from canter.core.errors import UsageError
+from canter.core.options import Option, options
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.minibatches import Minibatches
+from canter.data.rollout import RolloutBuffer
+from canter.engine import Engine
+from canter.nets.networks import Architecture
+from canter.ops.losses import standardize
+from canter.ops.returns import generalized_advantages
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+from canter.policies.rules import Stochastic
+
+
+@options
+class REINFORCE(OnPolicyOptions):
+    """The plain policy gradient, for any action space. For teaching, and as a baseline."""
+
+    lr: LearningRate = 3e-3
+    baseline: Annotated[bool, Option("Subtract a learned state value from the returns.")] = True
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "REINFORCELearner":
+        return Engine(seed, **setup).build(REINFORCELearner, self, spec)
+
+
+class REINFORCELearner(nn.Module):
+    mean_return: Tensor
+
+    def __init__(self, options: REINFORCE, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        actor = Architecture.of(options, "actor", last_gain=0.01)
+        self.policy = Policy.for_learner(
+            options, spec, engine, Stochastic, actor, log_std=options.log_std
+        )
+        critic = Architecture.of(options, "critic", last_gain=1.0)
+        self.critic = self.policy.make_network(critic, 1) if options.baseline else None
+        # With no critic, the last round's mean return stands in for the rest of a cut episode.
+        self.register_buffer("mean_return", torch.zeros(()))
+        self.normalization = Normalization(
+            self.policy.prepare, options.normalize_reward, options.gamma
+        )
+        self.optimizer = engine.optimizer(self, **options.optimizer_settings)
+        self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
+        self.value_coef = engine.scalar("value_coef", options.value_coef)
+        self.batches = Minibatches(None, engine.stream("minibatches"))
+        self.step = engine.update(self._step)
+
+    def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        obs, weight = self.policy.prepare(batch["obs"]), batch["weight"]
+        distribution = self.policy.rule.distribution(self.policy.network(obs), batch["mask"])
+        by_sample, advantage = {}, batch["returns"]
+        if self.critic is not None:
+            error = batch["returns"] - self.critic(obs).squeeze(1)
+            by_sample["loss/critic"], advantage = error.square(), error.detach()
+        if self.options.normalize_advantage:
+            advantage = standardize(advantage, weight)
+        by_sample["loss/actor"] = -advantage * distribution.log_prob(batch["action"])
+        by_sample["policy/entropy"] = distribution.entropy()
+        return {name: (weight * values).sum() for name, values in by_sample.items()}
+
+    def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        loss = losses["loss/actor"] - self.entropy_coef * losses["policy/entropy"]
+        if self.critic is not None:
+            loss = loss + self.value_coef * losses["loss/critic"]
+        return {**losses, "grad_norm/all": self.optimizer.minimize(loss)}
+
+    def update(self, buffer: RolloutBuffer) -> None:
+        rollout = buffer.rollout(self.engine.device)
+        with self.engine.inference():
+            self.normalization.observe(rollout.obs, rollout.reward, rollout.first)
+            value, next_value = rollout.values(self._value)
+            reward = self.normalization.scale(rollout.reward)
+            ends = rollout.terminated, rollout.truncated
+            # With λ = 1 the values cancel, but for the one after a cut episode's last step.
+            returns = value + generalized_advantages(
+                reward, value, next_value, *ends, self.options.gamma, 1
+            )
+            self.mean_return.copy_(returns.mean())
+        self.batches.load(
+            obs=rollout.obs, action=rollout.action, mask=rollout.mask, returns=returns.flatten()
+        )
+        for batch in self.batches:
+            self.step(batch)
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        if self.critic is None:
+            raise UsageError("REINFORCE has no critic without its baseline. Set baseline=True.")
+        with self.policy.looking_at(obs, mask) as (prepared, _):
+            return self.normalization.in_env_units(self.critic(prepared))
+
+    def _value(self, obs: Leaves) -> Tensor:
+        if self.critic is None:
+            return self.mean_return.expand(len(obs[0]))
+        return self.critic(self.policy.prepare(obs)).squeeze(1)

@@ -1,0 +1,100 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.options import OffPolicyOptions, Tau
+from canter.core.batches import Batch
+from canter.core.options import Option, options
+from canter.core.schedules import Rate
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.replay import ReplayBuffer
+from canter.engine import Engine
+from canter.nets.networks import Architecture
+from canter.policies.exploration import Process
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+from canter.policies.rules import Deterministic
+
+
+@options
+class TD3(OffPolicyOptions):
+    """Off-policy, for bounded continuous actions. Noise is in units of half the action range."""
+
+    tau: Tau = 0.005
+    actor_delay: Annotated[int, Option("Critic updates for each actor update.", low=1)] = 2
+    target_noise: Annotated[float, Option("Deviation of the target action's noise.", low=0)] = 0.2
+    target_noise_clip: Annotated[float, Option("Bound on the target action's noise.", low=0)] = 0.5
+    noise: Annotated[Rate, Option("Deviation of the exploration noise.", low=0)] = 0.1
+    noise_process: Annotated[Process, Option("Independent, or Ornstein-Uhlenbeck.")] = "gaussian"
+    noise_theta: Annotated[
+        float, Option("Share of Ornstein-Uhlenbeck noise that decays each step.", above=0, high=1)
+    ] = 0.15
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3Learner":
+        return Engine(seed, **setup).build(TD3Learner, self, spec)
+
+
+class TD3Learner(nn.Module):
+    def __init__(self, options: TD3, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.policy = Policy.for_learner(
+            options,
+            spec,
+            engine,
+            Deterministic,
+            process=options.noise_process,
+            scale=options.noise,
+            theta=options.noise_theta,
+        )
+        self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
+        self.normalization = Normalization(
+            self.policy.prepare, options.normalize_reward, options.gamma
+        )
+        self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
+        self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
+        self.target_critics = engine.target(self.critics)
+        self.target_actor = engine.target(self.policy.network)
+        self.step = engine.update(self._step)
+
+    def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
+        options = self.options
+        with torch.no_grad():
+            next_obs, bound = self.policy.prepare(batch.next_obs), options.target_noise_clip
+            smoothing = (options.target_noise * noise).clamp(-bound, bound)
+            next_action = self.policy.rule(self.target_actor(next_obs), None, smoothing)
+            next_value = self.target_critics(next_obs, next_action).amin(0)
+            target = self.normalization.scale(batch.reward) + batch.discount * next_value
+        q = self.critics(obs, batch.action)  # [2, B]
+        return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
+
+    def actor_loss(self, obs: Leaves) -> Tensor:
+        return -self.critics[0](obs, self.policy.network(obs).tanh()).mean()
+
+    def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
+        obs = self.policy.prepare(batch.obs)
+        report = self.critic_loss(obs, batch, noise)
+        report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
+        if with_actor:
+            report["loss/actor"] = self.actor_loss(obs)
+            report["grad_norm/actor"] = self.actor_optimizer.minimize(report["loss/actor"])
+            self.target_critics.follow(self.options.tau)
+            self.target_actor.follow(self.options.tau)
+        return report
+
+    def update(self, buffer: ReplayBuffer) -> None:
+        options, engine = self.options, self.engine
+        self.normalization.follow(buffer)
+        batch = buffer.draw(
+            options.batch_size, engine.stream("replay"), options.gamma, options.n_step
+        )
+        noise = engine.noise(options.batch_size, self.policy.layout.size)
+        self.step(batch, noise, with_actor=(engine.updates + 1) % options.actor_delay == 0)
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        with self.policy.looking_at(obs, mask) as (prepared, _):
+            action = self.policy.rule(self.policy.network(prepared), None, None)
+            return self.normalization.in_env_units(self.critics(prepared, action).amin(0))

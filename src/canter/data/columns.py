@@ -1,0 +1,96 @@
+"""Preallocated columns that take rows from NumPy or PyTorch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from canter.core.specs import Space
+
+Layout = Mapping[str, tuple[tuple[int, ...], str]]
+"""The shape of one row, and the dtype, of each column."""
+
+
+def stored_dtype(leaf: Space) -> str:
+    """The leaf's own dtype, unless networks would round it anyway or PyTorch cannot index it."""
+    wider = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+    return wider.get(leaf.dtype, leaf.dtype)
+
+
+def size_in_bytes(layout: Layout, rows: int) -> int:
+    return rows * sum(math.prod(shape) * np.dtype(t).itemsize for shape, t in layout.values())
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [psutil.virtual_memory().available]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
+        try:
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+        except (OSError, ValueError):
+            continue
+    return min(limits)
+
+
+class Columns:
+    def __init__(self, layout: Layout, rows: int, device: torch.device) -> None:
+        self.rows = rows
+        self.tensors = {name: _zeros((rows, *s), t, device) for name, (s, t) in layout.items()}
+        # Writing a row through NumPy takes a tenth of the time.
+        self._targets = [(x, x.numpy() if x.is_cpu else None) for x in self.tensors.values()]
+
+    def put(self, where: slice | int, values: Sequence[Any]) -> None:
+        """Write one value for each column, in the layout's order."""
+        for (tensor, view), value in zip(self._targets, values, strict=True):
+            if view is None or isinstance(value, Tensor):
+                tensor[where] = torch.as_tensor(value, device=tensor.device).detach()
+            else:
+                view[where] = value
+
+
+def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
+    if device.type == "cpu" and math.prod(shape) > 2**16:
+        # NumPy's zeros take no memory until they are written.
+        return torch.from_numpy(np.zeros(shape, dtype))
+    return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+
+
+class Ring(Columns):
+    """Columns that forget their oldest rows. Row ``i`` of all ever added lies at ``i % rows``."""
+
+    def __init__(self, layout: Layout, rows: int, device: torch.device) -> None:
+        super().__init__(layout, rows, device)
+        self.start = self.stop = 0
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.stop
+
+    def append(self, count: int, values: Sequence[Any]) -> None:
+        self._put_from(self.stop, count, values)
+        self.stop += count
+        if self.stop - self.start > self.rows:
+            self.start = self.stop - self.rows
+
+    def read(self, start: int, stop: int) -> dict[str, Any]:
+        slots = torch.arange(start, stop) % self.rows
+        return {name: x[slots.to(x.device)].cpu().numpy() for name, x in self.tensors.items()}
+
+    def write(self, start: int, rows: Mapping[str, Any]) -> None:
+        values = [rows[name] for name in self.tensors]
+        self._put_from(start, len(values[0]), values)
+
+    def _put_from(self, position: int, count: int, values: Sequence[Any]) -> None:
+        slot = position % self.rows
+        room = self.rows - slot
+        if count <= room:
+            self.put(slice(slot, slot + count), values)
+        else:
+            self.put(slice(slot, None), [value[:room] for value in values])
+            self.put(slice(0, count - room), [value[room:] for value in values])

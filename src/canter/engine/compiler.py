@@ -1,0 +1,132 @@
+"""The Inductor back end and its cache of compiled libraries."""
+
+import hashlib
+import json
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from canter.core.errors import first_line, notice
+from canter.engine import internals
+from canter.engine.program import Program
+
+CACHE_ENTRIES = 512
+"""The least recently used libraries beyond this many are dropped. Each is about 1 MB."""
+
+
+def missing_compiler() -> str | None:
+    """The name of the C++ compiler that Inductor would call, if it is not on the path."""
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    name = os.environ.get("CXX", default)
+    return None if shutil.which(name) else name
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("CANTER_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "canter"
+
+
+def instruction_set() -> str:
+    """What this processor can run. Libraries are built for exactly that."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()} {capability} {flags or platform.processor()}"
+
+
+def cache_key(program: Program) -> str:
+    parts = [
+        program.source,
+        [(str(x.dtype), x.shape, x.stride()) for x in program.inputs],
+        torch.__version__,
+        torch.get_num_threads(),
+        sys.implementation.cache_tag,
+        platform.libc_ver(),
+        instruction_set(),
+        Path(internals.__file__).read_text(encoding="utf-8"),  # the compiler's settings
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def compile_program(program: Program) -> Callable[[], Any]:
+    """Compile, or load what was compiled before. Either gives the same library."""
+    if any(x.is_cuda for x in program.inputs):
+        compiled = internals.compile_callable(program.as_function(), program.inputs)
+        return lambda: compiled(*program.inputs)
+    entry = cache_folder() / cache_key(program)
+    if (constants := _read(entry)) is not None:
+        return internals.load_library(entry / _library_name(entry), program.inputs + constants)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Inductor's imports trip PyTorch's own deprecations
+        library, constants = internals.compile_library(program.as_function(), program.inputs)
+    try:
+        _write(entry, library, constants)
+    except OSError as error:
+        notice(
+            f"cannot write the compile cache ({first_line(error)}), so the next run compiles "
+            "again. Set CANTER_CACHE to a writable folder."
+        )
+    return internals.load_library(library, program.inputs + constants)
+
+
+def _library_name(entry: Path) -> str:
+    return f"{entry.name}{'.pyd' if sys.platform == 'win32' else '.so'}"
+
+
+def _digests(folder: Path, entry: Path) -> list[str]:
+    files = (folder / _library_name(entry), folder / "constants.safetensors")
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+
+
+def _read(entry: Path) -> list[Tensor] | None:
+    """The entry's constants, if it is whole. Loading a damaged library would crash the process."""
+    try:
+        index = json.loads((entry / "index.json").read_text())
+        if index["digests"] != _digests(entry, entry):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if os.access(entry, os.W_OK):
+        os.utime(entry)
+    stored = safetensors.torch.load_file(entry / "constants.safetensors")
+    values = [stored[str(number)] for number in range(len(stored))]
+    return [
+        torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(value)
+        for value, strides in zip(values, index["strides"], strict=True)
+    ]
+
+
+def _write(entry: Path, library: Path, constants: list[Tensor]) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".new-") as scratch:
+        folder = Path(scratch) / "entry"
+        folder.mkdir()
+        shutil.copyfile(library, folder / _library_name(entry))
+        tensors = {str(number): x.contiguous().clone() for number, x in enumerate(constants)}
+        (folder / "constants.safetensors").write_bytes(safetensors.torch.save(tensors))
+        index = {"digests": _digests(folder, entry), "strides": [x.stride() for x in constants]}
+        (folder / "index.json").write_text(json.dumps(index))
+        if _read(entry) is None:
+            shutil.rmtree(entry, ignore_errors=True)
+            try:
+                folder.rename(entry)
+            except OSError:
+                if _read(entry) is None:  # otherwise another process has just written it
+                    raise
+    ours = [index.parent for index in entry.parent.glob("[0-9a-f]" * 32 + "/index.json")]
+    for old in sorted(ours, key=lambda path: path.stat().st_mtime)[:-CACHE_ENTRIES]:
+        shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,223 @@
+"""What an algorithm asks for optimisers, targets, schedules, noise and compiled steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from canter.core.errors import DivergedError, UsageError, notice
+from canter.core.schedules import Clock, Linear, Rate
+from canter.core.seeds import derive, stream
+from canter.engine.backends import BACKENDS, check_device, choose_backend
+from canter.engine.diagnostics import Diagnostics
+from canter.engine.optimizers import Method, Optimizer
+from canter.engine.randomness import seeded
+from canter.engine.steps import Function, Update
+from canter.engine.targets import Target
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Counts:
+    def __init__(self) -> None:
+        self.updates = 0
+        self.calls = 0
+
+
+class Engine(nn.Module):
+    """One for each learner. As its submodule, it puts its streams into the learner's state."""
+
+    def __init__(
+        self,
+        seed: int = 0,
+        *,
+        device: str | torch.device = "cpu",
+        compile: bool | str = "auto",
+        steps: int | None = None,
+        quiet: bool = False,
+    ) -> None:
+        super().__init__()
+        self.seed = seed
+        self.quiet = quiet
+        self.device = check_device("cpu" if device == "auto" else device)
+        self.chosen_backend = choose_backend(compile, self.device)
+        self.clock = Clock(steps)
+        self.counts = Counts()
+        self.diagnostics = Diagnostics(self.device)
+        self._root: list[nn.Module] = [self]  # in a list, so that it is not a submodule
+        self._streams: dict[str, np.random.Generator] = {}
+        self._schedules: list[tuple[Linear, Tensor]] = []
+        self._rates: dict[str, Rate] = {}
+        self._schedules_at: list[int] = [-1]
+        self._periods: list[int] = []
+        self._owned: set[int] = set()
+        self._updates: list[Update] = []
+        self._said: set[str] = set()
+
+    def build(self, learner: Callable[..., M], *args: Any) -> M:
+        """``learner(*args, engine)``, with its initial weights drawn from the seed."""
+        with seeded(derive(self.seed, "weights"), self.device):
+            built = learner(*args, self)
+        return self.serve(built.to(self.device).eval())
+
+    def serve(self, root: M) -> M:
+        """Take ``root`` as the module whose state this engine's steps read and change."""
+        self._root[0] = root
+        return root
+
+    @property
+    def root(self) -> nn.Module:
+        return self._root[0]
+
+    @property
+    def backend(self) -> str:
+        """The back end that updates run on: the chosen one, unless one had to fall back."""
+        backends = [update.backend for update in self._updates] or [self.chosen_backend]
+        return min(backends, key=BACKENDS.index)
+
+    @property
+    def updates(self) -> int:
+        """How many gradient steps have been taken."""
+        return self.counts.updates
+
+    def optimizer(
+        self, *parts: nn.Module | nn.Parameter, lr: Rate, method: Method = "adam", **settings: Any
+    ) -> Optimizer:
+        """An optimiser for the parameters of ``parts``.
+
+        Frozen parameters are left out, and a shared one belongs to the first optimiser that names
+        it. ``settings``: max_grad_norm, weight_decay, betas, eps, alpha and momentum.
+        """
+        parameters = []
+        for part in parts:
+            for parameter in (
+                part.to(self.device).parameters() if isinstance(part, nn.Module) else [part]
+            ):
+                if parameter.requires_grad and id(parameter) not in self._owned:
+                    if parameter.dtype != torch.float32:
+                        raise UsageError(
+                            f"a network has {parameter.dtype} parameters. Canter trains in "
+                            "float32: call .float() on it."
+                        )
+                    parameter.data = parameter.data.to(self.device)
+                    self._owned.add(id(parameter))
+                    parameters.append(parameter)
+        if not parameters:
+            raise UsageError(
+                "a network has nothing to learn: its parameters are all frozen or shared with "
+                "another network. Let each factory call return a new module."
+            )
+        return Optimizer(parameters, self.scalar("lr", lr), method, **settings)
+
+    def target(self, network: nn.Module) -> Target:
+        return Target(network.to(self.device))
+
+    def scalar(self, name: str, rate: Rate) -> Tensor:
+        """A number or a schedule as a 0-d tensor, which is kept current and logged."""
+        tensor = torch.tensor(float(self.clock.read(rate)), device=self.device)
+        self._rates.setdefault(name, rate)
+        if isinstance(rate, Linear):
+            self._schedules.append((rate, tensor))
+        return tensor
+
+    def every(self, period: int) -> Callable[[], bool]:
+        """A test that passes once for each ``period`` steps, however seldom it is asked."""
+        number = len(self._periods)
+        self._periods.append(0)
+
+        def is_due() -> bool:
+            before, self._periods[number] = self._periods[number], self.clock.step // period
+            return self._periods[number] > before
+
+        return is_due
+
+    def stream(self, name: str) -> np.random.Generator:
+        """A named random stream, saved with the learner."""
+        if name not in self._streams:
+            self._streams[name] = stream(self.seed, name)
+        return self._streams[name]
+
+    def noise(self, *shape: int) -> NDArray[np.float32]:
+        """Standard normal noise, to pass to an update."""
+        return self.stream("noise").standard_normal(shape, np.float32)
+
+    def update(self, function: Callable[..., dict[str, Tensor] | None]) -> Update:
+        """``function`` as one compiled call. It returns the numbers to log."""
+        self._updates.append(Update(self, function))
+        return self._updates[-1]
+
+    def function(self, function: Callable[..., Tensor]) -> Function:
+        return Function(self, function)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """For forward passes outside an update."""
+        with torch.no_grad(), self.own_randomness():
+            yield
+
+    def own_randomness(self, advance: bool = True) -> AbstractContextManager[None]:
+        self.counts.calls += advance
+        return seeded(derive(self.seed, "dropout", self.counts.calls), self.device)
+
+    @contextmanager
+    def training_mode(self) -> Iterator[None]:
+        """Dropout and batch statistics are on inside an update, and nowhere else."""
+        with ExitStack() as stack:
+            if any(isinstance(module, nn.LSTM) for module in self.root.modules()):
+                # oneDNN's LSTM keeps a workspace that a graph cannot carry to the backward pass.
+                stack.callback(
+                    setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled
+                )
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            stack.callback(self.root.eval)
+            self.root.train()
+            yield
+
+    def refresh_schedules(self) -> None:
+        if self._schedules and self._schedules_at[0] != self.clock.step:
+            self._schedules_at[0] = self.clock.step
+            for rate, tensor in self._schedules:
+                tensor.fill_(self.clock.read(rate))
+
+    def metrics(self) -> dict[str, float]:
+        """The mean diagnostics since the last call, and where each schedule stands."""
+        rates = {f"schedule/{name}": self.clock.read(rate) for name, rate in self._rates.items()}
+        return {**self.diagnostics.drain(), **rates, "train/updates": self.updates}
+
+    def check_finite(self) -> None:
+        """Raise if an update has reported, or left behind, anything that is not finite."""
+        self.diagnostics.check()
+        for name, parameter in self.root.named_parameters():
+            if not parameter.isfinite().all():
+                raise DivergedError(f"{name} is no longer finite. Lower the learning rate.")
+
+    def say(self, message: str) -> None:
+        self.say_once(message, message)
+
+    def say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said and not self.quiet:
+            self._said.add(topic)
+            notice(message)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "step": self.clock.step,
+            "periods": list(self._periods),
+            "counts": dict(vars(self.counts)),
+            "streams": {name: rng.bit_generator.state for name, rng in self._streams.items()},
+            "diagnostics": self.diagnostics.state_dict(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.clock.step = state["step"]
+        self._periods[:] = state["periods"]
+        vars(self.counts).update(state["counts"])
+        self._schedules_at[0] = -1
+        for name in {*self._streams, *state["streams"]}:
+            unused = stream(self.seed, name).bit_generator.state
+            self.stream(name).bit_generator.state = state["streams"].get(name, unused)
+        self.diagnostics.load_state_dict(state["diagnostics"])

@@ -1,0 +1,105 @@
+"""Optimisers over one flat vector of parameters, with the arithmetic of ``torch.optim``."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Method = Literal["adam", "adamw", "rmsprop", "sgd"]
+
+
+# BLAS can round differently at another alignment. With each parameter on a 64-byte boundary, as
+# a tensor of its own would be, a policy gives the same bits after it is saved and loaded.
+_ALIGNMENT = 16
+
+
+def as_vector(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors end to end, each padded with zeros to the alignment."""
+    parts = []
+    for tensor in tensors:
+        parts.append(tensor.reshape(-1))
+        if padding := -tensor.numel() % _ALIGNMENT:
+            parts.append(tensor.new_zeros(padding))
+    return torch.cat(parts)
+
+
+def flatten(parameters: Sequence[nn.Parameter]) -> Tensor:
+    """Move the parameters into one new vector, of which each is from now on a view."""
+    flat = as_vector([parameter.detach() for parameter in parameters])
+    start = 0
+    for parameter in parameters:
+        parameter.data = flat[start : start + parameter.numel()].view(parameter.shape)
+        start += parameter.numel() + -parameter.numel() % _ALIGNMENT
+    return flat
+
+
+class Optimizer(nn.Module):
+    """Made by ``Engine.optimizer``. Its moments are buffers, so they save with the learner."""
+
+    first_moment: Tensor
+    second_moment: Tensor
+    first_correction: Tensor
+    second_correction: Tensor
+
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        lr: Tensor,
+        method: Method = "adam",
+        *,
+        max_grad_norm: float | None = None,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        alpha: float = 0.99,
+        momentum: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.owned = tuple(parameters)
+        # In a tuple, so that these are neither saved twice nor guarded on every call.
+        self._tensors = (flatten(parameters), lr)
+        self._settings = (method, max_grad_norm, weight_decay, betas, eps, alpha, momentum)
+        for name in ("first", "second"):
+            self.register_buffer(f"{name}_moment", torch.zeros_like(self.flat))
+            self.register_buffer(f"{name}_correction", self.flat.new_zeros(()))
+
+    @property
+    def flat(self) -> Tensor:
+        return self._tensors[0]
+
+    def minimize(self, loss: Tensor) -> Tensor:
+        """One step down the gradient of ``loss``. Returns the gradient's norm before clipping."""
+        gradients = torch.autograd.grad(loss, self.owned, allow_unused=True, materialize_grads=True)
+        with torch.no_grad():
+            return self.apply_gradient(as_vector(gradients))
+
+    def apply_gradient(self, gradient: Tensor) -> Tensor:
+        flat, lr = self._tensors
+        method, max_grad_norm, weight_decay, betas, eps, alpha, momentum = self._settings
+        norm = torch.linalg.vector_norm(gradient)
+        if max_grad_norm is not None:
+            gradient = gradient * (max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        if weight_decay and method == "adamw":
+            flat.mul_(1 - lr * weight_decay)
+        elif weight_decay:
+            gradient = gradient.add(flat, alpha=weight_decay)
+
+        if method in ("adam", "adamw"):
+            self.first_moment.lerp_(gradient, 1 - betas[0])
+            self.second_moment.lerp_(gradient * gradient, 1 - betas[1])
+            # 1 - beta ** t as a running value: a compiler would take the power for each element.
+            self.first_correction.mul_(betas[0]).add_(1 - betas[0])
+            self.second_correction.mul_(betas[1]).add_(1 - betas[1])
+            root = self.second_correction.sqrt()
+            direction = self.first_moment / (self.second_moment.sqrt() + eps * root)
+            lr = lr * root / self.first_correction
+        else:
+            direction = gradient
+            if method == "rmsprop":
+                self.second_moment.lerp_(gradient * gradient, 1 - alpha)
+                direction = gradient / (self.second_moment.sqrt() + eps)
+            if momentum:
+                direction = self.first_moment.mul_(momentum).add_(direction)
+        flat.addcmul_(direction, lr, value=-1)
+        return norm

@@ -1,0 +1,151 @@
+"""Turn a recorded graph into straight-line Python."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter.engine import internals
+from canter.engine.recording import Call, Graph, UntraceableError, Value, aten
+
+# Tensor methods that take the same arguments as the operator of that name, and parse them in half
+# the time that the generic operator call does.
+_METHODS = frozenset(
+    """abs add add_ addcdiv_ addcmul_ addmm all argmax clamp clamp_ copy_ div div_ eq exp expand
+    gather ge gt index_select le lerp_ log lt masked_fill maximum mean minimum mm mul mul_ ne neg
+    pow reciprocal relu relu_ select sigmoid sqrt squeeze sub sub_ sum t tanh transpose unsqueeze
+    view""".split()  # noqa: SIM905
+)
+
+
+class Program:
+    """A graph without its dead code, as source text over a list of input tensors."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.is_random = graph.is_random
+        # An operator that reshapes a tensor in place makes every alias matter.
+        self._shapes_fixed = not any(torch.Tag.inplace_view in c.operator.tags for c in graph.calls)
+        self._calls = _live(_without_detach(graph.calls) if self._shapes_fixed else graph.calls)
+        used = {value for call in self._calls for value in _values([call.args, call.kwargs])}
+        self._names = [value for value in graph.inputs if value in used]
+        self._constants = graph.constants
+        self.inputs: list[Tensor] = [graph.inputs[value] for value in self._names]
+        lines = [_line(call, f"torch.ops.{call.operator}") for call in self._calls]
+        self.source = _function("step", self._names, [*lines, "return ()"])
+
+    def same_as(self, other: "Program") -> bool:
+        """Whether both make the same calls on the same memory and the same constants."""
+        return self.source == other.source and all(
+            torch.equal(ours, theirs) if name in self._constants else ours.is_set_to(theirs)
+            for name, ours, theirs in zip(self._names, self.inputs, other.inputs, strict=True)
+        )
+
+    def as_function(self) -> Callable[..., Any]:
+        """A function of the inputs, for a compiler."""
+        return _define(self.source, {})["step"]
+
+    def bind(self) -> Callable[[], None]:
+        """The traced back end. The inputs never move, so their views are taken once, here."""
+        scope: dict[str, Any] = {"guard": internals.inference_guard}
+        scope.update((name.name, x) for name, x in zip(self._names, self.inputs, strict=True))
+        fixed = set(self._names)
+        once, each_time = [], []
+        for number, call in enumerate(self._calls):
+            scope[f"f{number}"] = _fastest(call)
+            line = _line(call, f"f{number}")
+            if self._shapes_fixed and call.operator.is_view and fixed >= set(_values(call.args)):
+                fixed.update(_values(call.result))
+                once.append(line)
+            else:
+                each_time.append(f"    {line}")
+        body = _function("step", [], ["with guard():", *each_time, "    pass"])
+        return _define("\n".join([*once, body]), scope)["step"]
+
+
+def _fastest(call: Call) -> Callable[..., Any]:
+    namespace, name, *_ = str(call.operator).split(".")
+    if namespace == "aten" and name in _METHODS and isinstance(call.args[0], Value):
+        return getattr(Tensor, name)
+    return internals.direct_call(call.operator)
+
+
+def _values(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, list | dict):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from _values(part)
+
+
+def _without_detach(calls: Sequence[Call]) -> list[Call]:
+    """Autograd has had its say by now, so ``detach`` is only another name for a tensor."""
+    aliases: dict[Value, Value] = {}
+
+    def rename(tree: Any) -> Any:
+        if isinstance(tree, list):
+            return [rename(part) for part in tree]
+        return aliases.get(tree, tree) if isinstance(tree, Value) else tree
+
+    kept = []
+    for call in calls:
+        args = rename(call.args)
+        if call.operator in (aten.detach.default, aten.alias.default):
+            aliases[call.result] = args[0]
+        else:
+            kwargs = {key: rename(value) for key, value in call.kwargs.items()}
+            kept.append(Call(call.operator, args, kwargs, call.result))
+    return kept
+
+
+def _live(calls: Sequence[Call]) -> list[Call]:
+    needed: set[Value] = set()
+    kept = []
+    for call in reversed(calls):
+        has_effect = (
+            internals.writes_an_argument(call.operator)
+            or torch.Tag.nondeterministic_seeded in call.operator.tags
+        )
+        if has_effect or not needed.isdisjoint(_values(call.result)):
+            needed.update(_values([call.args, call.kwargs]))
+            kept.append(call)
+    return kept[::-1]
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Value):
+        return value.name
+    if isinstance(value, list):
+        return f"[{', '.join(_literal(part) for part in value)}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if isinstance(value, torch.device):
+        return f"torch.device('{value}')"
+    plain = bool | int | float | complex | str | torch.dtype | torch.layout | torch.memory_format
+    if value is None or isinstance(value, plain):
+        return repr(value)
+    raise UntraceableError(f"it passes a {type(value).__name__} to an operator")
+
+
+def _target(result: Any) -> str:
+    if isinstance(result, list):
+        return f"[{', '.join(_target(part) for part in result)}]"
+    return result.name if result else "_"
+
+
+def _line(call: Call, callee: str) -> str:
+    arguments = [_literal(argument) for argument in call.args]
+    arguments += [f"{key}={_literal(value)}" for key, value in call.kwargs.items()]
+    return f"{_target(call.result)} = {callee}({', '.join(arguments)})"
+
+
+def _function(name: str, parameters: Sequence[Value], lines: Sequence[str]) -> str:
+    head = f"def {name}({', '.join(parameter.name for parameter in parameters)}):"
+    return "\n    ".join([head, *lines])
+
+
+def _define(source: str, scope: dict[str, Any]) -> dict[str, Any]:
+    scope["torch"] = torch
+    exec(compile(source, "<canter traced step>", "exec"), scope)
+    return scope

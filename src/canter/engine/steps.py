@@ -1,0 +1,173 @@
+"""A function of tensors, run on the fastest back end that can be trusted with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from canter.core.errors import first_line
+from canter.engine.arguments import Arguments, describe
+from canter.engine.capture import capture
+from canter.engine.compiler import compile_program
+from canter.engine.cuda_graphs import as_cuda_graph
+from canter.engine.diagnostics import Tally
+from canter.engine.guards import Guard, broken
+from canter.engine.recording import UntraceableError
+
+if TYPE_CHECKING:
+    from canter.engine.engine import Engine
+
+MAX_GRAPHS = 16
+
+
+class _Variant:
+    """One graph of a step: for one set of shapes, dtypes and keyword values."""
+
+    def __init__(self, arguments: Arguments, keywords: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self.keywords = keywords
+        self.run: Callable[[], Any] | None = None  # None runs the function itself
+        self.is_random = True
+        self.guards: list[Guard] = []
+        self.result: Any = None
+
+
+class Step:
+    """Positional arguments are data, and may change freely. Keywords choose between graphs."""
+
+    def __init__(self, engine: Engine, function: Callable[..., Any]) -> None:
+        self.engine = engine
+        self.function = function
+        self.name = getattr(function, "__qualname__", type(function).__name__)
+        self.backend = self._highest_backend()
+        """The lowest back end that any graph of this step had to take."""
+        self._variants: dict[Any, _Variant] = {}
+
+    def _highest_backend(self) -> str:
+        return self.engine.chosen_backend
+
+    def _body(self, variant: _Variant) -> None:
+        raise NotImplementedError
+
+    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        leaves: list[Any] = []
+        key = describe(args, leaves), *keywords.items()
+        variant = self._variants.get(key)
+        if variant is None:
+            variant = self._add_variant(key, args, keywords, leaves)
+        variant.arguments.fill(leaves)
+        if variant.guards and (name := broken(variant.guards)):
+            self._give_up(f"the Python attribute {name} changed; keep that in a buffer")
+        engine = self.engine
+        if variant.run is None:
+            with engine.own_randomness():
+                self._body(variant)
+        elif variant.is_random:
+            with engine.own_randomness():
+                variant.run()
+        else:
+            engine.counts.calls += 1  # so that all back ends number their random draws alike
+            variant.run()
+        return variant.result
+
+    def _add_variant(
+        self, key: Any, args: tuple[Any, ...], keywords: dict[str, Any], leaves: list[Any]
+    ) -> _Variant:
+        if len(self._variants) >= MAX_GRAPHS:
+            if self.backend != "eager":
+                self._give_up(
+                    f"it was called in over {MAX_GRAPHS} ways; pad batches to one size, and pass "
+                    "numbers by position"
+                )
+            self._variants.clear()
+        variant = _Variant(Arguments(args, self.engine.device), keywords)
+        if self.backend != "eager":
+            variant.arguments.fill(leaves)
+            self._capture(variant)
+        self._variants[key] = variant
+        return variant
+
+    def _capture(self, variant: _Variant) -> None:
+        engine = self.engine
+        watched = [engine.clock, engine.counts]
+        try:
+            captured = capture(
+                lambda: self._body(variant), variant.arguments, engine.root, watched, engine.device
+            )
+        except Exception as error:
+            # If the function itself is at fault, the eager run that follows raises that again.
+            self._give_up(str(error) if isinstance(error, UntraceableError) else first_line(error))
+            return
+        variant.run, variant.guards = captured.traced, captured.guards
+        variant.is_random = captured.program.is_random
+        if self.backend == "inductor":
+            try:
+                variant.run = compile_program(captured.program)
+            except Exception as error:
+                self.backend = "traced"
+                engine.say(f"could not compile {self.name} ({first_line(error)}); it runs traced.")
+        if engine.device.type == "cuda":
+            try:
+                with engine.own_randomness(advance=False):
+                    variant.run = as_cuda_graph(variant.run, captured.undo)
+            except Exception as error:
+                engine.say(f"{self.name} runs without a CUDA graph ({first_line(error)}).")
+
+    def _give_up(self, reason: str) -> None:
+        self.backend = "eager"
+        for variant in self._variants.values():
+            variant.run, variant.guards = None, []
+        self.engine.say_once("eager", f"{self.name} runs eagerly, which is slower, since {reason}.")
+
+
+class Update(Step):
+    """A gradient step. Its function returns its diagnostics, as a dict of scalar tensors."""
+
+    _tally: Tally
+
+    def __call__(self, *args: Any, **keywords: Any) -> None:
+        self.engine.refresh_schedules()
+        self._tally = self._run(args, keywords)
+        self.engine.counts.updates += 1
+        self._tally.count_update()
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """The diagnostics of the last call. On a GPU, this waits for it."""
+        return self._tally.read()
+
+    def _capture(self, variant: _Variant) -> None:
+        before = self.engine.diagnostics.state_dict()
+        super()._capture(variant)
+        self.engine.diagnostics.load_state_dict(before)  # the trials may have made a new tally
+
+    def _body(self, variant: _Variant) -> None:
+        with self.engine.training_mode(), torch.enable_grad():
+            values = self.function(*variant.arguments.resolve(), **variant.keywords) or {}
+        values = values or {"updates": torch.ones((), device=self.engine.device)}
+        variant.result = self.engine.diagnostics.tally(tuple(values))
+        variant.result.add(values)
+
+
+class Function(Step):
+    """A forward pass that returns one tensor, which the next call overwrites.
+
+    It is traced but not compiled: a compiler would save microseconds and cost seconds, and this
+    way acting gives the same bits on every back end.
+    """
+
+    def _highest_backend(self) -> str:
+        return "eager" if self.engine.chosen_backend == "eager" else "traced"
+
+    def __call__(self, *args: Any, **keywords: Any) -> Tensor:
+        return self._run(args, keywords)
+
+    def _body(self, variant: _Variant) -> None:
+        with torch.no_grad():
+            result = self.function(*variant.arguments.resolve(), **variant.keywords)
+            if variant.result is None or variant.result.shape != result.shape:
+                variant.result = torch.empty_like(result, memory_format=torch.contiguous_format)
+            variant.result.copy_(result)

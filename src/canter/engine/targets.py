@@ -1,0 +1,41 @@
+"""Target networks. A plain ``deepcopy`` would lose the flat layout."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.engine.optimizers import as_vector, flatten
+
+
+class Target(nn.Module):
+    """A copy of a network that follows it only when told to. It is always in evaluation mode."""
+
+    def __init__(self, source: nn.Module) -> None:
+        super().__init__()
+        memo: dict[int, Any] = {
+            id(parameter): nn.Parameter(parameter.detach().clone(), requires_grad=False)
+            for parameter in source.parameters()
+        }
+        self.network = copy.deepcopy(source, memo).eval()
+        learned = [parameter for parameter in source.parameters() if parameter.requires_grad]
+        self._weights = (flatten([memo[id(parameter)] for parameter in learned]), learned)
+        self._buffers_to_copy = list(zip(self.network.buffers(), source.buffers(), strict=True))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.network(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "Target":
+        return self
+
+    @torch.no_grad()
+    def follow(self, tau: float | Tensor = 1.0) -> None:
+        """Move ``tau`` of the way to the source. Statistics, such as batch norm's, are copied."""
+        flat, learned = self._weights
+        if isinstance(tau, Tensor) or tau < 1:
+            flat.lerp_(as_vector(learned), tau)
+        else:
+            flat.copy_(as_vector(learned))
+        for ours, theirs in self._buffers_to_copy:
+            ours.copy_(theirs)

@@ -1,0 +1,44 @@
+"""Losses, one value for each of B samples. None of them reduces over the batch."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_surrogate(
+    ratio: Tensor, advantage: Tensor, clip: Tensor | float, dual_clip: float | None = None
+) -> Tensor:
+    """PPO's ``-min(rA, clip(r, 1 - ε, 1 + ε) A)`` (Schulman et al., 2017).
+
+    With ``dual_clip`` c, a negative advantage costs at most ``-cA`` (Ye et al., 2020).
+    """
+    objective = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)  # type: ignore[arg-type]
+    if dual_clip is not None:
+        objective = torch.where(advantage < 0, objective.maximum(dual_clip * advantage), objective)
+    return -objective
+
+
+def clipped_squared_error(
+    value: Tensor, target: Tensor, old_value: Tensor, clip: Tensor | float | None
+) -> Tensor:
+    """The larger squared error of ``value``, and of it held within ``clip`` of ``old_value``."""
+    error = (value - target).square()
+    if clip is None:
+        return error
+    held = old_value + (value - old_value).clamp(-clip, clip)  # type: ignore[arg-type]
+    return error.maximum((held - target).square())
+
+
+def huber(error: Tensor) -> Tensor:
+    """``e² / 2`` up to ``|e| = 1``, and linear beyond."""
+    return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """``r - 1 - log r``: an estimate of KL(old ‖ new) that is unbiased and never negative."""
+    return log_ratio.exp() - 1 - log_ratio
+
+
+def standardize(values: Tensor, weight: Tensor) -> Tensor:
+    """To mean 0 and deviation 1 under ``weight`` [B], which sums to 1."""
+    centered = values - (weight * values).sum()
+    return centered / ((weight * centered.square()).sum().sqrt() + 1e-8)
