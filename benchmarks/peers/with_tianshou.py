@@ -1,0 +1,153 @@
+"""The workloads on Tianshou 2.
+
+They run in a loop of ``collect`` and ``update``, which favours Tianshou: its trainers also search
+the whole buffer for NaNs after every collection.
+"""
+
+from typing import Any
+
+import gymnasium
+import torch
+from tianshou.algorithm import DQN, PPO, SAC, TD3
+from tianshou.algorithm.modelfree.ddpg import ContinuousDeterministicPolicy
+from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.algorithm.modelfree.reinforce import ProbabilisticActorPolicy
+from tianshou.algorithm.modelfree.sac import AutoAlpha, SACPolicy
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.data import Collector, VectorReplayBuffer
+from tianshou.env import DummyVectorEnv
+from tianshou.exploration import GaussianNoise
+from tianshou.utils.net.common import Net
+from tianshou.utils.net.continuous import (
+    ContinuousActorDeterministic,
+    ContinuousActorProbabilistic,
+    ContinuousCritic,
+)
+from tianshou.utils.net.discrete import DiscreteActor
+from tianshou.utils.torch_utils import policy_within_training_step
+from torch.distributions import Categorical, Independent, Normal
+
+from peers import workloads
+from peers.workloads import Stopwatch, Workload
+
+
+def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
+    """Train until the stopwatch has its reading. Returns the number of trained weights."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    envs = DummyVectorEnv([lambda: gymnasium.make(workload.env)] * workload.n_envs)
+    envs.seed(0)
+    build = {"ppo": _ppo, "dqn": _dqn, "sac": _sac, "td3": _td3}[workload.algorithm]
+    algorithm, optimizers = build(workload, envs.observation_space[0].shape, envs.action_space[0])
+    on_policy = workload.algorithm == "ppo"
+    size = workloads.ROLLOUT_STEPS if on_policy else workloads.BUFFER_SIZE
+    buffer = VectorReplayBuffer(size, workload.n_envs)
+    collector = Collector(algorithm, envs, buffer, exploration_noise=not on_policy)
+    collector.reset()
+
+    def count_updates() -> int:
+        return int(next(iter(optimizers[0].state_dict()["state"].values()))["step"])
+
+    with policy_within_training_step(algorithm.policy):
+        if not on_policy:
+            collector.collect(n_step=workloads.LEARNING_STARTS, random=True)
+        while not stopwatch.finished(collector.collect_step, count_updates):
+            if on_policy:
+                collector.collect(n_step=workloads.ROLLOUT_STEPS)
+                algorithm.update(buffer, batch_size=workload.batch_size, repeat=workloads.EPOCHS)
+                collector.reset_buffer(keep_statistics=True)
+            else:
+                collector.collect(n_step=1)
+                algorithm.update(buffer, sample_size=workload.batch_size)
+    states = [state for each in optimizers for state in each.state_dict()["state"].values()]
+    return sum(state["exp_avg"].numel() for state in states)
+
+
+def _adam() -> AdamOptimizerFactory:
+    return AdamOptimizerFactory(lr=workloads.LR)
+
+
+def _ppo(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, list[Any]]:
+    def body() -> Net:
+        return Net(state_shape=obs, hidden_sizes=workload.hidden, activation=torch.nn.Tanh)
+
+    if isinstance(action, gymnasium.spaces.Discrete):
+        policy = ProbabilisticActorPolicy(
+            actor=DiscreteActor(
+                preprocess_net=body(), action_shape=int(action.n), softmax_output=False
+            ),
+            dist_fn=lambda logits: Categorical(logits=logits),
+            action_space=action,
+            action_scaling=False,
+        )
+    else:
+        policy = ProbabilisticActorPolicy(
+            actor=ContinuousActorProbabilistic(
+                preprocess_net=body(), action_shape=action.shape, unbounded=True
+            ),
+            dist_fn=lambda mean_and_std: Independent(Normal(*mean_and_std), 1),
+            action_space=action,
+        )
+    algorithm = PPO(
+        policy=policy,
+        critic=ContinuousCritic(preprocess_net=body()),
+        optim=_adam(),
+        ent_coef=0.0,
+        max_grad_norm=workloads.MAX_GRAD_NORM,
+        max_batchsize=workloads.ROLLOUT_STEPS,
+    )
+    return algorithm, [algorithm.optim]
+
+
+def _dqn(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, list[Any]]:
+    model = Net(state_shape=obs, action_shape=int(action.n), hidden_sizes=workload.hidden)
+    algorithm = DQN(
+        policy=DiscreteQLearningPolicy(
+            model=model, action_space=action, eps_training=workloads.EPSILON
+        ),
+        optim=_adam(),
+        target_update_freq=workloads.TARGET_PERIOD,
+        is_double=False,
+        huber_loss_delta=1.0,
+    )
+    return algorithm, [algorithm.optim]
+
+
+def _sac(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, list[Any]]:
+    actor = ContinuousActorProbabilistic(
+        preprocess_net=Net(state_shape=obs, hidden_sizes=workload.hidden),
+        action_shape=action.shape,
+        unbounded=True,
+        conditioned_sigma=True,
+    )
+    algorithm = SAC(
+        policy=SACPolicy(actor=actor, action_space=action),
+        alpha=AutoAlpha(-action.shape[0], 0.0, _adam()),
+        **_twin_critics(workload, obs, action),
+    )
+    return algorithm, [algorithm.critic_optim, algorithm.critic2_optim, algorithm.policy_optim]
+
+
+def _td3(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, list[Any]]:
+    actor = ContinuousActorDeterministic(
+        preprocess_net=Net(state_shape=obs, hidden_sizes=workload.hidden), action_shape=action.shape
+    )
+    noise = GaussianNoise(sigma=workloads.ACTION_NOISE)
+    algorithm = TD3(
+        policy=ContinuousDeterministicPolicy(
+            actor=actor, exploration_noise=noise, action_space=action
+        ),
+        **_twin_critics(workload, obs, action),
+    )
+    return algorithm, [algorithm.critic_optim, algorithm.critic2_optim, algorithm.policy_optim]
+
+
+def _twin_critics(workload: Workload, obs: tuple[int, ...], action: Any) -> dict[str, Any]:
+    def critic() -> ContinuousCritic:
+        body = Net(
+            state_shape=obs, action_shape=action.shape, hidden_sizes=workload.hidden, concat=True
+        )
+        return ContinuousCritic(preprocess_net=body)
+
+    optimizers = {name: _adam() for name in ("policy_optim", "critic_optim", "critic2_optim")}
+    return {"critic": critic(), "critic2": critic(), **optimizers}
