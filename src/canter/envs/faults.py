@@ -1,5 +1,8 @@
 """What went wrong with one env, on its way to the code that knows the step at which it did."""
 
+import traceback
+from pathlib import Path
+
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 
 
@@ -25,7 +28,8 @@ def raised(env: int | None, what: str, error: BaseException) -> Fault:
         return Fault(env, f"{text}. Define it as reset(self, *, seed=None, options=None).", True)
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         return old_api(env, "step() returned 4 values")
-    return Fault(env, text)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return Fault(env, f"{text} (in {frame.name}, {Path(frame.filename).name}:{frame.lineno})")
 
 
 def old_api(env: int | None, found: str) -> Fault:

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from canter.core.errors import UsageError
+from canter.core.errors import CanterError, UsageError
 from canter.core.specs import EnvSpec, Leaves
-from canter.envs.board import Board
+from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, raised
-from canter.envs.journal import Call, Script, private
+from canter.envs.journal import Begun, Call, Script, private
 from canter.envs.layers import layers, require_owner
 from canter.envs.memory import Memory
 from canter.envs.seeding import Seeding
 from canter.envs.slots import Slot, require_alike
-from canter.envs.sources import EnvSource
+from canter.envs.sources import EnvSource, is_vector
 from canter.envs.values import ActionGuard
 
 
@@ -25,14 +25,8 @@ class Plan(NamedTuple):
     info_keys: tuple[str, ...]
 
 
-class Begun(NamedTuple):
-    """An env has begun an episode."""
-
-    env: int
-    seed: int | None
-    memory: Any
-    info: dict[str, float] | None = None
-    """Of the episode that has just ended."""
+class FoundVector(CanterError):
+    """The source turns out to make a vector env, which no group can hold."""
 
 
 class Description(NamedTuple):
@@ -68,28 +62,33 @@ class Group:
 
     workers = 0
 
-    def __init__(self, plan: Plan, envs: range, first: Any = None) -> None:
+    def __init__(self, plan: Plan, envs: range, made: Sequence[Any] = ()) -> None:
         self._plan = plan
         self._envs = envs
-        self._made = [] if first is None else [first]
+        self._made = list(made)
         self._slots: list[Slot] = []
         self._episodes = dict.fromkeys(envs, 0)
+        self._first: list[Any] = []
+        self._abandoned: set[int] = set()
         self._untouched = True
         self.watch: Callable[[int], None] | None = None
         """Told which env is about to run, so that a crash or a hang can be traced to it."""
 
     def start(self) -> Description:
         """Make the envs and begin their first episodes."""
-        plan, specs, self._first = self._plan, [], []
+        plan, specs, cores = self._plan, [], set()
         for position, index in enumerate(self._envs):
             self._enter(index)
             if position == len(self._made):
                 self._made.append(plan.source.make())
             env = self._made[position]
-            if any(layers(env)[-1] is layers(slot.env)[-1] for slot in self._slots):
+            if is_vector(env):
+                raise FoundVector(f"{plan.source.name} makes both single and vector envs.")
+            if id(layers(env)[-1]) in cores:
                 raise UsageError(
                     f"{plan.source.name} returned the same env twice. Make a new one at each call."
                 )
+            cores.add(id(layers(env)[-1]))
             slot = Slot(env, index, plan.info_keys)
             obs, info = slot.reset(plan.seeding.of(index, 0))
             specs.append(slot.describe(info, plan.n_envs, plan.source.clip_reward))
@@ -128,10 +127,23 @@ class Group:
         for position, slot in enumerate(self._slots):
             if watch:
                 watch(slot.index)
+            if self._abandoned and slot.index in self._abandoned:
+                begun.append(self._cut_off(slot, side))
+                continue
             info = slot.step(rows[position], side)
             if info is not None:
                 begun.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
         return begun
+
+    def abandon(self, envs: Sequence[int]) -> None:
+        """These envs could not be replayed, so their next step only ends their episodes."""
+        self._abandoned.update(envs)
+
+    def _cut_off(self, slot: Slot, side: int) -> Begun:
+        board, index = self._board, slot.index
+        board.copy_rows(index, 1 - side, FINAL)
+        board.reward[index], board.terminated[index], board.truncated[index] = 0.0, False, True
+        return self._begin(slot, self._episodes[index] + 1, side)
 
     def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
         """Begin the episode with the given number in each env that is listed."""
@@ -145,6 +157,7 @@ class Group:
         memory = self._remember(slot.index, before_seeding=seed is not None)
         slot.show(*slot.reset(seed), side)
         self._episodes[slot.index] = episode
+        self._abandoned.discard(slot.index)
         return Begun(slot.index, seed, memory, info)
 
     def _remember(self, index: int, before_seeding: bool = False) -> Any:
@@ -172,10 +185,12 @@ class Group:
     def show_masks(self, side: int) -> None:
         """Ask ``action_masks()`` again, since a call may have changed what is legal."""
         for slot in self._slots:
-            slot.show_mask(None, None, side)
+            if slot.index not in self._abandoned:
+                slot.show_mask(None, None, side)
 
     def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
         outcomes = []
+        self._abandoned.clear()
         for position, script in enumerate(scripts):
             self._enter(self._envs[position])
             try:
@@ -195,7 +210,8 @@ class Group:
             return Replayed("its episode is too long to replay")
         if origin.episode == 0 and not origin.snapshot and self._untouched:
             # The env stands at that very start, and a second reset could leave a trace in it.
-            slot.show(*self._first[position], side)
+            obs, info = self._first[position]
+            slot.show(obs, info, side)
         else:
             self._memories[slot.index].load(origin.memory)
             if not origin.snapshot:

@@ -1,11 +1,13 @@
 """How each episode in progress began and all that was done to it since: enough to replay it."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.core.batches import Episode
 from canter.core.protocols import State
 from canter.core.specs import EnvSpec, Leaves
 from canter.envs.packing import pack, unpack
@@ -41,6 +43,16 @@ class Origin:
     snapshot: bool = False
 
 
+class Begun(NamedTuple):
+    """An env has begun an episode."""
+
+    env: int
+    seed: int | None
+    memory: Any = None
+    info: dict[str, float] | None = None
+    """Of the episode that has just ended; ``None`` where that was abandoned."""
+
+
 class Script(NamedTuple):
     """All that is needed to bring a new env to where an old one was."""
 
@@ -53,13 +65,14 @@ class Script(NamedTuple):
 
 
 class Journal:
-    def __init__(self, spec: EnvSpec) -> None:
+    def __init__(self, spec: EnvSpec, seeds: Sequence[int | None]) -> None:
         self._spec = spec
         row = sum(batch.nbytes for batch in spec.action.zeros(spec.n_envs))
         self.limit = min(MAX_STEPS, max(TIDY_EVERY, MAX_BYTES // max(row, 1)))
         """The most steps of one episode that can be replayed."""
         self.step = 0
-        self.origins: list[Origin] = []
+        self.origins = [Origin(0, seed, 0, 0, 0) for seed in seeds]
+        self.returns = np.zeros(spec.n_envs)
         self.actions: list[Leaves] = []
         """Of the latest steps, up to ``step``."""
         self.gaps: list[str] = []
@@ -67,9 +80,24 @@ class Journal:
         self._calls: list[tuple[int, int, Call]] = []  # serial number, step, call
         self._count = 0
 
-    def origin(self, episode: int, seed: int | None, memory: Any = None) -> Origin:
-        """That of an episode that begins now."""
-        return Origin(episode, seed, self.step, self.step, self._count, memory)
+    def turn(self, begun: Begun) -> Episode:
+        """Note that an episode begins now, and return the one before it."""
+        env, step = begun.env, self.step
+        old, total = self.origins[env], float(self.returns[env])
+        self.origins[env] = Origin(
+            old.episode + 1, begun.seed, step, step, self._count, begun.memory
+        )
+        self.returns[env] = 0.0
+        return Episode(env, total, step - old.began, old.seed, begun.info or {})
+
+    def when(self, env: int | None) -> str:
+        """The step that is being taken, for an error message."""
+        step = self.step + 1
+        if env is None:
+            return f"step {step}"
+        origin = self.origins[env]
+        episode = "its episode" if origin.seed is None else f"the episode with seed {origin.seed}"
+        return f"step {step} (step {step - origin.began} of {episode})"
 
     def anchor(self, env: int, snapshot: Any) -> None:
         """Replay this env from a snapshot taken now."""
@@ -99,7 +127,8 @@ class Journal:
         reachable = [o.calls for o in self.origins if self.step - o.step <= self._reach()]
         horizon = min(reachable, default=self._count)
         old = [entry for entry in self._calls if entry[0] < horizon]
-        kept, overwritten = [], set()
+        kept = []
+        overwritten: set[str] = set()
         for entry in reversed(old):
             call = entry[2]
             if call.kwargs is not None:
@@ -138,6 +167,10 @@ class Journal:
             scripts.append(Script(origin, earlier, during, tuple(x[skipped:, env] for x in tape)))
         return scripts
 
+    def calls(self) -> list[tuple[int, int, Call]]:
+        """Each with its serial number and the step after which it was made, oldest first."""
+        return list(self._calls)
+
     def state_dict(self) -> State:
         self._forget_calls()
         calls, gaps = [], list(self.gaps)
@@ -149,6 +182,7 @@ class Journal:
         origins = [[getattr(origin, name) for name in Origin.__slots__] for origin in self.origins]
         return {
             "step": self.step,
+            "returns": self.returns.copy(),
             "origins": copy.deepcopy(origins),
             "actions": list(self.tape()),
             "calls": calls,
@@ -158,6 +192,7 @@ class Journal:
 
     def load_state_dict(self, state: State) -> None:
         self.step, self._count, self.gaps = state["step"], state["count"], list(state["gaps"])
+        self.returns = np.array(state["returns"], np.float64)
         self.origins = [Origin(*fields) for fields in state["origins"]]
         self.actions = list(zip(*(np.array(column) for column in state["actions"]), strict=True))
         self._calls = [

@@ -6,14 +6,14 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from canter.core.batches import Episode, Transition
+from canter.core.batches import Transition
 from canter.core.errors import CanterError, EnvError, UsageError
 from canter.core.protocols import State
 from canter.core.specs import Leaves
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault
-from canter.envs.groups import Begun, Description, Plan, Replayed
-from canter.envs.journal import TIDY_EVERY, Call, Journal, Script, private
+from canter.envs.groups import Description, Plan, Replayed
+from canter.envs.journal import TIDY_EVERY, Begun, Call, Journal, Script, private
 from canter.envs.values import ActionGuard, ObservationGuard
 
 
@@ -58,12 +58,12 @@ class Lockstep:
         self.restarted: list[int] = []
         """The envs in which the latest ``load_state_dict`` had to begin new episodes."""
         self._actions = ActionGuard(self.spec.action)
-        self._returns = np.zeros(plan.n_envs)
-        self._journal = Journal(self.spec)
-        self._journal.origins = [
-            self._journal.origin(0, plan.seeding.of(env, 0)) for env in range(plan.n_envs)
-        ]
+        self._journal = Journal(self.spec, [plan.seeding.of(env, 0) for env in range(plan.n_envs)])
         self._turn_to(0)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return list(getattr(self._runner, "pids", ()))
 
     def _turn_to(self, side: int) -> None:
         self._side, self.obs, self.mask = side, self._board.obs[side], self._board.mask[side]
@@ -84,7 +84,7 @@ class Lockstep:
                 self._observations.check(board.obs[FINAL])
             self._observations.check(board.obs[side])
         except Fault as fault:
-            raise fault.error(self._when(fault.env)) from fault.__cause__
+            raise fault.error(journal.when(fault.env)) from fault.__cause__
         transition = Transition(
             self.obs,
             action,
@@ -97,35 +97,16 @@ class Lockstep:
         )
         journal.actions.append(action)
         journal.step += 1
-        self._returns += board.reward
+        journal.returns += board.reward
         if begun:
-            transition.episodes = [self._finish(each) for each in begun]
+            transition.episodes = [journal.turn(each) for each in begun]
+            if lost := [each.env for each in begun if each.info is None]:
+                transition.alive = np.isin(np.arange(self._plan.n_envs), lost, invert=True)
         self._turn_to(side)
         if journal.step % TIDY_EVERY == 0:
             self._take_snapshots()
             journal.tidy()
         return transition
-
-    def _finish(self, begun: Begun) -> Episode:
-        env, journal = begun.env, self._journal
-        old = journal.origins[env]
-        total = float(self._returns[env])
-        self._note(begun)
-        return Episode(env, total, journal.step - old.began, old.seed, begun.info or {})
-
-    def _note(self, begun: Begun) -> None:
-        origins = self._journal.origins
-        episode = origins[begun.env].episode + 1
-        origins[begun.env] = self._journal.origin(episode, begun.seed, begun.memory)
-        self._returns[begun.env] = 0.0
-
-    def _when(self, env: int | None) -> str:
-        step = self._journal.step + 1
-        if env is None:
-            return f"step {step}"
-        origin = self._journal.origins[env]
-        episode = "its episode" if origin.seed is None else f"the episode with seed {origin.seed}"
-        return f"step {step} (step {step - origin.began} of {episode})"
 
     def _unusable(self) -> CanterError:
         if self._closed:
@@ -147,7 +128,7 @@ class Lockstep:
         except Fault as fault:
             raise fault.error(f"after step {self._journal.step}") from fault.__cause__
         for each in begun:
-            self._note(each)
+            self._journal.turn(each)
         self._turn_to(side)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -185,7 +166,6 @@ class Lockstep:
         self._take_snapshots()
         return {
             "journal": self._journal.state_dict(),
-            "returns": self._returns.copy(),
             "obs": [batch.copy() for batch in self.obs],
             "mask": None if self.mask is None else self.mask.copy(),
         }
@@ -196,7 +176,6 @@ class Lockstep:
         require_same_layout(state, self.obs)
         self._sound = False
         self._journal.load_state_dict(state["journal"])
-        self._returns[:] = state["returns"]
         for side in (0, 1):
             for batch, saved in zip(self._board.obs[side], state["obs"], strict=True):
                 batch[...] = saved
@@ -226,11 +205,11 @@ class Lockstep:
             pairs = zip(reached, self.obs, strict=True)
             if not problem and not all(np.array_equal(a[env], b[env]) for a, b in pairs):
                 problem = "its replay reached another observation"
-            if not problem and total not in (None, self._returns[env]):
+            if not problem and total not in (None, self._journal.returns[env]):
                 problem = "its replay earned other rewards"
             refused = (self._journal.origins[env].memory or {}).get("refused")
-            if problem or refused:
-                problems[env] = refused or problem
+            if problem := refused or problem:
+                problems[env] = problem
         return problems
 
     def close(self) -> None:

@@ -111,7 +111,7 @@ class Memory:
         for depth, state in unpack(saved.get("own", [])):
             self._layers[depth].load_state_dict(state)
         if "emulator" in saved and self._emulator is not None:
-            kind = type(self._emulator.cloneState())
+            kind: Any = type(self._emulator.cloneState())
             state = kind.__new__(kind)
             state.__setstate__(unpack(saved["emulator"]))
             self._emulator.restoreState(state)

@@ -1,5 +1,6 @@
 """Playing episodes from given seeds, each exactly once, for evaluation."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
@@ -10,8 +11,12 @@ from canter.core.errors import UsageError
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, raised
+from canter.envs.groups import Plan
+from canter.envs.masks import first_legal
+from canter.envs.ready import Ready
+from canter.envs.seeding import Seeding
 from canter.envs.slots import Slot, require_alike
-from canter.envs.sources import EnvSource, as_source
+from canter.envs.sources import EnvSource, as_source, is_vector
 from canter.envs.values import ActionGuard, ObservationGuard, filler
 
 Act = Callable[[Leaves, Any, Any], Leaves]
@@ -74,6 +79,51 @@ class _SingleEnvs:
             self._source.release(slot.env)
 
 
+class _VectorRows:
+    """Every env of a vector env steps, but only the first episode of each counts."""
+
+    def __init__(self, source: EnvSource, env: Any, keys: tuple[str, ...]) -> None:
+        self._envs = Ready(env, Plan(source, 0, Seeding("independent", 0), keys), None)
+        self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
+        self.board = Board(self.spec)
+        self.width = self.spec.n_envs
+
+    def begin(self, seeds: dict[int, int]) -> None:
+        first = next(iter(seeds.values()))
+        self._envs.begin([seeds.get(row, first) for row in range(self.width)])
+        self._show(list(seeds), self._envs.obs, self._envs.mask, 0)
+
+    def _show(self, rows: Sequence[int], obs: Leaves, mask: Any, side: int) -> None:
+        host = self._envs.arrays.host
+        for shown, batch in zip(self.board.obs[side], obs, strict=True):
+            shown[rows] = host(batch)[rows]
+        if mask is not None:
+            self.board.mask[side][rows] = host(mask)[rows]
+
+    def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
+        envs, board, host = self._envs, self.board, self._envs.arrays.host
+        mask = None if envs.mask is None else host(envs.mask)
+        whole = first_legal(self.spec.action, mask, self.width)
+        for batch, chosen in zip(whole, action, strict=True):
+            batch[rows] = chosen
+        step = envs.step(whole)
+        for name in ("reward", "terminated", "truncated"):
+            getattr(board, name)[:] = host(getattr(step, name))
+        for side in (0, FINAL):
+            self._show(rows, step.next_obs, step.next_mask, side)
+        return [episode.env for episode in step.episodes if episode.env in rows]
+
+    def summary(self, row: int) -> dict[str, float]:
+        return self._envs.summary(row)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def render(self) -> Any:
+        frames = self._envs.env.render()
+        return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames
+
+
 class Player:
     """Up to ``slots`` envs, made when they are first needed and kept between calls.
 
@@ -86,13 +136,16 @@ class Player:
         source = as_source(source, None, ())
         keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         first = source.make()
-        try:
-            self._stage: Stage = _SingleEnvs(source, first, slots, keys)
-        except BaseException as error:
-            source.release(first)
-            if isinstance(error, Fault):
-                raise error.error("at its first reset for evaluation") from error.__cause__
-            raise
+        if is_vector(first):
+            self._stage: Stage = _VectorRows(source, first, keys)
+        else:
+            try:
+                self._stage = _SingleEnvs(source, first, slots, keys)
+            except BaseException as error:
+                source.release(first)
+                if isinstance(error, Fault):
+                    raise error.error("at its first reset for evaluation") from error.__cause__
+                raise
         self.slots = slots
         self.spec = self._stage.spec
         self._observations = ObservationGuard(self.spec.obs)
@@ -145,7 +198,8 @@ class Player:
                 before = [self._row(0, row) for row in rows] if keep else []
                 mask = None if board.mask[0] is None else board.mask[0].copy()
                 chosen = act(tuple(batch.copy() for batch in board.obs[0]), mask, active.copy())
-                action = self._actions.clean([np.asarray(x)[rows] for x in chosen], len(rows))
+                action = tuple(np.asarray(batch)[rows] for batch in chosen)
+                action = self._actions.clean(action, len(rows))
                 ended = stage.step(rows, action)
                 if ended:
                     board.copy_rows(ended, FINAL, 0)

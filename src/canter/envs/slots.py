@@ -28,6 +28,16 @@ def _takes_seed(env: Any) -> bool:
     return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
+def split_reset(env: int | None, result: Any) -> tuple[Any, Any]:
+    if not (
+        isinstance(result, tuple | list)
+        and len(result) == 2
+        and (result[1] is None or isinstance(result[1], Mapping))
+    ):
+        raise old_api(env, f"reset() returned {values.brief(result)} with no info")
+    return result[0], result[1]
+
+
 class Slot:
     """Use in this order: ``reset``, ``describe``, ``attach``, ``show``, and then ``step``."""
 
@@ -58,13 +68,7 @@ class Slot:
                 result = self.env.reset()
         except Exception as error:
             raise raised(self.index, "reset()", error) from error
-        if not (
-            isinstance(result, tuple | list)
-            and len(result) == 2
-            and (result[1] is None or isinstance(result[1], Mapping))
-        ):
-            raise old_api(self.index, f"reset() returned {values.brief(result)} with no info")
-        return result[0], result[1]
+        return split_reset(self.index, result)
 
     def describe(self, info: Any, n_envs: int, clip_reward: bool) -> EnvSpec:
         has_method = owner(self.env, masks.METHOD) is not None

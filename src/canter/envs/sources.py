@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -146,16 +145,20 @@ class EnvSource:
         if not any(layer is self.instance for layer in layers(env)) and hasattr(env, "close"):
             env.close()
 
-    def sent(self) -> "EnvSource":
-        """This source as a child process would receive it."""
+    @property
+    def recipe(self) -> tuple[Any, ...]:
+        """The user's code and arguments from which envs are made."""
+        return self._registration, self._factory, self._kwargs, self._wrappers
+
+    def send(self, message: Any) -> bytes:
+        """Serialise something that holds this source, for a child process."""
         try:
-            copied: EnvSource = pickle.loads(dumps(self))
+            return dumps(message)
         except Exception as error:
             raise UsageError(
                 f"{self.name} cannot be sent to another process ({first_line(error)}). Pass a "
                 "function that builds the env and all that it holds, or use workers=0."
             ) from error
-        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         if not self.repeatable:

@@ -1,0 +1,226 @@
+"""``check_env``: what would go wrong in training, found in a few seconds."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from canter.core.errors import CanterError
+from canter.core.seeds import episode_seed, stream
+from canter.core.specs import EnvSpec, Leaves, Space
+from canter.envs import values
+from canter.envs.faults import Fault
+from canter.envs.lockstep import Lockstep
+from canter.envs.making import make_envs
+from canter.envs.probing import suitable_workers, watching_global_generators
+from canter.envs.ready import Ready
+from canter.envs.slots import Slot
+from canter.envs.sources import EnvSource, as_source
+from canter.envs.spaces import bounds
+
+STEPS = 2_000
+SECONDS = 2.0
+TYPICAL_ENVS = 8
+"""The number of envs for which workers are suggested."""
+
+Level = Literal["ok", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    topic: str
+    message: str
+
+
+@dataclass
+class EnvReport:
+    spec: EnvSpec | None = None
+    findings: list[Finding] = field(default_factory=list)
+    steps_per_second: float = 0.0
+    """In this process, with random actions."""
+    workers: int = 0
+    """What suits eight envs on this machine."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether training can go ahead, warnings or not."""
+        return all(finding.level != "error" for finding in self.findings)
+
+    def add(self, topic: str, warning: str | None, fine: str) -> None:
+        self.findings.append(Finding("warning" if warning else "ok", topic, warning or fine))
+
+
+def check_env(
+    env: Any, env_kwargs: Mapping[str, Any] | None = None, wrappers: Sequence[Any] = ()
+) -> EnvReport:
+    """Play an env with random actions and report on it. Only an env that is not found raises."""
+    source, report = as_source(env, env_kwargs, wrappers), EnvReport()
+    with watching_global_generators() as used, contextlib.suppress(CanterError):
+        _run_checks(source, report)
+    if report.spec is not None:
+        warning = (
+            f"it draws from the global {' and '.join(used)} generator, so results depend on "
+            "workers and cannot be resumed exactly. Use self.np_random."
+        )
+        report.add("generators", warning if used else None, "no global generator is used")
+    return report
+
+
+@contextlib.contextmanager
+def _failing_as(report: EnvReport, topic: str) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        report.findings.append(Finding("error", topic, str(fault)))
+        raise fault.error("while it was checked") from fault
+    except CanterError as error:
+        report.findings.append(Finding("error", topic, str(error)))
+        raise
+
+
+def _run_checks(source: EnvSource, report: EnvReport) -> None:
+    with _failing_as(report, "spaces"):
+        envs = make_envs(source, workers=0)
+    with envs, _failing_as(report, "steps"):
+        report.spec = spec = envs.spec
+        _check_spaces(spec, report)
+        tape, seen = _play(envs, report)
+        state = envs.state_dict()
+    if isinstance(envs, Lockstep):
+        if source.repeatable:
+            report.workers = suitable_workers(1 / report.steps_per_second, TYPICAL_ENVS)
+        with _failing_as(report, "arrays"):
+            _check_raw_values(source, spec, tape, report)
+    with _failing_as(report, "seeding"), make_envs(source, workers=0) as twin:
+        repeats = True
+        for action, expected in zip(tape, seen, strict=False):
+            repeats = _same(_on_host(twin.obs), expected)
+            if not repeats:
+                break
+            twin.step(action)
+        warning = (
+            "the same seed and actions gave other observations, so runs will not repeat. Call "
+            "super().reset(seed=seed), and draw only from self.np_random."
+        )
+        report.add("seeding", None if repeats else warning, "the same seed gives the same episodes")
+    with _failing_as(report, "replay"), make_envs(source, workers=0) as twin:
+        reasons = twin.load_state_dict(state)
+        warning = (
+            f"a resumed run will not be exact: {'; '.join(reasons)}. Make reset(seed) clear all "
+            "state, or give the env state_dict() and load_state_dict()."
+        )
+        report.add("replay", warning if reasons else None, "an episode in progress is restored")
+
+
+def _same(first: Leaves, second: Leaves) -> bool:
+    return all(map(np.array_equal, first, second))
+
+
+def _on_host(leaves: Leaves) -> Leaves:
+    return tuple(values.as_array(batch).copy() for batch in leaves)
+
+
+def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
+    report.add("spaces", None, f"observes {spec.obs} and acts in {spec.action}")
+    if not all(np.isfinite([leaf.low, leaf.high]).all() for leaf in spec.action.leaves):
+        warning = "the actions are unbounded, which SAC and TD3 refuse. Give the Box finite bounds."
+        report.add("actions", warning, "")
+    places = {"method": "action_masks()", "info": "info['action_mask']", "obs": "the observation"}
+    report.add("masks", None, f"read from {places[spec.mask]}" if spec.mask else "none")
+
+
+def _random_action(space: Space, mask: Any, count: int, rng: np.random.Generator) -> Leaves:
+    scores = rng.random((count, sum(space.choices))) + (0 if mask is None else mask)
+    groups = iter(np.split(scores, np.cumsum(space.choices, dtype=int)[:-1], axis=1))
+    leaves = []
+    for leaf in space.leaves:
+        shape = (count, *leaf.shape)
+        if leaf.kind == "box":
+            low = np.where(leaf.low > -1e30, leaf.low, np.minimum(leaf.high, 1) - 2)
+            high = np.where(leaf.high < 1e30, leaf.high, np.maximum(low, -1) + 2)
+            leaves.append(rng.uniform(low, high, shape))
+        else:
+            picks = np.stack([next(groups).argmax(1) for _ in leaf.choices], axis=1)
+            leaves.append((picks.reshape(shape) + leaf.low).astype(leaf.dtype))
+    return tuple(leaves)
+
+
+def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
+    """Returns the actions taken and the first of the observations that they were taken on."""
+    spec, rng = envs.spec, stream(0, "check")
+    tape: list[Leaves] = []
+    seen: list[Leaves] = []
+    lengths, seconds = [], 0.0
+    outside, largest = None, 0.0
+    limits = [(path, *bounds(leaf)) for path, leaf in spec.obs.named_leaves]
+    ended = False
+    # Stopping on an episode's last step would leave nothing for the replay check to replay.
+    while (len(tape) < STEPS and seconds < SECONDS) or (ended and len(tape) % 3):
+        mask = None if envs.mask is None else values.as_array(envs.mask)
+        obs = _on_host(envs.obs)
+        if len(seen) < 200:
+            seen.append(obs)
+        for (path, low, high), batch in zip(limits, obs, strict=True):
+            if outside is None and (beyond := (batch < low) | (batch > high)).any():
+                outside = f"{values.field('observation', path)} held {batch[beyond].flat[0]}"
+        action = _random_action(spec.action, mask, spec.n_envs, rng)
+        start = time.perf_counter()
+        step = envs.step(action)
+        seconds += time.perf_counter() - start
+        tape.append(_on_host(step.action))
+        reward = values.as_array(step.reward)
+        largest = max(largest, float(np.abs(reward).max()))
+        lengths += [episode.length for episode in step.episodes]
+        ended = bool(step.episodes)
+    steps = len(tape) * spec.n_envs
+    report.steps_per_second = steps / seconds
+    report.add("steps", None, f"{steps:,} random steps gave no NaN, infinity or wrong shape")
+    warning = f"{outside}, outside its space's bounds. Widen them, or clip the observation."
+    report.add("bounds", warning if outside else None, "observations stay within their bounds")
+    warning = f"a reward was as large as {largest:g}. Scale the rewards, or use normalize_reward."
+    report.add("rewards", warning if largest > 1e3 else None, f"at most {largest:g} in size")
+    warning = (
+        f"none ended in {len(tape):,} steps. If none ever does, evaluation stops at its step cap; "
+        "add gymnasium.wrappers.TimeLimit."
+    )
+    fine = f"{len(lengths)} ended, after {np.mean(lengths or [0]):.4g} steps on average"
+    report.add("episodes", None if lengths else warning, fine)
+    return tape, seen
+
+
+def _check_raw_values(
+    source: EnvSource, spec: EnvSpec, tape: list[Leaves], report: EnvReport
+) -> None:
+    """Look at what the env returns before Canter has copied and converted it."""
+    env, actions = source.make(original=True), values.ActionGuard(spec.action)
+    try:
+        observations = [spec.obs.flatten(Slot(env, 0).reset(episode_seed(0, 0, 0))[0])]
+        # An env that does not repeat itself may refuse the taped actions. Seeding is checked later.
+        with contextlib.suppress(Exception):
+            for action in tape[:10]:
+                obs, _, terminated, truncated, _ = env.step(actions.rows(action)[0])
+                observations.append(spec.obs.flatten(obs))
+                if terminated or truncated:
+                    break
+    finally:
+        source.release(env)
+    mistyped, reused = None, None
+    for position, (path, leaf) in enumerate(spec.obs.named_leaves):
+        name, found = values.field("observation", path), [obs[position] for obs in observations]
+        for value in found if leaf.kind == "box" else ():
+            if not isinstance(value, np.ndarray | np.generic):
+                mistyped = f"{name} is a {type(value).__name__}, not a {leaf.dtype} array"
+            elif (value.dtype, value.shape) != (leaf.dtype, leaf.shape):
+                mistyped = f"{name} is {value.dtype} {value.shape}, but its space is {leaf}"
+        arrays = [value for value in found if isinstance(value, np.ndarray)]
+        if any(np.may_share_memory(old, new) for old, new in itertools.pairwise(arrays)):
+            reused = f"{name} is the same array at every step"
+    warning = f"{mistyped}. Canter converts it; return it as its space says to save that time."
+    report.add("dtypes", warning if mistyped else None, "observations match their space")
+    warning = f"{reused}. Canter copies it, but wrappers that keep it will break: return a copy."
+    report.add("arrays", warning if reused else None, "each observation is a new array")

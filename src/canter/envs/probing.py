@@ -1,0 +1,77 @@
+"""Whether worker processes would pay."""
+
+import contextlib
+import os
+import pickle
+import random
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from canter.envs.board import Board
+from canter.envs.groups import Group, Plan
+from canter.envs.masks import first_legal
+from canter.envs.processes import SUPPORTED
+
+CHEAP_STEP = 50e-6
+"""Seconds. Envs that step faster stay in this process, however many there are."""
+ROUND_TRIP = 120e-6
+"""Seconds that each worker adds to a step, with a margin for the time that it takes to start."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def suitable_workers(step_seconds: float, n_envs: int) -> int:
+    """The number of workers that steps these envs soonest, or 0."""
+    if step_seconds < CHEAP_STEP or not SUPPORTED:
+        return 0
+
+    def seconds(workers: int) -> float:
+        return -(-n_envs // max(workers, 1)) * step_seconds + ROUND_TRIP * workers**0.5
+
+    return min([0, *range(2, min(cores(), n_envs) + 1)], key=seconds)
+
+
+@contextlib.contextmanager
+def watching_global_generators() -> Iterator[list[str]]:
+    """Puts the global generators back afterwards, and lists those that were used meanwhile."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    used: list[str] = []
+    try:
+        yield used
+    finally:
+        if random.getstate() != python:
+            used.append("random")
+        if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy):
+            used.append("numpy.random")
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _fastest_step(group: Group, board: Board) -> float:
+    """The least of a few timings, which is the one that other programs disturbed least."""
+    fastest, deadline = float("inf"), time.perf_counter() + 0.05
+    for _ in range(12):
+        action = first_legal(board.spec.action, board.mask[0], 1)
+        start = time.perf_counter()
+        group.step(action, 0)
+        fastest = min(fastest, time.perf_counter() - start)
+        if fastest < CHEAP_STEP or time.perf_counter() > deadline:
+            break
+    return fastest
+
+
+def choose_workers(plan: Plan) -> int:
+    """Time a spare env, made as a worker would make it. Any doubt means no workers."""
+    with watching_global_generators() as used:
+        try:
+            spare: Plan = pickle.loads(plan.source.send(plan))
+            with contextlib.closing(Group(spare._replace(n_envs=1), range(1))) as group:
+                seconds = _fastest_step(group, group.open()[1])
+        except Exception:
+            return 0  # The real envs will run into the same thing, and report it with its step.
+    # Each worker has global generators of its own, which would change the results.
+    return 0 if used else suitable_workers(seconds, plan.n_envs)

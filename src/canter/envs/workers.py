@@ -1,0 +1,352 @@
+"""Groups of envs in worker processes, which are replaced when they die.
+
+Actions and observations lie in shared memory, so a step costs one byte in each direction.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import select
+import signal
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from canter.core.errors import CanterError, first_line, notice
+from canter.core.specs import EnvSpec, Leaves
+from canter.envs.board import Board
+from canter.envs.faults import Fault
+from canter.envs.groups import Description, Group, Plan, Replayed
+from canter.envs.journal import Begun, Call, Script
+from canter.envs.pickling import dumps
+from canter.envs.processes import Child, ChildDied
+from canter.envs.slots import require_alike
+
+MAX_RESTARTS = 2
+"""Of one worker, within one step or call."""
+MAX_CRASHES, CRASH_WINDOW = 5, 10_000
+"""Of one worker within that many steps. Kills from outside do not count."""
+START_TIMEOUT = 120.0
+"""The least time that a new worker gets for its imports, however short a step's timeout is."""
+
+_STEP = (b"\0", b"\1")  # By side.
+_MESSAGE, _DONE = b"m", b"."
+_STATUS_WORDS = 16  # A cache line for each worker: the env that it is in, and a heartbeat.
+_SPIN_SECONDS = 0.0005
+
+
+class WorkerError(Exception):
+    """The traceback of an exception in a worker."""
+
+
+class Books(Protocol):
+    """What the pool needs from the main process's records in order to replace a worker."""
+
+    def rehearsal(self, envs: range) -> tuple[list[Script], int]: ...
+    def judge(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]: ...
+
+
+def _nameless_file() -> int:
+    """Memory with no name, so that nothing is left to clean up however its users end."""
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):
+            return os.memfd_create("canter-envs")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _share(descriptor: int, size: int) -> mmap.mmap:
+    os.ftruncate(descriptor, size)
+    return mmap.mmap(descriptor, size)
+
+
+class _Servant:
+    """The worker's side."""
+
+    def __init__(self, number: int, envs: range, memory: int, status: int) -> None:
+        self._envs, self._memory = envs, memory
+        self._status = memoryview(mmap.mmap(status, 0)).cast("i")[number * _STATUS_WORDS :]
+        self.group: Any = None
+
+    def _watch(self, env: int) -> None:
+        self._status[0] = env
+        self._status[1] = (self._status[1] + 1) & 0xFFFFFFF
+
+    def start(self, plan: bytes) -> Description:
+        self.group = Group(pickle.loads(plan), self._envs)
+        self.group.watch = self._watch
+        return self.group.start()
+
+    def attach(self, spec: EnvSpec, side: int | None) -> None:
+        board = Board(spec, lambda size: mmap.mmap(self._memory, size))
+        self._action = tuple(batch[self._envs.start : self._envs.stop] for batch in board.action)
+        self.group.attach(board, side)
+
+    def answer(self, command: bytes, message: bytes) -> bytes | None:
+        try:
+            if command != _MESSAGE:
+                begun = self.group.step(self._action, command[0])
+                return pickle.dumps((begun, None)) if begun else None
+            name, args = pickle.loads(message)
+            target = self if name in ("start", "attach") else self.group
+            return dumps((getattr(target, name)(*args), None))
+        except Exception as error:
+            trace = "".join(traceback.format_exception(error.__cause__ or error))
+            if isinstance(error, Fault | CanterError):
+                return pickle.dumps((error, trace))
+            text = f"passing data to or from its worker raised {first_line(error)}. Try workers=0."
+            return pickle.dumps((Fault(self._envs[0], text), trace))
+
+
+def serve(connection: Connection, number: int, envs: range, memory: int, status: int) -> None:
+    servant, descriptor = _Servant(number, envs, memory, status), connection.fileno()
+    waiting = select.poll()
+    waiting.register(descriptor, select.POLLIN)
+    try:
+        while True:
+            # The next step often follows at once, and waking a sleeping core takes longer.
+            patience = time.perf_counter() + _SPIN_SECONDS
+            while not waiting.poll(0) and time.perf_counter() < patience:
+                os.sched_yield()
+            command = os.read(descriptor, 1)
+            if not command:
+                return
+            reply = servant.answer(command, connection.recv_bytes() if command == _MESSAGE else b"")
+            os.write(descriptor, _DONE if reply is None else _MESSAGE)
+            if reply is not None:
+                connection.send_bytes(reply)
+    finally:
+        if servant.group is not None:
+            servant.group.close()
+
+
+@dataclass
+class _Worker:
+    number: int
+    envs: range
+    child: Child = field(init=False)
+    waiting: Any = None
+    busy: bool = False
+    """Whether a request is unanswered. One left so by a failure is replaced at the next."""
+    whole: bool = True
+    """Whether its envs stand where the books say, which they do not after an inexact replay."""
+    crashes: list[int] = field(default_factory=list)
+
+
+class Pool:
+    """Stands in for a ``Group`` that holds every env."""
+
+    def __init__(self, plan: Plan, workers: int, timeout: float) -> None:
+        self.workers = workers
+        self.books: Books | None = None
+        self._plan = plan.source.send(plan)
+        self._timeout = timeout
+        self._steps = 0
+        edges = [plan.n_envs * number // workers for number in range(workers + 1)]
+        self._workers = [_Worker(k, range(edges[k], edges[k + 1])) for k in range(workers)]
+        self._files: list[int] = []
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.child.pid for worker in self._workers]
+
+    def open(self) -> tuple[Description, Board]:
+        self._files = [_nameless_file(), _nameless_file()]
+        block = _share(self._files[1], self.workers * _STATUS_WORDS * 4)
+        self._status = memoryview(block).cast("i")
+        for worker in self._workers:
+            self._spawn(worker)
+        try:
+            descriptions = []
+            for worker in self._workers:
+                descriptions.append(self._receive(worker, max(self._timeout, START_TIMEOUT)))
+                require_alike(worker.envs[0], descriptions[-1].spec, descriptions[0].spec)
+            self._board = Board(descriptions[0].spec, lambda size: _share(self._files[0], size))
+            for worker in self._workers:
+                self._ask(worker, "attach", self._board.spec, 0)
+        except ChildDied as death:
+            raise Fault(self._culprit(worker), f"in its worker, {death}.") from None
+        return descriptions[0], self._board
+
+    def _spawn(self, worker: _Worker) -> None:
+        self._status[worker.number * _STATUS_WORDS] = worker.envs[0]
+        target = f"{__name__}:{serve.__name__}"
+        worker.child = Child(target, worker.number, worker.envs, *self._files, fds=self._files)
+        worker.waiting = select.poll()
+        worker.waiting.register(worker.child.connection.fileno(), select.POLLIN)
+        self._send(worker, dumps(("start", (self._plan,))))
+
+    def _culprit(self, worker: _Worker) -> int:
+        return self._status[worker.number * _STATUS_WORDS]
+
+    def _send(self, worker: _Worker, request: bytes) -> None:
+        worker.busy = True
+        connection = worker.child.connection
+        try:
+            if request in _STEP:
+                os.write(connection.fileno(), request)
+            else:
+                os.write(connection.fileno(), _MESSAGE)
+                connection.send_bytes(request)
+        except OSError:
+            pass  # It is dead, which waiting for its reply will show.
+
+    def _receive(self, worker: _Worker, timeout: float) -> Any:
+        child, heartbeat = worker.child, worker.number * _STATUS_WORDS + 1
+        pause, silent, beat = min(timeout, 0.25), 0.0, -1
+        while not worker.waiting.poll(pause * 1000):
+            if child.exit_code is not None:
+                raise child.died()
+            # Counting pauses, not the clock, forgives time spent suspended.
+            silent = silent + pause if self._status[heartbeat] == beat else 0.0
+            beat = self._status[heartbeat]
+            if silent >= timeout:
+                child.close(grace=0)
+                raise Fault(
+                    self._culprit(worker),
+                    f"it hung, and its worker was killed after a timeout of {timeout:g} s. If it "
+                    "is only slow, raise worker_timeout.",
+                )
+        try:
+            if os.read(child.connection.fileno(), 1) == _DONE:
+                worker.busy = False
+                return ()
+            reply = child.connection.recv_bytes()
+        except (EOFError, OSError):
+            raise child.died() from None
+        worker.busy = False
+        result, trace = pickle.loads(reply)
+        if trace is not None:
+            raise result from WorkerError(f"\n{trace}")
+        return result
+
+    def _ask(self, worker: _Worker, name: str, *args: Any) -> Any:
+        self._send(worker, dumps((name, args)))
+        return self._receive(worker, self._timeout)
+
+    def _everywhere(self, request: Callable[[_Worker], bytes], replay: bool = True) -> list[Any]:
+        """Every worker's answer, joined. All are heard out before a failure is raised."""
+        requests = [request(worker) for worker in self._workers]
+        stale = [worker.busy for worker in self._workers]
+        for worker in self._workers:
+            if not worker.busy:
+                self._send(worker, requests[worker.number])
+        results: list[Any] = []
+        failure = None
+        for worker in self._workers:
+            try:
+                death = None
+                if not stale[worker.number]:
+                    try:
+                        results += self._receive(worker, self._timeout) or ()
+                        continue
+                    except ChildDied as error:
+                        death = error
+                if failure is None:
+                    results += self._replace(worker, requests[worker.number], death, replay) or ()
+            except (Fault, CanterError) as error:
+                failure = failure or error
+        if failure is not None:
+            raise failure
+        return results
+
+    def _replace(
+        self, worker: _Worker, request: bytes, death: ChildDied | None, replay: bool
+    ) -> Any:
+        """Start the worker anew, bring its envs back to this step, and repeat the request."""
+        culprit, first_death = self._culprit(worker), death
+        if death is not None and death.exit_code != -signal.SIGKILL:
+            recent = [step for step in worker.crashes if step > self._steps - CRASH_WINDOW]
+            worker.crashes = [*recent, self._steps]
+        for _ in range(MAX_RESTARTS if len(worker.crashes) < MAX_CRASHES else 0):
+            worker.child.close(grace=0)
+            try:
+                self._spawn(worker)
+                self._receive(worker, max(self._timeout, START_TIMEOUT))
+                self._ask(worker, "attach", self._board.spec, None)
+                problems = self._rehearse(worker) if replay else {}
+                self._send(worker, request)
+                result = self._receive(worker, self._timeout)
+            except ChildDied as error:
+                death, culprit = error, self._culprit(worker)
+                continue
+            if first_death is not None:
+                outcome = "Its envs were replayed, so nothing changes."
+                if problems:
+                    outcome = (
+                        f"Envs {list(problems)} begin new episodes, so the run is no longer "
+                        f"exact: {next(iter(problems.values()))}."
+                    )
+                notice(f"restarted the worker of env {culprit}, as {first_death}. {outcome}")
+            return result
+        worker.busy, worker.crashes = True, []
+        raise Fault(culprit, f"its worker keeps dying: {death}. Try workers=0 to debug the env.")
+
+    def _rehearse(self, worker: _Worker) -> dict[int, str]:
+        assert self.books is not None
+        outcomes = self._ask(worker, "replay", *self.books.rehearsal(worker.envs))
+        problems = self.books.judge(worker.envs, outcomes)
+        self._ask(worker, "abandon", list(problems))
+        worker.whole = not problems
+        return problems
+
+    def _broadcast(self, name: str, *args: Any) -> list[Any]:
+        try:
+            request = dumps((name, args))
+        except Exception as error:
+            text = f"the arguments cannot be sent to a worker ({first_line(error)})."
+            raise Fault(0, text, usage=True) from error
+        return self._everywhere(lambda _: request)
+
+    def step(self, action: Leaves, side: int) -> list[Begun]:
+        for shared, batch in zip(self._board.action, action, strict=True):
+            shared[...] = batch
+        self._steps += 1
+        begun = self._everywhere(lambda _: _STEP[side])
+        for worker in self._workers:
+            worker.whole = True
+        return begun
+
+    def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
+        return self._broadcast("begin", episodes, side)
+
+    def snapshots(self) -> list[Any]:
+        """Replaces no worker: the journal can do without a snapshot, and closing must be quick."""
+        found = []
+        for worker in self._workers:
+            if worker.busy or not worker.whole:
+                raise Fault(worker.envs[0], "its worker is out of step")
+            try:
+                found += self._ask(worker, "snapshots")
+            except ChildDied as death:
+                worker.busy = False  # So that the next step finds it dead, and says so.
+                raise Fault(worker.envs[0], str(death)) from None
+        return found
+
+    def apply(self, call: Call) -> list[tuple[Any, bool]]:
+        return self._broadcast("apply", call)
+
+    def show_masks(self, side: int) -> None:
+        self._broadcast("show_masks", side)
+
+    def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
+        def request(worker: _Worker) -> bytes:
+            return dumps(("replay", (scripts[worker.envs.start : worker.envs.stop], side)))
+
+        return self._everywhere(request, replay=False)
+
+    def close(self) -> None:
+        started = [worker for worker in self._workers if hasattr(worker, "child")]
+        # All see the end of their connections at once, and so close their envs side by side.
+        for worker in started:
+            worker.child.connection.close()
+        for worker in started:
+            worker.child.close(grace=0 if worker.busy else 10.0)
+        self.books = None
+        while self._files:
+            os.close(self._files.pop())
