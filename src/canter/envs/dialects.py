@@ -60,6 +60,9 @@ class Dialect:
     def reset(self, seeds: Seeds) -> Any:
         return self.env.reset(seed=seeds[0])
 
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
     def reset_rows(self, rows: Any, seeds: Seeds) -> Any:
         """Reset the envs marked in ``rows``, and return the whole batch. ``seeds`` is by env."""
         return self.env.reset(options={"reset_mask": rows})
@@ -85,9 +88,21 @@ class _SubEnvs(Dialect):
         super().__init__(env)
         self._local = isinstance(self.core, SyncVectorEnv)
         self.seeds_each = self.resets_rows = True
-        if self._local and env is self.core:
+        if self._local and self.trusted:
             self.frames = stacked_frames(self.core.envs[0])
+            self.mode = AutoresetMode.DISABLED
         self._own_masks = super().has_masks()
+
+    def step(self, action: Any) -> Any:
+        if not (self._local and self.trusted):
+            return self.env.step(action)
+        # Its own same-step reset would be wasted, and overwrites a final observation whose array
+        # the env reuses.
+        declared, self.core.autoreset_mode = self.core.autoreset_mode, self.mode
+        try:
+            return self.env.step(action)
+        finally:
+            self.core.autoreset_mode = declared
 
     def reset(self, seeds: Seeds) -> Any:
         return self.env.reset(seed=list(seeds) if self.seeds_each else seeds[0])

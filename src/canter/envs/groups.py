@@ -1,5 +1,6 @@
 """Several envs in one process, be it the main one or a worker."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -231,6 +232,6 @@ class Group:
         return Replayed(None, None if origin.snapshot else float(total))
 
     def close(self) -> None:
-        made, self._made = self._made, []
-        for env in made:
-            self._plan.source.release(env)
+        with contextlib.ExitStack() as stack:  # One env that fails to close spares no other.
+            while self._made:
+                stack.callback(self._plan.source.release, self._made.pop())

@@ -32,7 +32,9 @@ _STATELESS_STEPS = (
 
 
 def saves_itself(layer: Any) -> bool:
-    return all(hasattr(type(layer), name) for name in ("state_dict", "load_state_dict"))
+    methods = [getattr(type(layer), name, None) for name in ("state_dict", "load_state_dict")]
+    # Those that an env inherits from torch.nn.Module know nothing of its episode.
+    return all(methods) and not getattr(methods[0], "__module__", "").startswith("torch.")
 
 
 def _holder(layer: Any, path: str) -> tuple[Any, str]:

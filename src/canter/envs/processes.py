@@ -114,11 +114,19 @@ class Child:
         self._process.kill()
         return ChildDied(self._process.wait())
 
+    def hang_up(self) -> None:
+        """Close the connection. The child sees its end even if a fork of this process has a copy."""
+        if not self.connection.closed:
+            duplicate = socket.socket(fileno=os.dup(self.connection.fileno()))
+            with duplicate, contextlib.suppress(OSError):
+                duplicate.shutdown(socket.SHUT_RDWR)
+            self.connection.close()
+
     def close(self, grace: float = 2.0) -> None:
         """Close the connection, give the child ``grace`` seconds to leave, and then kill it."""
         try:
             if self._finalizer.alive:
-                self.connection.close()
+                self.hang_up()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(grace)
         finally:

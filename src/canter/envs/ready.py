@@ -212,7 +212,7 @@ class Ready:
         arrays, size = self.arrays, self._size
         self._sound = False
         handed = self.spec.action.unflatten([arrays.copy(batch) for batch in action])
-        result = _attempt("step()", self.env.step, handed)
+        result = _attempt("step()", self._dialect.step, handed)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise old_api(None, "step() did not return 5 values")
         raw, info = result[0], result[4]

@@ -344,7 +344,7 @@ class Pool:
         started = [worker for worker in self._workers if hasattr(worker, "child")]
         # All see the end of their connections at once, and so close their envs side by side.
         for worker in started:
-            worker.child.connection.close()
+            worker.child.hang_up()
         for worker in started:
             worker.child.close(grace=0 if worker.busy else 10.0)
         self.books = None
