@@ -1,3 +1,87 @@
-"""Deep reinforcement learning in plain PyTorch, at compiled speed."""
+"""Deep reinforcement learning in plain PyTorch, at compiled speed.
+
+Names are imported when first used, so that ``import canter`` does not load PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from canter.algorithms.bc import BC as BC
+    from canter.algorithms.dqn import DQN as DQN
+    from canter.algorithms.ppo import PPO as PPO
+    from canter.algorithms.reinforce import REINFORCE as REINFORCE
+    from canter.algorithms.sac import SAC as SAC
+    from canter.algorithms.td3 import TD3 as TD3
+    from canter.analysis import report as report
+    from canter.core.errors import CanterError as CanterError
+    from canter.core.errors import DivergedError as DivergedError
+    from canter.core.errors import EnvError as EnvError
+    from canter.core.errors import StorageError as StorageError
+    from canter.core.errors import UsageError as UsageError
+    from canter.core.schedules import Linear as Linear
+    from canter.core.scores import Score as Score
+    from canter.data.datasets import Dataset as Dataset
+    from canter.data.replay import ReplayBuffer as ReplayBuffer
+    from canter.data.rollout import RolloutBuffer as RolloutBuffer
+    from canter.envs import check_env as check_env
+    from canter.envs import make_envs as make_envs
+    from canter.experiments.loading import load as load
+    from canter.experiments.presets import preset as preset
+    from canter.experiments.running import resume as resume
+    from canter.experiments.running import train as train
+    from canter.experiments.sweeping import sweep as sweep
+    from canter.experiments.tuning import tune as tune
+    from canter.policies.policy import Policy as Policy
+    from canter.runs import TensorBoard as TensorBoard
+    from canter.runs import WandB as WandB
+    from canter.training.collector import Collector as Collector
+    from canter.training.evaluator import Evaluator as Evaluator
+    from canter.training.evaluator import evaluate as evaluate
+    from canter.training.results import Run as Run
+    from canter.training.trainers import OfflineTrainer as OfflineTrainer
+    from canter.training.trainers import OffPolicyTrainer as OffPolicyTrainer
+    from canter.training.trainers import OnPolicyTrainer as OnPolicyTrainer
+
+_MODULES = {
+    "algorithms.bc": ("BC",),
+    "algorithms.dqn": ("DQN",),
+    "algorithms.ppo": ("PPO",),
+    "algorithms.reinforce": ("REINFORCE",),
+    "algorithms.sac": ("SAC",),
+    "algorithms.td3": ("TD3",),
+    "analysis": ("report",),
+    "core.errors": ("CanterError", "DivergedError", "EnvError", "StorageError", "UsageError"),
+    "core.schedules": ("Linear",),
+    "core.scores": ("Score",),
+    "data.datasets": ("Dataset",),
+    "data.replay": ("ReplayBuffer",),
+    "data.rollout": ("RolloutBuffer",),
+    "envs": ("check_env", "make_envs"),
+    "experiments.loading": ("load",),
+    "experiments.presets": ("preset",),
+    "experiments.running": ("resume", "train"),
+    "experiments.sweeping": ("sweep",),
+    "experiments.tuning": ("tune",),
+    "policies.policy": ("Policy",),
+    "runs": ("TensorBoard", "WandB"),
+    "training.collector": ("Collector",),
+    "training.evaluator": ("Evaluator", "evaluate"),
+    "training.results": ("Run",),
+    "training.trainers": ("OfflineTrainer", "OffPolicyTrainer", "OnPolicyTrainer"),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'canter' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -38,7 +38,7 @@ class DQN(OffPolicyOptions):
             "Move the target by this share at each update, instead of copying.", above=0, high=1
         ),
     ] = None
-    epsilon: Annotated[Rate, Option("Chance of a random action.", low=0, high=1)] = Linear(  # noqa: RUF009
+    epsilon: Annotated[Rate, Option("Chance of a random action.", low=0, high=1)] = Linear(
         1.0, 0.05, steps=10_000
     )
 

@@ -15,7 +15,6 @@ from canter.data.rollout import Rollout, RolloutBuffer
 from canter.engine import Engine
 from canter.nets.networks import Architecture
 from canter.ops.losses import approximate_kl, clipped_squared_error, clipped_surrogate, standardize
-from canter.ops.returns import generalized_advantages
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 from canter.policies.rules import Stochastic
@@ -128,7 +127,7 @@ class PPOLearner(nn.Module):
                     value, advantage = self._estimate(rollout)
             if not epoch or options.recompute_advantage:
                 self.minibatches.load(advantage=advantage, target=value + advantage)
-            for batch in self.minibatches:
+            for batch in self.minibatches.epoch(rollout.alive):
                 self.step(batch)
                 if options.target_kl and self.step.latest["policy/kl"] > 1.5 * options.target_kl:
                     return
@@ -144,13 +143,6 @@ class PPOLearner(nn.Module):
     def _estimate(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """Values and advantages, both [T * N]."""
         value, next_value = rollout.values(lambda obs: self.critic(self.policy.prepare(obs))[:, 0])
-        advantage = generalized_advantages(
-            self.normalization.scale(rollout.reward),
-            value,
-            next_value,
-            rollout.terminated,
-            rollout.truncated,
-            self.options.gamma,
-            self.options.gae_lambda,
-        )
+        reward, options = self.normalization.scale(rollout.reward), self.options
+        advantage = rollout.advantages(reward, value, next_value, options.gamma, options.gae_lambda)
         return value.flatten(), advantage.flatten()

@@ -14,7 +14,6 @@ from canter.data.rollout import RolloutBuffer
 from canter.engine import Engine
 from canter.nets.networks import Architecture
 from canter.ops.losses import standardize
-from canter.ops.returns import generalized_advantages
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 from canter.policies.rules import Stochastic
@@ -80,16 +79,13 @@ class REINFORCELearner(nn.Module):
             self.normalization.observe(rollout.obs, rollout.reward, rollout.first)
             value, next_value = rollout.values(self._value)
             reward = self.normalization.scale(rollout.reward)
-            ends = rollout.terminated, rollout.truncated
             # With λ = 1 the values cancel, but for the one after a cut episode's last step.
-            returns = value + generalized_advantages(
-                reward, value, next_value, *ends, self.options.gamma, 1
-            )
+            returns = value + rollout.advantages(reward, value, next_value, self.options.gamma, 1)
             self.mean_return.copy_(returns.mean())
         self.batches.load(
             obs=rollout.obs, action=rollout.action, mask=rollout.mask, returns=returns.flatten()
         )
-        for batch in self.batches:
+        for batch in self.batches.epoch(rollout.alive):
             self.step(batch)
 
     def value(self, obs: Any, mask: Any = None) -> float:

@@ -40,7 +40,7 @@ class Transition:
     next_mask: Any = None  # [N, M] bool: the legal actions at next_obs
     episodes: Sequence[Episode] = ()  # one for each env whose episode ended, by env index
     state: Leaves = ()  # [N, ...] a recurrent policy's state before it saw obs
-    alive: Any = None  # [N, agents] bool: which agents acted, where there are several
+    alive: Any = None  # [N] bool, or [N, agents]: false in a row where nothing acted; None for all
 
 
 class Batch(NamedTuple):

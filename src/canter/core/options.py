@@ -49,6 +49,11 @@ class Declared:
         return _alternatives(self.type)
 
     @property
+    def choices(self) -> list[str]:
+        """The words that the option takes."""
+        return [a for kind in self.alternatives for a in _literals(kind) if isinstance(a, str)]
+
+    @property
     def accepts(self) -> str:
         """What the option takes, in words."""
         return " or ".join(_in_words(kind) for kind in self.alternatives)
@@ -60,9 +65,9 @@ class Declared:
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
         except ValueError:
-            words = [a for kind in self.alternatives for a in _literals(kind) if isinstance(a, str)]
-            if isinstance(value, str) and len(words) > 1:
-                raise unknown(self.name, value, words) from None
+            if isinstance(value, str) and len(self.choices) > 1:
+                switch = ["true", "false"] if bool in self.alternatives else []
+                raise unknown(self.name, value, [*self.choices, *switch]) from None
             raise UsageError(f"{self.name} must be {self.accepts}, not {value!r}.") from None
         self._check_range(converted)
         return converted

@@ -37,12 +37,12 @@ class Minibatches:
             for table, part in zip(_parts(tables[name]), _parts(column), strict=True):
                 table[: self._count] = part
 
-    def __iter__(self) -> Iterator[Draw]:
-        """One epoch: each row once, in a new order."""
+    def epoch(self, alive: Tensor) -> Iterator[Draw]:
+        """Each row where ``alive`` is true, once, in a new order."""
         size = min(self._batch_size or self._capacity, self._capacity)
-        order = self._rng.permutation(self._count)
+        order = self._rng.permutation(np.flatnonzero(alive.cpu().numpy()))
         even = np.full(size, 1 / size, np.float32)
-        for start in range(0, self._count, size):
+        for start in range(0, len(order), size):
             rows, weight = order[start : start + size], even
             if len(rows) < size:
                 weight = ((np.arange(size) < len(rows)) / len(rows)).astype(np.float32)

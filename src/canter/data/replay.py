@@ -50,7 +50,7 @@ class ReplayBuffer:
                 )
         layout["action"] = ((spec.action.size,), "float32")
         layout["reward"] = ((), "float32")
-        layout["terminated"] = layout["first"] = ((), "bool")
+        layout["terminated"] = layout["first"] = layout["idle"] = ((), "bool")
         if spec.mask:
             layout["mask"] = layout["next_mask"] = ((spec.mask_size,), "bool")
         self.nbytes = size_in_bytes(layout, rows)
@@ -64,10 +64,15 @@ class ReplayBuffer:
         for frames in self._frames.values():
             frames.allocate(self.device)
         self._first = np.ones(spec.n_envs, bool)  # whether each env's next row begins an episode
+        self._nobody = np.zeros(spec.n_envs, bool)
+        self._gaps = False  # whether any row was idle: a step that an env spent on resetting
         self._sources: dict[tuple[float, int], Source] = {}
 
     def __len__(self) -> int:
-        return self._ring.stop - self._ring.start
+        start, stop = self._ring.span
+        return (
+            stop - start - (int(self._is_idle(np.arange(start, stop)).sum()) if self._gaps else 0)
+        )
 
     @property
     def added(self) -> int:
@@ -77,13 +82,25 @@ class ReplayBuffer:
     def add(self, transition: Transition, action: Any) -> None:
         """One step of every env, with ``action`` [N, A] in the policy's units."""
         obs, next_obs = list(transition.obs), list(transition.next_obs)
+        idle = self._nobody
+        if transition.alive is not None:
+            idle, self._gaps = ~torch.as_tensor(transition.alive).cpu().numpy(), True
+            self._first |= idle
         for i, frames in self._frames.items():
             obs[i], next_obs[i] = frames.add(obs[i], next_obs[i], self._first)
-        values = [*obs, *next_obs, action, transition.reward, transition.terminated, self._first]
+        values = [
+            *obs,
+            *next_obs,
+            action,
+            transition.reward,
+            transition.terminated,
+            self._first,
+            idle,
+        ]
         if self.spec.mask:
             values += [transition.mask, transition.next_mask]
         self._ring.append(len(self._first), values)
-        self._first.fill(False)
+        self._first[...] = idle
         for episode in transition.episodes:
             self._first[episode.env] = True
         if self._frames:
@@ -98,13 +115,15 @@ class ReplayBuffer:
     ) -> Draw:
         """A uniform batch, for an update to gather. It arrives there as a ``Batch``."""
         start, stop = self._ring.span
-        if start == stop:
+        if start == stop or (self._gaps and stop - start <= 2 * len(self._first) and not len(self)):
             raise UsageError("the replay buffer is empty. Collect some steps before updating.")
         if (gamma, n_step) not in self._sources:
             self._sources[gamma, n_step] = Source(
                 self._tables(), partial(self._read, gamma, n_step)
             )
         positions = rng.integers(start, stop, batch_size)
+        while self._gaps and (idle := self._is_idle(positions)).any():
+            positions[idle] = rng.integers(start, stop, idle.sum())
         if n_step == 1:
             return Draw(self._sources[gamma, n_step], (positions % self._ring.rows,))
         return Draw(self._sources[gamma, n_step], (positions, stop))
@@ -135,6 +154,7 @@ class ReplayBuffer:
         return {
             "spans": {name: list(history.span) for name, history in self.histories.items()},
             "first": self._first,
+            "gaps": self._gaps,
             "latest": [frames.latest for frames in self._frames.values()],
         }
 
@@ -142,9 +162,12 @@ class ReplayBuffer:
         for name, ring in self.histories.items():
             assert isinstance(ring, Ring)
             ring.start, ring.stop = state["spans"][name]
-        self._first[...] = state["first"]
+        self._first[...], self._gaps = state["first"], state["gaps"]
         for frames, latest in zip(self._frames.values(), state["latest"], strict=True):
             frames.latest[...] = latest
+
+    def _is_idle(self, positions: Any) -> Any:
+        return self._ring.tensors["idle"][positions % self._ring.rows].cpu().numpy()
 
     def _forget_overwritten_frames(self) -> None:
         ring, n_envs = self._ring, self.spec.n_envs

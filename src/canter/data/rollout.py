@@ -13,6 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.protocols import History, State
 from canter.core.specs import EnvSpec, Leaves
 from canter.data.columns import Columns, stored_dtype
+from canter.ops.returns import generalized_advantages
 
 _CHUNK_SCALARS = 2**23
 
@@ -28,6 +29,7 @@ class Rollout:
     terminated: Tensor  # [T, N]
     truncated: Tensor  # [T, N]
     first: Tensor  # [T, N] whether the step began an episode
+    alive: Tensor  # [T, N] false where an env spent the step on resetting
     final_obs: Leaves  # [N + F, ...] what followed the last row, then each episode's end
     final_at: Tensor  # [F] the steps, in T * N, at which those episodes ended
 
@@ -49,6 +51,15 @@ class Rollout:
         next_value[self.final_at] = final[n_envs:]
         return value.view_as(self.reward), next_value.view_as(self.reward)
 
+    def advantages(
+        self, reward: Tensor, value: Tensor, next_value: Tensor, gamma: float, gae_lambda: float
+    ) -> Tensor:
+        """GAE over [T, N]. A row that is not alive has none, and passes none on."""
+        reward, terminated = reward.where(self.alive, value), self.terminated | ~self.alive
+        return generalized_advantages(
+            reward, value, next_value, terminated, self.truncated, gamma, gae_lambda
+        )
+
 
 class RolloutBuffer:
     """Holds what a collector adds until it is cleared, and grows as needed."""
@@ -64,7 +75,7 @@ class RolloutBuffer:
             **self._obs_layout,
             "action": ((spec.action.size,), "float32"),
             "reward": ((), "float32"),
-            **dict.fromkeys(("terminated", "truncated", "first"), ((), "bool")),
+            **dict.fromkeys(("terminated", "truncated", "first", "alive"), ((), "bool")),
             **({"mask": ((spec.mask_size,), "bool")} if spec.mask else {}),
         }
         self._steps = Columns(self._layout, 16 * n, self._device)
@@ -74,6 +85,11 @@ class RolloutBuffer:
         self._count = 0
 
     def __len__(self) -> int:
+        return int(self._steps.tensors["alive"][: self._count].sum())
+
+    @property
+    def steps(self) -> int:
+        """The env steps held: ``len``, plus any that an env spent on resetting."""
         return self._count
 
     def add(self, transition: Transition, action: Any) -> None:
@@ -81,7 +97,8 @@ class RolloutBuffer:
         start, n, t = self._count, len(self._first), transition
         if start + n > self._steps.rows:
             self._steps = self._filled(self._steps.tensors, self._layout, 2 * start)
-        values = [*t.obs, action, t.reward, t.terminated, t.truncated, self._first]
+        alive = True if t.alive is None else t.alive
+        values = [*t.obs, action, t.reward, t.terminated, t.truncated, self._first, alive]
         self._steps.put(slice(start, start + n), [*values, t.mask] if self.spec.mask else values)
         self._finals.put(slice(0, n), t.next_obs)
         self._first.fill(False)
@@ -109,7 +126,7 @@ class RolloutBuffer:
         steps, finals = (
             {name: x.to(device) for name, x in part.items()} for part in self._contents()
         )
-        by_time = ("reward", "terminated", "truncated", "first")
+        by_time = ("reward", "terminated", "truncated", "first", "alive")
         return Rollout(
             obs=tuple(steps[name] for name in self._obs_layout),
             action=steps["action"],

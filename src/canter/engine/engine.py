@@ -116,6 +116,15 @@ class Engine(nn.Module):
     def target(self, network: nn.Module) -> Target:
         return Target(network.to(self.device))
 
+    def reset_targets(self) -> None:
+        """Make each target network equal to its source."""
+        for module in self.root.modules():
+            if isinstance(module, Target):
+                module.follow()
+
+    def optimizer_names(self) -> list[str]:
+        return [name for name, part in self.root.named_modules() if isinstance(part, Optimizer)]
+
     def scalar(self, name: str, rate: Rate) -> Tensor:
         """A number or a schedule as a 0-d tensor, which is kept current and logged."""
         tensor = torch.tensor(float(self.clock.read(rate)), device=self.device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.specs import Leaves, Space
+from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
 from canter.nets.features import converter, is_continuous
 from canter.ops.returns import running_returns
@@ -131,6 +132,14 @@ class Normalization(nn.Module):
             for steps in replay.since(position):
                 self.observe(*steps)
             self._progress["position"] = replay.added
+
+    def fit(self, dataset: Dataset) -> None:
+        """Take in a dataset's observations, the first time only."""
+        if not self._progress["position"]:
+            device = self.reward_scale.device
+            for obs in dataset.obs_chunks() if self._settings[0].normalized else ():
+                self._settings[0].observe(tuple(torch.tensor(x, device=device) for x in obs))
+            self._progress["position"] = len(dataset)
 
     def get_extra_state(self) -> dict[str, Any]:
         return dict(self._progress)

@@ -1,0 +1,57 @@
+"""Does each algorithm learn with its preset? Prints a table of scores over 100 episodes.
+
+python benchmarks/learning.py [--only ppo:CartPole-v1 ...] [--seeds 0 1 2]
+"""
+
+import argparse
+import sys
+import time
+
+import canter
+
+TASKS = [
+    # algorithm, env, steps, the least that each seed must score
+    ("ppo", "CartPole-v1", 100_000, 475),
+    ("dqn", "CartPole-v1", 100_000, 475),
+    ("reinforce", "CartPole-v1", 300_000, 475),
+    ("sac", "Pendulum-v1", 20_000, -200),
+    ("td3", "Pendulum-v1", 20_000, -200),
+    ("ppo", "HalfCheetah-v5", 300_000, 1000),
+    ("dqn", "Taxi-v4", 30_000, 7),
+    ("ppo", "MinAtar/Breakout-v1", 300_000, 3),
+]
+
+
+def random_score(env: str) -> float:
+    with canter.make_envs(env, 8, seed=0, workers=0) as envs:
+        policy = canter.PPO().build(envs.spec).policy
+        return canter.Collector(policy, envs).collect(episodes=100, random=True).mean
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", metavar="ALGORITHM:ENV")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    arguments = parser.parse_args()
+    print("| algorithm | env | steps | random | score of each seed | target | seconds a run |")
+    print("|---|---|---|---|---|---|---|")
+    missed = False
+    for algorithm, env, steps, target in TASKS:
+        if arguments.only and f"{algorithm}:{env}" not in arguments.only:
+            continue
+        began = time.perf_counter()
+        settings = {"steps": steps, "eval_every": 0, "eval_episodes": 100, "progress": False}
+        scores = [
+            canter.train(algorithm, env, seed=seed, workers=0, **settings).score.mean
+            for seed in arguments.seeds
+        ]
+        seconds = (time.perf_counter() - began) / len(scores)
+        missed |= min(scores) < target
+        shown = ", ".join(f"{score:.1f}" for score in scores)
+        row = [algorithm, env, f"{steps:,}", f"{random_score(env):.1f}", shown, target]
+        print("|", " | ".join(map(str, row)), f"| {seconds:.0f} |", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

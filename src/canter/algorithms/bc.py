@@ -1,0 +1,70 @@
+"""Behaviour cloning: supervised learning of the logged actions."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from canter.algorithms.options import LearningRate, OfflineOptions
+from canter.core.batches import Batch
+from canter.core.errors import UsageError
+from canter.core.options import options
+from canter.core.specs import EnvSpec
+from canter.data.datasets import Dataset
+from canter.engine import Engine
+from canter.nets.distributions import Categoricals, Gaussian
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+from canter.policies.rules import Stochastic
+
+
+@options
+class BC(OfflineOptions):
+    """Offline, for any action space: squared error where continuous, else cross-entropy."""
+
+    lr: LearningRate = 1e-3
+
+    def __post_init__(self) -> None:
+        if self.critic is not None or self.critic_keys is not None:
+            raise UsageError("BC has no critic. Its network takes actor= and actor_keys=.")
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "BCLearner":
+        return Engine(seed, **setup).build(BCLearner, self, spec)
+
+
+class BCLearner(nn.Module):
+    def __init__(self, options: BC, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.policy = Policy.for_learner(options, spec, engine, Stochastic, log_std=-0.5)
+        self.normalization = Normalization(self.policy.prepare, rewards=False, gamma=0)
+        self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
+        self.step = engine.update(self._step)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        policy, split = self.policy, self.policy.layout.continuous
+        output = policy.network(policy.prepare(batch.obs))
+        losses = {}
+        if split:
+            mean, action = output[:, :split], batch.action[:, :split]
+            losses["loss/actor"] = (mean - action).square().mean()
+            # The deviation is fitted apart, so that it cannot weigh down the error of the mean.
+            spread = Gaussian(mean.detach(), policy.rule.log_std.clamp(min=-5))
+            losses["loss/deviation"] = -spread.log_prob(action).mean()
+        if policy.layout.choices:
+            choices = Categoricals(output[:, split:], policy.layout.choices, batch.mask)
+            error = -choices.log_prob(batch.action[:, split:]).mean()
+            losses["loss/actor"] = error + losses.get("loss/actor", 0)
+        return losses
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        loss = losses["loss/actor"] + losses.get("loss/deviation", 0)
+        return {**losses, "grad_norm/actor": self.optimizer.minimize(loss)}
+
+    def update(self, data: Dataset) -> None:
+        self.normalization.fit(data)
+        rng = self.engine.stream("dataset")
+        self.step(data.sample(self.options.batch_size, rng, self.policy.layout))
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        raise UsageError("BC has no critic, so it has no value to give.")

@@ -1,0 +1,36 @@
+"""``canter check``."""
+
+from canter.cli.flags import CommandLine, print_help
+from canter.cli.training import RUN_FLAGS
+from canter.core.errors import UsageError
+from canter.core.specs import EnvSpec
+from canter.envs import check_env
+from canter.experiments.registry import ALGORITHMS, algorithm_class
+
+
+def check_command(arguments: list[str]) -> int:
+    usage = "canter check ENV [flags]"
+    flags = {name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers")}
+    line = CommandLine.split(arguments, flags)
+    if line.wants_help:
+        return print_help(usage, {"the env": flags}, "Exits with 1 if training could not go ahead.")
+    line.expect(1, 1, usage)
+    report = check_env(line.words[0], **line.read(flags)[0])
+    for finding in report.findings:
+        print(f"{finding.level:8}{finding.topic + ':':14}{finding.message}")
+    if report.spec is not None and report.ok:
+        print(f"{'ok':8}{'algorithms:':14}{', '.join(suitable_algorithms(report.spec))}")
+    return 0 if report.ok else 1
+
+
+def suitable_algorithms(spec: EnvSpec) -> list[str]:
+    """The online algorithms that build for these spaces."""
+    suitable = []
+    for name in ALGORITHMS:
+        algorithm = algorithm_class(name)(hidden=())
+        try:
+            algorithm.build(spec, compile=False)
+        except UsageError:
+            continue
+        suitable += [] if algorithm.family == "offline" else [name]
+    return suitable

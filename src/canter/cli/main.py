@@ -1,0 +1,56 @@
+"""The ``canter`` command. Exit status: 0 done, 1 failed, 2 wrong usage, 128 + a signal."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from canter import __version__
+from canter.core.errors import CanterError, UsageError, unknown
+
+# Each command's module is imported when it is asked for, so that --help loads no PyTorch.
+COMMANDS = {
+    "train": ("training", "train an agent: canter train ppo CartPole-v1"),
+    "resume": ("training", "go on with a run: canter resume runs/a"),
+    "eval": ("policies", "score a policy: canter eval runs/a"),
+    "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),
+    "check": ("envs", "look an env over before training: canter check my_pkg:make_env"),
+    "sweep": ("studies", "train many seeds: canter sweep ppo,dqn CartPole-v1 --out runs/s"),
+    "tune": ("studies", "search for good options: canter tune ppo CartPole-v1 --out runs/t"),
+    "report": ("studies", "compare runs, with confidence intervals: canter report runs/s"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    try:
+        return _dispatch(arguments)
+    except CanterError as error:
+        if os.environ.get("CANTER_TRACEBACK"):
+            raise
+        print(f"canter: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("canter: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # whoever read our output has gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    command = arguments[0] if arguments else "--help"
+    if command == "--version":
+        print(f"canter {__version__}")
+        return 0
+    if command in ("-h", "--help", "help"):
+        print("usage: canter COMMAND ...\n\nDeep reinforcement learning in plain PyTorch.\n")
+        for name, (_, summary) in COMMANDS.items():
+            print(f"  {name:8}{summary}")
+        print("\ncanter COMMAND --help lists a command's flags.")
+        return 0 if arguments else 2
+    if command not in COMMANDS:
+        raise unknown("command", command, COMMANDS)
+    module = importlib.import_module(f"canter.cli.{COMMANDS[command][0]}")
+    return getattr(module, f"{command}_command")(arguments[1:])

@@ -1,0 +1,131 @@
+"""``canter eval`` and ``canter play``."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.training import RUN_FLAGS
+from canter.core.errors import UsageError
+from canter.core.scores import Score
+from canter.experiments.config_files import read_config, unnamed_in
+from canter.runs import RunFolder
+from canter.training.settings import MAX_STEPS
+
+OPENING_FLAGS = {
+    **flag("best", bool, "Take the run's best policy, not its last.", False),
+    **flag("allow", tuple[str, ...], "Modules that a policy file may import for its networks."),
+}
+_ENV_FLAGS = {
+    **flag("env", str, "The env, if not the run's own."),
+    **{name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers")},
+}
+_EPISODE_FLAGS = {
+    **flag("seeds", tuple[int, ...], "Play these seeds, one episode each.", low=0),
+    **flag("deterministic", bool, "Act greedily, not by sampling.", True),
+    **flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1),
+}
+
+
+def eval_command(arguments: list[str]) -> int:
+    own = {
+        **flag("episodes", int, "How many episodes to play.", 100, low=1),
+        **_EPISODE_FLAGS,
+        **flag("workers", int, "Processes that play them.", 0, low=0),
+        "info_keys": RUN_FLAGS["info_keys"],
+        **flag("json", bool, "Print every episode, as JSON.", False),
+    }
+    opened = _open("eval", arguments, own)
+    if opened is None:
+        return 0
+    policy, env, settings = opened
+    as_json = settings.pop("json", False)
+
+    from canter.training.evaluator import evaluate
+
+    score = evaluate(policy, **env, **{"episodes": 100, **settings})
+    print(_as_json(score) if as_json else _in_words(score))
+    return 0
+
+
+def play_command(arguments: list[str]) -> int:
+    own = {
+        **flag("video", str, "Write a .gif or .mp4 file, which needs no display."),
+        **flag("episodes", int, "How many episodes to play.", 1, low=1),
+        **_EPISODE_FLAGS,
+    }
+    opened = _open("play", arguments, own)
+    if opened is None:
+        return 0
+    policy, env, settings = opened
+
+    from canter.experiments.watching import watch
+
+    print(_in_words(watch(policy, **env, **settings)))
+    return 0
+
+
+def open_policy(
+    path: str, best: bool = False, allow: tuple[str, ...] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """The policy, and a run folder's settings. Like resuming, this imports what its config names."""
+    from canter.experiments.loading import load
+
+    folder, settings = RunFolder(path), {}
+    if folder.config.is_file():
+        file = read_config(folder.config)
+        settings = file.settings
+        allow = (
+            *allow,
+            *(name for name in file.options.values() if isinstance(name, str) and ":" in name),
+        )
+    return load(path, best, allow=allow), settings
+
+
+def _open(
+    command: str, arguments: list[str], own: dict[str, Any]
+) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
+    """The policy, the arguments that make its env, and the command's own flags."""
+    usage = f"canter {command} FOLDER [flags], or canter {command} POLICY_FILE ENV [flags]"
+    line = CommandLine.split(arguments, {**OPENING_FLAGS, **_ENV_FLAGS, **own})
+    if line.wants_help:
+        print_help(usage, {"the policy": OPENING_FLAGS, "the env": _ENV_FLAGS, "the episodes": own})
+        return None
+    line.expect(1, 2, usage)
+    opening, given, settings = line.read(OPENING_FLAGS, _ENV_FLAGS, own)
+    given.update({"env": word for word in line.words[1:]})
+    policy, stored = open_policy(line.words[0], **opening)
+    env = {
+        "env": stored.get("eval_env") or stored.get("env"),
+        "wrappers": stored.get("wrappers", ()),
+    }
+    if not stored.get("eval_env") and given.get("env", env["env"]) == env["env"]:
+        env["env_kwargs"] = {**(stored.get("env_kwargs") or {}), **given.pop("env_kwargs", {})}
+    env.update(given)
+    if env["env"] is None or unnamed_in({**env, "wrappers": list(env["wrappers"])}):
+        raise UsageError(
+            f"{line.words[0]} does not say by name how to make its env. Give --env, as an id or "
+            "module:callable, with --wrappers and --env-kwargs if it needs them."
+        )
+    if command == "eval":
+        keys = (*stored.get("info_keys", ()), stored.get("score_by", "return"))
+        settings.setdefault("info_keys", tuple(key for key in keys if key != "return"))
+    return policy, env, settings
+
+
+def _in_words(score: Score) -> str:
+    count, returns = len(score.episodes), score.returns
+    lines = [
+        f"return: {score.mean:.6g} ± {score.std:.3g} over {count} episode{'s' * (count > 1)} "
+        f"(min {returns.min():.6g}, max {returns.max():.6g})",
+        f"length: {score.lengths.mean():.6g}",
+    ]
+    return "\n".join(lines + [f"{key}: {np.nanmean(x):.6g}" for key, x in score.info.items()])
+
+
+def _as_json(score: Score) -> str:
+    info = {key: [None if np.isnan(x) else x for x in values] for key, values in score.info.items()}
+    episodes = {"returns": score.returns.tolist(), "lengths": score.lengths.tolist()}
+    summary = {"mean": score.mean, "std": score.std, "capped": score.capped}
+    return json.dumps({**summary, **episodes, "seeds": score.seeds, "info": info})

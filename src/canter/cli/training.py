@@ -1,0 +1,95 @@
+"""``canter train`` and ``canter resume``."""
+
+import dataclasses
+from typing import Any, Literal
+
+from canter.cli.flags import CommandLine, Flags, flag, print_help
+from canter.core.options import declared
+from canter.experiments.config import Config, make_config
+from canter.experiments.config_files import read_config
+from canter.experiments.continuing import FREE
+from canter.experiments.presets import preset, run_defaults
+from canter.experiments.registry import ALGORITHMS, algorithm_class
+
+RUN_FLAGS = {
+    name: item for name, item in declared(Config).items() if name not in ("algorithm", "env")
+}
+FORMS = (
+    "Counts may be written 1e6, 1_000_000 or 1M. A schedule is START:END, or START:END:STEPS. "
+    "--no-NAME turns a switch off."
+)
+_FOLDER_FLAGS = {
+    **flag("out", str | None, "The run folder. By default, a new one under runs/."),
+    **flag("if_exists", Literal["error", "resume", "overwrite"], "If it holds a run.", "error"),
+    **flag(
+        "config", str, "A TOML file of settings, such as a run's config.toml. Flags override it."
+    ),
+}
+
+
+def train_command(arguments: list[str]) -> int:
+    usage = "canter train ALGORITHM ENV [flags], or canter train --config FILE [flags]"
+    line = CommandLine.split(arguments, {**_FOLDER_FLAGS, **RUN_FLAGS})
+    if line.wants_help:
+        return _train_help(usage, line.words)
+    file = read_config(" ".join(line.given["config"])) if line.given.get("config") else None
+    line.expect(0 if file else 1, 2, usage)
+    named = dict(zip(("algorithm", "env"), line.words, strict=False))
+    algorithm = named.get("algorithm") or (file and file.algorithm)
+    option_flags = declared(algorithm_class(algorithm)) if algorithm else {}
+    folder, settings, options = line.read(_FOLDER_FLAGS, RUN_FLAGS, option_flags)
+    if file:
+        config = file.config({**named, **settings}, options)
+    else:
+        config = make_config(algorithm, named.get("env"), settings, options)
+
+    from canter.experiments.running import start
+
+    under = None if "out" in folder else "runs"
+    return _finish(start(config, folder.get("out"), folder.get("if_exists", "error"), under=under))
+
+
+def resume_command(arguments: list[str]) -> int:
+    usage = "canter resume FOLDER [flags]"
+    flags = {name: RUN_FLAGS[name] for name in FREE}
+    line = CommandLine.split(arguments, flags)
+    if line.wants_help:
+        return print_help(usage, {"what may change": flags}, "--steps is the new total.")
+    line.expect(1, 1, usage)
+    (changes,) = line.read(flags)
+
+    from canter.experiments.running import resume
+
+    return _finish(resume(line.words[0], **changes))
+
+
+def _train_help(usage: str, words: list[str]) -> int:
+    sections: dict[str, Flags] = {"the folder": _FOLDER_FLAGS, "the run": RUN_FLAGS}
+    if not words:
+        names = ", ".join(ALGORITHMS)
+        more = (
+            f"ALGORITHM is one of {names}, or module:Class; canter train ppo --help adds its flags."
+        )
+        return print_help(usage, sections, f"{more} {FORMS}")
+    env = words[1] if words[1:] else None
+    algorithm = preset(words[0], env)
+    sections["the run"] = _with_defaults(RUN_FLAGS, run_defaults(words[0], env))
+    sections[type(algorithm).__name__] = _with_defaults(declared(type(algorithm)), vars(algorithm))
+    return print_help(usage, sections, FORMS)
+
+
+def _with_defaults(flags: Flags, defaults: dict[str, Any]) -> Flags:
+    return {
+        name: dataclasses.replace(item, default=defaults.get(name, item.default))
+        for name, item in flags.items()
+    }
+
+
+def _finish(run: Any) -> int:
+    print(f"{run.status} at step {run.steps:,} on the {run.learner.engine.backend} back end")
+    if run.score:
+        count = len(run.score.episodes)
+        print(f"score: {run.score.mean:.6g} ± {run.score.std:.3g} over {count} episodes")
+    if run.path:
+        print(f"folder: {run.path}")
+    return 128 + run.signal if run.signal else 0

@@ -1,0 +1,180 @@
+"""Wire the parts together for one ``Config``."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from canter.core.errors import UsageError, notice
+from canter.core.protocols import History, State
+from canter.data.datasets import Dataset
+from canter.data.replay import ReplayBuffer
+from canter.data.rollout import RolloutBuffer
+from canter.envs import EnvSource, Player, make_envs
+from canter.experiments.config import Config
+from canter.experiments.config_files import to_table
+from canter.experiments.loading import initialize
+from canter.experiments.resources import choose_resources
+from canter.runs import RunFolder, differences, provenance
+from canter.training.collector import Collector
+from canter.training.results import Run
+from canter.training.threads import using_threads
+from canter.training.trainer import Trainer
+from canter.training.trainers import TRAINERS
+
+ON_POLICY_ENVS = 8
+
+
+@dataclass
+class Continuation:
+    """What a run with no folder keeps, in order to go on."""
+
+    config: Config
+    record: dict[str, Any]
+    state: State
+    histories: Mapping[str, History]
+
+    def restore(self, histories: Mapping[str, History]) -> None:
+        for name, history in histories.items():
+            start, stop = history.span
+            for first in range(start, stop, 4096):
+                history.write(first, self.histories[name].read(first, min(first + 4096, stop)))
+
+
+class Assembly:
+    """Envs, learner and buffer, built and checked before anything is written.
+
+    ``past`` is the record of the run that this one continues.
+    """
+
+    def __init__(
+        self, config: Config, stack: ExitStack, past: dict[str, Any] | None = None
+    ) -> None:
+        algorithm, self._past = config.algorithm, past or {}
+        source = (
+            None
+            if config.env is None
+            else EnvSource(config.env, config.env_kwargs, config.wrappers)
+        )
+        self._eval_source = _evaluation_source(config, source)
+        if algorithm.family == "offline":
+            self._data: Any = _dataset(
+                config.data, self._eval_source if config.eval_env else source
+            )
+            spec = self._data.spec
+        else:
+            envs = stack.enter_context(
+                make_envs(
+                    source,
+                    config.n_envs,
+                    seed=config.seed,
+                    workers=config.workers,
+                    env_seeding=config.env_seeding,
+                    info_keys=config.recorded_keys,
+                    worker_timeout=config.worker_timeout,
+                    default_n_envs=ON_POLICY_ENVS if algorithm.family == "on_policy" else 1,
+                )
+            )
+            spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
+            if overlap := envs.seeds_used(config.eval_seeds or ()):
+                notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
+        self.resources = choose_resources(_as_before(config, self._past), spec)
+        self.config = config.replace(threads=self.resources.threads)
+        stack.enter_context(using_threads(self.resources.threads))
+        setup = {"device": self.resources.device, "compile": self.resources.backend}
+        self.learner = algorithm.build(spec, config.seed, steps=config.steps, **setup)
+        if algorithm.family == "on_policy":
+            self._data = Collector(self.learner.policy, envs, RolloutBuffer(spec))
+        elif algorithm.family == "off_policy":
+            compact = getattr(algorithm, "compact_replay", None)
+            replay = ReplayBuffer(
+                spec, algorithm.buffer_size, device=setup["device"], compact=compact
+            )
+            self._data = Collector(self.learner.policy, envs, replay)
+        self.record = {
+            "algorithm": type(algorithm).__name__,
+            "env": source.name if source else "dataset",
+            "resources": dataclasses.asdict(self.resources),
+            "provenance": provenance(),
+        }
+
+    def trainer(self, folder: RunFolder | None) -> Trainer:
+        settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}
+        trainer = TRAINERS[self.config.algorithm.family](
+            self.learner, self._data, out=folder, **settings
+        )
+        trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
+        trainer.config, trainer.record = to_table(self.config), self.record
+        return trainer
+
+    def restored(self, folder: RunFolder | None, find: Callable[[Any], Any]) -> Trainer:
+        """A trainer at the checkpoint that ``find`` gives it, or with none, at the start."""
+        trainer = self.trainer(folder)
+        checkpoint = find(trainer)
+        if checkpoint is None:
+            if self.config.init is not None:
+                initialize(self.learner, self.config.init)
+            return trainer
+        step = checkpoint.state["learner"]["engine._extra_state"]["step"]
+        if trainer.budget + (self.config.n_envs or 1) <= step:
+            raise UsageError(
+                f"the run is at step {step:,} already. steps is the new total: give more."
+            )
+        reasons = trainer.load_state_dict(checkpoint.state)
+        checkpoint.restore(trainer.histories)
+        reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
+        for name, then in self._past.get("resources", {}).items():
+            if then != (now := getattr(self.resources, name)):
+                reasons.append(f"{name} was {then} and is now {now}")
+        if reasons:
+            notice(
+                f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}."
+            )
+        self.record["inexact"] = [*self._past.get("inexact", []), *reasons]
+        return trainer
+
+    def run(self, trainer: Trainer) -> Run:
+        run = trainer.run()
+        histories = {} if trainer.folder else trainer.histories
+        run._continuation = Continuation(
+            self.config, self.record, trainer.last_state or {}, histories
+        )
+        return run
+
+
+def _as_before(config: Config, past: dict[str, Any]) -> Config:
+    """What was chosen automatically at the start stays so, where the machine allows."""
+    if not (before := past.get("resources")):
+        return config
+    device = before["device"] if before["device"] == "cpu" else "auto"
+    return config.replace(
+        device=device if config.device == "auto" else config.device,
+        threads=config.threads or before["threads"],
+        compile=before["backend"] if config.compile == "auto" else config.compile,
+    )
+
+
+def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | None:
+    if not config.eval_episodes:
+        return None
+    if config.eval_env is not None:
+        return EnvSource(config.eval_env, None, config.wrappers)
+    if source and not source.repeatable and config.algorithm.family != "offline":
+        notice(
+            f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "
+            "eval_env, or a function that makes the env."
+        )
+        return None
+    return source
+
+
+def _dataset(data: Any, source: EnvSource | None) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise UsageError(
+            f"data must be a canter.Dataset, not {data!r:.60}. See Dataset.from_arrays."
+        )
+    if source is None:
+        return data
+    with Player(source, 1) as player:
+        return data.for_spec(player.spec)

@@ -1,0 +1,95 @@
+"""Everything that defines a run. Loads without PyTorch."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from canter.core.errors import UsageError
+from canter.core.options import Option, check_names, declared, options
+from canter.experiments.presets import preset, run_defaults
+from canter.experiments.registry import algorithm_class, check_algorithm
+from canter.training.settings import TrainerSettings
+
+Backend = Literal["auto", "eager", "traced", "inductor"]
+DEFAULT_STEPS = 100_000
+
+
+@options
+class Config(TrainerSettings):
+    algorithm: Annotated[Any, Option("A name, module:Class, or an algorithm object.")] = None
+    env: Annotated[Any, Option("A Gymnasium id, module:callable, a factory or an env.")] = None
+    env_kwargs: Annotated[dict[str, Any] | None, Option("Arguments for making the env.")] = None
+    wrappers: Annotated[
+        tuple[Any, ...], Option("Functions, or import names, that wrap each env.")
+    ] = ()
+    seed: Annotated[int, Option("The one seed of the run.", low=0, high=2**63 - 1)] = 0
+    n_envs: Annotated[
+        int | None, Option("Envs stepped together. By default 8 on-policy, otherwise 1.", low=1)
+    ] = None
+    workers: Annotated[
+        Literal["auto"] | int,
+        Option("Processes that step the envs. Never changes a result.", low=0),
+    ] = "auto"
+    env_seeding: Annotated[
+        Literal["independent", "consecutive", "repeat"], Option("How training episodes are seeded.")
+    ] = "independent"
+    data: Annotated[Any, Option("The Dataset that an offline algorithm learns from.")] = None
+    init: Annotated[Any, Option("A run, run folder or policy to start from.")] = None
+    device: Annotated[str, Option("auto, cpu or cuda.")] = "auto"
+    compile: Annotated[
+        bool | Backend, Option("auto goes by the run's length; false is plain eager PyTorch.")
+    ] = "auto"
+    threads: Annotated[
+        int | None, Option("PyTorch threads. By default, chosen from the networks' size.", low=1)
+    ] = None
+    label: Annotated[str | None, Option("The run's group in reports.")] = None
+
+    def replace(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, **changes)
+
+    def trainer_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in declared(TrainerSettings)}
+
+
+def make_config(
+    algorithm: Any, env: Any, settings: Mapping[str, Any], changes: Mapping[str, Any] | None = None
+) -> Config:
+    """A name takes the env's preset, with ``changes``. An object is used as given."""
+    settings = dict(settings)
+    if isinstance(algorithm, str):
+        cls = algorithm_class(algorithm)
+        given = {name: value for name, value in settings.items() if value is not None}
+        settings = {**settings, **run_defaults(algorithm, env), **given}
+        algorithm = preset(algorithm, env, **(changes or {}))
+    else:
+        if isinstance(check_algorithm(algorithm), type):
+            raise UsageError(f"the algorithm is a class. Pass {algorithm.__name__}().")
+        cls = type(algorithm)
+    for name in settings:
+        if name not in declared(Config) and name in declared(cls):
+            raise UsageError(
+                f"{name} is an option of the algorithm, not of train. Pass "
+                f"{cls.__name__}({name}=...), or preset(name, env, {name}=...)."
+            )
+    check_names("argument of train:", settings, [*declared(Config), "out", "if_exists"])
+    if type(settings.get("device")).__module__ == "torch":
+        settings["device"] = str(settings["device"])
+    config = Config(algorithm=algorithm, env=env, **settings)
+    _check_inputs(config)
+    steps = config.steps or DEFAULT_STEPS
+    tenth, hundredth = -(-steps // 10), -(-steps // 100)
+    eval_every = tenth if config.eval_every is None else config.eval_every
+    # Fixed now, so that a larger budget on resume leaves the intervals as they were.
+    return config.replace(
+        steps=steps, eval_every=eval_every, log_every=config.log_every or hundredth
+    )
+
+
+def _check_inputs(config: Config) -> None:
+    name, offline = type(config.algorithm).__name__, config.algorithm.family == "offline"
+    if offline and config.data is None:
+        raise UsageError(f"{name} learns offline. Pass data=canter.Dataset.from_arrays(...).")
+    if not offline and config.data is not None:
+        raise UsageError(f"{name} learns from its env and takes no data. For a dataset, use BC.")
+    if not offline and config.env is None:
+        raise UsageError(f"{name} needs an env: an id such as 'CartPole-v1', or a factory.")

@@ -1,0 +1,33 @@
+"""Tuned settings for known envs, read from ``presets.toml``."""
+
+import functools
+import tomllib
+from fnmatch import fnmatchcase
+from importlib import resources
+from typing import Any
+
+from canter.experiments.registry import algorithm_class, algorithm_name
+
+
+@functools.cache
+def _presets() -> dict[str, list[dict[str, Any]]]:
+    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
+
+
+def _entry(algorithm: str, env: Any) -> dict[str, Any]:
+    entries = _presets().get(algorithm_name(algorithm_class(algorithm)) or "", [])
+    name = env if isinstance(env, str) else ""
+    return next((e for e in entries if any(fnmatchcase(name, each) for each in e["envs"])), {})
+
+
+def preset(algorithm: str, env: Any = None, **changes: Any) -> Any:
+    """The algorithm as tuned for the env with that id, or with its defaults, and ``changes``."""
+    tuned = {
+        key: value for key, value in _entry(algorithm, env).items() if key not in ("envs", "run")
+    }
+    return algorithm_class(algorithm)(**{**tuned, **changes})
+
+
+def run_defaults(algorithm: str, env: Any) -> dict[str, Any]:
+    """The budget and the number of envs that go with a preset."""
+    return dict(_entry(algorithm, env).get("run", {}))

@@ -1,0 +1,44 @@
+"""Algorithms by name. Loads without PyTorch."""
+
+import dataclasses
+import re
+from typing import Any
+
+from canter.core.errors import UsageError, unknown
+from canter.core.names import import_name, resolve
+
+ALGORITHMS = {
+    "reinforce": "canter.algorithms.reinforce:REINFORCE",
+    "ppo": "canter.algorithms.ppo:PPO",
+    "dqn": "canter.algorithms.dqn:DQN",
+    "td3": "canter.algorithms.td3:TD3",
+    "sac": "canter.algorithms.sac:SAC",
+    "bc": "canter.algorithms.bc:BC",
+}
+FAMILIES = ("on_policy", "off_policy", "offline")
+
+
+def algorithm_class(name: str) -> Any:
+    """A built-in algorithm by its name, or the user's by ``module:Class``."""
+    if ":" not in name:
+        short = re.sub(r"[\W_]", "", name.lower())
+        if short not in ALGORITHMS:
+            raise unknown("algorithm", name, ALGORITHMS)
+        name = ALGORITHMS[short]
+    return check_algorithm(resolve(name))
+
+
+def check_algorithm(algorithm: Any) -> Any:
+    sound = dataclasses.is_dataclass(algorithm) and hasattr(algorithm, "build")
+    if not sound or getattr(algorithm, "family", None) not in FAMILIES:
+        raise UsageError(
+            f"{algorithm!r:.80} is not an algorithm. Give a name such as 'ppo', an object such as "
+            "canter.PPO(), or your own dataclass with build() and a family."
+        )
+    return algorithm
+
+
+def algorithm_name(algorithm: Any) -> str | None:
+    """What ``algorithm_class`` finds this class, or this object's, under, if anything."""
+    name = import_name(algorithm if isinstance(algorithm, type) else type(algorithm))
+    return next((short for short, full in ALGORITHMS.items() if full == name), name)

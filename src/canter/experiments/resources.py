@@ -1,0 +1,56 @@
+"""The device, threads and back end of a run, chosen from its size and never from a clock."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from canter.core.specs import EnvSpec
+from canter.engine.backends import check_device, choose_backend
+from canter.envs.probing import cores
+from canter.experiments.config import Config
+
+THREADS_FROM = 8e6
+"""Multiply-adds in one forward pass of a batch, from which a second thread pays."""
+GPU_FROM = 1.5e7
+MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Resources:
+    device: str
+    threads: int
+    backend: str
+
+
+def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
+    """A rough count of the multiply-adds in one forward pass, for the default networks."""
+    images = sum(leaf.size for leaf in spec.obs.leaves if leaf.is_image)
+    widths = [spec.obs.size - images + sum(spec.obs.choices), *getattr(algorithm, "hidden", ())]
+    one = 330 * images + sum(a * b for a, b in pairwise(widths))
+    return one * getattr(algorithm, "batch_size", getattr(algorithm, "rollout_steps", 256))
+
+
+def expected_updates(algorithm: Any, steps: int) -> float:
+    if algorithm.family == "offline":
+        return steps
+    if algorithm.family == "off_policy":
+        return max(steps - algorithm.learning_starts, 0) * algorithm.updates_per_step
+    batches = math.ceil(algorithm.rollout_steps / getattr(algorithm, "batch_size", math.inf)) or 1
+    return steps / algorithm.rollout_steps * getattr(algorithm, "epochs", 1) * batches
+
+
+def choose_resources(config: Config, spec: EnvSpec) -> Resources:
+    algorithm, steps = config.algorithm, config.steps or 0
+    work, device = work_of_a_batch(algorithm, spec), config.device
+    if device.lower() == "auto":
+        on_gpu = work >= GPU_FROM and torch.cuda.is_available()
+        device = spec.tensor_device or ("cuda" if on_gpu else "cpu")
+    checked = check_device(device)
+    wanted = 2 + int(math.log(work / THREADS_FROM, 4)) if work >= THREADS_FROM else 1
+    threads = config.threads or min(wanted, cores(), MAX_THREADS)
+    acting = 0 if algorithm.family == "offline" else steps / spec.n_envs
+    backend = choose_backend(config.compile, checked, expected_updates(algorithm, steps), acting)
+    return Resources(str(checked), threads, backend)

@@ -1,0 +1,145 @@
+"""``train`` and ``resume``."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from canter import storage
+from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.options import check_names, declared
+from canter.experiments.assembly import Assembly
+from canter.experiments.config import Config, make_config
+from canter.experiments.config_files import read_config, to_text, unnamed_in
+from canter.experiments.continuing import FACTORIES, FREE, RESUPPLIED, check_same_experiment
+from canter.experiments.loading import initialize
+from canter.runs import RunFolder, new_folder
+from canter.training.results import Run
+
+Path = str | os.PathLike[str]
+IfExists = Literal["error", "resume", "overwrite"]
+
+
+def train(
+    algorithm: Any,
+    env: Any = None,
+    *,
+    out: Path | None = None,
+    if_exists: IfExists = "error",
+    **settings: Any,
+) -> Run:
+    """Train ``algorithm`` in ``env``. A name takes that env's preset; an object is used as given.
+
+    ``out`` is the run folder; with none, nothing is written. ``settings`` are the fields of
+    ``Config``, such as steps, seed, n_envs, eval_every and callbacks: ``canter train --help``
+    lists them.
+    """
+    return start(make_config(algorithm, env, settings), out, if_exists)
+
+
+def start(
+    config: Config, out: Path | None, if_exists: str = "error", *, under: Path | None = None
+) -> Run:
+    """Run ``config`` in ``out``, or with none in a new folder ``under`` that one."""
+    if if_exists not in ("error", "resume", "overwrite"):
+        raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
+    folder = None if out is None else RunFolder(out)
+    if folder and folder.exists and if_exists == "resume":
+        return _resume_folder(folder, lambda: check_same_experiment(config, folder))
+    with ExitStack() as stack:
+        if claimed := folder is not None and folder.exists:
+            _claim(folder, if_exists, stack)  # type: ignore[arg-type]
+        parts = Assembly(config, stack)
+        if config.init is not None:
+            initialize(parts.learner, config.init)
+        if under is not None and folder is None:
+            folder = RunFolder(
+                new_folder(under, parts.record["algorithm"].lower(), parts.record["env"])
+            )
+        trainer = parts.trainer(folder)
+        if folder:
+            # Only now that the run is known to be sound is anything created or replaced.
+            if not claimed:
+                _claim(folder, if_exists, stack)
+            folder.clear()
+            storage.write_bytes(folder.config, to_text(parts.config).encode())
+            if unnamed := [name for name in unnamed_in(trainer.config) if name != "init"]:
+                notice(
+                    f"{', '.join(unnamed)} cannot be stored by an import name, so pass "
+                    f"{unnamed[0]}= again to resume this run"
+                    f"{' or load its policy' if set(unnamed) & set(FACTORIES) else ''}."
+                )
+        return parts.run(trainer)
+
+
+def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
+    """Go on with a run, from its folder or from a ``Run``. ``steps`` is a new total.
+
+    ``changes`` may set workers, eval_workers, worker_timeout, device, threads, compile, progress,
+    loggers, callbacks, stop_at and the checkpoint settings, and pass again what had no import
+    name: env, algorithm, encoder and the like.
+    """
+    check_names(
+        "argument of resume:",
+        (n for n in changes if n not in declared(Config)),
+        FACTORIES + FREE + RESUPPLIED,
+    )
+    if fixed := [name for name in changes if name not in FACTORIES + FREE + RESUPPLIED]:
+        raise UsageError(
+            f"{fixed[0]} is part of the experiment and cannot change on resume. To fine-tune, "
+            "start a new run with init=."
+        )
+    factories = {name: changes.pop(name) for name in FACTORIES if name in changes}
+    if steps is not None:
+        changes["steps"] = steps
+    if type(changes.get("device")).__module__ == "torch":
+        changes["device"] = str(changes["device"])
+    if not isinstance(run, Run):
+        folder = RunFolder(run)
+        if not folder.config.is_file():
+            raise StorageError(f"{run} is not a run folder: it has no config.toml.")
+        return _resume_folder(folder, lambda: _stored_config(folder, changes, factories))
+    past = run._continuation
+    if past is None:
+        raise UsageError("this Run came from a trainer made by hand. Call its run() again instead.")
+    config = past.config.replace(**changes)
+    config = config.replace(algorithm=dataclasses.replace(config.algorithm, **factories))
+    if run.path is not None:
+        return _resume_folder(RunFolder(run.path), lambda: config)
+    with ExitStack() as stack:
+        parts = Assembly(config, stack, past.record)
+        return parts.run(parts.restored(None, lambda trainer: past))
+
+
+def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[str, Any]) -> Config:
+    file = read_config(folder.config)
+    if (
+        "init" not in changes
+        and unnamed_in({"init": file.settings.get("init")})
+        and folder.checkpoints.exists()
+    ):
+        changes = {**changes, "init": None}  # its weights are in the checkpoint by now
+    config = file.config(changes, factories)
+    return check_same_experiment(config, folder) if "algorithm" in changes else config
+
+
+def _resume_folder(folder: RunFolder, make: Callable[[], Config]) -> Run:
+    with ExitStack() as stack:
+        folder.lock()
+        stack.callback(folder.unlock)
+        config = make()
+        parts = Assembly(config, stack, folder.read_record() if folder.record.exists() else None)
+        trainer = parts.restored(folder, lambda trainer: trainer.checkpoints.load())
+        storage.write_bytes(folder.config, to_text(parts.config).encode())
+        return parts.run(trainer)
+
+
+def _claim(folder: RunFolder, if_exists: str, stack: ExitStack) -> None:
+    folder.lock()
+    stack.callback(folder.unlock)
+    if folder.exists and if_exists != "overwrite":
+        raise UsageError(
+            f"{folder.path} already holds a run. Choose another folder, or set if_exists to "
+            "'resume' or 'overwrite'."
+        )

@@ -1,0 +1,113 @@
+"""The user's hooks into a run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.names import resolve
+from canter.core.protocols import State, VectorEnv
+from canter.core.scores import Score
+from canter.storage import check_storable
+
+if TYPE_CHECKING:
+    from canter.training.trainer import Trainer
+
+HOOKS = ("on_start", "on_round", "on_evaluation", "on_checkpoint", "on_end")
+
+
+class Context:
+    """What a callback is given."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.learner = trainer.learner
+        self.score: Score | None = None
+        """The latest evaluation. Its own ``step`` says when its policy was taken."""
+
+    @property
+    def step(self) -> int:
+        return self._trainer.step
+
+    @property
+    def path(self) -> Path | None:
+        return self._trainer.folder.path if self._trainer.folder else None
+
+    @property
+    def envs(self) -> VectorEnv:
+        """The training envs, for ``call`` and ``set_attr``."""
+        if self._trainer.collector is None:
+            raise UsageError("an offline run has no training envs.")
+        return self._trainer.collector.envs
+
+    def log(self, name: str, value: float) -> None:
+        self._trainer.log.metrics(self.step, {name: value})
+
+    def stop(self) -> None:
+        """End the run after this round. It can be resumed."""
+        self._trainer.stop()
+
+
+class Callbacks:
+    def __init__(self, given: Sequence[Any], context: Context) -> None:
+        self._context = context
+        self._callbacks = [_made(callback) for callback in given]
+        self._hooks = {
+            hook: [getattr(each, hook) for each in self._callbacks if hasattr(each, hook)]
+            for hook in HOOKS
+        }
+        self.state_dict()  # so that state which cannot be saved is refused before training
+
+    def fire(self, hook: str) -> None:
+        for method in self._hooks[hook]:
+            method(self._context)
+
+    def state_dict(self) -> State:
+        state = {name: callback.state_dict() for name, callback in self._stateful().items()}
+        try:
+            check_storable(state)
+        except (StorageError, TypeError, ValueError) as error:
+            raise UsageError(f"a callback's state_dict() cannot be saved: {error}") from None
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        present = self._stateful()
+        for name, stored in state.items():
+            if name in present:
+                present[name].load_state_dict(stored)
+            else:
+                notice(
+                    f"the run had the callback {name}, and goes on without. Pass it in callbacks=."
+                )
+
+    def _stateful(self) -> dict[str, Any]:
+        """By class name, with a number from the second of a class on."""
+        seen: Counter[str] = Counter()
+        found = {}
+        for callback in self._callbacks:
+            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+                name = type(callback).__name__
+                seen[name] += 1
+                found[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+        return found
+
+
+def _made(callback: Any) -> Any:
+    if isinstance(callback, str):
+        callback = resolve(callback)
+        callback = callback() if callable(callback) else callback
+    if isinstance(callback, type):
+        raise UsageError(
+            f"the callback {callback.__name__} is a class. Pass {callback.__name__}()."
+        )
+    if not any(hasattr(callback, hook) for hook in HOOKS):
+        for name in dir(callback):
+            if name.startswith(("on_", "_on_")):
+                raise unknown("callback method", name, HOOKS)
+        raise UsageError(
+            f"a callback is an object with any of {', '.join(HOOKS)}; got {callback!r}."
+        )
+    return callback

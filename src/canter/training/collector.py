@@ -1,0 +1,148 @@
+"""Act, step the envs, and store what happened. Legend: N envs, A action scalars."""
+
+import math
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.core.batches import Episode, Transition
+from canter.core.errors import DivergedError, UsageError
+from canter.core.protocols import State, VectorEnv
+from canter.core.scores import Score
+from canter.core.seeds import derive, stream
+from canter.data.replay import ReplayBuffer
+from canter.data.rollout import RolloutBuffer
+from canter.policies.acting import Actor, check_spaces
+from canter.policies.policy import Policy
+
+
+class Collector:
+    """Plays ``policy``, with its exploration, in ``envs``. Episodes run on from call to call."""
+
+    def __init__(
+        self, policy: Policy, envs: VectorEnv, buffer: RolloutBuffer | ReplayBuffer | None = None
+    ) -> None:
+        check_spaces(policy, envs.spec)
+        if buffer is not None and buffer.spec != envs.spec:
+            raise UsageError("the buffer was made for other envs. Make it from envs.spec.")
+        self.policy, self.envs, self.buffer = policy, envs, buffer
+        self.steps = 0
+        """All the env steps that this collector has taken."""
+        self.seconds = {"acting": 0.0, "env": 0.0}
+        self.on_episodes: Callable[[Sequence[Episode]], None] | None = None
+        self.paused = False
+        """Set this, as from a signal handler, to make ``collect`` return after the current step."""
+        self._actor = Actor(policy, derive(policy.seed, "acting"))
+        self._rng = stream(policy.seed, "acting")
+        self._exploration = policy.rule.exploration(envs.spec.n_envs)
+        self._chosen: Any = None  # [N, A] an action that the envs have not yet taken
+
+    def collect(
+        self, steps: int | None = None, *, episodes: int | None = None, random: bool = False
+    ) -> Score:
+        """Take ``steps``, rounded up to whole vector steps, or finish ``episodes``.
+
+        Episodes are shared out among the envs beforehand, so that short ones are not favoured, and
+        exactly that many are returned. All envs step until the last is done, and all their steps
+        go into the buffer. ``random`` acts uniformly over the legal actions.
+        """
+        amount = episodes if steps is None else steps
+        if (steps is None) == (episodes is None) or amount is None or amount < 0:
+            raise UsageError("collect takes steps= or episodes=, one of them, and at least 0.")
+        n_envs, began = self.envs.spec.n_envs, self.steps
+        finished: list[Episode] = []
+        if episodes is None:
+            while self.steps - began < amount and not self.paused:
+                finished += self._step(random)
+        else:
+            quotas = [len(range(env, int(episodes), n_envs)) for env in range(n_envs)]
+            while any(quotas) and not self.paused:
+                for episode in self._step(random):
+                    if quotas[episode.env]:
+                        quotas[episode.env] -= 1
+                        finished.append(episode)
+        return Score(tuple(finished), self.policy.clock.step, self.steps - began)
+
+    def reset(self) -> None:
+        """Abandon the episodes in progress and begin new ones."""
+        self.envs.reset()
+        self._forget_episodes()
+
+    def metrics(self) -> dict[str, float]:
+        return self._exploration.metrics(self.policy.clock)
+
+    def state_dict(self) -> State:
+        return {
+            "steps": self.steps,
+            "rng": self._rng.bit_generator.state,
+            "actor": self._actor.engine.get_extra_state(),
+            "exploration": self._exploration.state_dict(),
+            "chosen": self._chosen,
+            "envs": self.envs.state_dict(),
+            "buffer": None if self.buffer is None else self.buffer.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> list[str]:
+        """Returns the reasons, if any, why the envs could not be restored exactly."""
+        self.steps, self._rng.bit_generator.state = state["steps"], state["rng"]
+        self._actor.engine.set_extra_state(state["actor"])
+        self._exploration.load_state_dict(state["exploration"])
+        self._chosen = state["chosen"]
+        if self.buffer is not None:
+            self.buffer.load_state_dict(state["buffer"])
+        if reasons := self.envs.load_state_dict(state["envs"]):
+            self._forget_episodes()
+        return reasons
+
+    def _forget_episodes(self) -> None:
+        self._chosen = None
+        for env in range(self.envs.spec.n_envs):
+            self._exploration.restart(env)
+        if self.buffer is not None:
+            self.buffer.cut()
+
+    def _choose(self, random: bool) -> Any:
+        envs, spec = self.envs, self.envs.spec
+        if random:
+            mask = envs.mask.cpu().numpy() if spec.tensor_device and spec.mask else envs.mask
+            return self.policy.layout.random(self._rng, spec.n_envs, mask)
+        noise = self._exploration.draw(self._rng, self.policy.clock)
+        if spec.tensor_device:
+            return self._actor.on_device(envs.obs, envs.mask, noise)
+        action = self._actor(envs.obs, envs.mask, noise)
+        if self.policy.layout.continuous and not math.isfinite(np.add.reduce(action, None)):
+            raise DivergedError("the policy's action is not finite. Lower the learning rate.")
+        return action
+
+    def _step(self, random: bool) -> Sequence[Episode]:
+        spec, began = self.envs.spec, perf_counter()
+        if self._chosen is None:
+            self._chosen = self._choose(random)
+        action = self._chosen
+        if spec.tensor_device:
+            action = torch.as_tensor(action, device=spec.tensor_device)
+        decoded, acted = self.policy.layout.decode(action), perf_counter()
+        transition = self.envs.step(decoded)
+        self._chosen = None
+        self.seconds["acting"] += acted - began
+        self.seconds["env"] += perf_counter() - acted
+        self.steps += spec.n_envs
+        if self.buffer is not None:
+            # Only stored steps count as training, so a collector for testing moves no schedule.
+            self.policy.clock.step += spec.n_envs
+            self.buffer.add(_clipped(transition) if spec.clip_reward else transition, action)
+        if transition.episodes:
+            for episode in transition.episodes:
+                self._exploration.restart(episode.env)
+            if self.on_episodes:
+                self.on_episodes(transition.episodes)
+        return transition.episodes
+
+
+def _clipped(transition: Transition) -> Transition:
+    reward = transition.reward
+    transition.reward = reward.sign() if isinstance(reward, torch.Tensor) else np.sign(reward)
+    return transition

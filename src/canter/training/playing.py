@@ -1,0 +1,113 @@
+"""One evaluation job: a policy, or any callable, plays a few seeds. Also the worker's loop."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from canter.core.batches import Episode
+from canter.core.errors import CanterError, EnvError, UsageError, first_line
+from canter.core.seeds import derive, stream
+from canter.core.specs import EnvSpec, Leaves
+from canter.envs import EnvSource, Player
+from canter.policies.acting import Actor, check_spaces
+from canter.policies.policy import Policy
+from canter.training.threads import using_threads
+
+SLOTS = 8
+"""Episodes played side by side. It is fixed, since another batch size would give other bits."""
+
+
+@dataclass(frozen=True)
+class Job:
+    policy: Any
+    seeds: Sequence[int]
+    deterministic: bool
+    max_steps: int
+    keep_transitions: bool = False
+
+
+def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -> list[Episode]:
+    settings = {
+        "max_steps": job.max_steps,
+        "keep_transitions": job.keep_transitions,
+        "render": render,
+    }
+    if not isinstance(job.policy, Policy):
+        # One episode after another, since a callable may keep state.
+        act = _callable_actor(job, player.spec)
+        return [player.play([seed], act, **settings)[0] for seed in job.seeds]  # type: ignore[arg-type]
+    check_spaces(job.policy, player.spec)
+    with using_threads(1):
+        return player.play(job.seeds, _policy_actor(job, player.spec), **settings)  # type: ignore[arg-type]
+
+
+def _policy_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
+    policy: Policy = job.policy
+    actor, rng = Actor(policy, derive(0, *job.seeds)), stream(0, "evaluation", *job.seeds)
+    exploration = None if job.deterministic else policy.rule.exploration(spec.n_envs)
+
+    def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
+        noise = exploration and exploration.draw(rng, policy.clock)
+        return policy.layout.decode(actor(obs, mask, noise))
+
+    return act
+
+
+def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
+    function = job.policy
+    if hasattr(function, "predict"):  # a Stable-Baselines3 model
+        mask_name = "action_masks" if _takes(function.predict, "action_masks") else None
+
+        def function(obs: Any, **masks: Any) -> Any:
+            return job.policy.predict(obs, deterministic=job.deterministic, **masks)[0]
+    else:
+        mask_name = "mask" if _takes(function, "mask") else None
+
+    def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
+        row = int(active.argmax())
+        masks = {mask_name: mask[row]} if mask_name and mask is not None else {}
+        action = function(spec.obs.unflatten([leaf[row] for leaf in obs]), **masks)
+        try:
+            pairs = zip(spec.action.leaves, spec.action.flatten(action), strict=True)
+            parts = [np.asarray(_on_host(part)).reshape(leaf.shape) for leaf, part in pairs]
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise UsageError(
+                f"the policy returned {action!r:.80}, which is not an action of {spec.action}. "
+                "Return the action alone."
+            ) from None
+        return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
+
+    return act
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().cpu() if hasattr(value, "detach") else value
+
+
+def _takes(function: Any, name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def serve(connection: Connection, source: EnvSource, info_keys: Sequence[str]) -> None:
+    """An evaluation worker: answers each job with its episodes, or with an error."""
+    player = None
+    try:
+        while True:
+            job = connection.recv()
+            try:
+                player = player or Player(source, SLOTS, info_keys)
+                connection.send(play(player, job))
+            except CanterError as error:
+                connection.send(type(error)(*error.args))
+            except Exception as error:
+                connection.send(EnvError(f"evaluation failed in its worker: {first_line(error)}"))
+    finally:
+        if player is not None:
+            player.close()

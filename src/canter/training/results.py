@@ -1,0 +1,50 @@
+"""What training hands back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from canter.core.scores import Score
+from canter.policies.policy import Policy
+
+Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Interval:
+    """What a trainer yields once for each evaluation interval."""
+
+    step: int
+    metrics: dict[str, float]
+    """The latest value of each metric."""
+    score: Score | None
+    """The latest evaluation that is in."""
+
+
+@dataclass(repr=False)
+class Run:
+    learner: Any
+    steps: int
+    status: Status
+    """``finished`` its budget, ``stopped`` by a callback or ``stop_at``, or ``interrupted``."""
+    path: Path | None
+    evaluations: list[Score]
+    metrics: dict[str, list[tuple[int, float]]]
+    """Each metric's ``(step, value)`` pairs."""
+    score: Score | None = None
+    """The last policy on the held-out seeds."""
+    best_policy: Policy | None = None
+    best_score: Score | None = None
+    """The best policy on the held-out seeds."""
+    signal: int | None = None
+    """The signal that interrupted the run."""
+    _continuation: Any = field(default=None, repr=False)
+
+    @property
+    def policy(self) -> Policy:
+        return self.learner.policy
+
+    def __repr__(self) -> str:
+        score = f", score={self.score.mean:.6g}" if self.score else ""
+        path = f", path={str(self.path)!r}" if self.path else ""
+        return f"Run(status={self.status!r}, steps={self.steps}{score}{path})"

@@ -1,0 +1,105 @@
+"""What one round is, for each family of algorithms."""
+
+import math
+from time import perf_counter
+from typing import Any
+
+from canter.core.errors import UsageError
+from canter.core.protocols import Learner, State
+from canter.data.datasets import Dataset
+from canter.data.replay import ReplayBuffer
+from canter.data.rollout import RolloutBuffer
+from canter.training.collector import Collector
+from canter.training.trainer import Trainer
+
+
+def _require(learner: Learner, family: str, data: object, kind: type) -> None:
+    name, own = type(learner.options).__name__, learner.options.family
+    if own != family:
+        raise UsageError(f"{name} is {own.replace('_', '-')}. Use {TRAINERS[own].__name__}.")
+    if not isinstance(data, kind):
+        raise UsageError(f"{name} learns from a {kind.__name__}, not from a {type(data).__name__}.")
+
+
+class OnPolicyTrainer(Trainer):
+    """Collects ``rollout_steps``, updates on them, and forgets them."""
+
+    collector: Collector
+
+    def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
+        _require(learner, "on_policy", collector.buffer, RolloutBuffer)
+        super().__init__(learner, collector, **settings)
+
+    def _round(self) -> bool:
+        buffer: Any = self.collector.buffer
+        wanted = min(self.learner.options.rollout_steps - buffer.steps, self.budget - self.step)
+        if self.collector.collect(max(wanted, 0)).steps < wanted:
+            return False
+        with self.meter.timing("update"):
+            self.learner.update(buffer)
+        buffer.clear()
+        return True
+
+
+class OffPolicyTrainer(Trainer):
+    """Collects ``update_every`` steps into the replay, then takes the updates that they earn."""
+
+    collector: Collector
+
+    def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
+        _require(learner, "off_policy", collector.buffer, ReplayBuffer)
+        super().__init__(learner, collector, **settings)
+        n_envs = collector.envs.spec.n_envs
+        self._round_steps = math.ceil(learner.options.update_every / n_envs) * n_envs
+        self._updates = self._earned()
+
+    def _earned(self) -> int:
+        options = self.learner.options
+        return int(max(self.step - options.learning_starts, 0) * options.updates_per_step + 1e-6)
+
+    def _round(self) -> bool:
+        collector, step = self.collector, self.step
+        end = min(step - step % self._round_steps + self._round_steps, self.budget)
+        if step < (random_end := min(self.learner.options.random_steps, end)):
+            collector.collect(random_end - step, random=True)
+        if self.step < end:
+            collector.collect(end - self.step)
+            if self.step < end:
+                return False
+        began, earned = perf_counter(), self._earned()
+        for _ in range(earned - self._updates):
+            self.learner.update(collector.buffer)
+        self._updates = earned
+        self.meter.seconds["update"] += perf_counter() - began
+        return True
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "updates": self._updates}
+
+    def load_state_dict(self, state: State) -> list[str]:
+        self._updates = state["updates"]
+        return super().load_state_dict(state)
+
+
+class OfflineTrainer(Trainer):
+    """A round is one update on a dataset, and a step is an update."""
+
+    unit = "updates"
+
+    def __init__(self, learner: Learner, data: Dataset, **settings: Any) -> None:
+        _require(learner, "offline", data, Dataset)
+        super().__init__(learner, None, **settings)
+        self.data = data
+
+    def _round(self) -> bool:
+        with self.meter.timing("update"):
+            self.learner.update(self.data)
+        self.learner.engine.clock.step += 1
+        return True
+
+
+TRAINERS: dict[str, Any] = {
+    "on_policy": OnPolicyTrainer,
+    "off_policy": OffPolicyTrainer,
+    "offline": OfflineTrainer,
+}
