@@ -2,8 +2,8 @@
 
     python benchmarks/workers.py [--workers 2] [--steps 2000] [--rounds 7] [--pause 0]
 
-The contenders take turns, so that a drift in the machine's speed falls on all alike. Start-up is not
-timed. Needs the ``mujoco`` extra and Stable-Baselines3.
+The contenders take turns, so that a drift in the machine's speed falls on all alike. Start-up is
+not timed. Needs the ``mujoco`` extra and Stable-Baselines3.
 """
 
 import argparse

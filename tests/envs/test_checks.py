@@ -3,10 +3,10 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from envs_zoo import Echo, Locked, Masked, Reusing, Spoiled, TensorWalks, Unseeded, Walk
 from gymnasium import spaces
 
 from canter.envs import check_env, checks
-from envs_zoo import Echo, Locked, Masked, Reusing, Spoiled, TensorWalks, Unseeded, Walk
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,6 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-
-from canter.core.errors import EnvError, UsageError
-from canter.envs import make_envs
 from envs_zoo import (
     Masked,
     Opaque,
@@ -20,6 +16,10 @@ from envs_zoo import (
     stored,
     trace,
 )
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from canter.core.errors import EnvError, UsageError
+from canter.envs import make_envs
 
 N = 3
 KEYS = {"info_keys": ["distance"]}

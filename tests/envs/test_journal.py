@@ -7,11 +7,11 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from envs_zoo import Fragile, SelfSaving, Unseeded, Walk, stored, trace
 
 from canter.core.errors import EnvError, UsageError
 from canter.envs import journal, make_envs
 from canter.envs.packing import pack, unpack
-from envs_zoo import Fragile, SelfSaving, Unseeded, Walk, stored, trace
 
 
 def resume(env, steps=13, **options):

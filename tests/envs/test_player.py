@@ -3,10 +3,10 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from envs_zoo import Locked, Masked, Opaque, Reusing, Spoiled, TensorWalks, Walk
 
 from canter.core.errors import EnvError, UsageError
-from canter.envs import EnvSource, Player
-from envs_zoo import Locked, Masked, Opaque, Reusing, Spoiled, TensorWalks, Walk
+from canter.envs import EnvSource, Player, make_envs
 
 
 def act(obs, mask, active):
@@ -90,6 +90,13 @@ def test_an_endless_episode_is_capped_kept_and_rendered():
     assert kept["next_obs"][:, 0].tolist() == [1, 2, 3, 4]
     assert (kept["action"].tolist(), kept["reward"].tolist()) == ([10, 11, 12, 10], [1] * 4)
     assert not kept["terminated"].any() and kept["truncated"].tolist() == [False] * 3 + [True]
+
+
+def test_a_factory_must_not_hand_out_the_env_that_is_training():
+    env = Walk()
+    source = EnvSource(lambda: env)
+    with make_envs(source), pytest.raises(UsageError, match="the same env twice"):
+        Player(source, 1)
 
 
 def test_a_fault_names_the_seed():

@@ -6,11 +6,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from envs_zoo import Opaque, TensorWalks, Walk, stored, trace
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from canter.core.errors import EnvError, UsageError
 from canter.envs import EnvSource, make_envs
-from envs_zoo import Opaque, TensorWalks, Walk, stored, trace
 
 
 def test_a_vector_env_fixes_n_envs_and_is_not_closed(caplog):

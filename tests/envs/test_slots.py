@@ -3,11 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from envs_zoo import Echo, Fragile, Masked, Spoiled, Walk, stored, trace
 from gymnasium import spaces
 
 from canter.core.errors import DivergedError, EnvError, UsageError
 from canter.envs import make_envs
-from envs_zoo import Echo, Fragile, Masked, Spoiled, Walk, stored, trace
 
 
 def first_step(**replaced):

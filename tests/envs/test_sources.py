@@ -6,11 +6,11 @@ import sys
 import cloudpickle
 import gymnasium as gym
 import pytest
+from envs_zoo import Locked, Walk, trace
 
 from canter.core.errors import EnvError, UsageError
 from canter.core.seeds import TRAINING_SEEDS, episode_seed
 from canter.envs import EnvSource, make_envs
-from envs_zoo import Locked, Walk, trace
 
 
 def test_every_way_to_name_an_env_gives_the_same_steps():

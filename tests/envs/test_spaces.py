@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from envs_zoo import Echo, Walk, stored, trace
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +9,6 @@ from hypothesis import strategies as st
 from canter.core.errors import UsageError
 from canter.core.specs import Space
 from canter.envs import EnvSource, Player, make_envs, to_gymnasium, to_space
-from envs_zoo import Echo, Walk, stored, trace
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 full_shapes = shapes.filter(len)

@@ -5,10 +5,10 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from envs_zoo import stored, trace
 
 from canter.core.errors import UsageError
 from canter.envs import EnvSource, Player, make_envs
-from envs_zoo import stored, trace
 
 pytestmark = pytest.mark.extras
 

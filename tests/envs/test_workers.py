@@ -11,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+from envs_zoo import Fragile, Locked, SelfSaving, Slow, Unseeded, Walk, stored, trace
 
 from canter.core.errors import EnvError, UsageError
 from canter.envs import make_envs
 from canter.envs.probing import cores, suitable_workers
-from envs_zoo import Fragile, Locked, SelfSaving, Slow, Unseeded, Walk, stored, trace
 
 SAFE, FATAL = (np.array([10, 11, 10]),), (np.array([10, 11, 12]),)
 
@@ -96,6 +96,25 @@ def test_an_env_that_always_exits_or_hangs_leaves_a_good_state(how, message):
     with make(workers=0) as fresh:
         assert fresh.load_state_dict(stored(envs.state_dict())) == []
         assert fresh.obs[0][:, 0].tolist() == [1, 1, 1]
+
+
+def test_an_interrupt_in_mid_step_leaves_the_step_before(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    marker = tmp_path / "hung"
+    with make_envs(partial(Fragile, "hang", str(marker)), 3, workers=2) as envs:
+        envs.step(SAFE)
+        before = signal.signal(signal.SIGALRM, lambda *_: marker.exists() and interrupt())
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                envs.step(FATAL)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
+        assert envs.load_state_dict(envs.state_dict()) == []
+        assert envs.step(SAFE).next_obs[0][:, 2].tolist() == [20, 22, 20]
 
 
 def test_failures_while_starting():

@@ -77,7 +77,7 @@ class Group:
 
     def start(self) -> Description:
         """Make the envs and begin their first episodes."""
-        plan, specs, cores = self._plan, [], set()
+        plan, specs = self._plan, []
         for position, index in enumerate(self._envs):
             self._enter(index)
             if position == len(self._made):
@@ -85,11 +85,6 @@ class Group:
             env = self._made[position]
             if is_vector(env):
                 raise FoundVector(f"{plan.source.name} makes both single and vector envs.")
-            if id(layers(env)[-1]) in cores:
-                raise UsageError(
-                    f"{plan.source.name} returned the same env twice. Make a new one at each call."
-                )
-            cores.add(id(layers(env)[-1]))
             slot = Slot(env, index, plan.info_keys)
             obs, info = slot.reset(plan.seeding.of(index, 0))
             specs.append(slot.describe(info, plan.n_envs, plan.source.clip_reward))
@@ -126,7 +121,7 @@ class Group:
         self._untouched = False
         begun, rows, watch = [], self._actions.rows(action), self.watch
         for position, slot in enumerate(self._slots):
-            if watch:
+            if watch is not None:
                 watch(slot.index)
             if self._abandoned and slot.index in self._abandoned:
                 begun.append(self._cut_off(slot, side))
@@ -168,6 +163,8 @@ class Group:
             raise raised(index, "state_dict()", error) from error
 
     def snapshots(self) -> list[Any]:
+        if self._abandoned:
+            raise Fault(min(self._abandoned), "it is not where its episode had got to")
         return [self._remember(index) for index in self._envs]
 
     def apply(self, call: Call) -> list[tuple[Any, bool]]:

@@ -97,7 +97,7 @@ class Lockstep:
         )
         journal.actions.append(action)
         journal.step += 1
-        journal.returns += board.reward
+        journal.returns = journal.returns + board.reward  # In place is slower for one env.
         if begun:
             transition.episodes = [journal.turn(each) for each in begun]
             if lost := [each.env for each in begun if each.info is None]:

@@ -115,7 +115,7 @@ class Child:
         return ChildDied(self._process.wait())
 
     def hang_up(self) -> None:
-        """Close the connection. The child sees its end even if a fork of this process has a copy."""
+        """Close the connection, in such a way that no fork of this process keeps it open."""
         if not self.connection.closed:
             duplicate = socket.socket(fileno=os.dup(self.connection.fileno()))
             with duplicate, contextlib.suppress(OSError):

@@ -1,9 +1,11 @@
 """Whatever the user gave as an env, in one form that can make envs."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 
@@ -72,6 +74,7 @@ class EnvSource:
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
+        self._in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.instance: Any = None
         """The env that the user handed over, if any. Canter never closes it."""
         self.name: str = env if isinstance(env, str) else _display_name(env)
@@ -135,13 +138,23 @@ class EnvSource:
                 return make_atari(self._registration, kwargs)
             return gym.make(self._registration, **kwargs)
         if self._factory is not None:
-            return self._factory(**self._kwargs)
+            env = self._factory(**self._kwargs)
+            core = layers(env)[-1]
+            if self._in_use.get(id(core), self) is core:
+                raise UsageError(
+                    f"{self.name} returned the same env twice. Make a new one at each call, or "
+                    "pass the env itself, which Canter then copies."
+                )
+            with contextlib.suppress(TypeError):  # Not everything can be weakly referred to.
+                self._in_use[id(core)] = core
+            return env
         if self.instance is not None and (original or not self.repeatable):
             return self.instance
         return copy.deepcopy(self._template)
 
     def release(self, env: Any) -> None:
         """Close an env that ``make`` returned, unless it is the user's own."""
+        self._in_use.pop(id(layers(env)[-1]), None)
         if not any(layer is self.instance for layer in layers(env)) and hasattr(env, "close"):
             env.close()
 
@@ -165,7 +178,10 @@ class EnvSource:
             raise TypeError("it is an env instance that cannot be copied")
         # The instance may have been stepped since the template was taken.
         foreign = {**self._foreign_ids, **registry.export()}
-        return {**vars(self), "instance": None, "_foreign_ids": foreign}
+        return {**vars(self), "instance": None, "_in_use": None, "_foreign_ids": foreign}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _in_use=WeakValueDictionary())
 
     def __repr__(self) -> str:
         return f"EnvSource({self.name})"

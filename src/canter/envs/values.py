@@ -103,11 +103,11 @@ def _detector(leaf: Space) -> Callable[[Any], bool] | None:
             return None
         return lambda batch: 0 in np.isfinite(batch).tobytes()
     if leaf.kind == "discrete":
-        legal = range(int(leaf.low), int(leaf.high) + 1)
+        least, most = int(leaf.low), int(leaf.high)
 
         def outside(batch: Any) -> bool:
             values = batch.tolist()
-            return min(values) not in legal or max(values) not in legal
+            return not (least <= min(values) and max(values) <= most)
 
         return outside
     low, high = bounds(leaf)
@@ -116,7 +116,9 @@ def _detector(leaf: Space) -> Callable[[Any], bool] | None:
 
 def _culprit(leaf: Space, batch: Any) -> tuple[int, Any]:
     """The first row that holds an unusable value, and that value."""
-    bad = ~np.isfinite(batch) if leaf.kind == "box" else (batch < leaf.low) | (batch > leaf.high)
+    bad = (
+        ~np.isfinite(batch) if leaf.kind == "box" else ~((batch >= leaf.low) & (batch <= leaf.high))
+    )
     where = tuple(np.argwhere(bad)[0])
     return int(where[0]), batch[where].item()
 
@@ -141,47 +143,62 @@ class ObservationGuard:
                 raise Fault(env, f"{name} holds {value}, outside {leaf}. Correct it or the space.")
 
 
+def _cleaner(name: str, leaf: Space) -> Callable[[Any, int], Any]:
+    """The function that checks one leaf's batch of actions, and copies it into the leaf's dtype."""
+    dtype, shape, unusable = np.dtype(leaf.dtype), leaf.shape, _detector(leaf)
+    is_box, whole = leaf.kind == "box", dtype.kind != "f"
+    # With a batch axis of their own, the bounds need no broadcasting against a batch of one.
+    low, high = (bound[None] for bound in bounds(leaf))
+    legal = range(int(leaf.low), int(leaf.high) + 1) if leaf.kind == "discrete" else None
+
+    def clean(batch: Any, count: int) -> Any:
+        if type(batch) is not np.ndarray:
+            batch = np.asarray(batch)
+        if legal is not None and batch.shape == (1,) == (count,) and batch.item() in legal:
+            return batch.astype(dtype)
+        if batch.shape != (count, *shape):
+            raise UsageError(
+                f"{name} has shape {batch.shape}, but {count} env(s) with {leaf} need "
+                f"{(count, *shape)}."
+            )
+        if unusable and unusable(batch):
+            env, value = _culprit(leaf, batch)
+            message = f"{name} for env {env} holds {value}"
+            if is_box:
+                raise DivergedError(f"{message}: the policy has diverged. Try a lower lr.")
+            raise UsageError(f"{message}, which is outside {leaf}.")
+        if not is_box:
+            return batch.astype(dtype)
+        if whole and batch.dtype.kind == "f":
+            batch = np.rint(batch)
+        batch = np.minimum(np.maximum(batch, low), high)
+        return batch if batch.dtype == dtype else batch.astype(dtype)
+
+    return clean
+
+
 class ActionGuard:
     """Turns a batch of actions into what the action space contains."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._leaves = [
-            (path, leaf, np.dtype(leaf.dtype), _detector(leaf), *bounds(leaf))
-            for path, leaf in space.named_leaves
+        self._cleaners = [
+            _cleaner(field("action", path), leaf) for path, leaf in space.named_leaves
         ]
-        # Iterating over such a batch would give NumPy scalars, which a Box does not contain.
+        # Indexing a batch of scalars would give NumPy scalars, which a Box does not contain.
         self._plain = space.is_leaf and (space.kind == "discrete" or space.shape != ())
 
     def clean(self, action: Leaves, count: int) -> Leaves:
         """New arrays in the space's dtype, with each Box clipped to its bounds."""
-        if not isinstance(action, tuple | list) or len(action) != len(self._leaves):
+        cleaners = self._cleaners
+        if type(action) not in (tuple, list) or len(action) != len(cleaners):
             raise UsageError(
-                f"actions must be a tuple of {len(self._leaves)} array(s), one for each leaf of "
+                f"actions must be a tuple of {len(cleaners)} array(s), one for each leaf of "
                 f"{self._space}, but got {brief(action)}. Use spec.action.flatten(actions)."
             )
-        cleaned = []
-        for position, (path, leaf, dtype, unusable, low, high) in enumerate(self._leaves):
-            batch = np.asarray(action[position])
-            if batch.shape != (count, *leaf.shape):
-                raise UsageError(
-                    f"{field('action', path)} has shape {batch.shape}, but {count} env(s) with "
-                    f"{leaf} need {(count, *leaf.shape)}."
-                )
-            if unusable and unusable(batch):
-                env, value = _culprit(leaf, batch)
-                message = f"{field('action', path)} for env {env} holds {value}"
-                if leaf.kind == "box":
-                    raise DivergedError(f"{message}: the policy has diverged. Try a lower lr.")
-                raise UsageError(f"{message}, which is outside {leaf}.")
-            if leaf.kind == "box":
-                if dtype.kind != "f" and batch.dtype.kind == "f":
-                    batch = np.rint(batch)
-                batch = np.minimum(np.maximum(batch, low), high).astype(dtype, copy=False)
-            else:
-                batch = batch.astype(dtype)
-            cleaned.append(batch)
-        return tuple(cleaned)
+        if len(cleaners) == 1:
+            return (cleaners[0](action[0], count),)
+        return tuple(clean(batch, count) for clean, batch in zip(cleaners, action, strict=True))
 
     def rows(self, action: Leaves) -> Any:
         """Each row in the env's layout, on a copy that the env may change or keep."""

@@ -12,7 +12,7 @@ import signal
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -38,6 +38,7 @@ _STEP = (b"\0", b"\1")  # By side.
 _MESSAGE, _DONE = b"m", b"."
 _STATUS_WORDS = 16  # A cache line for each worker: the env that it is in, and a heartbeat.
 _SPIN_SECONDS = 0.0005
+_PAUSE_MS = 100
 
 
 class WorkerError(Exception):
@@ -94,7 +95,8 @@ class _Servant:
                 return pickle.dumps((begun, None)) if begun else None
             name, args = pickle.loads(message)
             target = self if name in ("start", "attach") else self.group
-            return dumps((getattr(target, name)(*args), None))
+            result = getattr(target, name)(*args)
+            return None if result is None else dumps((result, None))
         except Exception as error:
             trace = "".join(traceback.format_exception(error.__cause__ or error))
             if isinstance(error, Fault | CanterError):
@@ -111,6 +113,7 @@ def serve(connection: Connection, number: int, envs: range, memory: int, status:
         while True:
             # The next step often follows at once, and waking a sleeping core takes longer.
             patience = time.perf_counter() + _SPIN_SECONDS
+            os.sched_yield()
             while not waiting.poll(0) and time.perf_counter() < patience:
                 os.sched_yield()
             command = os.read(descriptor, 1)
@@ -130,11 +133,10 @@ class _Worker:
     number: int
     envs: range
     child: Child = field(init=False)
+    socket: int = -1
     waiting: Any = None
     busy: bool = False
     """Whether a request is unanswered. One left so by a failure is replaced at the next."""
-    whole: bool = True
-    """Whether its envs stand where the books say, which they do not after an inexact replay."""
     crashes: list[int] = field(default_factory=list)
 
 
@@ -149,6 +151,7 @@ class Pool:
         self._steps = 0
         edges = [plan.n_envs * number // workers for number in range(workers + 1)]
         self._workers = [_Worker(k, range(edges[k], edges[k + 1])) for k in range(workers)]
+        self._step_requests = [[request] * workers for request in _STEP]
         self._files: list[int] = []
 
     @property
@@ -177,8 +180,8 @@ class Pool:
         self._status[worker.number * _STATUS_WORDS] = worker.envs[0]
         target = f"{__name__}:{serve.__name__}"
         worker.child = Child(target, worker.number, worker.envs, *self._files, fds=self._files)
-        worker.waiting = select.poll()
-        worker.waiting.register(worker.child.connection.fileno(), select.POLLIN)
+        worker.socket, worker.waiting = worker.child.connection.fileno(), select.poll()
+        worker.waiting.register(worker.socket, select.POLLIN)
         self._send(worker, dumps(("start", (self._plan,))))
 
     def _culprit(self, worker: _Worker) -> int:
@@ -186,39 +189,42 @@ class Pool:
 
     def _send(self, worker: _Worker, request: bytes) -> None:
         worker.busy = True
-        connection = worker.child.connection
         try:
-            if request in _STEP:
-                os.write(connection.fileno(), request)
+            if len(request) == 1:
+                os.write(worker.socket, request)
             else:
-                os.write(connection.fileno(), _MESSAGE)
-                connection.send_bytes(request)
+                os.write(worker.socket, _MESSAGE)
+                worker.child.connection.send_bytes(request)
         except OSError:
             pass  # It is dead, which waiting for its reply will show.
 
-    def _receive(self, worker: _Worker, timeout: float) -> Any:
-        child, heartbeat = worker.child, worker.number * _STATUS_WORDS + 1
-        pause, silent, beat = min(timeout, 0.25), 0.0, -1
-        while not worker.waiting.poll(pause * 1000):
-            if child.exit_code is not None:
-                raise child.died()
+    def _wait(self, worker: _Worker, timeout: float) -> None:
+        """Wait for a slow reply, for as long as the worker's envs keep making progress."""
+        heartbeat, silent, beat = worker.number * _STATUS_WORDS + 1, 0.0, -1
+        while not worker.waiting.poll(_PAUSE_MS):
+            if worker.child.exit_code is not None:
+                raise worker.child.died()
             # Counting pauses, not the clock, forgives time spent suspended.
-            silent = silent + pause if self._status[heartbeat] == beat else 0.0
+            silent = silent + _PAUSE_MS / 1000 if self._status[heartbeat] == beat else 0.0
             beat = self._status[heartbeat]
             if silent >= timeout:
-                child.close(grace=0)
+                worker.child.close(grace=0)
                 raise Fault(
                     self._culprit(worker),
                     f"it hung, and its worker was killed after a timeout of {timeout:g} s. If it "
                     "is only slow, raise worker_timeout.",
                 )
+
+    def _receive(self, worker: _Worker, timeout: float) -> Any:
+        if not worker.waiting.poll(_PAUSE_MS):
+            self._wait(worker, timeout)
         try:
-            if os.read(child.connection.fileno(), 1) == _DONE:
+            if os.read(worker.socket, 1) == _DONE:
                 worker.busy = False
                 return ()
-            reply = child.connection.recv_bytes()
+            reply = worker.child.connection.recv_bytes()
         except (EOFError, OSError):
-            raise child.died() from None
+            raise worker.child.died() from None
         worker.busy = False
         result, trace = pickle.loads(reply)
         if trace is not None:
@@ -229,26 +235,27 @@ class Pool:
         self._send(worker, dumps((name, args)))
         return self._receive(worker, self._timeout)
 
-    def _everywhere(self, request: Callable[[_Worker], bytes], replay: bool = True) -> list[Any]:
+    def _everywhere(self, requests: Sequence[bytes], replay: bool = True) -> list[Any]:
         """Every worker's answer, joined. All are heard out before a failure is raised."""
-        requests = [request(worker) for worker in self._workers]
-        stale = [worker.busy for worker in self._workers]
+        stale = []
         for worker in self._workers:
-            if not worker.busy:
+            if worker.busy:
+                stale.append(worker.number)
+            else:
                 self._send(worker, requests[worker.number])
         results: list[Any] = []
         failure = None
         for worker in self._workers:
             try:
                 death = None
-                if not stale[worker.number]:
+                if worker.number not in stale:
                     try:
-                        results += self._receive(worker, self._timeout) or ()
+                        results += self._receive(worker, self._timeout)
                         continue
                     except ChildDied as error:
                         death = error
                 if failure is None:
-                    results += self._replace(worker, requests[worker.number], death, replay) or ()
+                    results += self._replace(worker, requests[worker.number], death, replay)
             except (Fault, CanterError) as error:
                 failure = failure or error
         if failure is not None:
@@ -292,7 +299,6 @@ class Pool:
         outcomes = self._ask(worker, "replay", *self.books.rehearsal(worker.envs))
         problems = self.books.judge(worker.envs, outcomes)
         self._ask(worker, "abandon", list(problems))
-        worker.whole = not problems
         return problems
 
     def _broadcast(self, name: str, *args: Any) -> list[Any]:
@@ -301,16 +307,13 @@ class Pool:
         except Exception as error:
             text = f"the arguments cannot be sent to a worker ({first_line(error)})."
             raise Fault(0, text, usage=True) from error
-        return self._everywhere(lambda _: request)
+        return self._everywhere([request] * self.workers)
 
     def step(self, action: Leaves, side: int) -> list[Begun]:
-        for shared, batch in zip(self._board.action, action, strict=True):
-            shared[...] = batch
+        for position, shared in enumerate(self._board.action):
+            shared[...] = action[position]
         self._steps += 1
-        begun = self._everywhere(lambda _: _STEP[side])
-        for worker in self._workers:
-            worker.whole = True
-        return begun
+        return self._everywhere(self._step_requests[side])
 
     def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
         return self._broadcast("begin", episodes, side)
@@ -319,7 +322,7 @@ class Pool:
         """Replaces no worker: the journal can do without a snapshot, and closing must be quick."""
         found = []
         for worker in self._workers:
-            if worker.busy or not worker.whole:
+            if worker.busy:
                 raise Fault(worker.envs[0], "its worker is out of step")
             try:
                 found += self._ask(worker, "snapshots")
@@ -335,10 +338,8 @@ class Pool:
         self._broadcast("show_masks", side)
 
     def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
-        def request(worker: _Worker) -> bytes:
-            return dumps(("replay", (scripts[worker.envs.start : worker.envs.stop], side)))
-
-        return self._everywhere(request, replay=False)
+        shares = (scripts[worker.envs.start : worker.envs.stop] for worker in self._workers)
+        return self._everywhere([dumps(("replay", (share, side))) for share in shares], False)
 
     def close(self) -> None:
         started = [worker for worker in self._workers if hasattr(worker, "child")]
