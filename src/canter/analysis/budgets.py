@@ -1,0 +1,141 @@
+"""One score for each run on an env, all taken at the same budget."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.analysis.phrases import counted, listed
+from canter.analysis.reading import EVALUATIONS, LOGGED, TRAINING, StoredRun
+from canter.analysis.statistics import Floats
+
+HELD_OUT = "held-out"
+_BEST_EVALUATION = "best evaluation"
+_FALLBACKS = {
+    EVALUATIONS: "the periodic evaluations",
+    _BEST_EVALUATION: "the best periodic evaluation, which is biased upwards",
+    TRAINING: "the latest training episodes, which include exploration",
+}
+
+
+class Scored(NamedTuple):
+    run: StoredRun
+    value: float
+    source: str
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The groups on one env, and the budget at which they are compared."""
+
+    step: int
+    groups: dict[str, list[Scored]]
+
+    def scores(self, group: str) -> Floats:
+        return np.array([scored.value for scored in self.groups[group]])
+
+
+def score_env(
+    env: str,
+    groups: Mapping[str, Sequence[StoredRun]],
+    *,
+    best: bool,
+    at: int | None,
+    warnings: list[str],
+) -> Contest | None:
+    """Score the runs at one step, warning of each departure from a held-out final score."""
+    everyone = [run for runs in groups.values() for run in runs]
+    measured = [run for run in everyone if len(run.curve.steps) or (run.ended and run.held_out)]
+    # A run that has only just started would pull the comparison back to the untrained policies.
+    started = {run for run in measured if run.reach > 0} or set(measured)
+    reaches = [sorted(run.reach for run in runs if run in started) for runs in groups.values()]
+    # The furthest step that half of each group has reached: one early crash should not decide it.
+    step = min((r[len(r) // 2] for r in reaches if r), default=0) if at is None else at
+    scored: dict[str, list[Scored]] = {}
+    for name, runs in groups.items():
+        results = {run: _score(run, step, best) for run in runs if run.reach >= step}
+        kept = [s for s in results.values() if s is not None and math.isfinite(s.value)]
+        if kept:
+            scored[name] = kept
+        if left := [run for run in runs if all(run is not s.run for s in kept)]:
+            warnings.append(_left_out(f"{name} on {env}", left, step, results))
+    if not scored:
+        return None
+    warnings.extend(_caveats(env, [s for kept in scored.values() for s in kept], step, at, best))
+    return Contest(step, scored)
+
+
+def _score(run: StoredRun, step: int, best: bool) -> Scored | None:
+    at_end = run.ended and step >= min(run.reach, run.step or run.reach)
+    # A run that was given more steps keeps its old final scores until it ends again.
+    if at_end and (policy := "best" if best else "last") in run.held_out:
+        return Scored(run, run.held_out[policy], HELD_OUT)
+    steps, values = run.curve
+    if not len(steps):
+        # With no periodic evaluation to choose by, the best policy is the last one.
+        return Scored(run, run.held_out["last"], HELD_OUT) if at_end and run.held_out else None
+    if not at_end and step < steps[0]:
+        return None
+    value = float(values[-1] if at_end else np.interp(step, steps, values))
+    if best and run.source == EVALUATIONS:
+        return Scored(run, max([value, *values[steps <= step].tolist()]), _BEST_EVALUATION)
+    if at_end and "last" in run.held_out:
+        return Scored(run, run.held_out["last"], HELD_OUT)
+    return Scored(run, value, run.source)
+
+
+def _left_out(
+    where: str, runs: Sequence[StoredRun], step: int, results: Mapping[StoredRun, Scored | None]
+) -> str:
+    def why(run: StoredRun) -> str:
+        if results.get(run) is not None:
+            return "its score is not finite"
+        return f"{run.status}, scored up to step {run.reach:,}" if run.reach else run.status
+
+    message = (
+        f"{where} leaves out {counted(len(runs), 'run')} with no score"
+        f"{f' at step {step:,}' if step else ''}: "
+        f"{listed(f'seed {run.seed} ({why(run)})' for run in runs)}."
+    )
+    if any(run.status == "failed" or results.get(run) is not None for run in runs):
+        message += " Leaving out failures flatters a group."
+    return message
+
+
+def _caveats(env: str, scored: list[Scored], step: int, at: int | None, best: bool) -> list[str]:
+    runs, caveats = [s.run for s in scored], []
+    if unfinished := [run for run in runs if run.status != "finished" and not run.met_target]:
+        statuses = [run.status for run in unfinished]
+        kinds = ", ".join(f"{statuses.count(kind)} {kind}" for kind in sorted(set(statuses)))
+        caveats.append(
+            f"{env} has {counted(len(unfinished), 'unfinished run')} ({kinds}). All runs are "
+            f"compared at step {step:,}."
+        )
+    budgets = sorted({run.budget for run in runs})
+    if len(budgets) > 1 or (at is None and not unfinished and budgets != [step]):
+        caveats.append(
+            f"Runs on {env} have unequal budgets (steps: {listed(f'{b:_}' for b in budgets)}). All "
+            f"are compared at step {step:,}, where a longer run's schedules have not run out."
+        )
+    if early := [run.step for run in runs if run.met_target and run.step < step]:
+        caveats.append(
+            f"{counted(len(early), 'run')} on {env} met stop_at, the first at step {min(early):,}. "
+            "The score at the stop stands for the whole budget."
+        )
+    for source in sorted({s.source for s in scored} - {HELD_OUT, LOGGED}):
+        fallen = [s.run for s in scored if s.source == source]
+        caveats.append(
+            f"{len(fallen)} of {counted(len(runs), 'run')} on {env} had no held-out score"
+            f"{' for the best policy' if best else ''} at step {step:,}. Used instead: "
+            f"{_FALLBACKS[source]}."
+        )
+    from_curves = [s.run for s in scored if s.source != HELD_OUT and not s.run.met_target]
+    gaps = [np.abs(run.curve.steps - step).min() for run in from_curves]
+    if max(gaps, default=0) > 0.05 * step:
+        caveats.append(
+            f"Some runs on {env} were not measured within {max(gaps):,.0f} steps of step {step:,}. "
+            "Their scores are interpolated, or carried on from their last measurement."
+        )
+    return caveats

@@ -1,0 +1,194 @@
+"""Everything that a report states, worked out from the runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.analysis.budgets import HELD_OUT, Contest, score_env
+from canter.analysis.groups import Difference, differences, group_runs, natural
+from canter.analysis.phrases import counted, listed
+from canter.analysis.reading import StoredRun
+from canter.analysis.scales import Scale, find_scales
+from canter.analysis.seed_counts import too_few_seeds
+from canter.analysis.statistics import (
+    Band,
+    Estimate,
+    Floats,
+    estimate_improvement,
+    estimate_iqm,
+    estimate_profile,
+)
+from canter.core.errors import unknown
+
+ALL_ENVS = "all envs"
+BAND_RESAMPLES = 2000
+"""The most that a band gets: more would not move it by a pixel."""
+
+
+class Result(NamedTuple):
+    """One group on one env or, where ``step`` is ``None``, over the envs that all groups share."""
+
+    env: str
+    group: str
+    seeds: int
+    step: int | None
+    score: Estimate
+    improvement: Estimate | None
+    source: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    best: bool
+    groups: list[str]
+    """The baseline comes first."""
+    contests: dict[str, Contest]
+    shared: list[str]
+    """The envs on which every group has a score."""
+    scales: dict[str, Scale]
+    differences: list[Difference]
+    warnings: list[str]
+    runs: Sequence[StoredRun]
+    resamples: int
+    seed: int
+
+    @property
+    def aggregated(self) -> bool:
+        return len(self.shared) > 1
+
+    @cached_property
+    def results(self) -> list[Result]:
+        rows = [
+            self._result(env, group, [env], contest.step)
+            for env, contest in self.contests.items()
+            for group in self.groups
+            if group in contest.groups
+        ]
+        if self.aggregated:
+            rows += [self._result(ALL_ENVS, group, self.shared, None) for group in self.groups]
+        return rows
+
+    @property
+    def headline(self) -> str:
+        used = sum(len(runs) for c in self.contests.values() for runs in c.groups.values())
+        runs = counted(len(self.runs), "run")
+        return (
+            f"{runs if used == len(self.runs) else f'{used} of {runs}'} in "
+            f"{counted(len(self.groups), 'group')} on {counted(len(self.contests), 'env')}"
+        )
+
+    @property
+    def method(self) -> list[str]:
+        """How to read the table."""
+        policy = "best" if self.best else "last"
+        held_out = any(HELD_OUT in result.source for result in self.results)
+        lines = [
+            f"IQM is the interquartile mean of {self.metric} over training seeds, with a 95% "
+            "bootstrap interval."
+            + (f" Held-out scores are those of each run's {policy} policy." if held_out else "")
+        ]
+        if len(self.groups) > 1:
+            lines.append(
+                f"P(better) is the chance that a run beats a run of {self.groups[0]} on the same "
+                "env; 0.5 is no difference."
+            )
+        if self.aggregated:
+            lines.append(f"Over {ALL_ENVS}, scores are normalised: {self.scaling}.")
+        return lines
+
+    @property
+    def scaling(self) -> str:
+        given = [env for env in self.shared if self.scales[env].given]
+        observed = "0 is the untrained policies' mean (or the worst run, if lower), 1 the best run"
+        if not given:
+            return f"on each env {observed}"
+        if len(given) == len(self.shared):
+            return "0 and 1 are each env's reference scores"
+        return f"0 and 1 are the reference scores on {listed(given)}; elsewhere {observed}"
+
+    def profiles(self) -> dict[str, Band]:
+        """Each group's performance profile over the shared envs."""
+        if not self.shared:
+            return {}
+        strata = {group: self._normalised(group, self.shared) for group in self.groups}
+        scores = np.concatenate([stratum for group in strata.values() for stratum in group])
+        low, high = min(0.0, scores.min()), max(1.0, scores.max())
+        margin = 0.02 * (high - low)
+        # A profile changes only at a score, so these thresholds draw it exactly.
+        thresholds = np.unique([low - margin, *scores, high + margin])
+        resamples = min(self.resamples, BAND_RESAMPLES)
+        return {g: estimate_profile(s, thresholds, resamples, self.seed) for g, s in strata.items()}
+
+    def _normalised(self, group: str, envs: Sequence[str]) -> list[Floats]:
+        return [self.scales[env](self.contests[env].scores(group)) for env in envs]
+
+    def _result(self, name: str, group: str, envs: Sequence[str], step: int | None) -> Result:
+        contests, baseline = [self.contests[env] for env in envs], self.groups[0]
+        scores = [contest.scores(group) for contest in contests]
+        strata = self._normalised(group, envs) if step is None else scores
+        improvement = None
+        if group != baseline and all(baseline in contest.groups for contest in contests):
+            theirs = [contest.scores(baseline) for contest in contests]
+            improvement = estimate_improvement(scores, theirs, self.resamples, self.seed)
+        score = estimate_iqm(strata, self.resamples, self.seed)
+        sources = " + ".join(sorted({s.source for c in contests for s in c.groups[group]}))
+        return Result(name, group, min(map(len, scores)), step, score, improvement, sources)
+
+
+def compare(
+    runs: Sequence[StoredRun],
+    warnings: list[str],
+    *,
+    metric: str,
+    baseline: str | None,
+    best: bool,
+    at: int | None,
+    reference: Mapping[str, Scale],
+    resamples: int,
+    seed: int,
+) -> Comparison:
+    grouped = group_runs(runs, warnings)
+    contests: dict[str, Contest] = {}
+    for env, members in grouped.items():
+        if contest := score_env(env, members, best=best, at=at, warnings=warnings):
+            contests[env] = contest
+    known = {name for members in grouped.values() for name in members}
+    if baseline is not None and baseline not in known:
+        raise unknown("baseline", baseline, sorted(known, key=natural))
+    groups = sorted(
+        {name for contest in contests.values() for name in contest.groups},
+        key=lambda name: (name != baseline, name not in ("base", "baseline"), natural(name)),
+    )
+    if groups and baseline not in (None, groups[0]):
+        warnings.append(f"The baseline {baseline} has no score, so {groups[0]} takes its place.")
+    shared = [env for env, contest in contests.items() if len(contest.groups) == len(groups)]
+    if partial := [env for env in contests if env not in shared]:
+        gaps = (f"{g} on {e}" for e in partial for g in groups if g not in contests[e].groups)
+        warnings.append(
+            f"There is no score for {listed(gaps)}. "
+            + (
+                f"The rows for {ALL_ENVS} cover only {listed(shared)}."
+                if len(shared) > 1
+                else "The groups share too few envs for a score over all of them."
+            )
+        )
+    scales = find_scales(contests, reference, warnings)
+    if warning := too_few_seeds(contests):
+        warnings.insert(0, warning)
+    return Comparison(
+        metric=metric,
+        best=best,
+        groups=groups,
+        contests=contests,
+        shared=shared,
+        scales=scales,
+        differences=differences(grouped),
+        warnings=warnings,
+        runs=runs,
+        resamples=resamples,
+        seed=seed,
+    )

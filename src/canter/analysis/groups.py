@@ -1,0 +1,161 @@
+"""Which runs are seeds of one experiment, and which options tell the experiments apart."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from canter.analysis.phrases import counted, listed
+from canter.analysis.reading import StoredRun
+
+Groups = dict[str, dict[str, list[StoredRun]]]
+"""Runs by env, then by group."""
+
+_UNSET = "none"
+# These change how closely a run is measured, not what it learns or how it is played.
+_MEASURING = frozenset(("eval_every", "eval_episodes", "eval_seeds", "info_keys"))
+_PROTOCOL = ("eval_seeds", "eval_deterministic", "eval_max_steps", "eval_env")
+
+
+class Difference(NamedTuple):
+    """An option that differs between groups on these envs, and its value in each group."""
+
+    option: str
+    envs: tuple[str, ...]
+    values: dict[str, str]
+
+
+def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
+    """Sort runs into envs and groups, with one run for each seed."""
+    envs = _env_names(runs)
+    names = _group_names(runs, envs)
+    groups: Groups = {}
+    for env in sorted(set(envs.values()), key=natural):
+        members = _split((run for run in runs if envs[run] == env), names.__getitem__)
+        groups[env] = {}
+        for name in sorted(members, key=natural):
+            where = f"{name} on {env}"
+            if mixed := _varied(map(_experiment, members[name])):
+                warnings.append(
+                    f"{where} mixes runs that differ in {listed(mixed)}. They count as seeds of "
+                    "one experiment; if they are not, give them different labels."
+                )
+            groups[env][name] = _one_per_seed(members[name], where, warnings)
+        settings = [_settings(run) for group in groups[env].values() for run in group]
+        if unlike := [k for k in _varied(settings) if k.startswith(("env_kwargs.", *_PROTOCOL))]:
+            warnings.append(
+                f"Runs on {env} differ in {listed(unlike)}, so they were not scored on the same "
+                "episodes."
+            )
+    return groups
+
+
+def differences(groups: Groups) -> list[Difference]:
+    """Compared within each env, since a preset sets one algorithm's options by env."""
+    found: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = {}
+    for env, members in groups.items():
+        settings = {name: [_settings(run) for run in runs] for name, runs in members.items()}
+        for key in dict.fromkeys(k for group in settings.values() for s in group for k in s):
+            default = {"env_kwargs": _UNSET}.get(key.partition(".")[0])
+            # An option that only one algorithm has is covered by the difference in algorithm.
+            values = {
+                name: " / ".join(sorted({s.get(key, _UNSET) for s in group}, key=natural))
+                for name, group in settings.items()
+                if default or any(key in s for s in group) or _has_peer(key, group, settings)
+            }
+            if len(set(values.values())) > 1:
+                found.setdefault((key, tuple(values.items())), []).append(env)
+    rows = [Difference(key, tuple(envs), dict(values)) for (key, values), envs in found.items()]
+    return sorted(rows, key=lambda row: (row.option != "algorithm", row.option))
+
+
+def natural(text: str) -> list[str | int]:
+    """A sort key that puts ``n2`` before ``n10``."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", text))]
+
+
+def _has_peer(
+    key: str, group: list[dict[str, str]], settings: Mapping[str, list[dict[str, str]]]
+) -> bool:
+    """Whether another group of the same algorithm sets this option."""
+    algorithm = group[0]["algorithm"]
+    return any(key in s and s["algorithm"] == algorithm for g in settings.values() for s in g)
+
+
+def _settings(run: StoredRun) -> dict[str, str]:
+    env_kwargs = {f"env_kwargs.{key}": value for key, value in run.env_kwargs.items()}
+    return {"algorithm": run.algorithm, **run.options, **env_kwargs}
+
+
+def _experiment(run: StoredRun) -> dict[str, str]:
+    options = {key: value for key, value in run.options.items() if key not in _MEASURING}
+    return {"algorithm": run.algorithm, **options}
+
+
+def _varied(tables: Iterable[Mapping[str, str]]) -> list[str]:
+    rows = list(tables)
+    keys = sorted({key for row in rows for key in row})
+    return [key for key in keys if len({row.get(key, _UNSET) for row in rows}) > 1]
+
+
+def _split(
+    runs: Iterable[StoredRun], key: Callable[[StoredRun], str]
+) -> dict[str, list[StoredRun]]:
+    parts: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        parts.setdefault(key(run), []).append(run)
+    return parts
+
+
+def _assignments(table: Mapping[str, str], keys: Iterable[str]) -> str:
+    return " ".join(f"{key}={table.get(key, _UNSET)}" for key in keys)
+
+
+def _env_names(runs: Sequence[StoredRun]) -> dict[StoredRun, str]:
+    """Other ``env_kwargs`` make another env, unless they are what the labels set out to compare."""
+    names: dict[StoredRun, str] = {}
+    for env, members in _split(runs, lambda run: run.env).items():
+        keys = _varied(run.env_kwargs for run in members)
+        labels = _split(members, lambda run: run.label or "")
+        apart = any(_varied(run.env_kwargs for run in label) for label in labels.values())
+        for run in members:
+            names[run] = f"{env} {_assignments(run.env_kwargs, keys)}" if apart else env
+    return names
+
+
+def _group_names(runs: Sequence[StoredRun], envs: Mapping[StoredRun, str]) -> dict[StoredRun, str]:
+    names = {run: run.label for run in runs if run.label is not None}
+    labels = set(names.values())
+    unlabelled = (run for run in runs if run.label is None)
+    for algorithm, members in _split(unlabelled, lambda run: run.algorithm).items():
+        for run, variant in _variants(list(_split(members, envs.__getitem__).values())).items():
+            name = f"{algorithm} {variant}".rstrip()
+            names[run] = f"{name} (no label)" if name in labels else name
+    return names
+
+
+def _variants(by_env: Sequence[Sequence[StoredRun]]) -> dict[StoredRun, str]:
+    """One algorithm's runs, named by the options that vary within an env."""
+    keys = sorted({key for runs in by_env for key in _varied(map(_experiment, runs))})
+    variants = {run: _assignments(run.options, keys) for runs in by_env for run in runs}
+    present = [{variants[run] for run in runs} for runs in by_env]
+    if not keys:
+        return variants
+    # When a change is tried against the preset, each env is left with one variant of its own.
+    shared = set.intersection(*(names for names in present if len(names) > 1))
+    rest = [run for run, variant in variants.items() if variant not in shared]
+    if rest and all(len(names - shared) <= 1 for names in present):
+        by_preset = dict.fromkeys(_varied(run.options for run in rest), "(by env)")
+        variants |= dict.fromkeys(rest, _assignments(rest[0].options | by_preset, keys))
+    return variants
+
+
+def _one_per_seed(runs: Sequence[StoredRun], where: str, warnings: list[str]) -> list[StoredRun]:
+    kept: dict[int, StoredRun] = {}
+    for run in sorted(runs, key=lambda run: (run.seed, -run.reach, not run.held_out)):
+        kept.setdefault(run.seed, run)
+    if repeats := [run.path for run in runs if kept[run.seed] is not run]:
+        warnings.append(
+            f"{where} has {counted(len(repeats), 'run')} with the same seed as another. A seed "
+            f"counts once, by its longest run. Left out: {listed(repeats)}."
+        )
+    return list(kept.values())

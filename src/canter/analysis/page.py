@@ -1,0 +1,159 @@
+"""A comparison as one HTML page, which loads nothing and runs no script."""
+
+from collections.abc import Collection, Iterable
+from html import escape
+
+from canter.analysis.comparison import Comparison
+from canter.analysis.figures import colour, draw, render
+from canter.analysis.phrases import rounded
+from canter.analysis.reading import printable
+from canter.analysis.tables import NUMERIC, Grid, option_grid, result_grid
+
+_STYLE = """
+:root { color-scheme: light; }
+body { margin: 0; background: #f4f6f8; color: #1f2933;
+  font: 15px/1.5 system-ui, -apple-system, "Segoe UI", sans-serif; }
+main { max-width: 1040px; margin: 0 auto; padding: 32px 20px 48px; }
+h1 { margin: 0; font-size: 28px; letter-spacing: -0.01em; }
+h2 { margin: 0 0 4px; font-size: 18px; }
+p { margin: 0 0 4px; color: #56616e; }
+section { margin-top: 18px; padding: 20px 24px; background: #fff; border: 1px solid #e1e5ea;
+  border-radius: 10px; break-inside: avoid; }
+section.warnings { background: #fffaf0; border-color: #f0d9a8; }
+ul { margin: 6px 0 0; padding-left: 20px; overflow-wrap: anywhere; }
+li + li { margin-top: 4px; }
+.scroll { margin-top: 12px; overflow-x: auto; }
+table { width: 100%; border-collapse: collapse; font-size: 14px;
+  font-variant-numeric: tabular-nums; }
+th, td { padding: 5px 10px; text-align: left; white-space: pre; }
+th { color: #56616e; font-weight: 600; border-bottom: 2px solid #d5dae0; }
+tr.first td { border-top: 1px solid #e6e9ed; }
+td:first-child { font-weight: 600; }
+.number { text-align: right; }
+.dot { display: inline-block; width: 9px; height: 9px; margin-right: 7px; border-radius: 50%; }
+figure { margin: 12px 0 0; }
+svg { display: block; max-width: 100%; height: auto; }
+summary { font-size: 18px; font-weight: 700; cursor: pointer; }
+"""
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def as_page(comparison: Comparison) -> str:
+    c, sections = comparison, []
+    if c.warnings:
+        items = "".join(f"<li>{escape(warning)}</li>" for warning in c.warnings)
+        sections.append(f'<section class="warnings"><h2>Warnings</h2><ul>{items}</ul></section>')
+    if c.results:
+        sections.append(_section("Scores", c.method, _table(c, result_grid(c), NUMERIC)))
+    if c.differences:
+        sections.append(_section("Options that differ", [], _table(c, option_grid(c))))
+    for kind, title, caption in _figures(c):
+        svg = render(draw(c, kind), "svg").decode()
+        figure = f'<figure aria-label="{title}">{svg[svg.index("<svg") :]}</figure>'
+        sections.append(_section(title, [caption], figure))
+    if c.shared:
+        table = _table(c, _scale_grid(c), ("0", "1"))
+        sections.append(_section("Normalisation", [f"Scores are scaled so: {c.scaling}."], table))
+    runs = _table(c, _run_grid(c), ("seed", "step", "score"))
+    sections.append(f"<section><details><summary>Runs</summary>{runs}</details></section>")
+    return "\n".join(
+        [
+            '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f"<title>Canter report</title>\n<style>{_STYLE}</style>\n</head>\n<body>\n<main>",
+            f"<h1>Canter report</h1>\n<p>{escape(c.headline)}</p>",
+            *sections,
+            "</main>\n</body>\n</html>\n",
+        ]
+    )
+
+
+def _figures(comparison: Comparison) -> list[tuple[str, str, str]]:
+    """The kind, title and caption of each figure that has something to show."""
+    if not comparison.results:
+        return []
+    figures = [
+        (
+            True,
+            "curves",
+            "Learning curves",
+            "The interquartile mean over seeds, with a 95% interval at each point. Where curves "
+            "go on past the step that the table compares, a dotted line marks it.",
+        ),
+        (
+            any(len(run.clock.steps) for run in comparison.runs),
+            "time",
+            "By wall-clock time",
+            "Each curve ends with its group's quickest run. Times depend on the machine and on "
+            "what else it was doing.",
+        ),
+        (
+            True,
+            "intervals",
+            "Interquartile mean",
+            "A bar is a 95% interval, and each tick under it is one training seed.",
+        ),
+        (
+            any(result.improvement for result in comparison.results),
+            "improvement",
+            "Probability of improvement",
+            "How often a run is better, not by how much. A bar across 0.5 shows no difference.",
+        ),
+        (
+            bool(comparison.shared),
+            "profiles",
+            "Performance profiles",
+            "The share of runs above each score. A curve that lies above another is better.",
+        ),
+    ]
+    return [(kind, title, caption) for shown, kind, title, caption in figures if shown]
+
+
+def _section(title: str, paragraphs: Iterable[str], body: str) -> str:
+    text = "".join(f"<p>{escape(paragraph)}</p>" for paragraph in paragraphs)
+    return f"<section><h2>{title}</h2>{text}{body}</section>"
+
+
+def _table(comparison: Comparison, grid: Grid, numeric: Collection[str] = ()) -> str:
+    header, *rows = grid
+
+    def cell(tag: str, heading: str, text: str) -> str:
+        dot = ""
+        if tag == "td" and heading == "group" and text in comparison.groups:
+            dot = f'<span class="dot" style="background: {colour(comparison, text)}"></span>'
+        start = f'{tag} class="number"' if heading in numeric else tag
+        return f"<{start}>{dot}{escape(text)}</{tag}>"
+
+    head = "".join(cell("th", heading, heading) for heading in header)
+    body = "\n".join(
+        ('<tr class="first">' if row[0] else "<tr>")
+        + "".join(cell("td", heading, text) for heading, text in zip(header, row, strict=True))
+        + "</tr>"
+        for row in rows
+    )
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    return f'<div class="scroll">{table}</div>'
+
+
+def _scale_grid(comparison: Comparison) -> Grid:
+    grid = [["env", "0", "1", "from"]]
+    for env in comparison.shared:
+        zero, one, given = comparison.scales[env]
+        grid.append([env, *rounded([zero, one]), "reference" if given else "these runs"])
+    return grid
+
+
+def _run_grid(comparison: Comparison) -> Grid:
+    scores = {
+        scored.run: (group, rounded([scored.value])[0], scored.source)
+        for contest in comparison.contests.values()
+        for group, members in contest.groups.items()
+        for scored in members
+    }
+    grid = [["env", "group", "seed", "status", "step", "score", "score from", "folder"]]
+    for run in comparison.runs:
+        group, *score = scores.get(run, (run.label or run.algorithm, "", "left out"))
+        state = [str(run.seed), run.status, f"{run.step:,}"]
+        grid.append([run.env, group, *state, *score, printable(run.path)])
+    return grid

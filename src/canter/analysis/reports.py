@@ -1,0 +1,158 @@
+"""``report``: from run folders to a table, figures and a page."""
+
+import os
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from canter.analysis.comparison import Comparison, compare
+from canter.analysis.figures import draw, render
+from canter.analysis.page import as_page
+from canter.analysis.phrases import listed
+from canter.analysis.reading import (
+    EPISODE_METRICS,
+    StoredRun,
+    find_runs,
+    metric_names,
+    printable,
+    read_run,
+)
+from canter.analysis.scales import Reference, check_reference
+from canter.analysis.statistics import RESAMPLES
+from canter.analysis.tables import as_csv, as_latex, as_rows, as_text
+from canter.core.errors import StorageError, UsageError, first_line, unknown
+from canter.storage import write_bytes
+from canter.storage.files import FilePath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DOCUMENTS = {"html": as_page, "csv": as_csv, "tex": as_latex}
+_IMAGES = ("svg", "png")
+
+
+class Report:
+    """A comparison of runs. Printed, it is the table with its warnings."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+
+    @property
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each env and group, then one for each group over ``"all envs"``."""
+        return as_rows(self._comparison)
+
+    @property
+    def scores(self) -> dict[str, dict[str, dict[int, float]]]:
+        """The numbers behind the table, by env, group and training seed."""
+        return {
+            env: {name: {s.run.seed: s.value for s in runs} for name, runs in c.groups.items()}
+            for env, c in self._comparison.contests.items()
+        }
+
+    @property
+    def options(self) -> list[dict[str, Any]]:
+        """Each ``option`` that differs between groups, on which ``envs``, and its ``values``."""
+        return [
+            {"option": option, "envs": list(envs), "values": dict(values)}
+            for option, envs, values in self._comparison.differences
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._comparison.warnings)
+
+    def plot(self, kind: str = "curves") -> "Figure":
+        """``"curves"``, ``"time"``, ``"intervals"``, ``"improvement"`` or ``"profiles"``."""
+        return draw(self._comparison, kind)
+
+    def save(self, path: FilePath, kind: str | None = None) -> Path:
+        """Write the page (.html), one ``kind`` of figure (.svg, .png) or the table (.csv, .tex)."""
+        path = Path(os.path.expanduser(path))
+        extension = path.suffix.lower().removeprefix(".")
+        if extension in _IMAGES:
+            data = render(self.plot("curves" if kind is None else kind), extension)
+        elif extension not in _DOCUMENTS:
+            endings = ", ".join(f".{ending}" for ending in (*_DOCUMENTS, *_IMAGES))
+            raise UsageError(f"cannot tell a format from {path}. End the name in one of {endings}.")
+        elif kind is not None:
+            raise UsageError(f"{path} is not one figure. Drop kind, or save as .svg or .png.")
+        else:
+            data = _DOCUMENTS[extension](self._comparison).encode()
+        write_bytes(path, data)
+        return path
+
+    def __repr__(self) -> str:
+        return as_text(self._comparison)
+
+
+def report(
+    *paths: FilePath,
+    baseline: str | None = None,
+    metric: str = "return",
+    best: bool = False,
+    at: int | None = None,
+    reference: Reference | None = None,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> Report:
+    """Compare the runs at or under ``paths``.
+
+    Args:
+        baseline: The group that the others are set against. By default it is the one named
+            ``base`` or ``baseline``, or else the first by name.
+        metric: ``"return"``, ``"length"`` or a name in ``metrics.csv``. Higher counts as better.
+        best: Score each run's best policy, not its last.
+        at: The step to compare at. By default, the furthest that half of each group has reached.
+        reference: For each env, the scores that count as 0 and 1 when envs are taken together.
+        resamples: The size of the bootstrap.
+        seed: The bootstrap's seed.
+    """
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UsageError(f"report got {listed(map(repr, paths)) or 'no path'}. Name each folder.")
+    for name, value, least in (("at", at or 0, 0), ("resamples", resamples, 1), ("seed", seed, 0)):
+        if not isinstance(value, Integral) or value < least:
+            raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    if best and metric not in EPISODE_METRICS:
+        raise UsageError(
+            f"the best policy has no {metric!r} of its own. Drop best, or report return or length."
+        )
+    scales = check_reference({} if reference is None else reference)
+    warnings: list[str] = []
+    runs = _read_all(paths, metric, warnings)
+    comparison = compare(
+        runs,
+        warnings,
+        metric=metric,
+        baseline=baseline,
+        best=best,
+        at=at,
+        reference=scales,
+        resamples=resamples,
+        seed=seed,
+    )
+    warnings[:] = map(printable, warnings)
+    return Report(comparison)
+
+
+def _read_all(paths: Sequence[FilePath], metric: str, warnings: list[str]) -> list[StoredRun]:
+    runs, problems = [], []
+    for path in find_runs(paths):
+        try:
+            runs.append(read_run(path, metric))
+        except (StorageError, OSError) as error:
+            problems.append(str(error) if isinstance(error, StorageError) else first_line(error))
+            warnings.append(f"{path} cannot be read, and is left out: {problems[-1]}")
+    where = listed(map(os.fspath, paths))
+    if not runs and problems:
+        raise StorageError(f"no run under {where} can be read: {problems[0]}")
+    if not runs:
+        raise UsageError(
+            f"there is no run under {where}. Name a folder that train or sweep wrote to as out."
+        )
+    if metric not in EPISODE_METRICS and not any(len(run.curve.steps) for run in runs):
+        logged = {name for run in runs for name in metric_names(run.path)}
+        if metric not in logged:
+            raise unknown("metric", metric, [*EPISODE_METRICS, *sorted(logged)])
+    return runs

@@ -1,0 +1,148 @@
+"""A comparison's table as plain data, terminal text, CSV and LaTeX."""
+
+import csv
+import io
+import textwrap
+import unicodedata
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from typing import Any
+
+from canter.analysis.comparison import ALL_ENVS, Comparison
+from canter.analysis.phrases import listed, rounded
+from canter.analysis.statistics import Estimate
+from canter.storage import as_cell
+
+Grid = list[list[str]]
+"""Cells ready to show, with the headings as the first row."""
+
+NUMERIC = frozenset(("seeds", "step", "IQM", "P(better)"))
+_COLUMNS = (
+    *("env", "group", "seeds", "step", "iqm", "iqm_low", "iqm_high"),
+    *("baseline", "p_better", "p_better_low", "p_better_high", "metric", "source"),
+)
+_WIDTH = 100
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        # Bare, these would form ligatures, or be read as an argument of the line break before.
+        **{character: f"{{{character}}}" for character in "[*`"},
+    }
+)
+
+
+def as_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    rows = []
+    for r in comparison.results:
+        against = (comparison.groups[0], *r.improvement) if r.improvement else (None,) * 4
+        metric = comparison.metric if r.step is not None else f"normalised {comparison.metric}"
+        values = (r.env, r.group, r.seeds, r.step, *r.score, *against, metric, r.source)
+        rows.append(dict(zip(_COLUMNS, values, strict=True)))
+    return rows
+
+
+def result_grid(comparison: Comparison) -> Grid:
+    """The env is named only in the first of its rows."""
+    paired = any(result.improvement for result in comparison.results)
+    against = ["P(better)", "95% interval"] if paired else []
+    grid = [["env", "group", "seeds", "step", "IQM", "95% interval", *against, "score from"]]
+    for (env, step), members in groupby(comparison.results, lambda r: (r.env, r.step)):
+        results = list(members)
+        numbers = [n for result in results for n in result.score if n is not None]
+        texts = [f"{n:z.3f}" for n in numbers] if step is None else rounded(numbers)
+        shown = dict(zip(numbers, texts, strict=True))
+        for result in results:
+            row = [env if result is results[0] else "", result.group, str(result.seeds)]
+            row += ["" if step is None else f"{step:,}", *_cells(result.score, shown)]
+            if chance := result.improvement:
+                row += _cells(chance, {n: f"{n:.2f}" for n in chance if n is not None})
+            elif paired:
+                row += ["", ""]
+            grid.append([*row, result.source])
+    return grid
+
+
+def option_grid(comparison: Comparison) -> Grid:
+    names = [name for row in comparison.differences for name in row.values]
+    groups = [group for group in dict.fromkeys([*comparison.groups, *names]) if group in names]
+    grid = [["option", "on", *groups]]
+    for option, envs, values in comparison.differences:
+        everywhere = len(envs) > 1 and set(envs) >= set(comparison.contests)
+        where = ALL_ENVS if everywhere else listed(envs)
+        grid.append([option, where, *(values.get(group, "") for group in groups)])
+    return grid
+
+
+def as_text(comparison: Comparison) -> str:
+    if comparison.results:
+        blocks = [comparison.headline, _align(result_grid(comparison), NUMERIC)]
+        blocks.append("\n".join(map(_wrap, comparison.method)))
+    else:
+        blocks = ["No run has a score yet."]
+    if comparison.differences:
+        blocks.append(f"Options that differ:\n{_align(option_grid(comparison))}")
+    if comparison.warnings:
+        blocks.append("\n".join(_wrap(f"Warning: {text}") for text in comparison.warnings))
+    return "\n\n".join(blocks)
+
+
+def as_csv(comparison: Comparison) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for row in as_rows(comparison):
+        writer.writerow(as_cell(cell) if isinstance(cell, str) else cell for cell in row.values())
+    return text.getvalue()
+
+
+def as_latex(comparison: Comparison) -> str:
+    """A ``tabular`` that needs no package, under the method and the warnings as comments."""
+    header, *rows = result_grid(comparison)
+    lines = [f"% {line}" for line in comparison.method]
+    lines += [f"% Warning: {line}" for line in comparison.warnings]
+    lines.append(rf"\begin{{tabular}}{{{''.join('r' if h in NUMERIC else 'l' for h in header)}}}")
+    for row in (header, *rows):
+        cells = [
+            f"${cell}$"
+            if cell and row is not header and heading in ("IQM", "P(better)", "95% interval")
+            else cell.translate(_LATEX).replace("--", "-{}-{}")
+            for heading, cell in zip(header, row, strict=True)
+        ]
+        lines += [r"\hline"] * bool(row[0]) + [" & ".join(cells) + r" \\"]
+    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+
+
+def _cells(estimate: Estimate, shown: dict[float, str]) -> list[str]:
+    value, low, high = estimate
+    return [shown[value], "" if low is None or high is None else f"[{shown[low]}, {shown[high]}]"]
+
+
+def _wrap(text: str) -> str:
+    # Labels and paths stay whole, so that they can be searched for and copied.
+    return textwrap.fill(
+        text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _width(text: str) -> int:
+    """Terminal columns, of which a wide character takes two and a combining one none."""
+    wide = sum(unicodedata.east_asian_width(c) in ("W", "F") for c in text)
+    return wide + sum(not unicodedata.combining(c) for c in text)
+
+
+def _align(grid: Sequence[Sequence[str]], right: Collection[str] = ()) -> str:
+    widths = [max(map(_width, column)) for column in zip(*grid, strict=True)]
+    lines = []
+    for row in (grid[0], ["-" * width for width in widths], *grid[1:]):
+        cells = []
+        for heading, cell, width in zip(grid[0], row, widths, strict=True):
+            padding = " " * (width - _width(cell))
+            cells.append(padding + cell if heading in right else cell + padding)
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

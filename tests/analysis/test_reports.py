@@ -1,0 +1,149 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+
+from canter.analysis import report
+from canter.core.errors import UsageError
+from canter.storage import from_cell
+
+
+@pytest.fixture
+def ablation(write_run, runs):
+    """Held-out scores of 10 and 20 against 15 and 40 on A, and ten times those on B."""
+    for env, scale in (("A", 1), ("B", 10)):
+        for label, scores in (("base", (10, 20)), ("alt", (15, 40))):
+            for seed, score in enumerate(scores):
+                write_run(label, score * scale - 1, seed=seed, env=env)
+    return runs
+
+
+def rows(found):
+    return {(row["env"], row["group"]): row for row in found.table}
+
+
+def test_the_table_is_plain_data_with_known_answers(ablation):
+    found = report(ablation)
+    assert rows(found)["A", "alt"] == {
+        "env": "A",
+        "group": "alt",
+        "seeds": 2,
+        "step": 1000,
+        "iqm": 27.5,
+        "iqm_low": 15,
+        "iqm_high": 40,
+        "baseline": "base",
+        "p_better": 0.75,
+        "p_better_low": 0,
+        "p_better_high": 1,
+        "metric": "return",
+        "source": "held-out",
+    }
+    assert json.loads(json.dumps(found.table)) == found.table == report(ablation).table
+    assert rows(report(ablation, baseline="alt"))["all envs", "base"]["p_better"] == 0.25
+
+
+def test_envs_are_scaled_from_the_untrained_policy_to_the_best_run(ablation):
+    found = report(ablation)
+    assert rows(found)["all envs", "base"]["iqm"] == 15 / 40
+    assert "untrained" in str(found)
+
+
+def test_reference_scores_set_the_scale(ablation):
+    found = report(ablation, reference={"A": (10, 20), "B": (100, 200)})
+    assert rows(found)["all envs", "base"]["iqm"] == 0.5
+    assert "reference scores" in str(found)
+    assert "reference has no scores for B" in report(ablation, reference={"A": (0, 1)}).warnings[1]
+
+
+def test_an_env_where_all_runs_tie_counts_as_one(write_run, runs):
+    for env in "AB":
+        write_run(env=env, every=0)
+    assert rows(report(runs))["all envs", "base"]["iqm"] == 1
+
+
+def test_only_shared_envs_are_aggregated_whatever_their_seeds(ablation, write_run):
+    write_run("base", 1e6, env="C")
+    write_run("alt", 19, env="A", seed=2)
+    found = report(ablation)
+    assert rows(found)["all envs", "base"]["iqm"] == 15 / 40
+    assert [rows(found)[env, "alt"]["seeds"] for env in ("A", "B", "all envs")] == [3, 2, 2]
+    assert any("no score for alt on C" in w and "only A, B" in w for w in found.warnings)
+
+
+def test_too_few_seeds_are_pointed_out_until_there_are_ten(write_run, runs):
+    expected = {1: "no interval", 4: "with 3 seeds", 9: "with 5 seeds"}
+    for seeds in range(1, 11):
+        write_run(score=seeds, seed=seeds)
+        if seeds in expected:
+            (warning,) = report(runs).warnings
+            assert warning.startswith(f"Too few seeds to tell: {seeds}.")
+            assert expected[seeds] in warning
+    assert report(runs).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"baseline": "bse"}, "Did you mean 'base'"),
+        ({"metric": "loss/actr"}, "Did you mean 'loss/actor'"),
+        ({"metric": "loss/actor", "best": True}, "Drop best"),
+        ({"reference": {"A": (1, 1)}}, "the lower first"),
+        ({"reference": {"A": 5}}, "two finite numbers"),
+        ({"reference": [0, 1]}, "Give a dict"),
+        ({"at": -1}, "at is -1"),
+        ({"resamples": 0}, "resamples is 0"),
+    ],
+)
+def test_bad_arguments_are_refused(write_run, runs, options, message):
+    write_run()
+    with pytest.raises(UsageError, match=message):
+        report(runs, **options)
+
+
+def test_the_text_shows_the_table_and_the_warnings(ablation):
+    found = report(ablation)
+    assert repr(found) == str(found)
+    assert "alt 2 1,000 27.50 [15.00, 40.00] 0.75 [0.00, 1.00]" in " ".join(str(found).split())
+    assert "Warning: Too few seeds" in str(found)
+
+
+def test_labels_stay_text_in_the_terminal_the_csv_and_the_latex(awkward, awkward_labels, tmp_path):
+    found = report(awkward, resamples=100)
+    assert all(label in str(found) for label in awkward_labels)
+
+    with found.save(tmp_path / "new" / "table.CSV").open(newline="") as file:
+        stored = list(csv.DictReader(file))
+    assert {from_cell(row["group"]) for row in stored} == set(awkward_labels)
+    assert "'=SUM(A1)" in {row["group"] for row in stored}
+    assert [float(row["iqm"]) for row in stored] == [row["iqm"] for row in found.table]
+
+    latex = found.save(tmp_path / "table.tex").read_text()
+    assert r"& \textless{}b\textgreater{}=1+1\_\% &" in latex
+    assert r"& \$x\_\$ and \$y\$ &" in latex
+    assert r"& {[}red]a,b\textbackslash{}\&\# &" in latex
+    assert "% Warning: Too few seeds" in latex
+
+
+def test_a_format_that_cannot_be_written_is_refused(write_run, runs, tmp_path):
+    write_run()
+    with pytest.raises(UsageError, match=r"\.html, \.csv, \.tex, \.svg, \.png"):
+        report(runs).save(tmp_path / "report.docx")
+    with pytest.raises(UsageError, match="Drop kind"):
+        report(runs).save(tmp_path / "report.csv", "curves")
+
+
+def test_tables_need_neither_torch_nor_matplotlib(ablation, tmp_path):
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["matplotlib"] = None
+from canter.analysis import report
+found = report("runs")
+print(found, found.save("t.csv"), found.save("t.tex"))
+found.save("page.html")
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert b"t.csv t.tex" in done.stdout
+    assert b"'report' extra" in done.stderr.splitlines()[-1]
