@@ -86,8 +86,15 @@ def test_a_run_that_met_its_target_stands_for_its_budget(write_run, runs):
     assert warned(found, "met stop_at")
 
 
-def test_a_run_that_a_callback_stopped_does_not(write_run, runs):
-    write_run("cut", until=500, status="stopped")
+def test_a_target_may_be_met_before_any_training(write_run, runs):
+    write_run("quick", until=0, status="stopped", stop_at=0)
+    write_run("short", steps=500)
+    assert outcome(report(runs))["quick"] == (500, 101, "held-out")
+
+
+@pytest.mark.parametrize("stop_at", ["none", 99])
+def test_a_run_that_a_callback_stopped_does_not(write_run, runs, stop_at):
+    write_run("cut", until=500, status="stopped", stop_at=stop_at)
     write_run("whole")
     assert outcome(report(runs)) == {
         "cut": (500, 101, "held-out"),

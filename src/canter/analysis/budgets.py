@@ -68,7 +68,7 @@ def score_env(
 
 
 def _score(run: StoredRun, step: int, best: bool) -> Scored | None:
-    at_end = run.ended and step >= min(run.reach, run.step or run.reach)
+    at_end = run.ended and step >= (run.step if run.met_target else run.reach)
     # A run that was given more steps keeps its old final scores until it ends again.
     if at_end and (policy := "best" if best else "last") in run.held_out:
         return Scored(run, run.held_out[policy], HELD_OUT)
@@ -114,11 +114,13 @@ def _caveats(env: str, scored: list[Scored], step: int, at: int | None, best: bo
             f"compared at step {step:,}."
         )
     budgets = sorted({run.budget for run in runs})
-    if len(budgets) > 1 or (at is None and not unfinished and budgets != [step]):
+    if len(budgets) > 1:
         caveats.append(
-            f"Runs on {env} have unequal budgets (steps: {listed(f'{b:_}' for b in budgets)}). All "
+            f"Runs on {env} have unequal budgets ({budgets[0]:,} to {budgets[-1]:,} steps). All "
             f"are compared at step {step:,}, where a longer run's schedules have not run out."
         )
+    elif at is None and not unfinished and budgets != [step]:
+        caveats.append(f"Runs on {env} are compared at step {step:,}, as far as one group got.")
     if early := [run.step for run in runs if run.met_target and run.step < step]:
         caveats.append(
             f"{counted(len(early), 'run')} on {env} met stop_at, the first at step {min(early):,}. "

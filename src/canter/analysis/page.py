@@ -53,7 +53,7 @@ def as_page(comparison: Comparison) -> str:
         sections.append(_section(title, [caption], figure))
     if c.shared:
         table = _table(c, _scale_grid(c), ("0", "1"))
-        sections.append(_section("Normalisation", [f"Scores are scaled so: {c.scaling}."], table))
+        sections.append(_section("Normalisation", [f"To take envs together, {c.scaling}."], table))
     runs = _table(c, _run_grid(c), ("seed", "step", "score"))
     sections.append(f"<section><details><summary>Runs</summary>{runs}</details></section>")
     return "\n".join(
@@ -98,7 +98,7 @@ def _figures(comparison: Comparison) -> list[tuple[str, str, str]]:
             any(result.improvement for result in comparison.results),
             "improvement",
             "Probability of improvement",
-            "How often a run is better, not by how much. A bar across 0.5 shows no difference.",
+            "How often a run is better, not by how much. A bar across 0.5 leaves it open.",
         ),
         (
             bool(comparison.shared),

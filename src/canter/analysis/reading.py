@@ -61,11 +61,8 @@ class StoredRun:
     held_out: dict[str, float]
     """The final score of the ``"last"`` and ``"best"`` policies, where there is one."""
     clock: Series
-
-    @property
-    def met_target(self) -> bool:
-        """Whether it ended early by design, so that its score stands for its whole budget."""
-        return self.status == "stopped" and self.options.get("stop_at", "none") != "none"
+    met_target: bool
+    """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
 
     @property
     def ended(self) -> bool:
@@ -137,6 +134,7 @@ def read_run(path: Path, metric: str) -> StoredRun:
         source=source,
         held_out=held_out,
         clock=_logged(folder.metrics, _CLOCK),
+        met_target=record.get("status") == "stopped" and _met_target(folder, config),
     )
 
 
@@ -254,6 +252,19 @@ def _training(path: Path, metric: str) -> Series:
     starts = np.maximum(ends - np.clip(len(values) // 10, 1, 100), 0)
     sums = np.concatenate([[0.0], values.cumsum()])
     return _last_at_each_step(steps, (sums[ends] - sums[starts]) / (ends - starts))
+
+
+def _met_target(folder: RunFolder, config: Mapping[str, Any]) -> bool:
+    """A callback can stop a run too, so the status alone does not tell."""
+    target, by = config.get("stop_at"), config.get("score_by", "return")
+    if not isinstance(target, int | float):
+        return False
+    if by in EPISODE_METRICS:
+        scores = _evaluations(folder.evaluations, by).values
+    else:
+        scores = _logged(folder.metrics, f"eval/{by}").values
+    # The trainer sums the same episodes in another order.
+    return bool(((scores >= target) | np.isclose(scores, target, rtol=1e-9, atol=0)).any())
 
 
 def _held_out(path: Path, metric: str) -> dict[str, float]:
