@@ -38,6 +38,7 @@ _STEP = (b"\0", b"\1")  # By side.
 _MESSAGE, _DONE = b"m", b"."
 _STATUS_WORDS = 16  # A cache line for each worker: the env that it is in, and a heartbeat.
 _SPIN_SECONDS = 0.0005
+_REST_STEPS = 32
 _PAUSE_MS = 100
 
 
@@ -105,17 +106,30 @@ class _Servant:
             return pickle.dumps((Fault(self._envs[0], text), trace))
 
 
+def _spin(waiting: Any) -> bool:
+    """Stay awake for a moment: the next step often follows at once, and waking a core takes longer.
+
+    Returns false where other work took the core meanwhile. Then a sleeper gets it back sooner.
+    """
+    start = time.perf_counter()
+    while True:
+        os.sched_yield()
+        spent = time.perf_counter() - start
+        if waiting.poll(0) or spent > _SPIN_SECONDS:
+            return spent < 3 * _SPIN_SECONDS
+
+
 def serve(connection: Connection, number: int, envs: range, memory: int, status: int) -> None:
     servant, descriptor = _Servant(number, envs, memory, status), connection.fileno()
     waiting = select.poll()
     waiting.register(descriptor, select.POLLIN)
+    rest = 0
     try:
         while True:
-            # The next step often follows at once, and waking a sleeping core takes longer.
-            patience = time.perf_counter() + _SPIN_SECONDS
-            os.sched_yield()
-            while not waiting.poll(0) and time.perf_counter() < patience:
-                os.sched_yield()
+            if rest:
+                rest -= 1
+            elif not _spin(waiting):
+                rest = _REST_STEPS
             command = os.read(descriptor, 1)
             if not command:
                 return
