@@ -69,7 +69,7 @@ def play_command(arguments: list[str]) -> int:
 def open_policy(
     path: str, best: bool = False, allow: tuple[str, ...] = ()
 ) -> tuple[Any, dict[str, Any]]:
-    """The policy, and a run folder's settings. Like resuming, this imports what its config names."""
+    """The policy, and a run folder's settings. Like resuming, it imports what the config names."""
     from canter.experiments.loading import load
 
     folder, settings = RunFolder(path), {}
@@ -94,7 +94,7 @@ def _open(
         return None
     line.expect(1, 2, usage)
     opening, given, settings = line.read(OPENING_FLAGS, _ENV_FLAGS, own)
-    given.update({"env": word for word in line.words[1:]})
+    given.update(zip(["env"], line.words[1:], strict=False))
     policy, stored = open_policy(line.words[0], **opening)
     env = {
         "env": stored.get("eval_env") or stored.get("env"),
@@ -121,7 +121,7 @@ def _in_words(score: Score) -> str:
         f"(min {returns.min():.6g}, max {returns.max():.6g})",
         f"length: {score.lengths.mean():.6g}",
     ]
-    return "\n".join(lines + [f"{key}: {np.nanmean(x):.6g}" for key, x in score.info.items()])
+    return "\n".join(lines + [f"{key}: {score.value(key):.6g}" for key in score.info])
 
 
 def _as_json(score: Score) -> str:

@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from functools import reduce
 from typing import Any
 
 from canter.core.errors import UsageError, first_line, unknown
@@ -16,9 +15,9 @@ def import_name(thing: Any) -> str | None:
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
     if not module or not name or module == "__main__" or module not in sys.modules:
         return None
-    found = reduce(
-        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules[module]
-    )
+    found: Any = sys.modules[module]
+    for part in name.split("."):
+        found = getattr(found, part, None)
     return f"{module}:{name}" if found == thing else None
 
 

@@ -95,9 +95,13 @@ class Declared:
             raise UsageError(f"{self.name} must be {rule}, not {value}.{usual}")
 
 
-@functools.cache
-def declared(cls: type) -> dict[str, Declared]:
+def declared(cls: Any) -> dict[str, Declared]:
     """The options of a dataclass, by name."""
+    return _declared(cls)
+
+
+@functools.cache
+def _declared(cls: type) -> dict[str, Declared]:
     hints = typing.get_type_hints(cls, include_extras=True)
     found = {}
     for item in dataclasses.fields(cls):
@@ -128,7 +132,7 @@ def options(cls: type[T]) -> type[T]:
     inherited_checks = getattr(cls, "__post_init__", None)
 
     def convert_fields(self: Any) -> None:
-        for name, item in declared(type(self)).items():  # type: ignore[arg-type]
+        for name, item in declared(type(self)).items():
             object.__setattr__(self, name, item.convert(getattr(self, name)))
         if checks := own_checks or inherited_checks:
             checks(self)
@@ -139,7 +143,7 @@ def options(cls: type[T]) -> type[T]:
 
     @functools.wraps(generated)
     def checked_init(self: Any, **given: Any) -> None:
-        check_names(f"{cls.__name__} option", given, declared(cls))  # type: ignore[arg-type]
+        check_names(f"{cls.__name__} option", given, declared(cls))
         generated(self, **given)
 
     cls.__init__ = checked_init  # type: ignore[method-assign]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.core.batches import Episode
+from canter.core.errors import UsageError
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +56,20 @@ class Score:
     def transitions(self) -> list[dict[str, Any]]:
         """For each episode whose steps were kept, its arrays and its ``seed``."""
         return [{"seed": e.seed, **e.transitions} for e in self.episodes if e.transitions]
+
+    def value(self, key: str = "return") -> float:
+        """The mean of the return, or of an ``info`` entry."""
+        if key == "return":
+            return self.mean
+        # Many envs report success only when there is one.
+        if key == "is_success":
+            return float(np.mean([episode.info.get(key, 0.0) for episode in self.episodes]))
+        if key not in self.info:
+            raise UsageError(
+                f"score_by is {key!r}, but no evaluation episode ended with that in its info. "
+                "Have the env report it, or use score_by='return'."
+            )
+        return float(np.nanmean(self.info[key]))
 
     def to_json(self) -> dict[str, Any]:
         rows = [

@@ -58,7 +58,8 @@ class ReplayBuffer:
         if self.nbytes > (free := free_memory(self.device)):
             raise UsageError(
                 f"a replay buffer of {size:,} transitions takes {self.nbytes / 1e9:,.1f} GB, but "
-                f"{free / 1e9:,.1f} GB are free. Set buffer_size below {size * free // self.nbytes:,}."
+                f"{free / 1e9:,.1f} GB are free. Set buffer_size below "
+                f"{size * free // self.nbytes:,}."
             )
         self._ring = Ring(layout, rows, self.device)
         for frames in self._frames.values():

@@ -64,7 +64,7 @@ class Assembly:
             )
             spec = self._data.spec
         else:
-            envs = stack.enter_context(
+            envs: Any = stack.enter_context(
                 make_envs(
                     source,
                     config.n_envs,
@@ -92,9 +92,9 @@ class Assembly:
                 spec, algorithm.buffer_size, device=setup["device"], compact=compact
             )
             self._data = Collector(self.learner.policy, envs, replay)
-        self.record = {
+        self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
-            "env": source.name if source else "dataset",
+            "env": config.env_label or (source.name if source else "dataset"),
             "resources": dataclasses.asdict(self.resources),
             "provenance": provenance(),
         }

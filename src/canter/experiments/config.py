@@ -43,6 +43,7 @@ class Config(TrainerSettings):
         int | None, Option("PyTorch threads. By default, chosen from the networks' size.", low=1)
     ] = None
     label: Annotated[str | None, Option("The run's group in reports.")] = None
+    env_label: Annotated[str | None, Option("The env's name in reports, if not its own.")] = None
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)

@@ -17,6 +17,7 @@ FREE = (
         "keep_checkpoints",
         "stop_at",
         "label",
+        "env_label",
     ),
 )
 RESUPPLIED = ("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init")

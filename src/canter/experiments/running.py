@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 from canter import storage
@@ -46,7 +47,7 @@ def start(
         raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
     folder = None if out is None else RunFolder(out)
     if folder and folder.exists and if_exists == "resume":
-        return _resume_folder(folder, lambda: check_same_experiment(config, folder))
+        return _resume_folder(folder, partial(check_same_experiment, config, folder))
     with ExitStack() as stack:
         if claimed := folder is not None and folder.exists:
             _claim(folder, if_exists, stack)  # type: ignore[arg-type]

@@ -36,7 +36,7 @@ def generalized_advantages(
 
 
 def running_returns(reward: Tensor, first: Tensor, carried: Tensor, gamma: float) -> Tensor:
-    """``out[t] = reward[t] + γ out[t - 1]`` over [T, N], from ``carried`` [N], anew at ``first``."""
+    """``out[t] = reward[t] + γ out[t - 1]`` over [T, N], from ``carried``, anew at ``first``."""
     terms = torch.cat([carried[None], reward.to(carried.dtype)])
     discount = gamma * torch.cat([first[:1], ~first]).to(carried.dtype)
     return backward_sums(terms.flip(0), discount.flip(0)).flip(0)[1:]

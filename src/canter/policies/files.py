@@ -107,6 +107,7 @@ def _allowed(path: Path, option: str, name: str, allow: Iterable[str]) -> str:
     if not any(name == entry or f"{module}.".startswith(f"{entry}.") for entry in allow):
         raise UsageError(
             f"{path} names {name!r} as its {option}, and opening a policy imports nothing unasked. "
-            f"If you trust it, pass allow={module!r} (--allow {module}), or the factory as {option}=."
+            f"If you trust it, pass allow={module!r} (--allow {module}), or the factory as "
+            f"{option}=."
         )
     return name

@@ -3,9 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from canter.core.errors import UsageError
 from canter.core.protocols import State
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS, SELECTION_SEEDS
@@ -15,7 +12,7 @@ from canter.training.settings import TrainerSettings
 
 
 def episode_metrics(prefix: str, score: Score) -> dict[str, float]:
-    means = {f"{prefix}/{key}": float(np.nanmean(values)) for key, values in score.info.items()}
+    means = {f"{prefix}/{key}": score.value(key) for key in score.info}
     return {
         **means,
         f"{prefix}/return": score.mean,
@@ -49,7 +46,7 @@ class Scoreboard:
         self._send()
         scores = self._evaluator.wait() if self._evaluator else []
         for policy, score in zip(self._in_flight, scores, strict=True):
-            value = self.value_of(score)
+            value = score.value(self._settings.score_by)
             # Of equal scores the later wins: it has been trained for longer.
             if self.best is None or value >= self.best_value:
                 self.best, self.best_value = policy, value
@@ -60,19 +57,6 @@ class Scoreboard:
     def has(self, step: int) -> bool:
         taken = [score.step for score in self.scores[-1:]]
         return step in (*taken, *(policy.clock.step for policy in self._in_flight))
-
-    def value_of(self, score: Score) -> float:
-        key = self._settings.score_by
-        if key == "return":
-            return score.mean
-        if key not in score.info:
-            raise UsageError(
-                f"score_by is {key!r}, but no evaluation episode ended with that in its info. "
-                "Have the env report it, or use score_by='return'."
-            )
-        values = score.info[key]
-        # Many envs report success only when there is one.
-        return float(np.nan_to_num(values).mean() if key == "is_success" else np.nanmean(values))
 
     def final_scores(self) -> tuple[Score, Score]:
         """The last policy and the best, on seeds that played no part in choosing either."""

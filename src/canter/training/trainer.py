@@ -61,7 +61,7 @@ class Trainer:
         )
         self._owns_folder = out is not None and not isinstance(out, RunFolder)
         self.folder = out if out is None or isinstance(out, RunFolder) else RunFolder(out)
-        self.checkpoints = self.folder and Checkpoints(self.folder, options.keep_checkpoints)
+        self.checkpoints = Checkpoints(self.folder, options.keep_checkpoints) if self.folder else None
         self.log = RunLog(
             self.folder, make_loggers(options.loggers, self.folder), options.recorded_keys
         )
@@ -138,7 +138,7 @@ class Trainer:
 
     @property
     def histories(self) -> Mapping[str, History]:
-        buffer = self.collector and self.collector.buffer
+        buffer = self.collector.buffer if self.collector else None
         return {} if buffer is None else buffer.histories
 
     def state_dict(self) -> State:
@@ -320,7 +320,12 @@ class Trainer:
 
     def _stop_if_good_enough(self) -> None:
         goal, board = self.settings.stop_at, self.scoreboard
-        if goal is not None and board and board.scores and board.value_of(board.scores[-1]) >= goal:
+        if (
+            goal is not None
+            and board
+            and board.scores
+            and board.scores[-1].value(self.settings.score_by) >= goal
+        ):
             self.stop()
 
     def _save_best(self) -> None:

@@ -1,0 +1,133 @@
+"""``canter sweep``, ``canter tune`` and ``canter report``."""
+
+import re
+from typing import Any
+
+from canter.cli.flags import CommandLine, Flags, flag, print_help, shown
+from canter.cli.training import FORMS, RUN_FLAGS
+from canter.core.errors import UsageError
+from canter.core.options import check_names, declared
+from canter.experiments.presets import preset
+from canter.experiments.registry import algorithm_class
+
+_OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
+_JOBS = flag("jobs", int, "Runs at once.", 1, low=1)
+_LABELS = ("label", "env_label")
+
+
+def sweep_command(arguments: list[str]) -> int:
+    usage = "canter sweep ALGORITHM[,...] ENV [ENV ...] --out FOLDER [flags]"
+    own = {
+        **_OUT,
+        **flag("seeds", tuple[int, ...], "How many seeds, or several seeds.", (5,), low=0),
+        **_JOBS,
+        **flag(
+            "vary", tuple[str, ...], "OPTION=VALUE ...: a further group for each, beside the base."
+        ),
+    }
+    run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in ("seed", *_LABELS)}
+    line = CommandLine.split(arguments, {**own, **run_flags})
+    if line.wants_help:
+        more = "An algorithm's own flags, such as --lr, apply to every group."
+        return print_help(usage, {"the sweep": own, "each run": run_flags}, f"{more} {FORMS}")
+    line.expect(2, None, usage)
+    names = line.words[0].split(",")
+    varied = line.given.pop("vary", [])
+    groups: dict[str, Any] = {}
+    for name in names:
+        valid = declared(algorithm_class(name))
+        chosen, settings, options = line.read(own, run_flags, valid)
+        groups[name] = (name, options)
+        for text in varied:
+            groups[f"{name} {text}"] = (name, {**options, **_changes(text, valid)})
+    _need_out(chosen, usage)
+    seeds = chosen.pop("seeds", (5,))
+    envs = [env for word in line.words[1:] for env in word.split(",")]
+
+    from canter.experiments.sweeping import sweep
+
+    result = sweep(groups, envs, seeds=seeds[0] if len(seeds) == 1 else seeds, **chosen, **settings)
+    print(result)
+    return 128 + result.signal if result.signal else int(bool(result.failed))
+
+
+def tune_command(arguments: list[str]) -> int:
+    usage = "canter tune ALGORITHM ENV --out FOLDER [flags]"
+    own = {
+        **_OUT,
+        **flag("trials", int, "Trials in the whole study.", 30, low=1),
+        **flag(
+            "space", tuple[str, ...], "OPTION=LOW:HIGH[:log] or OPTION=A/B/C ..., not the default."
+        ),
+        **flag("confirm_seeds", int, "Fresh seeds to check the winner on.", 5, low=0),
+        **flag("prune", bool, "Stop trials that fall behind.", True),
+        **_JOBS,
+    }
+    run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in _LABELS}
+    line = CommandLine.split(arguments, {**own, **run_flags})
+    if line.wants_help:
+        return print_help(usage, {"the search": own, "each run": run_flags}, FORMS)
+    line.expect(2, 2, usage)
+    name, env = line.words
+    space = dict(map(_range_or_choices, line.given.pop("space", []))) or None
+    chosen, settings, options = line.read(own, run_flags, declared(algorithm_class(name)))
+    _need_out(chosen, usage)
+
+    from canter.experiments.presets import run_defaults
+    from canter.experiments.tuning import tune
+
+    settings = {**run_defaults(name, env), **settings}
+    result = tune(preset(name, env, **options), env, space=space, **chosen, **settings)
+    if result.changes:
+        print("winner:", *(f"{key}={shown(value)}" for key, value in result.changes.items()))
+        print(f"config: {result.config}")
+    if result.confirmation:
+        print(result.confirmation)
+    return 128 + result.signal if result.signal else 0
+
+
+def report_command(arguments: list[str]) -> int:
+    usage = "canter report FOLDER [FOLDER ...] [flags]"
+    flags = {
+        **flag("out", tuple[str, ...], "Files to write: .html, .svg, .png, .csv or .tex."),
+        **flag("baseline", str, "The group that the others are compared with."),
+        **flag("best", bool, "Score each run's best policy, not its last.", False),
+    }
+    line = CommandLine.split(arguments, flags)
+    if line.wants_help:
+        return print_help(usage, {"the report": flags})
+    line.expect(1, None, usage)
+    files = line.given.pop("out", [])
+    (settings,) = line.read(flags)
+
+    from canter.analysis import report
+
+    made = report(*line.words, **settings)
+    print(made)
+    for file in files:
+        made.save(file)
+    return 0
+
+
+def _need_out(chosen: dict[str, Any], usage: str) -> None:
+    if "out" not in chosen:
+        raise UsageError(f"--out is missing. Usage: {usage}")
+
+
+def _changes(text: str, valid: Flags) -> dict[str, Any]:
+    """``clip=0.1``, or several at once: ``clip=0.1,hidden=32,32``."""
+    changes = dict(_pair(part) for part in re.split(r",(?=[a-z_-]+=)(?!steps=)", text))
+    check_names("option", changes, valid)
+    return {name: valid[name].convert(value) for name, value in changes.items()}
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"expected OPTION=VALUE, not {text!r}.")
+    return name.replace("-", "_"), value
+
+
+def _range_or_choices(text: str) -> tuple[str, Any]:
+    name, value = _pair(text)
+    return name, tuple(value.split(":")) if ":" in value and "/" not in value else value.split("/")

@@ -1,0 +1,193 @@
+"""``tune``: search for options with Optuna, then check the winner on seeds that it has not seen."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from canter import storage
+from canter.core.errors import CanterError, UsageError, notice, require
+from canter.core.scores import Score
+from canter.core.seeds import derive
+from canter.experiments.config import Config, make_config
+from canter.experiments.config_files import to_table, to_text
+from canter.experiments.continuing import FREE
+from canter.experiments.jobs import Job, run_jobs
+from canter.experiments.search import SearchSpace
+from canter.experiments.sweeping import IN_PARALLEL, sweep
+from canter.runs import Progress, RunFolder
+
+UNPRUNED_TRIALS = 5
+"""Trials that run to their end before any is pruned, or any is drawn by the model."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    path: Path
+    study: Any
+    """The Optuna study."""
+    algorithm: Any = None
+    """The winner; ``None`` if the search was interrupted."""
+    changes: Mapping[str, Any] | None = None
+    config: Path | None = None
+    """The winner as a file for ``canter train --config``."""
+    confirmation: Any = None
+    """A report of the winner beside the starting point, on fresh seeds."""
+    signal: int | None = None
+
+
+def tune(
+    algorithm: Any,
+    env: Any,
+    *,
+    out: str | os.PathLike[str],
+    trials: int = 30,
+    space: Mapping[str, Any] | None = None,
+    confirm_seeds: int = 5,
+    prune: bool = True,
+    jobs: int = 1,
+    progress: bool = True,
+    **settings: Any,
+) -> Tuning:
+    """Search until the study in ``out`` has ``trials`` trials. Called again, it goes on.
+
+    A trial's value is its last evaluation. One whose evaluations fall below the median of the
+    others', after a third of the budget, is pruned. ``settings`` go to ``train``.
+    """
+    optuna = require("optuna", "tune")
+    base = make_config(algorithm, env, {**IN_PARALLEL, **settings})
+    if trials < 1 or jobs < 1 or confirm_seeds < 0 or not base.eval_episodes:
+        raise UsageError("tune needs at least one trial, one job and one evaluation episode.")
+    searched, folder = SearchSpace(base.algorithm, space), RunFolder(out)
+    with ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        folder.lock()
+        stack.callback(folder.unlock)
+        search = _Search(optuna, base, searched, folder.path, prune)
+        number = search.run(trials, jobs, progress)
+        if number:
+            notice("the search was interrupted. Run it again to go on.")
+            return Tuning(folder.path, search.study, signal=number)
+        best = search.best_trial()
+    winner, file = searched.algorithm(best.params), folder.path / "best.toml"
+    storage.write_bytes(file, to_text(base.replace(algorithm=winner)).encode())
+    confirmation = None
+    if confirm_seeds:
+        from canter.analysis import report
+
+        shared = {**settings, "steps": base.steps, "n_envs": base.n_envs}
+        fresh = range(base.seed + 1, base.seed + 1 + confirm_seeds)
+        shared.pop("seed", None)
+        groups = {"start": base.algorithm, f"trial-{best.number}": winner}
+        check = sweep(
+            groups,
+            [env],
+            out=folder.path / "confirmation",
+            seeds=fresh,
+            jobs=jobs,
+            progress=progress,
+            **shared,
+        )
+        number = check.signal
+        if not number:
+            confirmation = report(*(check.path / label for label in groups), baseline="start")
+    changes = searched.changes(best.params)
+    return Tuning(folder.path, search.study, winner, changes, file, confirmation, number)
+
+
+class _NoLock:
+    """The folder's own lock covers the study. Optuna's lock file would outlive a killed process."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        """There is nothing to give back."""
+
+
+class _Search:
+    def __init__(
+        self, optuna: Any, base: Config, space: SearchSpace, path: Path, prune: bool
+    ) -> None:
+        self._optuna, self._base, self._space, self._path = optuna, base, space, path
+        self._states = optuna.trial.TrialState
+        journal = optuna.storages.journal
+        median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
+        self.study = optuna.create_study(
+            study_name="canter",
+            storage=journal.JournalStorage(
+                journal.JournalFileBackend(str(path / "study.log"), _NoLock())
+            ),
+            direction="maximize",
+            pruner=median if prune else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+        self._live: dict[Path, Any] = {}
+        self._pruned: set[int] = set()
+        self._errors: list[str] = []
+        table = {key: x for key, x in to_table(base).items() if key == "steps" or key not in FREE}
+        table["space"] = {name: repr(each) for name, each in space.distributions.items()}
+        before = self.study.user_attrs.get("experiment", table)
+        if changed := [key for key in table if before.get(key) != table[key]]:
+            raise UsageError(
+                f"{path} holds a search with another {changed[0]}. Choose another folder."
+            )
+        self.study.set_user_attr("experiment", table)
+
+    def run(self, trials: int, processes: int, progress: bool) -> int | None:
+        steps = self._base.steps or 0
+        ended = sum(trial.state.is_finished() for trial in self.study.trials)
+        display = Progress(
+            steps * max(trials, ended), f"{trials} trials", progress and ended < trials
+        )
+        return run_jobs(self._jobs(trials), processes, display, self._done, steps * ended)
+
+    def best_trial(self) -> Any:
+        if not self.study.get_trials(states=[self._states.COMPLETE]):
+            cause = f" The last failed with: {self._errors[-1]}" if self._errors else ""
+            raise CanterError(f"no trial in {self._path} finished.{cause}")
+        return self.study.best_trial
+
+    def _jobs(self, trials: int) -> Iterator[Job]:
+        for left in self.study.get_trials(states=[self._states.RUNNING]):
+            # Optuna has no public way to take up a trial that an earlier process left running.
+            yield self._job(self._optuna.Trial(self.study, left._trial_id))
+        while (number := len(self.study.trials)) < trials:
+            # Seeded for each trial, so that a resumed search draws what an unbroken one would.
+            seed = derive(self._base.seed, "tune", number) % 2**32
+            self.study.sampler = self._optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=UNPRUNED_TRIALS
+            )
+            yield self._job(self.study.ask())
+
+    def _job(self, trial: Any) -> Job:
+        drawn = self._space.draw(trial)
+        label, path = f"trial-{trial.number}", self._path / "trials" / str(trial.number)
+        config = self._base.replace(algorithm=self._space.algorithm(drawn), label=label)
+        self._live[path] = trial
+        return Job(config, path, partial(self._keep_going, trial))
+
+    def _keep_going(self, trial: Any, score: Score) -> bool:
+        if score.step not in self._values(trial):
+            trial.report(score.value(self._base.score_by), score.step)
+        if score.step < (self._base.steps or 0) and trial.should_prune():
+            self._pruned.add(trial.number)
+        return trial.number not in self._pruned
+
+    def _values(self, trial: Any) -> dict[int, float]:
+        return self.study.get_trials(deepcopy=False)[trial.number].intermediate_values
+
+    def _done(self, job: Job) -> None:
+        trial = self._live.pop(job.path)
+        values = self._values(trial)
+        if job.status == "failed" or (job.status != "interrupted" and not values):
+            self._errors.append(job.error or "it was never evaluated")
+            self.study.tell(trial, state=self._states.FAIL)
+        elif trial.number in self._pruned:
+            self.study.tell(trial, state=self._states.PRUNED)
+        elif job.status != "interrupted":
+            self.study.tell(trial, values[max(values)])
