@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from canter.core.errors import CanterError
+from canter.core.gym_spaces import bounds
 from canter.core.seeds import episode_seed, stream
 from canter.core.specs import EnvSpec, Leaves, Space
 from canter.envs import values
@@ -20,7 +21,6 @@ from canter.envs.probing import suitable_workers, watching_global_generators
 from canter.envs.ready import Ready
 from canter.envs.slots import Slot
 from canter.envs.sources import EnvSource, as_source
-from canter.envs.spaces import bounds
 
 STEPS = 2_000
 SECONDS = 2.0

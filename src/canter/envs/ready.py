@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from canter.core.batches import Transition
 from canter.core.errors import CanterError, EnvError, UsageError, notice
+from canter.core.gym_spaces import to_space
 from canter.core.protocols import State
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves
 from canter.envs import masks, values
@@ -21,7 +22,6 @@ from canter.envs.journal import TIDY_EVERY, Begun, Call, Journal, private
 from canter.envs.lockstep import require_same_layout
 from canter.envs.memory import Memory, saves_itself
 from canter.envs.slots import split_reset
-from canter.envs.spaces import to_space
 
 
 def _attempt(what: str, function: Callable[..., Any], *args: Any) -> Any:

@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.utils import seeding
 
 from canter.core.errors import UsageError
+from canter.core.gym_spaces import to_space
 from canter.core.specs import MASK_KEY, EnvSpec
 from canter.envs import masks, values
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import layers, owner, package, stacked_frames
-from canter.envs.spaces import to_space
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
 _FLAGS = frozenset({bool, np.bool_})

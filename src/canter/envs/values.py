@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import DivergedError, UsageError
+from canter.core.gym_spaces import bounds
 from canter.core.specs import Leaves, Space
 from canter.envs.faults import Fault
-from canter.envs.spaces import bounds
 
 
 def field(name: str, path: str) -> str:
