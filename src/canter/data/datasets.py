@@ -1,7 +1,10 @@
 """Logged transitions, in the env's own layout and units. Legend: D transitions, B batch."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,24 +12,40 @@ from numpy.typing import NDArray
 
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
-from canter.core.errors import UsageError, first_line
-from canter.core.specs import EnvSpec, Leaves, Space
+from canter.core.errors import UsageError, notice
+from canter.core.specs import MASK_KEY, EnvSpec, Leaves, Space
+from canter.data import dataset_checks as checks
+from canter.data.columns import stored_dtype
+from canter.data.dataset_checks import Origin
+from canter.data.dataset_columns import Picked, chunks, piled, spans
+from canter.storage.files import FilePath
 
-_CHUNK = 65_536
+TREES = ("obs", "action", "next_obs")
+ARRAYS = ("reward", "terminated", "truncated", "mask", "next_mask", "cut")
+_HASHED_SCALARS = 2**24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Make one with ``from_arrays``."""
+    """Make one with ``load``, ``from_arrays``, ``from_table`` or ``from_minari``.
+
+    The readers live in ``canter.data.formats``. They build on this class, so its methods import
+    them late.
+    """
 
     spec: EnvSpec
     obs: Leaves  # [D, ...]
     action: Leaves  # [D, ...]
     reward: Any = None  # [D]
     next_obs: Leaves | None = None  # [D, ...]
-    terminated: Any = None  # [D]
-    truncated: Any = None  # [D]
-    mask: Any = None  # [D, M]
+    terminated: Any = None  # [D] bool
+    truncated: Any = None  # [D] bool
+    mask: Any = None  # [D, M] bool
+    next_mask: Any = None  # [D, M] bool
+    cut: Any = None  # [D] bool: the episode went on, but the next row is not its next step
+    source: str | None = None
+    """What ``load`` takes, with no options, to read these rows again."""
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def from_arrays(
@@ -39,30 +58,88 @@ class Dataset:
         truncated: Any = None,
         *,
         mask: Any = None,
+        next_mask: Any = None,
         spec: EnvSpec | None = None,
+        origin: Origin | None = None,
     ) -> "Dataset":
         """One row for each transition. ``obs`` and ``action`` may be dicts or tuples of arrays.
 
         Without ``spec``, or an env in ``train``, the spaces are inferred: integers of one column
         are discrete, and float actions are bounded by their own range.
         """
-        inferred = EnvSpec(
-            _infer(obs, "obs"), _infer(action, "action"), mask=None if mask is None else "info"
-        )
-        columns = {"reward": reward, "terminated": terminated, "truncated": truncated}
-        dataset = cls(
-            inferred,
-            _leaves(inferred.obs, obs, "obs"),
-            _leaves(inferred.action, action, "action"),
-            next_obs=None if next_obs is None else _leaves(inferred.obs, next_obs, "next_obs"),
-            mask=None if mask is None else np.asarray(mask) != 0,
-            **{
-                name: None if x is None else np.asarray(x).reshape(-1)
-                for name, x in columns.items()
-            },
-        )
+        origin = origin or Origin()
+        found = EnvSpec(checks.infer(obs, "obs"), checks.infer(action, "action"))
+        columns: dict[str, Any] = {
+            "obs": checks.as_leaves(found.obs, obs, "obs"),
+            "action": checks.as_leaves(found.action, action, "action"),
+        }
+        if reward is not None:
+            columns["reward"] = checks.as_scalars(reward, "reward")
+        if next_obs is not None:
+            columns["next_obs"] = checks.as_leaves(found.obs, next_obs, "next_obs")
+        flags = {"terminated": terminated, "truncated": truncated}
+        for name, value in {**flags, "mask": mask, "next_mask": next_mask}.items():
+            if value is not None:
+                column = (checks.as_scalars if name in flags else checks.as_column)(value, name)
+                columns[name] = checks.as_flags(column, name, origin)
+        dataset = cls(found, **columns, origin=origin)
         dataset._check_rows()
-        return dataset if spec is None else dataset.for_spec(spec)
+        spec = spec or dataset._widened_spec()
+        if mask is not None and not spec.mask:
+            in_obs = spec.obs.kind == "dict" and MASK_KEY in spec.obs.children
+            spec = replace(spec, mask="obs" if in_obs else "info")
+        return dataset.for_spec(spec)
+
+    @classmethod
+    def load(cls, source: FilePath, **options: Any) -> "Dataset":
+        """A Canter dataset folder, an NPZ, HDF5, CSV or Parquet file, or a local Minari id.
+
+        Every format takes ``spec``. Tables take the other options of ``from_table``.
+        """
+        from canter.data.formats.loading import load
+
+        return load(source, options)
+
+    @classmethod
+    def from_table(cls, path: FilePath, **options: Any) -> "Dataset":
+        """A CSV or Parquet file with a row for each step.
+
+        Columns are found by their usual names. To say otherwise, give ``obs``, ``action``,
+        ``next_obs``, ``mask`` or ``next_mask`` a name, a pattern such as ``"joint_*"`` or a list,
+        and ``reward``, ``terminated``, ``truncated``, ``episode`` or ``step`` a name. The other
+        options are ``discrete``, ``decimal`` and ``spec``.
+        """
+        from canter.data.formats.loading import load_table
+
+        return load_table(path, options)
+
+    @classmethod
+    def from_minari(cls, dataset: Any, *, spec: EnvSpec | None = None) -> "Dataset":
+        """A local Minari dataset, by its id or as a ``MinariDataset``. Nothing is downloaded."""
+        from canter.data.formats.minari_store import read_minari
+
+        loaded = read_minari(dataset)
+        return loaded if spec is None else replace(loaded.for_spec(spec), source=None)
+
+    @classmethod
+    def concatenate(cls, datasets: Iterable["Dataset"]) -> "Dataset":
+        """One after another. No episode runs on from one part into the next."""
+        from canter.data.dataset_joining import concatenate
+
+        return concatenate(list(datasets))
+
+    def save(self, folder: FilePath) -> "Dataset":
+        """Write a new folder, whole or not at all, and return the dataset as mapped from it."""
+        from canter.data.formats.folders import read_folder, write_folder
+
+        write_folder(self, folder)
+        return read_folder(folder)
+
+    def to_minari(self, dataset_id: str, **metadata: Any) -> Any:
+        """Write a local Minari dataset. ``metadata`` goes to ``create_dataset_from_buffers``."""
+        from canter.data.formats.minari_store import write_minari
+
+        return write_minari(self, dataset_id, metadata)
 
     def __len__(self) -> int:
         return len(self.obs[0])
@@ -70,104 +147,249 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} transitions, obs={self.spec.obs}, action={self.spec.action})"
 
+    def columns(self) -> dict[str, Any]:
+        """Every array that is present, with leaves numbered: ``obs.0``, ``reward``..."""
+        trees = {
+            f"{name}.{i}": x for name in TREES for i, x in enumerate(getattr(self, name) or ())
+        }
+        plain = {name: getattr(self, name) for name in ARRAYS}
+        return trees | {name: x for name, x in plain.items() if x is not None}
+
     def for_spec(self, spec: EnvSpec) -> "Dataset":
         """The same rows, checked against an env's spaces and laid out in their order."""
-        changes = {
-            name: _fit(space, ours.unflatten(getattr(self, name)), name)
-            for name, space, ours in (
-                ("obs", spec.obs, self.spec.obs),
-                ("next_obs", spec.obs, self.spec.obs),
-                ("action", spec.action, self.spec.action),
-            )
-            if getattr(self, name) is not None
-        }
-        return replace(self, spec=spec, **changes)
+        changes: dict[str, Any] = {"mask": None, "next_mask": None}
+        for name in TREES:
+            if (leaves := getattr(self, name)) is not None:
+                part = "action" if name == "action" else "obs"
+                spaces = getattr(spec, part), getattr(self.spec, part)
+                changes[name] = checks.fit(*spaces, leaves, name, self.origin)
+        fitted = replace(self, spec=spec, **changes)
+        return fitted._with_masks(self.mask, self.next_mask) if spec.mask else fitted
 
-    def sample(self, batch_size: int, rng: np.random.Generator, layout: ActionLayout) -> Batch:
-        """A uniform batch as arrays, with actions in a policy's units."""
-        rows = rng.integers(len(self), size=batch_size)
+    def with_next_obs(self) -> "Dataset":
+        """Take each row's next observation from the row after it, within its episode.
+
+        A terminal row needs none and keeps its own. The last row of any other episode has no
+        known successor, so it is dropped and the row before it ends the episode.
+        """
+        if self.next_obs is not None:
+            return self
+        terminated, ends = self._flag("terminated"), self.ends
+        rows = np.flatnonzero(terminated | ~ends)
+        where = self.origin.file or "the dataset"
+        if not len(rows):
+            raise UsageError(
+                f"no row of {where} is followed by its next step, so no transition is complete. "
+                "Log the next observations, or check the columns that end an episode."
+            )
+        if dropped := len(self) - len(rows):
+            notice(
+                f"dropped {dropped:,} of the {len(self):,} rows of {where}, whose next observation "
+                "is unknown: each is the last of an episode that did not terminate."
+            )
+        following = rows + ~terminated[rows]
+        now_last = (ends & ~terminated)[following]
+        timed_out = self._flag("truncated")
+        truncated = timed_out[rows] | (now_last & timed_out[following])
+        return replace(
+            self._pick(rows) if dropped else self,
+            next_obs=tuple(Picked(leaf, following) for leaf in self.obs),
+            next_mask=None if self.mask is None else Picked(self.mask, following),
+            truncated=truncated,
+            cut=now_last & ~truncated,
+        )
+
+    def require_transitions(self, purpose: str = "learning values") -> None:
+        """Refuse a dataset that is only good for cloning."""
+        needed = {
+            "reward": "rewards",
+            "next_obs": "next observations",
+            "terminated": "terminations",
+        }
+        missing = [
+            f"{what} ({name})" for name, what in needed.items() if getattr(self, name) is None
+        ]
+        if missing:
+            raise UsageError(
+                f"{self.origin.file or 'the dataset'} has no {' and no '.join(missing)}, which "
+                f"{purpose} needs. Add them, or use BC, which needs only obs and action."
+            )
+
+    def sample(
+        self,
+        batch_size: int,
+        rng: np.random.Generator,
+        layout: ActionLayout,
+        gamma: float | None = None,
+    ) -> Batch:
+        """A uniform batch as arrays, with actions in a policy's units.
+
+        Without ``gamma`` it holds only ``obs``, ``action`` and ``mask``.
+        """
+        return self.batch(rng.integers(len(self), size=batch_size), layout, gamma)
+
+    def batch(self, rows: Any, layout: ActionLayout, gamma: float | None = None) -> Batch:
+        """The given rows, in the form of ``sample``."""
+        obs = self._read(self.obs, rows)
         action = layout.encode(tuple(leaf[rows] for leaf in self.action))
         mask = None if self.mask is None else self.mask[rows]
-        return Batch(tuple(leaf[rows] for leaf in self.obs), action, None, (), None, mask)
+        if gamma is None:
+            return Batch(obs, action, None, (), None, mask)
+        if self.reward is None or self.next_obs is None or self.terminated is None:
+            self.require_transitions()
+        reward = self.reward[rows].astype(np.float32, copy=False)
+        return Batch(
+            obs,
+            action,
+            np.sign(reward) if self.spec.clip_reward else reward,
+            self._read(self.next_obs or (), rows),
+            np.float32(gamma) * ~self.terminated[rows],
+            mask,
+            None if self.next_mask is None else self.next_mask[rows],
+        )
 
     def obs_chunks(self) -> Iterator[Leaves]:
-        for start in range(0, len(self), _CHUNK):
-            yield tuple(leaf[start : start + _CHUNK] for leaf in self.obs)
+        return (self._read(self.obs, span) for span in spans(*self.obs, most=65_536))
+
+    def split(self, share: float, rng: np.random.Generator) -> tuple["Dataset", "Dataset"]:
+        """The training rows, and about ``share`` of the rows held out. Neither part is a copy.
+
+        Neighbouring steps are nearly alike, so whole episodes are held out, unless there are too
+        few to come within a factor of two of ``share``. Then one unbroken stretch is.
+        """
+        if not 0 < share < 1 or len(self) < 2:
+            raise UsageError(
+                f"cannot hold out a share of {share} from {len(self):,} rows. Give a share "
+                "between 0 and 1, and at least 2 rows."
+            )
+        wanted = min(max(round(share * len(self)), 1), len(self) - 1)
+        lengths = np.diff(np.flatnonzero(self.ends), prepend=-1)
+        order = rng.permutation(len(lengths))
+        count = np.abs(lengths[order].cumsum() - wanted).argmin() + 1
+        held = np.repeat(order.argsort() < count, lengths)
+        rest = len(self) - wanted
+        if not (wanted / 2 <= held.sum() <= wanted * 2 and (~held).sum() >= rest / 2):
+            start = rng.integers(rest + 1)
+            held[:] = False
+            held[start : start + wanted] = True
+        return self._pick(np.flatnonzero(~held)), self._pick(np.flatnonzero(held))
+
+    @cached_property
+    def ends(self) -> NDArray[np.bool_]:
+        """[D] Whether the next row, if any, is something other than this episode's next step."""
+        ends = self._flag("terminated") | self._flag("truncated") | self._flag("cut")
+        ends[-1] = True
+        # Shuffled or interleaved rows carry no flag, but they do not join up.
+        for now, after in zip(self.obs, self.next_obs or (), strict=False):
+            for span in spans(now):
+                begins = now[span.start + 1 : span.stop + 1]
+                rows = slice(span.start, span.start + len(begins))
+                ends[rows] |= (after[rows] != begins).any(tuple(range(1, now.ndim)))
+        return ends
+
+    @property
+    def returns(self) -> NDArray[np.float64]:
+        """The sum of rewards of each episode that is here in one piece, up to its end."""
+        if self.reward is None:
+            raise UsageError("the dataset has no rewards, so it has no returns. Add reward.")
+        lasts = np.flatnonzero(self.ends)
+        finished = (self._flag("terminated") | self._flag("truncated"))[lasts]
+        begun = np.r_[True, (finished | self._flag("cut")[lasts])[:-1]]
+        totals = np.add.reduceat(np.asarray(self.reward, np.float64), np.r_[0, lasts[:-1] + 1])
+        return totals[finished & begun]
+
+    def fingerprint(self) -> str:
+        """A digest of the values. Of a column above 16 million scalars, it reads spaced rows."""
+        digest = hashlib.sha256()
+        for name, column in self.columns().items():
+            if name == "cut" and not np.any(column):
+                continue
+            scalars = math.prod(column.shape)
+            digest.update(f"{name} {len(column)} {scalars}".encode())
+            if scalars > _HASHED_SCALARS:
+                count = max(min(len(column) * _HASHED_SCALARS // scalars, 4096), 2)
+                column = Picked(column, np.linspace(0, len(column) - 1, count).astype(np.intp))
+            for chunk in chunks(column):
+                digest.update(np.ascontiguousarray(chunk).data)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def _dtypes(self) -> list[np.dtype[Any]]:
+        return [np.dtype(stored_dtype(leaf)) for leaf in self.spec.obs.leaves]
+
+    def _read(self, leaves: Leaves, rows: Any) -> Leaves:
+        pairs = zip(leaves, self._dtypes, strict=True)
+        return tuple(np.asarray(leaf[rows], dtype) for leaf, dtype in pairs)
+
+    def _flag(self, name: str) -> NDArray[np.bool_]:
+        column = getattr(self, name)
+        return np.zeros(len(self), bool) if column is None else np.asarray(column)
+
+    def _pick(self, rows: NDArray[np.intp]) -> "Dataset":
+        """These rows, in rising order. Columns of one scalar a row are small enough to copy."""
+        changes: dict[str, Any] = {}
+        for name in (*TREES, *ARRAYS):
+            if isinstance(column := getattr(self, name), tuple):
+                changes[name] = tuple(Picked(leaf, rows) for leaf in column)
+            elif column is not None:
+                changes[name] = Picked(column, rows) if column.ndim > 1 else column[rows]
+        finished = (self._flag("terminated") | self._flag("truncated"))[rows]
+        changes["cut"] = self._flag("cut")[rows] | (np.r_[np.diff(rows) > 1, False] & ~finished)
+        return replace(self, **changes, origin=self.origin.pick(rows), source=None)
+
+    def _widened_spec(self) -> EnvSpec:
+        """Make room for states that only ``next_obs`` reaches, and for actions never taken."""
+        obs, action = self.spec.obs, self.spec.action
+        if self.next_obs is not None:
+            leaves: list[Space] = [
+                replace(leaf, low=min(leaf.low, np.min(x)), high=max(leaf.high, np.max(x)))
+                if leaf.kind == "discrete"
+                else leaf
+                for leaf, x in zip(obs.leaves, self.next_obs, strict=True)
+            ]
+            obs = obs.with_leaves(leaves) or obs
+        if self.mask is not None and action.kind == "discrete":
+            action = replace(action, high=max(action.high, action.low + self.mask.shape[-1] - 1))
+        return EnvSpec(obs, action)
+
+    def _with_masks(self, mask: Any, next_mask: Any) -> "Dataset":
+        """Fill in the masks that ``spec`` promises, from the observations or the next row."""
+        if self.spec.mask == "obs":
+            mask = self._mask_in(self.obs) if mask is None else mask
+            if next_mask is None and self.next_obs is not None:
+                next_mask = self._mask_in(self.next_obs)
+        if mask is None:
+            notice(
+                "the env has action masks and the dataset has none: every action counts as legal."
+            )
+            mask = np.ones((len(self), self.spec.mask_size), bool)
+        checks.check_mask(self.spec.action, self.action, mask, self.origin)
+        if next_mask is None and self.next_obs is not None:
+            # What was legal after an episode's last step is unknown, so everything is.
+            following = Picked(mask, np.minimum(np.arange(1, len(self) + 1), len(self) - 1))
+            next_mask = piled(following[span] | self.ends[span, None] for span in spans(mask))
+        if next_mask is not None and next_mask.shape != mask.shape:
+            raise UsageError(f"next_mask has shape {next_mask.shape}. Give mask's: {mask.shape}.")
+        return replace(self, mask=mask, next_mask=next_mask)
+
+    def _mask_in(self, obs: Leaves) -> Any:
+        named = zip(self.spec.obs.named_leaves, obs, strict=True)
+        parts = [x for (path, _), x in named if path.partition(".")[0] == MASK_KEY]
+        return piled(
+            np.hstack([x[span].reshape(span.stop - span.start, -1) != 0 for x in parts])
+            for span in spans(*parts)
+        )
 
     def _check_rows(self) -> None:
-        if not len(self):
-            raise UsageError("the dataset has no rows.")
-        for name in ("obs", "action", "reward", "next_obs", "terminated", "truncated", "mask"):
-            column = getattr(self, name)
-            for array in (
-                () if column is None else column if isinstance(column, tuple) else (column,)
-            ):
-                if len(array) != len(self):
-                    raise UsageError(
-                        f"{name} has {len(array):,} rows, but obs has {len(self):,}. Give one row "
-                        "for each transition."
-                    )
-                _refuse(name, array, ~np.isfinite(array), "is not finite. Drop or repair that row")
-
-
-def _refuse(name: str, array: NDArray[Any], bad: NDArray[np.bool_], complaint: str) -> None:
-    if bad.any():
-        row = int(bad.reshape(len(bad), -1).any(1).argmax())
-        raise UsageError(f"{name} in row {row} ({array[row][bad[row]].flat[0]}) {complaint}.")
-
-
-def _infer(value: Any, name: str) -> Space:
-    if isinstance(value, Mapping):
-        return Space("dict", children={key: _infer(value[key], name) for key in sorted(value)})
-    if isinstance(value, tuple):
-        return Space("tuple", children={i: _infer(part, name) for i, part in enumerate(value)})
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise UsageError(
-            f"{name} is not an array with rows of one shape: {first_line(error)}"
-        ) from None
-    if array.dtype.kind not in "biuf" or not array.ndim or not len(array):
-        raise UsageError(f"{name} must be an array of numbers with a row for each transition.")
-    shape, dtype = array.shape[1:], array.dtype.name
-    if array.dtype.kind == "b":
-        return Space("multi_binary", shape, dtype, 0, 1)
-    if array.dtype.kind in "iu" and (name == "action" or not shape):
-        kind: Any = "multi_discrete" if shape else "discrete"
-        return Space(kind, shape, dtype, np.minimum(array.min(0), 0), array.max(0))
-    if name == "action":
-        return Space("box", shape, dtype, array.min(0), array.max(0))
-    return Space("box", shape, dtype, *((0, 255) if dtype == "uint8" else (None, None)))
-
-
-def _leaves(space: Space, value: Any, name: str) -> Leaves:
-    try:
-        return tuple(np.asarray(leaf) for leaf in space.flatten(value))
-    except (KeyError, IndexError, TypeError) as error:
-        raise UsageError(
-            f"the dataset's {name} does not fit {space}: {first_line(error)}"
-        ) from None
-
-
-def _fit(space: Space, value: Any, name: str) -> Leaves:
-    fitted = []
-    for leaf, array in zip(space.leaves, _leaves(space, value, name), strict=True):
-        if (
-            array.dtype.kind not in "biuf"
-            or not array.ndim
-            or array[0].size != leaf.size
-            or (array.ndim > 2 and array.shape[1:] != leaf.shape)
-        ):
-            raise UsageError(
-                f"the dataset's {name} has rows of shape {array.shape[1:]}, but the env's space is "
-                f"{leaf}. Use the env that the data came from."
-            )
-        array = array.reshape(len(array), *leaf.shape)
-        if leaf.kind != "box":
-            _refuse(name, array, array % 1 != 0, f"is not a whole number, as {leaf} needs")
-        if leaf.kind != "box" or name == "action":
-            slack = 1e-5 * np.maximum(1, np.abs(array))
-            outside = (array < leaf.low - slack) | (array > leaf.high + slack)
-            _refuse(name, array, outside, f"is outside {leaf}. Give it in the env's own units")
-        fitted.append(array)
-    return tuple(fitted)
+        for key, column in self.columns().items():
+            name, _, leaf = key.partition(".")
+            space = self.spec.action if name == "action" else self.spec.obs
+            if leaf and not space.is_leaf:
+                name = f"{name}.{space.named_leaves[int(leaf)][0]}"
+            if len(column) != len(self):
+                where = f" in {self.origin.file}" if self.origin.file else ""
+                raise UsageError(
+                    f"{name} has {len(column):,} rows{where}, but obs has {len(self):,}. Give one "
+                    "row for each transition."
+                )
+            checks.check_finite(column, name, self.origin)
