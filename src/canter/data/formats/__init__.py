@@ -1,0 +1,1 @@
+"""Readers and writers of datasets, a file for each format."""
