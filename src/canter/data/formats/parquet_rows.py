@@ -50,7 +50,7 @@ class ParquetTable:
         if column.null_count:
             row = start + column.is_null().to_pylist().index(True)
             raise UsageError(
-                f"{name} in row {row} of {self._path} is empty or NaN. Fill it in, or drop that row."
+                f"{name} in row {row} of {self._path} is empty or NaN. Repair or drop that row."
             )
         if hasattr(column, "flatten") and hasattr(column, "value_lengths"):
             lengths = column.value_lengths().to_numpy()
@@ -58,7 +58,7 @@ class ParquetTable:
             if (odd := lengths != width).any():
                 raise UsageError(
                     f"{name} in row {start + odd.argmax()} of {self._path} has "
-                    f"{lengths[odd.argmax()]} entries, but row 0 has {width}. Give lists of one length."
+                    f"{lengths[odd.argmax()]} entries, but row 0 has {width}. Pad them."
                 )
             column = column.flatten()
         kinds = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal

@@ -1,0 +1,41 @@
+"""``canter record``."""
+
+from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.policies import _ENV_FLAGS, OPENING_FLAGS, open_for_playing
+from canter.training.settings import MAX_STEPS
+
+_USAGE = "canter record RUN_FOLDER OUT [flags], or canter record POLICY_FILE OUT --env ENV [flags]"
+_FLAGS = {
+    **flag("steps", int, "Record exactly this many transitions.", low=1),
+    **flag("episodes", int, "Or this many whole episodes. With neither, 100.", low=1),
+    **flag("deterministic", bool, "Act greedily. --no-deterministic samples or explores.", True),
+    **flag("seed", int, "Chooses the episodes, none of which an evaluation plays.", 0, low=0),
+    **flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1),
+}
+
+
+def record_command(arguments: list[str]) -> int:
+    line = CommandLine.split(arguments, {**OPENING_FLAGS, **_ENV_FLAGS, **_FLAGS})
+    if line.wants_help:
+        sections = {"the policy": OPENING_FLAGS, "the env": _ENV_FLAGS, "the episodes": _FLAGS}
+        return print_help(_USAGE, sections, "OUT is a new folder, which --data takes in train.")
+    line.expect(2, 2, _USAGE)
+    path, out = line.words
+    # Without OUT, the line is one that eval would take.
+    flags = [f"--{name}={word}" for name, words in line.given.items() for word in words]
+    flags += [f"--{name}" for name, words in line.given.items() if not words]
+    opened = open_for_playing("record", [path, *flags], _FLAGS)
+    assert opened is not None
+    policy, env, settings = opened
+
+    from canter.experiments.recording import record
+
+    dataset = record(policy, **env, out=out, **settings)
+    summary, returns = f"wrote {len(dataset):,} transitions to {out}", dataset.returns
+    if count := len(returns):
+        summary += (
+            f": {count:,} whole episode{'s' * (count > 1)}, "
+            f"return {returns.mean():.6g} ± {returns.std():.3g}"
+        )
+    print(summary)
+    return 0
