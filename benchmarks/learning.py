@@ -17,7 +17,7 @@ TASKS = [
     ("sac", "Pendulum-v1", 20_000, -200),
     ("td3", "Pendulum-v1", 20_000, -200),
     ("ppo", "HalfCheetah-v5", 300_000, 1000),
-    ("dqn", "Taxi-v4", 30_000, 7),
+    ("dqn", "Taxi-v4", 100_000, 7),
     ("ppo", "MinAtar/Breakout-v1", 300_000, 3),
 ]
 

@@ -10,11 +10,14 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from canter.algorithms.bc import BC as BC
+    from canter.algorithms.cql import CQL as CQL
     from canter.algorithms.dqn import DQN as DQN
+    from canter.algorithms.iql import IQL as IQL
     from canter.algorithms.ppo import PPO as PPO
     from canter.algorithms.reinforce import REINFORCE as REINFORCE
     from canter.algorithms.sac import SAC as SAC
     from canter.algorithms.td3 import TD3 as TD3
+    from canter.algorithms.td3bc import TD3BC as TD3BC
     from canter.analysis import report as report
     from canter.core.errors import CanterError as CanterError
     from canter.core.errors import DivergedError as DivergedError
@@ -30,8 +33,10 @@ if TYPE_CHECKING:
     from canter.envs import make_envs as make_envs
     from canter.experiments.loading import load as load
     from canter.experiments.presets import preset as preset
+    from canter.experiments.recording import record as record
     from canter.experiments.running import resume as resume
     from canter.experiments.running import train as train
+    from canter.experiments.sb3 import from_sb3 as from_sb3
     from canter.experiments.sweeping import sweep as sweep
     from canter.experiments.tuning import tune as tune
     from canter.policies.policy import Policy as Policy
@@ -47,6 +52,11 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "algorithms.bc": ("BC",),
+    "algorithms.cql": ("CQL",),
+    "algorithms.iql": ("IQL",),
+    "algorithms.td3bc": ("TD3BC",),
+    "experiments.recording": ("record",),
+    "experiments.sb3": ("from_sb3",),
     "algorithms.dqn": ("DQN",),
     "algorithms.ppo": ("PPO",),
     "algorithms.reinforce": ("REINFORCE",),

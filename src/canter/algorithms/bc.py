@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from canter.algorithms.options import LearningRate, OfflineOptions
+from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import options
@@ -35,8 +36,11 @@ class BCLearner(nn.Module):
     def __init__(self, options: BC, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        self.policy = Policy.for_learner(options, spec, engine, Stochastic, log_std=-0.5)
-        self.normalization = Normalization(self.policy.prepare, rewards=False, gamma=0)
+        self.policy = Policy.for_learner(
+            options, spec, engine, Stochastic, bound="tanh", log_std=-0.5
+        )
+        self.layout = ActionLayout(spec.action)
+        self.normalization = Normalization(self.policy.prepare)
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.step = engine.update(self._step)
 
@@ -45,7 +49,7 @@ class BCLearner(nn.Module):
         output = policy.network(policy.prepare(batch.obs))
         losses = {}
         if split:
-            mean, action = output[:, :split], batch.action[:, :split]
+            mean, action = policy.layout.bounded(output[:, :split]), batch.action[:, :split]
             losses["loss/actor"] = (mean - action).square().mean()
             # The deviation is fitted apart, so that it cannot weigh down the error of the mean.
             spread = Gaussian(mean.detach(), policy.rule.log_std.clamp(min=-5))
@@ -64,7 +68,7 @@ class BCLearner(nn.Module):
     def update(self, data: Dataset) -> None:
         self.normalization.fit(data)
         rng = self.engine.stream("dataset")
-        self.step(data.sample(self.options.batch_size, rng, self.policy.layout))
+        self.step(data.sample(self.options.batch_size, rng, self.layout))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         raise UsageError("BC has no critic, so it has no value to give.")

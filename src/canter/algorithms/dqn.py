@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.options import BatchSize, Hidden, LearningRate, MaxGradNorm, OffPolicyOptions
+from canter.algorithms.values import best_q_value
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
@@ -50,6 +51,20 @@ class DQN(OffPolicyOptions):
         return Engine(seed, **setup).build(DQNLearner, self, spec)
 
 
+def td_errors(learner: Any, batch: Batch, double: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """All Q-values [B, J], those of the actions taken [B], and how far these are off [B]."""
+    policy, rule = learner.policy, learner.policy.rule
+    with torch.no_grad():
+        next_obs = policy.prepare(batch.next_obs)
+        next_q = rule.q_values(learner.target(next_obs))
+        ranking = rule.q_values(policy.network(next_obs)) if double else next_q
+        next_value = next_q.gather(1, rule.best(ranking, batch.next_mask)).squeeze(1)
+        target = learner.normalization.scale(batch.reward) + batch.discount * next_value
+    q_values = rule.q_values(policy.network(policy.prepare(batch.obs)))
+    q = q_values.gather(1, rule.index(batch.action)).squeeze(1)
+    return q_values, q, q - target
+
+
 class DQNLearner(nn.Module):
     def __init__(self, options: DQN, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
@@ -67,16 +82,8 @@ class DQNLearner(nn.Module):
         self.step = engine.update(self._step)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        policy, rule = self.policy, self.policy.rule
-        with torch.no_grad():
-            next_obs = policy.prepare(batch.next_obs)
-            next_q = rule.q_values(self.target(next_obs))
-            ranking = rule.q_values(policy.network(next_obs)) if self.options.double else next_q
-            next_value = next_q.gather(1, rule.best(ranking, batch.next_mask)).squeeze(1)
-            target = self.normalization.scale(batch.reward) + batch.discount * next_value
-        q_values = rule.q_values(policy.network(policy.prepare(batch.obs)))
-        q = q_values.gather(1, rule.index(batch.action)).squeeze(1)
-        loss = huber(q - target) if self.options.loss == "huber" else (q - target).square()
+        _, q, error = td_errors(self, batch, self.options.double)
+        loss = huber(error) if self.options.loss == "huber" else error.square()
         return {"loss/critic": loss.mean(), "critic/value": q.mean()}
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
@@ -95,6 +102,4 @@ class DQNLearner(nn.Module):
         self.step(buffer.draw(options.batch_size, rng, options.gamma, options.n_step))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        with self.policy.looking_at(obs, mask) as (prepared, legal):
-            q = self.policy.rule.q_values(self.policy.network(prepared))
-            return self.normalization.in_env_units(q.gather(1, self.policy.rule.best(q, legal)))
+        return best_q_value(self, obs, mask)

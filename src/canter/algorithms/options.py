@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
+from canter.core.actions import Bound
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
 from canter.engine.optimizers import Method
@@ -25,6 +26,9 @@ LogStd = Annotated[float, Option("Initial log deviation of continuous actions.",
 Tau = Annotated[
     float, Option("Share of the way that targets move at each update.", above=0, high=1)
 ]
+ActorDelay = Annotated[int, Option("Critic updates for each actor update.", low=1)]
+TargetNoise = Annotated[float, Option("Deviation of the target action's noise.", low=0)]
+TargetNoiseClip = Annotated[float, Option("Bound on the target action's noise.", low=0)]
 
 
 @options
@@ -72,6 +76,7 @@ class OnPolicyOptions(NetworkOptions):
     entropy_coef: EntropyCoef = 0.0
     value_coef: Annotated[Rate, Option("Weight of the critic's loss.", low=0)] = 0.5
     log_std: LogStd = -0.5
+    action_bound: Annotated[Bound, Option("How samples are brought within the bounds.")] = "clip"
 
 
 @options

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from torch import Tensor, nn
 
 from canter.algorithms.options import BatchSize, OnPolicyOptions
-from canter.core.actions import Bound
+from canter.algorithms.values import state_value
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
@@ -38,7 +38,6 @@ class PPO(OnPolicyOptions):
     target_kl: Annotated[
         float | None, Option("End a round's updates once the KL passes 1.5 times this.", above=0)
     ] = None
-    action_bound: Annotated[Bound, Option("How samples are brought within the bounds.")] = "clip"
     share_encoder: Annotated[
         bool | None, Option("One encoder for actor and critic. By default, where there are images.")
     ] = None
@@ -133,8 +132,7 @@ class PPOLearner(nn.Module):
                     return
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        with self.policy.looking_at(obs, mask) as (prepared, _):
-            return self.normalization.in_env_units(self.critic(prepared))
+        return state_value(self, obs, mask)
 
     def _log_prob(self, obs: Leaves, action: Tensor, mask: Tensor | None) -> Tensor:
         output = self.policy.network(self.policy.prepare(obs))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.options import LearningRate, OnPolicyOptions
+from canter.algorithms.values import state_value
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.specs import EnvSpec, Leaves
@@ -38,7 +39,7 @@ class REINFORCELearner(nn.Module):
         self.options, self.engine = options, engine
         actor = Architecture.of(options, "actor", last_gain=0.01)
         self.policy = Policy.for_learner(
-            options, spec, engine, Stochastic, actor, log_std=options.log_std
+            options, spec, engine, Stochastic, actor, options.action_bound, log_std=options.log_std
         )
         critic = Architecture.of(options, "critic", last_gain=1.0)
         self.critic = self.policy.make_network(critic, 1) if options.baseline else None
@@ -91,8 +92,7 @@ class REINFORCELearner(nn.Module):
     def value(self, obs: Any, mask: Any = None) -> float:
         if self.critic is None:
             raise UsageError("REINFORCE has no critic without its baseline. Set baseline=True.")
-        with self.policy.looking_at(obs, mask) as (prepared, _):
-            return self.normalization.in_env_units(self.critic(prepared))
+        return state_value(self, obs, mask)
 
     def _value(self, obs: Leaves) -> Tensor:
         if self.critic is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.options import OffPolicyOptions, Tau
+from canter.algorithms.values import value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
@@ -100,6 +101,4 @@ class SACLearner(nn.Module):
         self.step(batch, engine.noise(2, options.batch_size, self.policy.layout.size))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        with self.policy.looking_at(obs, mask) as (prepared, _):
-            action = self.policy.rule(self.policy.network(prepared), None, None)
-            return self.normalization.in_env_units(self.critics(prepared, action).amin(0))
+        return value_of_greedy_action(self, obs)

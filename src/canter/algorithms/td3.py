@@ -5,7 +5,14 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.options import OffPolicyOptions, Tau
+from canter.algorithms.options import (
+    ActorDelay,
+    OffPolicyOptions,
+    TargetNoise,
+    TargetNoiseClip,
+    Tau,
+)
+from canter.algorithms.values import value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
@@ -24,9 +31,9 @@ class TD3(OffPolicyOptions):
     """Off-policy, for bounded continuous actions. Noise is in units of half the action range."""
 
     tau: Tau = 0.005
-    actor_delay: Annotated[int, Option("Critic updates for each actor update.", low=1)] = 2
-    target_noise: Annotated[float, Option("Deviation of the target action's noise.", low=0)] = 0.2
-    target_noise_clip: Annotated[float, Option("Bound on the target action's noise.", low=0)] = 0.5
+    actor_delay: ActorDelay = 2
+    target_noise: TargetNoise = 0.2
+    target_noise_clip: TargetNoiseClip = 0.5
     noise: Annotated[Rate, Option("Deviation of the exploration noise.", low=0)] = 0.1
     noise_process: Annotated[Process, Option("Independent, or Ornstein-Uhlenbeck.")] = "gaussian"
     noise_theta: Annotated[
@@ -35,6 +42,19 @@ class TD3(OffPolicyOptions):
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3Learner":
         return Engine(seed, **setup).build(TD3Learner, self, spec)
+
+
+def critic_loss(learner: Any, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
+    """Both critics' squared errors from the lesser target critic, at a smoothed target action."""
+    options, policy = learner.options, learner.policy
+    with torch.no_grad():
+        next_obs, bound = policy.prepare(batch.next_obs), options.target_noise_clip
+        smoothing = (options.target_noise * noise).clamp(-bound, bound)
+        next_action = policy.rule(learner.target_actor(next_obs), None, smoothing)
+        next_value = learner.target_critics(next_obs, next_action).amin(0)
+        target = learner.normalization.scale(batch.reward) + batch.discount * next_value
+    q = learner.critics(obs, batch.action)  # [2, B]
+    return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
 
 
 class TD3Learner(nn.Module):
@@ -60,23 +80,12 @@ class TD3Learner(nn.Module):
         self.target_actor = engine.target(self.policy.network)
         self.step = engine.update(self._step)
 
-    def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
-        options = self.options
-        with torch.no_grad():
-            next_obs, bound = self.policy.prepare(batch.next_obs), options.target_noise_clip
-            smoothing = (options.target_noise * noise).clamp(-bound, bound)
-            next_action = self.policy.rule(self.target_actor(next_obs), None, smoothing)
-            next_value = self.target_critics(next_obs, next_action).amin(0)
-            target = self.normalization.scale(batch.reward) + batch.discount * next_value
-        q = self.critics(obs, batch.action)  # [2, B]
-        return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
-
     def actor_loss(self, obs: Leaves) -> Tensor:
         return -self.critics[0](obs, self.policy.network(obs).tanh()).mean()
 
     def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)
-        report = self.critic_loss(obs, batch, noise)
+        report = critic_loss(self, obs, batch, noise)
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
         if with_actor:
             report["loss/actor"] = self.actor_loss(obs)
@@ -95,6 +104,4 @@ class TD3Learner(nn.Module):
         self.step(batch, noise, with_actor=(engine.updates + 1) % options.actor_delay == 0)
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        with self.policy.looking_at(obs, mask) as (prepared, _):
-            action = self.policy.rule(self.policy.network(prepared), None, None)
-            return self.normalization.in_env_units(self.critics(prepared, action).amin(0))
+        return value_of_greedy_action(self, obs)

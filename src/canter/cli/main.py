@@ -15,6 +15,8 @@ COMMANDS = {
     "resume": ("training", "go on with a run: canter resume runs/a"),
     "eval": ("policies", "score a policy: canter eval runs/a"),
     "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),
+    "export": ("exporting", "write a policy for ONNX or torch.export: canter export runs/a a.onnx"),
+    "record": ("recording", "play a policy into a dataset: canter record runs/a data/"),
     "check": ("envs", "look an env over before training: canter check my_pkg:make_env"),
     "sweep": ("studies", "train many seeds: canter sweep ppo,dqn CartPole-v1 --out runs/s"),
     "tune": ("studies", "search for good options: canter tune ppo CartPole-v1 --out runs/t"),

@@ -36,7 +36,7 @@ def eval_command(arguments: list[str]) -> int:
         "info_keys": RUN_FLAGS["info_keys"],
         **flag("json", bool, "Print every episode, as JSON.", False),
     }
-    opened = _open("eval", arguments, own)
+    opened = open_for_playing("eval", arguments, own)
     if opened is None:
         return 0
     policy, env, settings = opened
@@ -55,7 +55,7 @@ def play_command(arguments: list[str]) -> int:
         **flag("episodes", int, "How many episodes to play.", 1, low=1),
         **_EPISODE_FLAGS,
     }
-    opened = _open("play", arguments, own)
+    opened = open_for_playing("play", arguments, own)
     if opened is None:
         return 0
     policy, env, settings = opened
@@ -83,7 +83,7 @@ def open_policy(
     return load(path, best, allow=allow), settings
 
 
-def _open(
+def open_for_playing(
     command: str, arguments: list[str], own: dict[str, Any]
 ) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
     """The policy, the arguments that make its env, and the command's own flags."""

@@ -91,6 +91,10 @@ def report_command(arguments: list[str]) -> int:
     flags = {
         **flag("out", tuple[str, ...], "Files to write: .html, .svg, .png, .csv or .tex."),
         **flag("baseline", str, "The group that the others are compared with."),
+        **flag("metric", str, "What to compare: return, or a recorded info key.", "return"),
+        **flag(
+            "at", int, "The step to compare at, if not the furthest that all groups reach.", low=0
+        ),
         **flag("best", bool, "Score each run's best policy, not its last.", False),
     }
     line = CommandLine.split(arguments, flags)
@@ -103,9 +107,9 @@ def report_command(arguments: list[str]) -> int:
     from canter.analysis import report
 
     made = report(*line.words, **settings)
-    print(made)
     for file in files:
         made.save(file)
+    print(made)
     return 0
 
 

@@ -67,6 +67,15 @@ class ActionLayout:
             leaves.append(part.astype(leaf.dtype) if xp is np else part.to(getattr(xp, leaf.dtype)))
         return tuple(leaves)
 
+    def bounded(self, continuous: Any) -> Any:
+        """A tensor [B, C] as ``decode`` squashes it, but still in the policy's units."""
+        if not self._tanh:
+            return continuous
+        scaled = self.scaled[: self.continuous]
+        if scaled.all():
+            return continuous.tanh()
+        return continuous.tanh().where(continuous.new_tensor(scaled.tolist()) > 0, continuous)
+
     def encode(self, leaves: Leaves) -> NDArray[np.float32]:
         """The env's NumPy leaves, [B, ...], to [B, A]."""
         values = np.empty((len(leaves[0]), self.size))

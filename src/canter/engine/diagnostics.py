@@ -81,7 +81,8 @@ class Diagnostics:
     def load_state_dict(self, state: list[Any]) -> None:
         for tally in self._tallies.values():
             tally.latest.zero_()
-        self.drain()
+            tally.total.zero_()
+            tally.count = 0
         for names, count, total in state:
             tally = self.tally(tuple(names))
             tally.count = count

@@ -1,5 +1,6 @@
 """What an algorithm asks for optimisers, targets, schedules, noise and compiled steps."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -196,6 +197,22 @@ class Engine(nn.Module):
         """The mean diagnostics since the last call, and where each schedule stands."""
         rates = {f"schedule/{name}": self.clock.read(rate) for name, rate in self._rates.items()}
         return {**self.diagnostics.drain(), **rates, "train/updates": self.updates}
+
+    def rehearse(self, update: Callable[[], None], times: int) -> dict[str, float]:
+        """The mean diagnostics of updates that are each undone, on the same draws at every call."""
+        state = copy.deepcopy(self.root.state_dict())
+        tensors = {name: x for name, x in state.items() if isinstance(x, Tensor)}
+        self.diagnostics.drain()
+        for name, rng in self._streams.items():
+            rng.bit_generator.state = stream(self.seed, "rehearsal", name).bit_generator.state
+        self.counts.updates = self.counts.calls = 0
+        try:
+            for _ in range(times):
+                update()
+                self.root.load_state_dict(tensors, strict=False)
+            return self.diagnostics.drain()
+        finally:
+            self.root.load_state_dict(state)
 
     def check_finite(self) -> None:
         """Raise if an update has reported, or left behind, anything that is not finite."""

@@ -1,6 +1,7 @@
 """Wire the parts together for one ``Config``."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ from typing import Any
 from canter.core.errors import UsageError, notice
 from canter.core.protocols import History, State
 from canter.data.datasets import Dataset
+from canter.data.prefill import prefill
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
 from canter.envs import EnvSource, Player, make_envs
 from canter.experiments.config import Config
 from canter.experiments.config_files import to_table
-from canter.experiments.loading import initialize
 from canter.experiments.resources import choose_resources
+from canter.experiments.warm_starts import WarmStart
 from canter.runs import RunFolder, differences, provenance
 from canter.training.collector import Collector
 from canter.training.results import Run
@@ -51,7 +53,11 @@ class Assembly:
     def __init__(
         self, config: Config, stack: ExitStack, past: dict[str, Any] | None = None
     ) -> None:
-        algorithm, self._past = config.algorithm, past or {}
+        self._past, self._warm_start = past or {}, None
+        if config.init is not None and past is None:
+            self._warm_start = WarmStart(config.init)
+            config = config.replace(algorithm=self._warm_start.adapt(config.algorithm, config.env))
+        algorithm = config.algorithm
         source = (
             None
             if config.env is None
@@ -98,9 +104,22 @@ class Assembly:
             "resources": dataclasses.asdict(self.resources),
             "provenance": provenance(),
         }
+        if algorithm.family == "offline":
+            self.record["data"] = self._data.fingerprint()
+
+    def begin(self) -> None:
+        """What only the start of a run does: take the first weights, and prefill the replay."""
+        config = self.config
+        if config.init is not None:
+            (self._warm_start or WarmStart(config.init)).apply(self.learner)
+        if config.data is not None and config.algorithm.family == "off_policy":
+            data = _dataset(config.data, None).for_spec(self._data.envs.spec)
+            prefill(self._data.buffer, data, self.learner.policy.layout)
 
     def trainer(self, folder: RunFolder | None) -> Trainer:
         settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}
+        if self.config.algorithm.family == "offline":
+            settings["holdout"] = self.config.holdout
         trainer = TRAINERS[self.config.algorithm.family](
             self.learner, self._data, out=folder, **settings
         )
@@ -113,8 +132,7 @@ class Assembly:
         trainer = self.trainer(folder)
         checkpoint = find(trainer)
         if checkpoint is None:
-            if self.config.init is not None:
-                initialize(self.learner, self.config.init)
+            self.begin()
             return trainer
         step = checkpoint.state["learner"]["engine._extra_state"]["step"]
         if trainer.budget + (self.config.n_envs or 1) <= step:
@@ -127,6 +145,8 @@ class Assembly:
         for name, then in self._past.get("resources", {}).items():
             if then != (now := getattr(self.resources, name)):
                 reasons.append(f"{name} was {then} and is now {now}")
+        if self._past.get("data") not in (None, self.record.get("data")):
+            reasons.append("the dataset has changed")
         if reasons:
             notice(
                 f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}."
@@ -170,10 +190,10 @@ def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | 
 
 
 def _dataset(data: Any, source: EnvSource | None) -> Dataset:
+    if isinstance(data, str | os.PathLike):
+        data = Dataset.load(data)
     if not isinstance(data, Dataset):
-        raise UsageError(
-            f"data must be a canter.Dataset, not {data!r:.60}. See Dataset.from_arrays."
-        )
+        raise UsageError(f"data must be a Dataset, a path or a Minari id, not {data!r:.60}.")
     if source is None:
         return data
     with Player(source, 1) as player:

@@ -33,7 +33,17 @@ class Config(TrainerSettings):
     env_seeding: Annotated[
         Literal["independent", "consecutive", "repeat"], Option("How training episodes are seeded.")
     ] = "independent"
-    data: Annotated[Any, Option("The Dataset that an offline algorithm learns from.")] = None
+    data: Annotated[
+        Any, Option("A Dataset, path or Minari id: to learn offline, or prefill replay.")
+    ] = None
+    holdout: Annotated[
+        float | None,
+        Option(
+            "Offline, the share of data kept for a held-out loss. With no env, 0.1.",
+            low=0,
+            high=0.9,
+        ),
+    ] = None
     init: Annotated[Any, Option("A run, run folder or policy to start from.")] = None
     device: Annotated[str, Option("auto, cpu or cuda.")] = "auto"
     compile: Annotated[
@@ -89,8 +99,10 @@ def make_config(
 def _check_inputs(config: Config) -> None:
     name, offline = type(config.algorithm).__name__, config.algorithm.family == "offline"
     if offline and config.data is None:
-        raise UsageError(f"{name} learns offline. Pass data=canter.Dataset.from_arrays(...).")
-    if not offline and config.data is not None:
-        raise UsageError(f"{name} learns from its env and takes no data. For a dataset, use BC.")
+        raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
+    if config.algorithm.family == "on_policy" and config.data is not None:
+        raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
+    if not offline and config.holdout:
+        raise UsageError(f"holdout is for offline algorithms, and {name} is not one. Leave it out.")
     if not offline and config.env is None:
         raise UsageError(f"{name} needs an env: an id such as 'CartPole-v1', or a factory.")

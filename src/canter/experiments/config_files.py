@@ -26,6 +26,13 @@ MAX_BYTES = 10**7
 _CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")
 
 
+@dataclass(frozen=True)
+class Lost:
+    """An argument that had no name, and that a resumed run no longer needs."""
+
+    text: str
+
+
 def to_table(config: Config) -> dict[str, Any]:
     """Plain TOML values. What has no name that another process could find is marked so."""
     table: dict[str, Any] = {"version": VERSION}
@@ -73,11 +80,18 @@ def _unnamed(value: Any) -> str:
 
 
 def written(name: str, value: Any) -> Any:
+    if isinstance(value, Lost):
+        return value.text
     if name == "env_kwargs" and value is not None:
         return {key: _argument(part) for key, part in value.items()}
     if name == "init" and value is not None:
         path = getattr(value, "path", value)
         return os.path.abspath(path) if isinstance(path, str | os.PathLike) else _unnamed(value)
+    if name == "data" and value is not None:
+        source = getattr(value, "source", value)
+        if not isinstance(source, str | os.PathLike):
+            return _unnamed(value)
+        return os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
     if value is None:
         return "none"
     if isinstance(value, Linear):
@@ -136,16 +150,19 @@ class ConfigFile:
         changes = {**self.options, **(options or {})} if isinstance(algorithm, str) else {}
         named = algorithm if isinstance(algorithm, str) else ""
         if missing := unnamed_in({**merged, "env": env, "algorithm": {"name": named, **changes}}):
-            raise UsageError(
-                f"{self.path} could not store {', '.join(missing)}, which had no import name. "
-                f"Pass it again: canter.resume(folder, {missing[0]}=...)."
-            )
+            raise self.lacking(missing)
         if named:
             valid = declared(algorithm_class(named))
             for key, value in self.options.items():
                 if key not in (options or {}):
                     changes[key] = self.checked(key, value, valid)
         return make_config(algorithm, env, merged, changes)
+
+    def lacking(self, names: list[str]) -> UsageError:
+        return UsageError(
+            f"{self.path} could not store {', '.join(names)}, which had no import name. Pass it "
+            f"again: canter.resume(folder, {names[0]}=...)."
+        )
 
     def checked(self, key: str, value: Any, valid: Mapping[str, Declared]) -> Any:
         try:

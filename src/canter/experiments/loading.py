@@ -1,19 +1,14 @@
-"""Open a stored policy, or start a learner from an earlier one."""
+"""Open a stored policy."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from canter.core.errors import StorageError, UsageError
-from canter.core.protocols import Learner
 from canter.nets.networks import Factory
-from canter.policies.files import load_matching, load_policy, read_policy
+from canter.policies.files import load_policy
 from canter.policies.policy import Policy
-from canter.runs import Checkpoints, RunFolder
-from canter.training.results import Run
+from canter.runs import RunFolder
 
 
 def policy_file(path: str | os.PathLike[str], best: bool = False) -> Path:
@@ -51,31 +46,3 @@ def load(
     return load_policy(
         policy_file(path, best), factories, [allow] if isinstance(allow, str) else list(allow)
     )
-
-
-def initialize(learner: Learner, init: Any) -> None:
-    """Copy the policy's weights, and from a run of the same kind its critics and statistics too."""
-    whole: dict[str, Any] = {}
-    if isinstance(init, Run):
-        weights, whole = init.policy.state_dict(), init.learner.state_dict()
-    elif isinstance(init, Policy):
-        weights = init.state_dict()
-    elif isinstance(init, str | os.PathLike):
-        weights = read_policy(policy_file(init))["weights"]
-        if RunFolder(init).path.is_dir() and (checkpoint := Checkpoints(RunFolder(init)).load()):
-            whole = checkpoint.state["learner"]
-    else:
-        raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
-    ours = learner.state_dict()
-    optimizers = tuple(f"{name}." for name in learner.engine.optimizer_names())
-    learned = [
-        name
-        for name, x in ours.items()
-        if isinstance(x, torch.Tensor) and not name.startswith(optimizers)
-    ]
-    if all(name in whole and whole[name].shape == ours[name].shape for name in learned):
-        for name in learned:
-            ours[name].copy_(torch.as_tensor(whole[name]))
-    else:
-        load_matching(learner.policy, weights, "init")
-        learner.engine.reset_targets()

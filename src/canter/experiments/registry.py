@@ -14,6 +14,9 @@ ALGORITHMS = {
     "td3": "canter.algorithms.td3:TD3",
     "sac": "canter.algorithms.sac:SAC",
     "bc": "canter.algorithms.bc:BC",
+    "td3bc": "canter.algorithms.td3bc:TD3BC",
+    "iql": "canter.algorithms.iql:IQL",
+    "cql": "canter.algorithms.cql:CQL",
 }
 FAMILIES = ("on_policy", "off_policy", "offline")
 

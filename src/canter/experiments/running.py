@@ -12,10 +12,10 @@ from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.options import check_names, declared
 from canter.experiments.assembly import Assembly
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_files import read_config, to_text, unnamed_in
+from canter.experiments.config_files import Lost, read_config, to_text, unnamed_in
 from canter.experiments.continuing import FACTORIES, FREE, RESUPPLIED, check_same_experiment
-from canter.experiments.loading import initialize
 from canter.runs import RunFolder, new_folder
+from canter.runs.folder import CHECKPOINT_NAME, matching
 from canter.training.results import Run
 
 Path = str | os.PathLike[str]
@@ -52,8 +52,7 @@ def start(
         if claimed := folder is not None and folder.exists:
             _claim(folder, if_exists, stack)  # type: ignore[arg-type]
         parts = Assembly(config, stack)
-        if config.init is not None:
-            initialize(parts.learner, config.init)
+        parts.begin()
         if under is not None and folder is None:
             folder = RunFolder(
                 new_folder(under, parts.record["algorithm"].lower(), parts.record["env"])
@@ -65,7 +64,7 @@ def start(
                 _claim(folder, if_exists, stack)
             folder.clear()
             storage.write_bytes(folder.config, to_text(parts.config).encode())
-            if unnamed := [name for name in unnamed_in(trainer.config) if name != "init"]:
+            if unnamed := [n for n in unnamed_in(trainer.config) if n not in _used_once(config)]:
                 notice(
                     f"{', '.join(unnamed)} cannot be stored by an import name, so pass "
                     f"{unnamed[0]}= again to resume this run"
@@ -113,15 +112,21 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
         return parts.run(parts.restored(None, lambda trainer: past))
 
 
+def _used_once(config: Config) -> tuple[str, ...]:
+    """What only the start of a run reads, since from then on it is in the checkpoints."""
+    return ("init",) if config.algorithm.family == "offline" else ("init", "data")
+
+
 def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[str, Any]) -> Config:
     file = read_config(folder.config)
-    if (
-        "init" not in changes
-        and unnamed_in({"init": file.settings.get("init")})
-        and folder.checkpoints.exists()
-    ):
-        changes = {**changes, "init": None}  # its weights are in the checkpoint by now
-    config = file.config(changes, factories)
+    lost = {name: file.settings.get(name) for name in ("init", "data") if name not in changes}
+    lost = {name: lost[name] for name in unnamed_in(lost)}
+    config = file.config(
+        {**changes, **{name: Lost(text) for name, text in lost.items()}}, factories
+    )
+    for name in lost:
+        if name not in _used_once(config) or not matching(folder.checkpoints, CHECKPOINT_NAME):
+            raise file.lacking([name])
     return check_same_experiment(config, folder) if "algorithm" in changes else config
 
 

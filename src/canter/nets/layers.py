@@ -7,7 +7,19 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"]
+Activation = Literal[
+    "tanh",
+    "relu",
+    "elu",
+    "gelu",
+    "silu",
+    "leaky_relu",
+    "relu6",
+    "selu",
+    "mish",
+    "softplus",
+    "sigmoid",
+]
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
     "relu": nn.ReLU,
@@ -15,6 +27,11 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "gelu": nn.GELU,
     "silu": nn.SiLU,
     "leaky_relu": nn.LeakyReLU,
+    "relu6": nn.ReLU6,
+    "selu": nn.SELU,
+    "mish": nn.Mish,
+    "softplus": nn.Softplus,
+    "sigmoid": nn.Sigmoid,
 }
 
 
@@ -24,6 +41,11 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn
     for before, after in pairwise(sizes):
         layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers, nn.Linear(sizes[-1], outputs))
+
+
+def flatten(obs_spec: object) -> nn.Module:
+    """An ``encoder=`` that hands an image to the body as a plain vector."""
+    return nn.Flatten()
 
 
 def cnn(channels: int, height: int, width: int) -> nn.Sequential:

@@ -111,6 +111,14 @@ class Ensemble(nn.ModuleList):
     def forward(self, prepared: Leaves, action: Tensor) -> Tensor:
         return torch.stack([member(prepared, action).squeeze(1) for member in self])
 
+    def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
+        """[members, S, B] for actions [S, B, A], encoding each observation only once."""
+        values = []
+        for member in self:
+            features = member.encoding(prepared).expand(len(actions), -1, -1)
+            values.append(member.body(torch.cat([features, actions], 2).flatten(0, 1)))
+        return torch.stack(values).view(len(self), *actions.shape[:2])
+
 
 def _chosen_leaves(space: Space, architecture: Architecture) -> tuple[int, ...]:
     paths = [path for path, _ in space.named_leaves]

@@ -33,6 +33,11 @@ def huber(error: Tensor) -> Tensor:
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
 
 
+def expectile(error: Tensor, level: float) -> Tensor:
+    """``|τ - 1(e < 0)| e²``, which is least where the estimate is the τ-expectile."""
+    return torch.where(error < 0, 1 - level, level) * error.square()
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """``r - 1 - log r``: an estimate of KL(old ‖ new) that is unbiased and never negative."""
     return log_ratio.exp() - 1 - log_ratio

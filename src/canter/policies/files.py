@@ -23,6 +23,11 @@ UNNAMED = "<unnamed>"
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+    storage.save(Path(path), describe(policy), kind="policy", version=VERSION)
+
+
+def describe(policy: Policy) -> dict[str, Any]:
+    """What a policy's file holds."""
     description = policy.description
     architecture = dict(vars(description.architecture))
     for part in ("encoder", "body"):
@@ -33,14 +38,13 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
         for name, value in description.settings.items()
     }
     parts = {"spec": description.spec.to_json(), "architecture": architecture, "settings": settings}
-    tree = {
+    return {
         "description": {**vars(description), **parts},
         "seed": policy.seed,
         "step": policy.clock.step,
         "budget": policy.clock.budget,
         "weights": dict(policy.state_dict()),
     }
-    storage.save(Path(path), tree, kind="policy", version=VERSION)
 
 
 def read_policy(path: Path) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class Normalization(nn.Module):
 
     reward_scale: Tensor
 
-    def __init__(self, prepare: Preparation, rewards: bool, gamma: float) -> None:
+    def __init__(self, prepare: Preparation, rewards: bool = False, gamma: float = 0.0) -> None:
         super().__init__()
         self._settings = (prepare, rewards, gamma)
         self.returns = Moments()
@@ -104,7 +104,7 @@ class Normalization(nn.Module):
         return reward / self.reward_scale if self._settings[1] else reward
 
     def in_env_units(self, value: Tensor) -> float:
-        return float(value * self.reward_scale)
+        return float(value * self.reward_scale if self._settings[1] else value)
 
     def observe(self, obs: Leaves, reward: Tensor, first: Tensor) -> None:
         """Take in consecutive steps: ``obs`` [T * N, ...], and the others [T, N]."""

@@ -154,6 +154,12 @@ class Policy(nn.Module):
 
         save_policy(self, path)
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the greedy policy as ``.onnx`` or ``.pt2``, checked against this one."""
+        from canter.policies.export import export_policy
+
+        export_policy(self, path)
+
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """``load_state_dict``, from arrays or tensors."""
         self.load_state_dict({name: torch.as_tensor(value) for name, value in weights.items()})

@@ -6,6 +6,7 @@ noise)``, which is greedy without noise; and ``exploration(count)``, the source 
 
 import itertools
 import math
+import re
 from typing import Any
 
 import torch
@@ -178,4 +179,7 @@ RULES: dict[str, Any] = {
 
 def check_fit(algorithm: object, rule: Any, layout: ActionLayout) -> None:
     if reason := rule.misfit(layout):
+        if getattr(algorithm, "family", None) == "offline":
+            other = "BC" if layout.continuous else "CQL or BC"
+            reason = re.sub(r"([Uu]se) [\w, ]+\.$", rf"\1 {other}.", reason)
         raise UsageError(f"{type(algorithm).__name__} {reason}")

@@ -61,7 +61,9 @@ class Trainer:
         )
         self._owns_folder = out is not None and not isinstance(out, RunFolder)
         self.folder = out if out is None or isinstance(out, RunFolder) else RunFolder(out)
-        self.checkpoints = Checkpoints(self.folder, options.keep_checkpoints) if self.folder else None
+        self.checkpoints = (
+            Checkpoints(self.folder, options.keep_checkpoints) if self.folder else None
+        )
         self.log = RunLog(
             self.folder, make_loggers(options.loggers, self.folder), options.recorded_keys
         )
@@ -285,9 +287,12 @@ class Trainer:
         self.learner.engine.diagnostics.check()
         exploration = self.collector.metrics() if self.collector else {}
         metrics = {**self.meter.drain(self.step), **self.learner.engine.metrics(), **exploration}
-        self._latest.update(metrics)
         self._logged_at = self.step
-        self.log.metrics(self.step, metrics)
+        self._log(self.step, metrics)
+
+    def _log(self, step: int, metrics: dict[str, float]) -> None:
+        self._latest.update(metrics)
+        self.log.metrics(step, metrics)
 
     def _evaluate(self) -> None:
         """Background work is joined at fixed steps: when the next evaluation is submitted."""
@@ -312,8 +317,7 @@ class Trainer:
             metrics = episode_metrics("eval", score)
             metrics.update({"eval/return_std": score.std, "eval/capped": score.capped})
             self.log.evaluation(score)
-            self.log.metrics(score.step, metrics)
-            self._latest.update(metrics)
+            self._log(score.step, metrics)
             self._context.score, self._latest_score = score, score.mean
             self._callbacks.fire("on_evaluation")
         self._stop_if_good_enough()

@@ -1,16 +1,21 @@
 """What one round is, for each family of algorithms."""
 
 import math
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from canter.core.errors import UsageError
 from canter.core.protocols import Learner, State
+from canter.core.seeds import stream
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
 from canter.training.collector import Collector
 from canter.training.trainer import Trainer
+
+HOLDOUT = 0.1
+HELD_OUT_BATCHES = 16
 
 
 def _require(learner: Learner, family: str, data: object, kind: type) -> None:
@@ -86,10 +91,26 @@ class OfflineTrainer(Trainer):
 
     unit = "updates"
 
-    def __init__(self, learner: Learner, data: Dataset, **settings: Any) -> None:
+    def __init__(
+        self, learner: Learner, data: Dataset, *, holdout: float | None = None, **settings: Any
+    ) -> None:
         _require(learner, "offline", data, Dataset)
         super().__init__(learner, None, **settings)
-        self.data = data
+        if holdout is None:
+            holdout = HOLDOUT if self.scoreboard is None and len(data) >= 100 else 0.0
+        self.data, self.held_out = data, None
+        if holdout:
+            self.data, self.held_out = data.split(holdout, stream(0, "holdout"))
+
+    def _evaluate(self) -> None:
+        if self.held_out is not None and self.learner.engine.updates:
+            with self.meter.timing("evaluation"):
+                update = partial(self.learner.update, self.held_out)
+                means = self.learner.engine.rehearse(update, HELD_OUT_BATCHES)
+            self._log(
+                self.step, {f"held_out/{k}": x for k, x in means.items() if k.startswith("loss/")}
+            )
+        super()._evaluate()
 
     def _round(self) -> bool:
         with self.meter.timing("update"):

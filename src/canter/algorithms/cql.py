@@ -1,0 +1,164 @@
+"""Conservative Q-learning (Kumar et al., 2020): SAC or DQN, with unseen actions valued low.
+
+Legend: B batch, S actions sampled from each of three proposals, A action dimensions.
+"""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.dqn import td_errors
+from canter.algorithms.options import Gamma, OfflineOptions, Tau
+from canter.algorithms.values import best_q_value, value_of_greedy_action
+from canter.core.batches import Batch
+from canter.core.errors import UsageError
+from canter.core.options import Option, options
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.datasets import Dataset
+from canter.engine import Engine
+from canter.nets.distributions import masked
+from canter.nets.networks import Architecture
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+from canter.policies.rules import Greedy, Squashed
+
+
+@options
+class CQL(OfflineOptions):
+    """Offline, for bounded continuous actions or for discrete ones."""
+
+    gamma: Gamma = 0.99
+    tau: Tau = 0.005
+    conservative_coef: Annotated[
+        float | None,
+        Option("Weight of the penalty on unseen actions. By default 5, or 1 if discrete.", low=0),
+    ] = None
+    action_samples: Annotated[int, Option("Actions drawn from each proposal.", low=1)] = 10
+    initial_entropy_coef: Annotated[float, Option("Where the entropy weight starts.", above=0)] = (
+        1.0
+    )
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> nn.Module:
+        discrete = len(spec.action.choices) == spec.action.size
+        if discrete and (self.actor is not None or self.actor_keys is not None):
+            raise UsageError(
+                "discrete CQL has no actor. Its network takes critic= and critic_keys=."
+            )
+        return Engine(seed, **setup).build(
+            DiscreteCQLLearner if discrete else CQLLearner, self, spec
+        )
+
+
+class CQLLearner(nn.Module):
+    def __init__(self, options: CQL, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.coef = 5.0 if options.conservative_coef is None else options.conservative_coef
+        self.policy = Policy.for_learner(options, spec, engine, Squashed)
+        self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
+        self.log_entropy_coef = nn.Parameter(torch.tensor(math.log(options.initial_entropy_coef)))
+        self.normalization = Normalization(self.policy.prepare)
+        self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
+        self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
+        self.entropy_optimizer = engine.optimizer(self.log_entropy_coef, lr=options.lr)
+        self.target_critics = engine.target(self.critics)
+        self.step = engine.update(self._step)
+
+    def critic_loss(
+        self, obs: Leaves, batch: Batch, noise: Tensor, uniform: Tensor
+    ) -> dict[str, Tensor]:
+        """``noise`` is [1 + 2S, B, A], and ``uniform`` [S, B, A] in [-1, 1]."""
+        policy, (samples, size, dimensions) = self.policy, uniform.shape
+        with torch.no_grad():
+            next_obs = policy.prepare(batch.next_obs)
+            here, there = policy.network(obs), policy.network(next_obs)
+            next_value = self.target_critics(next_obs, policy.rule.sample(there, noise[0])[0]).amin(
+                0
+            )
+            target = batch.reward + batch.discount * next_value
+            proposals = torch.cat([here.repeat(samples, 1), there.repeat(samples, 1)])
+            proposed, log_prob = policy.rule.sample(proposals, noise[1:].flatten(0, 1))
+            actions = torch.cat([batch.action[None], proposed.view(-1, size, dimensions), uniform])
+            flat = log_prob.new_full((samples, size), -dimensions * math.log(2))
+            log_density = torch.cat([log_prob.view(-1, size), flat])  # [3S, B]
+        every = self.critics.at_many(obs, actions)  # [2, 1 + 3S, B]
+        q = every[:, 0]
+        # The log of the integral of exp(Q) over actions, by importance sampling.
+        soft_maximum = (every[:, 1:] - log_density).logsumexp(1) - math.log(3 * samples)
+        return {
+            "loss/critic": (q - target).square().mean(1).sum(),
+            "loss/conservative": (soft_maximum - q).mean(1).sum(),
+            "critic/value": q.mean(),
+        }
+
+    def actor_loss(self, obs: Leaves, noise: Tensor) -> dict[str, Tensor]:
+        action, log_prob = self.policy.rule.sample(self.policy.network(obs), noise)
+        loss = self.log_entropy_coef.detach().exp() * log_prob - self.critics(obs, action).amin(0)
+        return {"loss/actor": loss.mean(), "policy/entropy": -log_prob.detach().mean()}
+
+    def _step(self, batch: Batch, noise: Tensor, uniform: Tensor) -> dict[str, Tensor]:
+        obs = self.policy.prepare(batch.obs)
+        report = self.critic_loss(obs, batch, noise[1:], uniform)
+        loss = report["loss/critic"] + self.coef * report["loss/conservative"]
+        report["grad_norm/critic"] = self.critic_optimizer.minimize(loss)
+        report |= self.actor_loss(obs, noise[0])
+        report["grad_norm/actor"] = self.actor_optimizer.minimize(report["loss/actor"])
+        report["policy/entropy_coef"] = self.log_entropy_coef.detach().exp()
+        surplus = report["policy/entropy"] + uniform.shape[2]
+        self.entropy_optimizer.minimize(self.log_entropy_coef * surplus)
+        self.target_critics.follow(self.options.tau)
+        return report
+
+    def update(self, data: Dataset) -> None:
+        options, engine, layout = self.options, self.engine, self.policy.layout
+        self.normalization.fit(data)
+        batch = data.sample(options.batch_size, engine.stream("dataset"), layout, options.gamma)
+        shape = (options.batch_size, layout.size)
+        uniform = (
+            2 * engine.stream("noise").random((options.action_samples, *shape), np.float32) - 1
+        )
+        self.step(batch, engine.noise(2 + 2 * options.action_samples, *shape), uniform)
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        return value_of_greedy_action(self, obs)
+
+
+class DiscreteCQLLearner(nn.Module):
+    def __init__(self, options: CQL, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.coef = 1.0 if options.conservative_coef is None else options.conservative_coef
+        critic = Architecture.of(options, "critic")
+        self.policy = Policy.for_learner(options, spec, engine, Greedy, critic, epsilon=0.05)
+        self.normalization = Normalization(self.policy.prepare)
+        self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
+        self.target = engine.target(self.policy.network)
+        self.step = engine.update(self._step)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        q_values, q, error = td_errors(self, batch, double=True)
+        soft_maximum = masked(q_values, self.policy.rule.legal(batch.mask)).logsumexp(1)
+        return {
+            "loss/critic": 0.5 * error.square().mean(),
+            "loss/conservative": (soft_maximum - q).mean(),
+            "critic/value": q.mean(),
+        }
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        norm = self.optimizer.minimize(
+            losses["loss/critic"] + self.coef * losses["loss/conservative"]
+        )
+        self.target.follow(self.options.tau)
+        return {**losses, "grad_norm/critic": norm}
+
+    def update(self, data: Dataset) -> None:
+        options, rng = self.options, self.engine.stream("dataset")
+        self.normalization.fit(data)
+        self.step(data.sample(options.batch_size, rng, self.policy.layout, options.gamma))
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        return best_q_value(self, obs, mask)

@@ -1,0 +1,98 @@
+"""Implicit Q-learning (Kostrikov et al., 2022), which never values an action outside the data."""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.options import Gamma, OfflineOptions, Tau
+from canter.algorithms.values import state_value
+from canter.core.actions import ActionLayout
+from canter.core.batches import Batch
+from canter.core.options import Option, options
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.datasets import Dataset
+from canter.engine import Engine
+from canter.nets.distributions import Gaussian
+from canter.nets.networks import Architecture
+from canter.ops.losses import expectile
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+from canter.policies.rules import Squashed, Stochastic, check_fit
+
+
+@options
+class IQL(OfflineOptions):
+    """Offline, for bounded continuous actions. The first thing to try on mixed data."""
+
+    gamma: Gamma = 0.99
+    tau: Tau = 0.005
+    expectile: Annotated[float, Option("The expectile of Q that V learns.", above=0, high=1)] = 0.7
+    advantage_coef: Annotated[
+        float, Option("How sharply good actions are preferred: β.", low=0)
+    ] = 3.0
+    max_weight: Annotated[float, Option("Cap on one action's weight.", above=0)] = 100.0
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "IQLLearner":
+        return Engine(seed, **setup).build(IQLLearner, self, spec)
+
+
+class IQLLearner(nn.Module):
+    def __init__(self, options: IQL, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine, self.layout = options, engine, ActionLayout(spec.action)
+        check_fit(options, Squashed, self.layout)
+        self.policy = Policy.for_learner(options, spec, engine, Stochastic, bound="tanh")
+        critic = Architecture.of(options, "critic")
+        self.critics = self.policy.make_q_functions(critic, 2)
+        self.critic = self.policy.make_network(critic, 1)  # V
+        self.normalization = Normalization(self.policy.prepare)
+        self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
+        self.value_optimizer = engine.optimizer(self.critic, **options.optimizer_settings)
+        self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
+        self.target_critics = engine.target(self.critics)
+        self.step = engine.update(self._step)
+
+    def value_loss(self, obs: Leaves, q: Tensor) -> Tensor:
+        return expectile(q - self.critic(obs).squeeze(1), self.options.expectile).mean()
+
+    def actor_loss(self, obs: Leaves, action: Tensor, q: Tensor) -> Tensor:
+        with torch.no_grad():
+            advantage = q - self.critic(obs).squeeze(1)
+            weight = (
+                (self.options.advantage_coef * advantage).exp().clamp(max=self.options.max_weight)
+            )
+        gaussian = Gaussian(self.policy.network(obs).tanh(), self.policy.rule.log_std.clamp(-5, 2))
+        return -(weight * gaussian.log_prob(action)).mean()
+
+    def critic_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            next_value = self.critic(self.policy.prepare(batch.next_obs)).squeeze(1)
+            target = batch.reward + batch.discount * next_value
+        q = self.critics(obs, batch.action)  # [2, B]
+        return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        obs = self.policy.prepare(batch.obs)
+        with torch.no_grad():
+            q = self.target_critics(obs, batch.action).amin(0)
+        report = {"loss/value": self.value_loss(obs, q)}
+        report["grad_norm/value"] = self.value_optimizer.minimize(report["loss/value"])
+        report["loss/actor"] = self.actor_loss(obs, batch.action, q)
+        report["grad_norm/actor"] = self.actor_optimizer.minimize(report["loss/actor"])
+        report |= self.critic_loss(obs, batch)
+        report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
+        self.target_critics.follow(self.options.tau)
+        return report
+
+    def update(self, data: Dataset) -> None:
+        options = self.options
+        self.normalization.fit(data)
+        self.step(
+            data.sample(
+                options.batch_size, self.engine.stream("dataset"), self.layout, options.gamma
+            )
+        )
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        return state_value(self, obs, mask)
