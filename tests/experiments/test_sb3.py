@@ -1,0 +1,256 @@
+import io
+import json
+import os
+import pickle
+import zipfile
+
+import gymnasium as gym
+import numpy as np
+import probes
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from torch import nn
+
+import canter
+from canter.experiments.sb3 import from_sb3
+from canter.experiments.sb3_files import read_zip
+from canter.nets.layers import ACTIVATIONS
+
+extras = pytest.mark.extras
+VECTOR, TORQUES = Box(-3, 3, (4,)), Box(np.float32([2, -1, 0]), np.float32([6, 0, 0.5]))
+
+
+def env_of(obs, action):
+    obs.seed(0)
+    return probes.Bandit(action, lambda *_: 0.0, obs, [obs.sample()])
+
+
+def saved(tmp_path, name, env, policy="MlpPolicy", settings=None, **policy_kwargs):
+    """A real model with weights far from where they start, and its zip."""
+    import stable_baselines3
+
+    small = {"n_steps": 64} if name in ("PPO", "A2C") else {"buffer_size": 10}
+    model = getattr(stable_baselines3, name)(
+        policy, env, policy_kwargs=policy_kwargs, seed=0, device="cpu", **small, **(settings or {})
+    )
+    with torch.no_grad():
+        for weight in model.policy.parameters():
+            weight += torch.randn_like(weight) * (
+                weight.shape[1] ** -0.5 if weight.ndim > 1 else 0.1
+            )
+    model.save(tmp_path / "model")
+    return model, tmp_path / "model.zip"
+
+
+def assert_same_actions(model, policy, space, prepare=lambda obs: obs):
+    obs = np.stack([space.sample() for _ in range(200)])
+    wanted = model.predict(prepare(obs), deterministic=True)[0]
+    assert len(np.unique(wanted, axis=0)) > 1
+    np.testing.assert_allclose(policy.act(obs), wanted, rtol=0, atol=1e-5)
+
+
+@extras
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "obs", "action", "options"),
+    [
+        ("PPO", VECTOR, TORQUES, {}),
+        ("PPO", Box(-1, 1, (5, 3), np.float64), Box(-2, 3, (2, 3)), {"net_arch": []}),
+        ("PPO", Discrete(9), MultiDiscrete([2, 4]), {"net_arch": {"pi": [8, 7, 6], "vf": [3]}}),
+        ("PPO", MultiBinary((2, 3)), MultiBinary(4), {"share_features_extractor": False}),
+        ("PPO", Box(0, 4, (6,), np.uint8), TORQUES, {}),
+        ("PPO", Box(0, 255, (8, 6, 3), np.uint8), TORQUES, {}),
+        ("PPO", Box(0, 255, (3, 20, 20), np.uint8), TORQUES, {}),
+        ("PPO", Box(0, 255, (4, 3, 2), np.uint8), TORQUES, {}),
+        ("PPO", Box(0, 255, (6, 6, 3), np.uint8), Discrete(9), {"normalize_images": False}),
+        ("A2C", MultiDiscrete([3, 4]), Discrete(5), {}),
+        ("A2C", Box(0, 1, (6, 6, 4), bool), TORQUES, {}),
+        ("DQN", VECTOR, Discrete(5), {}),
+        ("DQN", VECTOR, Discrete(5), {"net_arch": [8] * 7}),
+        ("TD3", VECTOR, TORQUES, {}),
+        ("DDPG", Discrete(5), TORQUES, {"net_arch": []}),
+        ("SAC", VECTOR, TORQUES, {}),
+        ("SAC", VECTOR, Box(-1, 1, (2, 2)), {"net_arch": {"pi": [9], "qf": [4, 4]}}),
+        *(
+            ("SAC", VECTOR, TORQUES, {"activation_fn": cls, "net_arch": [8]})
+            for cls in ACTIVATIONS.values()
+        ),
+    ],
+)
+def test_an_import_gives_the_models_actions(name, obs, action, options, tmp_path, notices):
+    model, path = saved(tmp_path, name, env_of(obs, action), **options)
+    assert_same_actions(model, from_sb3(path, env_of(obs, action)), obs)
+    assert notices == []
+
+
+@extras
+@pytest.mark.parametrize(
+    ("name", "action"), [("PPO", Box(-10, 30, (2,))), ("PPO", MultiBinary(3)), ("SAC", TORQUES)]
+)
+def test_an_import_samples_as_the_model_does(name, action, tmp_path):
+    model, path = saved(tmp_path, name, env_of(VECTOR, action))
+    obs = np.full((20_000, 4), 0.5, np.float32)
+    ours, theirs = from_sb3(path, env_of(VECTOR, action)).act(obs, False), model.predict(obs)[0]
+    np.testing.assert_allclose(ours.mean(0), theirs.mean(0), atol=0.05)
+    np.testing.assert_allclose(ours.std(0), theirs.std(0), rtol=0.05)
+
+
+@extras
+@pytest.mark.parametrize(
+    ("name", "env", "algorithm"),
+    [
+        ("PPO", "Pendulum-v1", probes.small("ppo", normalize_obs=False, lr=0)),
+        ("DQN", "CartPole-v1", probes.small("dqn", lr=0)),
+        ("TD3", "Pendulum-v1", probes.small("td3", lr=0)),
+        ("SAC", "Pendulum-v1", probes.small("sac", lr=0)),
+    ],
+)
+def test_an_import_is_an_ordinary_policy(name, env, algorithm, tmp_path):
+    model, _ = saved(tmp_path, name, env, net_arch=[16])
+    state = torch.get_rng_state()
+    policy = from_sb3(tmp_path / "model", env)
+    assert torch.equal(state, torch.get_rng_state())
+
+    score = canter.evaluate(policy, env, 2)
+    for other in (model, lambda obs: model.predict(obs, deterministic=True)[0]):
+        np.testing.assert_allclose(canter.evaluate(other, env, 2).returns, score.returns, rtol=1e-3)
+
+    policy.save(tmp_path / "policy.safetensors")
+    probes.assert_same_bits(canter.load(tmp_path / "policy.safetensors"), policy)
+    run = canter.train(algorithm, env, steps=72, init=policy, compile=False, **probes.QUIET)
+    assert_same_actions(model, run.policy, model.observation_space)
+
+    policy.export(tmp_path / "policy.pt2")
+    obs = np.ones((1, *model.observation_space.shape), np.float32)
+    action = torch.export.load(tmp_path / "policy.pt2").module()(torch.tensor(obs))
+    np.testing.assert_allclose(action, model.predict(obs, deterministic=True)[0], atol=1e-5)
+
+
+@extras
+def test_vec_normalize(tmp_path, notices):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    envs = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    model, path = saved(tmp_path, "PPO", envs)
+    model.learn(64).save(path)
+    given = {"obs_mean": envs.obs_rms.mean, "obs_var": envs.obs_rms.var}
+    policy = from_sb3(path, "Pendulum-v1", **given)
+    assert_same_actions(model, policy, model.observation_space, envs.normalize_obs)
+    assert notices == []
+    from_sb3(path, "Pendulum-v1")
+    assert len(notices) == 1 and "obs_mean=" in notices[0]
+    for change in ({"obs_var": None}, {"obs_mean": np.zeros(2)}, {"obs_var": -np.ones(3)}):
+        with pytest.raises(canter.UsageError, match=f"{next(iter(change))} is"):
+            from_sb3(path, "Pendulum-v1", **{**given, **change})
+
+
+@extras
+def test_nothing_is_unpickled_or_imported(tmp_path):
+    model, path = saved(tmp_path, "PPO", "CartPole-v1", activation_fn=nn.ELU)
+    script = (
+        "import sys, canter.experiments.sb3 as sb3\n"
+        "sys.addaudithook(lambda event, _: event == 'pickle.find_class' and sys.exit(3))\n"
+        "import torch; torch.load = None\n"
+        "print(sb3.from_sb3(sys.argv[1], 'CartPole-v1').act([1, 0, 0, 1]))\n"
+        "assert 'stable_baselines3' not in sys.modules"
+    )
+    wanted = model.predict(np.float32([1, 0, 0, 1]), deterministic=True)[0]
+    assert int(probes.python("-c", script, path).stdout) == wanted
+
+
+def refusal(path, env, kind=canter.UsageError):
+    with pytest.raises(kind) as caught:
+        from_sb3(path, env)
+    assert "\n" not in str(caught.value) and str(path) in str(caught.value)
+    return str(caught.value)
+
+
+@extras
+def test_other_policies_are_refused(tmp_path):
+    from stable_baselines3.common.policies import ActorCriticPolicy
+    from stable_baselines3.common.torch_layers import FlattenExtractor
+
+    class Doubling(FlattenExtractor):
+        def forward(self, obs):
+            return 2 * obs
+
+    class Own(ActorCriticPolicy):
+        pass
+
+    for obs, arguments, message in [
+        (Box(0, 255, (36, 36, 3), np.uint8), {"policy": "CnnPolicy"}, "a CNN"),
+        (Dict(a=VECTOR), {"policy": "MultiInputPolicy"}, "multi-input"),
+        (VECTOR, {"settings": {"use_sde": True}}, "gSDE"),
+        (VECTOR, {"features_extractor_class": Doubling}, "Doubling"),
+        (VECTOR, {"policy": Own}, "a policy class from"),
+        (VECTOR, {"activation_fn": nn.PReLU}, "PReLU"),
+        (VECTOR, {"activation_fn": lambda: nn.LeakyReLU(0.3)}, "lambda"),
+        (Discrete(3, start=1), {}, "does not start at 0"),
+    ]:
+        _, path = saved(tmp_path, "PPO", env_of(obs, TORQUES), **arguments)
+        assert message in refusal(path, env_of(obs, TORQUES))
+
+
+@extras
+def test_another_env_is_refused(tmp_path, notices):
+    _, path = saved(tmp_path, "PPO", env_of(VECTOR, TORQUES))
+    assert "on observations Box(-3, 3, (4,)" in refusal(path, "Pendulum-v1")
+    assert "the env's are Discrete(2)" in refusal(path, "CartPole-v1")
+    assert "on actions" in refusal(path, env_of(VECTOR, Box(-1, 1, (3,))))
+    assert "on observations" in refusal(path, env_of(Dict(a=VECTOR), TORQUES))
+    from_sb3(path, env_of(Box(-5, 5, (4,)), TORQUES))
+    assert len(notices) == 1 and "other bounds" in notices[0]
+    _, path = saved(tmp_path, "PPO", env_of(VECTOR, MultiDiscrete([2, 3])))
+    assert "MultiDiscrete([2, 3])" in refusal(path, env_of(VECTOR, MultiDiscrete([3, 2])))
+
+
+def archive_of(state, **data):
+    """A zip in their layout, made without them."""
+    inner, outer = io.BytesIO(), io.BytesIO()
+    torch.save(state, inner)
+    described = {name: {} for name in ("policy_class", "observation_space", "action_space")}
+    with zipfile.ZipFile(outer, "w") as archive:
+        archive.writestr("data", json.dumps({**described, **data}))
+        archive.writestr("policy.pth", inner.getvalue())
+    return outer.getvalue()
+
+
+def test_tensors_are_read_as_torch_wrote_them(tmp_path):
+    flat = torch.arange(70_000.0)
+    state = nn.Sequential(*(nn.Linear(2, 3) for _ in range(40)), nn.BatchNorm1d(3)).state_dict()
+    state.update(view=flat[66_000:66_006].reshape(2, 3).T, double=torch.rand(2, 1, 2, 2).double())
+    (tmp_path / "model.zip").write_bytes(archive_of(state))
+    _, weights = read_zip(tmp_path / "model.zip")
+    assert list(weights) == list(state)
+    for name, tensor in state.items():
+        np.testing.assert_array_equal(weights[name], tensor.double().numpy(), strict=True)
+
+
+def test_a_call_in_the_weights_is_refused_and_not_made(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / "model.zip").write_bytes(archive_of({"weight": MakesFolder()}))
+    assert "mkdir" in refusal(tmp_path / "model.zip", "CartPole-v1", canter.StorageError)
+    assert not (tmp_path / "made").exists()
+
+
+def test_bad_files_give_one_line(tmp_path):
+    whole, other, path = archive_of({"x": torch.ones(99)}), io.BytesIO(), tmp_path / "model.zip"
+    torch.save({}, other)
+    assert "does not exist" in refusal(path, "CartPole-v1", canter.StorageError)
+    for contents, message in [
+        (b"", "is empty"),
+        (whole[: len(whole) // 2], "cut short"),
+        (whole.replace(np.float32(1).tobytes(), np.float32(2).tobytes()), "damaged"),
+        (pickle.dumps({}), "not a zip"),
+        (other.getvalue(), "holds no 'data'"),
+        (archive_of({}, action_space=None), "does not describe its action_space"),
+        (whole, "not those of an MlpPolicy"),
+    ]:
+        path.write_bytes(contents)
+        assert message in refusal(path, "CartPole-v1", canter.StorageError)
+    with pytest.raises(canter.UsageError, match=r"model\.save"):
+        from_sb3(object(), "CartPole-v1")
