@@ -134,6 +134,13 @@ def test_a_step_counter_shows_restarts_and_missing_rows(read):
     assert data.truncated.tolist() == [False, True, False, False]
 
 
+def test_interleaved_episodes_are_not_chained_even_where_they_join_up(read):
+    rows = ["a,0,1,0", "b,1,2,0", "a,1,2,1", "b,2,3,1"]
+    text = "\n".join(["episode,obs,next_obs,terminated,action,reward", *(f"{x},1,1" for x in rows)])
+    data = read(text)
+    assert data.ends.all() and not data.truncated.any()
+
+
 def test_done_alone_is_termination_with_a_notice(read, notices):
     data = read("obs,next_obs,action,reward,done\n1,7,0.5,1,0\n7,9,0.5,1,1\n")
     assert data.terminated.tolist() == [False, True] and data.next_obs[0].tolist() == [[7], [9]]

@@ -108,9 +108,9 @@ def test_concatenation_joins_no_episodes_and_covers_every_range():
     both = Dataset.concatenate([log(0, -2), log(0, 4)])
     assert both.spec.action == Space("box", (1,), "float64", -2, 4)
     open_ended = replace(counting([3]), terminated=np.zeros(3, bool))
-    both = Dataset.concatenate([open_ended, counting([2], 3)])
-    assert both.ends.tolist() == [False, False, True, False, True]
-    assert both.returns.tolist() == [7]
+    both = Dataset.concatenate([open_ended, counting([2, 1], 3)])
+    assert both.ends.tolist() == [False, False, True, False, True, True]
+    assert both.returns.tolist() == [5]
     with pytest.raises(UsageError, match="obs of dataset 1"):
         Dataset.concatenate([both, Dataset.from_arrays(np.zeros((1, 2)), np.zeros((1, 1)))])
 

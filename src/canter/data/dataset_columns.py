@@ -30,9 +30,13 @@ class Picked:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, tuple):
-            return np.asarray(self)[index]
-        return self.array[self.rows[index]]
+        if not isinstance(index, tuple):
+            return self.array[self.rows[index]]
+        if index and isinstance(index[0], slice):
+            return self[index[0]][:, *index[1:]]
+        if index and index[0] is not ... and index[0] is not None:
+            return self.array[self.rows[index[0]], *index[1:]]
+        return np.asarray(self)[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.array[self.rows], dtype)

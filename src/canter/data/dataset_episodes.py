@@ -24,8 +24,11 @@ class Episodes:
         """``obs`` and ``action`` are leaves. ``steps`` has reward, terminated and truncated."""
         self.lengths.append(len(steps["reward"]))
         for name, leaves in (("obs", obs), ("action", action)):
-            for i, leaf in enumerate(leaves):
-                self._piles[name, i].add(leaf)
+            for i, (leaf, x) in enumerate(
+                zip(getattr(self.spec, name).leaves, leaves, strict=True)
+            ):
+                # A pile keeps its first dtype, and a first episode may hold only whole numbers.
+                self._piles[name, i].add(np.asarray(x, leaf.dtype) if "float" in leaf.dtype else x)
         for name, dtype in (("reward", np.float64), ("terminated", bool), ("truncated", bool)):
             self._piles[name, 0].add(np.asarray(steps[name], dtype))
         if mask is not None:

@@ -289,12 +289,15 @@ class Dataset:
 
     @property
     def returns(self) -> NDArray[np.float64]:
-        """The sum of rewards of each episode that is here in one piece, up to its end."""
+        """The sum of rewards of each episode that is known to be here whole.
+
+        That leaves out one that stops unfinished, and the next, which may be the rest of it.
+        """
         if self.reward is None:
             raise UsageError("the dataset has no rewards, so it has no returns. Add reward.")
         lasts = np.flatnonzero(self.ends)
         finished = (self._flag("terminated") | self._flag("truncated"))[lasts]
-        begun = np.r_[True, (finished | self._flag("cut")[lasts])[:-1]]
+        begun = np.r_[True, finished[:-1]]
         totals = np.add.reduceat(np.asarray(self.reward, np.float64), np.r_[0, lasts[:-1] + 1])
         return totals[finished & begun]
 

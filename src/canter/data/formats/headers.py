@@ -109,8 +109,7 @@ def _usual(names: Sequence[str], field: str, file: str) -> list[int]:
     for prefix in VECTORS[field].split("|"):
         found = [i for i in _starting(names, prefix) if "next" not in fold(names[i]).split("_")[1:]]
         plain = [i for i in found if re.fullmatch(rf"(?:{prefix})_?\d*", fold(names[i]))]
-        if field == "action" and plain:
-            found = plain  # beside these, action_prob or action_name is not an action
+        found = plain or found  # beside action or obs_0, action_prob and obs_time are not part
         if not found:
             continue
         numbers = sorted(n for i in plain if (n := _number(names[i])[1]) is not None)

@@ -24,7 +24,7 @@ def from_log(columns: dict[str, Any], origin: Origin, spec: EnvSpec | None) -> D
         dataset = _with_steps(dataset, step)
     if dataset.next_obs is not None or dataset.reward is None or dataset.terminated is None:
         return dataset
-    if dataset.truncated is None and step is None and done is None:
+    if dataset.truncated is None and done is None:
         notice(
             f"{origin.file} marks no time limits and holds no next observations, so each row is "
             "taken to lead to the next unless it terminated. If episodes were also cut short, add "
@@ -67,7 +67,7 @@ def _with_episodes(dataset: Dataset, episode: Any) -> Dataset:
         )
     ends[-1] = False  # the log may simply have stopped
     dataset = _truncated_at(dataset, ends)
-    if len(resumed) and dataset.next_obs is None:
+    if len(resumed):
         return replace(dataset, cut=np.isin(np.arange(len(dataset)), resumed))
     return dataset
 
@@ -76,6 +76,7 @@ def _with_steps(dataset: Dataset, step: Any) -> Dataset:
     """A counter shows rows that are out of order or missing, and episodes that start over."""
     if dataset.next_obs is not None or dataset.reward is None:
         return dataset  # such rows stand alone, in any order
+    step = as_scalars(step, "step")
     jumps, inside = np.diff(step), ~_flagged(dataset)[:-1]
     restarts = inside & (jumps < 0) & (step[1:] == step.min()) & (dataset.truncated is None)
     if (wrong := inside & (jumps <= 0) & ~restarts).any():
