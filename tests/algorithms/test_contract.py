@@ -116,7 +116,7 @@ def test_the_final_observation_is_the_one_that_is_bootstrapped_from(name):
         else {}
     )
     options |= (
-        {"entropy_coef": 0, "lr": Linear(3e-2, 0)} if name != "dqn" else {"lr": Linear(3e-2, 0)}
+        {"entropy_coef": 0, "lr": Linear(3e-2, 0)} if name == "sac" else {"lr": Linear(3e-2, 0)}
     )
     run = learn(name, lambda: Chain(action_space(name), 3, first=0), 800, **options)
     assert [run.learner.value([x]) for x in (-1.0, 1.0)] == pytest.approx([9, 10], abs=0.25)

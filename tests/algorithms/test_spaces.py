@@ -67,9 +67,9 @@ def test_continuous_actions(name, space, best):
         taken.append(action.flat[0])
         return -np.abs(action - best).mean() / half
 
-    action = learn(name, lambda: Bandit(space, pay), 600, lr=canter.Linear(1e-2, 0)).policy.act(
-        ORIGIN
-    )
+    action = learn(
+        name, lambda: Bandit(space, pay), 600, lr=canter.Linear(1e-2, 0), hidden=(32, 32)
+    ).policy.act(ORIGIN)
     assert space.contains(action) and action.dtype == space.dtype
     assert np.abs(action - best).mean() < 0.15 * half
     assert min(taken) < space.high.max() - half < max(taken)
@@ -178,11 +178,12 @@ def learns_to_tell_apart(name, space, shown, updates, **options):
     assert second - first > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONLINE)
 @pytest.mark.parametrize("kind", OBSERVATIONS)
 def test_observations(name, kind):
     learns_to_tell_apart(
-        name, *OBSERVATIONS[kind], 300, **({"lr": 1e-3} if kind == "image" else {})
+        name, *OBSERVATIONS[kind], 300, **({"lr": 5e-4} if kind == "image" else {})
     )
 
 
@@ -332,6 +333,7 @@ class Tensors(gym.vector.VectorWrapper):
         return *map(torch.tensor, arrays), info
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONLINE)
 @pytest.mark.parametrize("kind", ["NextStep", "SameStep", "Disabled", OnlyNextStep, Tensors])
 def test_ready_vector_envs_give_the_right_values(name, kind):

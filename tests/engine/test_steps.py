@@ -194,7 +194,10 @@ t = runpy.run_path({__file__!r})
 fit = t["fitted"](t["TRACEABLE"]["dropout and batch norm"], True, 50)
 print(fit.engine.backend, "torch._inductor.compile_fx" in sys.modules, fit.optimizer.flat.tolist())
 """
-    assert python("-c", script).stdout.strip() == f"inductor False {cold.optimizer.flat.tolist()}"
+    assert (
+        python("-c", script, OMP_NUM_THREADS="1").stdout.strip()
+        == f"inductor False {cold.optimizer.flat.tolist()}"
+    )
 
 
 @pytest.mark.slow

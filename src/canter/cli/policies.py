@@ -17,7 +17,7 @@ OPENING_FLAGS = {
     **flag("best", bool, "Take the run's best policy, not its last.", False),
     **flag("allow", tuple[str, ...], "Modules that a policy file may import for its networks."),
 }
-_ENV_FLAGS = {
+ENV_FLAGS = {
     **flag("env", str, "The env, if not the run's own."),
     **{name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers")},
 }
@@ -88,12 +88,12 @@ def open_for_playing(
 ) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
     """The policy, the arguments that make its env, and the command's own flags."""
     usage = f"canter {command} FOLDER [flags], or canter {command} POLICY_FILE ENV [flags]"
-    line = CommandLine.split(arguments, {**OPENING_FLAGS, **_ENV_FLAGS, **own})
+    line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **own})
     if line.wants_help:
-        print_help(usage, {"the policy": OPENING_FLAGS, "the env": _ENV_FLAGS, "the episodes": own})
+        print_help(usage, {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": own})
         return None
     line.expect(1, 2, usage)
-    opening, given, settings = line.read(OPENING_FLAGS, _ENV_FLAGS, own)
+    opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, own)
     given.update(zip(["env"], line.words[1:], strict=False))
     policy, stored = open_policy(line.words[0], **opening)
     env = {

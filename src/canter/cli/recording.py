@@ -1,7 +1,7 @@
 """``canter record``."""
 
 from canter.cli.flags import CommandLine, flag, print_help
-from canter.cli.policies import _ENV_FLAGS, OPENING_FLAGS, open_for_playing
+from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_for_playing
 from canter.training.settings import MAX_STEPS
 
 _USAGE = "canter record RUN_FOLDER OUT [flags], or canter record POLICY_FILE OUT --env ENV [flags]"
@@ -15,9 +15,9 @@ _FLAGS = {
 
 
 def record_command(arguments: list[str]) -> int:
-    line = CommandLine.split(arguments, {**OPENING_FLAGS, **_ENV_FLAGS, **_FLAGS})
+    line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **_FLAGS})
     if line.wants_help:
-        sections = {"the policy": OPENING_FLAGS, "the env": _ENV_FLAGS, "the episodes": _FLAGS}
+        sections = {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
         return print_help(_USAGE, sections, "OUT is a new folder, which --data takes in train.")
     line.expect(2, 2, _USAGE)
     path, out = line.words

@@ -66,7 +66,8 @@ class Program:
 
 def _fastest(call: Call) -> Callable[..., Any]:
     namespace, name, *_ = str(call.operator).split(".")
-    if namespace == "aten" and name in _METHODS and isinstance(call.args[0], Value):
+    is_method = namespace == "aten" and name in _METHODS and "out" not in call.kwargs
+    if is_method and isinstance(call.args[0], Value):
         return getattr(Tensor, name)
     return internals.direct_call(call.operator)
 

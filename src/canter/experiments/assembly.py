@@ -18,6 +18,7 @@ from canter.experiments.config import Config
 from canter.experiments.config_files import to_table
 from canter.experiments.resources import choose_resources
 from canter.experiments.warm_starts import WarmStart
+from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, differences, provenance
 from canter.training.collector import Collector
 from canter.training.results import Run
@@ -90,6 +91,9 @@ class Assembly:
         stack.enter_context(using_threads(self.resources.threads))
         setup = {"device": self.resources.device, "compile": self.resources.backend}
         self.learner = algorithm.build(spec, config.seed, steps=config.steps, **setup)
+        if config.eval_env is not None and self._eval_source is not None:
+            with Player(self._eval_source, 1) as player:
+                check_spaces(self.learner.policy, player.spec)
         if algorithm.family == "on_policy":
             self._data = Collector(self.learner.policy, envs, RolloutBuffer(spec))
         elif algorithm.family == "off_policy":
@@ -103,6 +107,7 @@ class Assembly:
             "env": config.env_label or (source.name if source else "dataset"),
             "resources": dataclasses.asdict(self.resources),
             "provenance": provenance(),
+            "config": to_table(self.config),
         }
         if algorithm.family == "offline":
             self.record["data"] = self._data.fingerprint()
@@ -124,7 +129,7 @@ class Assembly:
             self.learner, self._data, out=folder, **settings
         )
         trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
-        trainer.config, trainer.record = to_table(self.config), self.record
+        trainer.config, trainer.record = self.record["config"], self.record
         return trainer
 
     def restored(self, folder: RunFolder | None, find: Callable[[Any], Any]) -> Trainer:

@@ -23,6 +23,10 @@ from canter.runs import describe_logger
 VERSION = 1
 UNNAMED = "<unnamed"
 MAX_BYTES = 10**7
+# TOML itself would want quotes around a count such as 1M.
+_BARE_COUNT = re.compile(
+    r"^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kmb])(?=[ \t]*(?:#.*)?$)", re.I | re.M
+)
 _CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")
 
 
@@ -195,10 +199,10 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
     path = Path(path)
     text = _read_text(path)
     try:
-        table = tomllib.loads(text)
+        table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
-            f'{path} is not valid TOML: {error}. Put text, and counts such as "1M", in straight '
+            f"{path} is not valid TOML: {error}. Put text in straight "
             "quotes, and write true and false in lower case."
         ) from None
     file = ConfigFile(path, {}, None, {}, text)

@@ -13,7 +13,13 @@ from canter.core.options import check_names, declared
 from canter.experiments.assembly import Assembly
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_files import Lost, read_config, to_text, unnamed_in
-from canter.experiments.continuing import FACTORIES, FREE, RESUPPLIED, check_same_experiment
+from canter.experiments.continuing import (
+    FACTORIES,
+    FREE,
+    RESUPPLIED,
+    check_same_experiment,
+    check_unedited,
+)
 from canter.runs import RunFolder, new_folder
 from canter.runs.folder import CHECKPOINT_NAME, matching
 from canter.training.results import Run
@@ -119,6 +125,7 @@ def _used_once(config: Config) -> tuple[str, ...]:
 
 def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[str, Any]) -> Config:
     file = read_config(folder.config)
+    check_unedited(file, folder)
     lost = {name: file.settings.get(name) for name in ("init", "data") if name not in changes}
     lost = {name: lost[name] for name in unnamed_in(lost)}
     config = file.config(

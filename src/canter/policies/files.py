@@ -20,6 +20,7 @@ from canter.policies.policy import Description, Policy
 VERSION = 1
 UNNAMED = "<unnamed>"
 """Stands for a factory that had no import name."""
+_OWN = "canter.nets.layers:flatten"
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
@@ -108,7 +109,7 @@ def _allowed(path: Path, option: str, name: str, allow: Iterable[str]) -> str:
             f"the {option} of {path} had no import name. Pass the same factory again, as {option}=."
         )
     module = name.partition(":")[0]
-    if not any(name == entry or f"{module}.".startswith(f"{entry}.") for entry in allow):
+    if not any(name == entry or f"{module}.".startswith(f"{entry}.") for entry in (*allow, _OWN)):
         raise UsageError(
             f"{path} names {name!r} as its {option}, and opening a policy imports nothing unasked. "
             f"If you trust it, pass allow={module!r} (--allow {module}), or the factory as "

@@ -1,6 +1,6 @@
 """How often a report's 95% intervals hold the true value, measured by simulation.
 
-python benchmarks/coverage.py [--trials 2000] [--resamples 1000]
+python benchmarks/interval_coverage.py [--trials 2000] [--resamples 1000]
 """
 
 import argparse

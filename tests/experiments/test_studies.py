@@ -1,0 +1,137 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from probes import assert_same_bits, environment, small
+
+import canter
+from canter.cli.main import main
+
+SHORT = {"steps": 256, "eval_every": 128, "eval_episodes": 2, "progress": False}
+
+
+def test_a_sweep_outlives_failures_and_finishes_what_is_left(tmp_path, notices):
+    broken = tmp_path / "broken"
+
+    def fragile():
+        import gymnasium
+
+        return os._exit(3) if broken.exists() else gymnasium.make("CartPole-v1")
+
+    broken.touch()
+    groups = {"base": small("ppo"), "../<b>=1+1_%": small("ppo", clip=0.1), "unfit": "sac"}
+    envs = {"pole": "CartPole-v1", "fragile": fragile}
+    first = canter.sweep(groups, envs, seeds=[3], out=tmp_path / "s", jobs=2, **SHORT)
+    assert [run.status for run in first.runs] == ["finished", "failed"] * 2 + ["failed"] * 2
+    assert "exit code 3" in first.runs[1].error and "continuous" in first.runs[4].error
+    assert all(
+        run.path.is_relative_to(tmp_path / "s") and ".." not in run.path.parts for run in first.runs
+    )
+    written = (first.runs[0].path / "policy.safetensors").stat().st_mtime_ns
+    broken.unlink()
+    del groups["unfit"]
+    second = canter.sweep(groups, envs, seeds=[3], out=tmp_path / "s", **SHORT)
+    assert (
+        not second.failed
+        and (first.runs[0].path / "policy.safetensors").stat().st_mtime_ns == written
+    )
+    alone = canter.train(small("ppo"), "CartPole-v1", seed=3, **SHORT)
+    assert_same_bits(alone.policy, canter.load(second.runs[1].path))
+    cells = {(row["label"], row["env"]) for row in canter.report(tmp_path / "s").table}
+    assert cells == {(label, env) for label in groups for env in (*envs, "all envs")}
+    with pytest.raises(canter.UsageError, match="its clip is 0.2, not 0.3"):
+        canter.sweep({"base": small("ppo", clip=0.3)}, envs, seeds=[3], out=tmp_path / "s", **SHORT)
+
+
+@pytest.mark.slow
+def test_from_an_idea_to_a_table_in_two_commands_with_an_interrupt(tmp_path, capsys):
+    command = [
+        "sweep",
+        "ppo",
+        "CartPole-v1",
+        "--vary",
+        "clip=0.1,hidden=8,8",
+        "--seeds",
+        "2",
+        "--steps",
+        "6k",
+    ]
+    command += ["--eval-episodes", "1", "--out", str(tmp_path / "s")]
+    process = subprocess.Popen([sys.executable, "-m", "canter", *command], env=environment())
+    while not list(tmp_path.glob("s/*/*/*/best.safetensors")):
+        assert process.poll() is None
+        time.sleep(0.02)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait() == 143
+    assert main(command) == 0
+    assert main(["report", str(tmp_path / "s"), "--out", str(tmp_path / "table.csv")]) == 0
+    assert "4 finished" in capsys.readouterr().out
+    assert "ppo clip=0.1,hidden=8,8" in (tmp_path / "table.csv").read_text()
+
+
+@pytest.mark.extras
+def test_tune_prunes_goes_on_and_confirms_its_winner(tmp_path):
+    settings = {
+        **SHORT,
+        "steps": 1536,
+        "eval_every": 256,
+        "space": {"lr": (1e-7, 1e-2, "log"), "hidden": [(8,), (16, 16)]},
+    }
+    first = canter.tune(
+        small("ppo"), "CartPole-v1", out=tmp_path / "a", trials=4, confirm_seeds=0, **settings
+    )
+    tuned = canter.tune(
+        small("ppo"), "CartPole-v1", out=tmp_path / "a", trials=12, confirm_seeds=2, **settings
+    )
+    whole = canter.tune(
+        small("ppo"), "CartPole-v1", out=tmp_path / "b", trials=7, confirm_seeds=0, **settings
+    )
+    drawn = [trial.params for trial in tuned.study.trials]
+    assert (len(drawn), drawn[:7]) == (12, [trial.params for trial in whole.study.trials])
+    assert tuned.study.best_value >= first.study.best_value
+    pruned = [trial for trial in tuned.study.trials if trial.state.name == "PRUNED"]
+    assert pruned and all(trial.last_step < 1536 for trial in pruned)
+    assert {path.name for path in tmp_path.glob("a/confirmation/*/*/*")} == {"seed-1", "seed-2"}
+    assert len(tuned.confirmation.table) == 2
+    assert main(["train", "--config", str(tuned.config), "--out", str(tmp_path / "again")]) == 0
+    assert_same_bits(
+        canter.load(tmp_path / "again"),
+        canter.load(tmp_path / f"a/trials/{tuned.study.best_trial.number}"),
+    )
+    with pytest.raises(canter.UsageError, match="another space"):
+        canter.tune(
+            small("ppo"),
+            "CartPole-v1",
+            out=tmp_path / "a",
+            **{**settings, "space": {"gamma": [0.5]}},
+        )
+
+
+@pytest.mark.extras
+def test_the_tune_command_takes_up_a_trial_that_was_killed(tmp_path, capsys):
+    command = [
+        "tune",
+        "ppo",
+        "CartPole-v1",
+        "--trials",
+        "2",
+        "--steps",
+        "4k",
+        "--confirm-seeds",
+        "0",
+    ]
+    command += ["--space", "lr=1e-4:1e-2:log", "epochs=2/3", "--out", str(tmp_path)]
+    process = subprocess.Popen([sys.executable, "-m", "canter", *command], env=environment())
+    while not (tmp_path / "trials/0/best.safetensors").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    assert main(command) == 0
+    assert "winner: lr=Linear(" in capsys.readouterr().out
+    assert ['"finished"' in path.read_text() for path in tmp_path.glob("trials/*/run.json")] == [
+        True
+    ] * 2
