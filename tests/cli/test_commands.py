@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
 
 def test_help_loads_no_pytorch():
     script = f"""
+import sys
 from canter.cli.main import main
 assert main(["--help"]) == 0 and all(main([name, "--help"]) == 0 for name in {list(COMMANDS)})
 assert "torch" not in sys.modules

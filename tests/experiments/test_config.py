@@ -80,6 +80,7 @@ def test_every_config_survives_its_file(name, tmp_path):
         "env_kwargs": kwargs,
         "label": 'a "b"\n',
         "eval_seeds": [3],
+        "n_envs": 2,
         "data": "logs/mine-v0" if small(name).family == "offline" else None,
     }
     config = make_config(

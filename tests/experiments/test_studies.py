@@ -40,7 +40,7 @@ def test_a_sweep_outlives_failures_and_finishes_what_is_left(tmp_path, notices):
     )
     alone = canter.train(small("ppo"), "CartPole-v1", seed=3, **SHORT)
     assert_same_bits(alone.policy, canter.load(second.runs[1].path))
-    cells = {(row["label"], row["env"]) for row in canter.report(tmp_path / "s").table}
+    cells = {(row["group"], row["env"]) for row in canter.report(tmp_path / "s").table}
     assert cells == {(label, env) for label in groups for env in (*envs, "all envs")}
     with pytest.raises(canter.UsageError, match="its clip is 0.2, not 0.3"):
         canter.sweep({"base": small("ppo", clip=0.3)}, envs, seeds=[3], out=tmp_path / "s", **SHORT)

@@ -110,7 +110,7 @@ def test_a_bad_policy_file_gets_one_line(folder, tmp_path, spoil, message):
 def test_what_is_missing_or_too_new_is_named(folder, tmp_path):
     storage.save(tmp_path / "new", {}, kind="policy", version=2)
     for path, best, message in (
-        (tmp_path / "new", False, "version 2"),
+        (tmp_path / "new", False, "version is 2"),
         (tmp_path, False, "not a run folder"),
         (folder, True, "never evaluated"),
     ):

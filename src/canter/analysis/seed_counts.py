@@ -7,8 +7,8 @@ from canter.analysis.phrases import listed
 
 ENOUGH_SEEDS = 10
 
-# By number of seeds, on one env, from benchmarks/interval_coverage.py: the lowest and the highest coverage
-# of the 95% interval, and how often two equal groups appear to differ, in percent.
+# By number of seeds, on one env, from benchmarks/interval_coverage.py: the lowest and the highest
+# coverage of the 95% interval, and how often two equal groups appear to differ, in percent.
 _MEASURED = {2: (46, 52, 32), 3: (70, 75, 19), 5: (83, 90, 9)}
 
 

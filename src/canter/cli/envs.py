@@ -19,6 +19,8 @@ def check_command(arguments: list[str]) -> int:
     for finding in report.findings:
         print(f"{finding.level:8}{finding.topic + ':':14}{finding.message}")
     if report.spec is not None and report.ok:
+        advice = f"{report.workers} workers suit 8 envs on this machine"
+        print(f"{'ok':8}{'speed:':14}{report.steps_per_second:,.0f} steps/s; {advice}")
         print(f"{'ok':8}{'algorithms:':14}{', '.join(suitable_algorithms(report.spec))}")
     return 0 if report.ok else 1
 

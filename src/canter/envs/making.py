@@ -30,12 +30,14 @@ def make_envs(
     info_keys: Sequence[str] = (),
     worker_timeout: float = 300.0,
     default_n_envs: int = 1,
+    steps: int | None = None,
 ) -> Lockstep | Ready:
     """Envs that step together, already reset. Close them, or use them in a ``with`` block.
 
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
     ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else ``default_n_envs``.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
+    ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
     """
     if n_envs is not None and not _is_count(n_envs, 1):
         raise UsageError(f"n_envs is {n_envs!r}. Give a whole number, at least 1.")
@@ -72,7 +74,7 @@ def make_envs(
             deadline = time.perf_counter() + _MAKING_SECONDS
             while len(made) < count and time.perf_counter() < deadline:
                 made.append(source.make())
-            if _fingerprint(source) == before and (chosen := choose_workers(plan)):
+            if _fingerprint(source) == before and (chosen := choose_workers(plan, steps)):
                 while made:
                     source.release(made.pop())
                 with contextlib.suppress(CanterError):

@@ -17,20 +17,23 @@ from canter.envs.processes import SUPPORTED
 CHEAP_STEP = 50e-6
 """Seconds. Envs that step faster stay in this process, however many there are."""
 ROUND_TRIP = 120e-6
-"""Seconds that each worker adds to a step, with a margin for the time that it takes to start."""
+"""Seconds that each worker adds to a step."""
+START = 4.0
+"""Seconds that workers must save over a run. They take that long to start if they load PyTorch."""
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def suitable_workers(step_seconds: float, n_envs: int) -> int:
-    """The number of workers that steps these envs soonest, or 0."""
+def suitable_workers(step_seconds: float, n_envs: int, steps: int | None = None) -> int:
+    """The number of workers that takes these envs through ``steps`` soonest, or 0."""
     if step_seconds < CHEAP_STEP or not SUPPORTED:
         return 0
 
     def seconds(workers: int) -> float:
-        return -(-n_envs // max(workers, 1)) * step_seconds + ROUND_TRIP * workers**0.5
+        start = START * n_envs / steps if workers and steps else 0.0
+        return -(-n_envs // max(workers, 1)) * step_seconds + ROUND_TRIP * workers**0.5 + start
 
     return min([0, *range(2, min(cores(), n_envs) + 1)], key=seconds)
 
@@ -64,7 +67,7 @@ def _fastest_step(group: Group, board: Board) -> float:
     return fastest
 
 
-def choose_workers(plan: Plan) -> int:
+def choose_workers(plan: Plan, steps: int | None) -> int:
     """Time a spare env, made as a worker would make it. Any doubt means no workers."""
     with watching_global_generators() as used:
         try:
@@ -74,4 +77,4 @@ def choose_workers(plan: Plan) -> int:
         except Exception:
             return 0  # The real envs will run into the same thing, and report it with its step.
     # Each worker has global generators of its own, which would change the results.
-    return 0 if used else suitable_workers(seconds, plan.n_envs)
+    return 0 if used else suitable_workers(seconds, plan.n_envs, steps)

@@ -80,6 +80,7 @@ class Assembly:
                     env_seeding=config.env_seeding,
                     info_keys=config.recorded_keys,
                     worker_timeout=config.worker_timeout,
+                    steps=config.steps,
                     default_n_envs=ON_POLICY_ENVS if algorithm.family == "on_policy" else 1,
                 )
             )

@@ -129,7 +129,7 @@ def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[s
     lost = {name: file.settings.get(name) for name in ("init", "data") if name not in changes}
     lost = {name: lost[name] for name in unnamed_in(lost)}
     config = file.config(
-        {**changes, **{name: Lost(text) for name, text in lost.items()}}, factories
+        {**changes, **{name: Lost(str(text)) for name, text in lost.items()}}, factories
     )
     for name in lost:
         if name not in _used_once(config) or not matching(folder.checkpoints, CHECKPOINT_NAME):

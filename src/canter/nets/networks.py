@@ -114,6 +114,7 @@ class Ensemble(nn.ModuleList):
     def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
         """[members, S, B] for actions [S, B, A], encoding each observation only once."""
         values = []
+        member: Any
         for member in self:
             features = member.encoding(prepared).expand(len(actions), -1, -1)
             values.append(member.body(torch.cat([features, actions], 2).flatten(0, 1)))

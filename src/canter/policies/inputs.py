@@ -38,6 +38,8 @@ def batch_obs(space: Space, obs: Any, device: torch.device) -> tuple[Leaves, boo
                 f"{name} has shape {tuple(x.shape)}, but the policy takes {leaf.shape}, or a "
                 "batch of that."
             )
+        if x.is_floating_point() and not x.isfinite().all():
+            raise UsageError(f"{name} holds NaN or infinity, so no action follows from it.")
         if leaf.kind in ("discrete", "multi_discrete"):
             codes = x.cpu().numpy()
             if ((codes < leaf.low) | (codes > leaf.high)).any():

@@ -139,8 +139,6 @@ class Policy(nn.Module):
             if was_training:
                 self.train()
         given_tensors = isinstance(self.spec.obs.flatten(obs)[0], Tensor)
-        if not action.isfinite().all():
-            raise UsageError("the action is not finite. Check the observation for NaN or inf.")
         as_tensors = given_tensors and self.spec.tensor_device
         parts = self.layout.decode(action if as_tensors else action.cpu().numpy())
         if not batched:
