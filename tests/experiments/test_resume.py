@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import resource
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch
 from probes import QUIET, Encoder, StopAt, assert_same_bits, environment, python, small
@@ -421,3 +423,27 @@ probes.assert_same_bits(canter.resume(run).learner, train().learner)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_a_run_that_took_its_network_from_init_can_go_on(tmp_path):
+    settings = {**QUIET, "steps": 600, "init": train("ppo", steps=64), "out": tmp_path}
+    canter.train("ppo", "CartPole-v1", callbacks=[StopAt(1)], **settings)
+    run = canter.train("ppo", "CartPole-v1", if_exists="resume", **settings)
+    assert (run.steps, run.learner.options.hidden) == (600, (16,))
+
+
+@pytest.mark.slow
+def test_an_interrupt_does_not_kill_the_compiler(tmp_path):
+    command = [sys.executable, *COMMAND, "--compile", "--out", tmp_path / "run"]
+    process = psutil.Popen(
+        command, env=environment(CANTER_CACHE=str(tmp_path)), start_new_session=True
+    )
+    compiling = False
+    while not compiling:
+        assert process.poll() is None
+        time.sleep(0.1)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            compiling = any(child.name() == "cc1plus" for child in process.children(True))
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait() == 130
+    assert json.loads((tmp_path / "run/run.json").read_text())["backend"] == "inductor"

@@ -5,10 +5,12 @@ import json
 import os
 import platform
 import shutil
+import signal
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,7 @@ def compile_program(program: Program) -> Callable[[], Any]:
     entry = cache_folder() / cache_key(program)
     if (constants := _read(entry)) is not None:
         return internals.load_library(entry / _library_name(entry), program.inputs + constants)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _signals_held():
         warnings.simplefilter("ignore")  # Inductor's imports trip PyTorch's own deprecations
         library, constants = internals.compile_library(program.as_function(), program.inputs)
     try:
@@ -81,6 +83,20 @@ def compile_program(program: Program) -> Callable[[], Any]:
             "again. Set CANTER_CACHE to a writable folder."
         )
     return internals.load_library(library, program.inputs + constants)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """The compiler inherits the mask. Were Ctrl-C to kill it, a run would save a traced update."""
+    if os.name != "posix":
+        yield
+        return
+    stops = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _library_name(entry: Path) -> str:

@@ -54,11 +54,9 @@ class Assembly:
     def __init__(
         self, config: Config, stack: ExitStack, past: dict[str, Any] | None = None
     ) -> None:
-        self._past, self._warm_start = past or {}, None
-        if config.init is not None and past is None:
-            self._warm_start = WarmStart(config.init)
-            config = config.replace(algorithm=self._warm_start.adapt(config.algorithm, config.env))
-        algorithm = config.algorithm
+        algorithm, self._past = config.algorithm, dict(past or {})
+        if self._past.get("backend") == "traced":  # also where compiling was chosen, and failed
+            self._past["resources"] = {**self._past["resources"], "backend": "traced"}
         source = (
             None
             if config.env is None
@@ -117,7 +115,7 @@ class Assembly:
         """What only the start of a run does: take the first weights, and prefill the replay."""
         config = self.config
         if config.init is not None:
-            (self._warm_start or WarmStart(config.init)).apply(self.learner)
+            WarmStart(config.init).apply(self.learner)
         if config.data is not None and config.algorithm.family == "off_policy":
             data = _dataset(config.data, None).for_spec(self._data.envs.spec)
             prefill(self._data.buffer, data, self.learner.policy.layout)

@@ -20,6 +20,7 @@ from canter.experiments.continuing import (
     check_same_experiment,
     check_unedited,
 )
+from canter.experiments.warm_starts import fitted_to_init
 from canter.runs import RunFolder, new_folder
 from canter.runs.folder import CHECKPOINT_NAME, matching
 from canter.training.results import Run
@@ -51,7 +52,7 @@ def start(
     """Run ``config`` in ``out``, or with none in a new folder ``under`` that one."""
     if if_exists not in ("error", "resume", "overwrite"):
         raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
-    folder = None if out is None else RunFolder(out)
+    config, folder = fitted_to_init(config), None if out is None else RunFolder(out)
     if folder and folder.exists and if_exists == "resume":
         return _resume_folder(folder, partial(check_same_experiment, config, folder))
     with ExitStack() as stack:

@@ -16,6 +16,7 @@ from canter.experiments.config import Config, make_config
 from canter.experiments.continuing import check_same_experiment
 from canter.experiments.jobs import Job, run_jobs
 from canter.experiments.registry import algorithm_name
+from canter.experiments.warm_starts import fitted_to_init
 from canter.runs import Progress, RunFolder
 
 
@@ -113,7 +114,7 @@ def run_sweep(configs: list[Config], out: Path, processes: int, progress: bool) 
 def _earlier_status(job: Job) -> str:
     folder = RunFolder(job.path)
     if folder.config.exists():
-        check_same_experiment(job.config, folder)
+        check_same_experiment(fitted_to_init(job.config), folder)
         with suppress(StorageError):
             record = folder.read_record()
             if record["status"] == "stopped" or (

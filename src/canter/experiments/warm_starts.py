@@ -11,6 +11,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.options import declared
 from canter.core.protocols import Learner
 from canter.core.specs import EnvSpec
+from canter.experiments.config import Config
 from canter.experiments.loading import policy_file
 from canter.experiments.presets import preset
 from canter.experiments.registry import algorithm_name
@@ -20,6 +21,12 @@ from canter.runs import Checkpoints, RunFolder
 from canter.training.results import Run
 
 _FIRST_LOG_STD = -1.0
+
+
+def fitted_to_init(config: Config) -> Config:
+    if config.init is None:
+        return config
+    return config.replace(algorithm=WarmStart(config.init).adapt(config.algorithm, config.env))
 
 
 class WarmStart:

@@ -37,7 +37,7 @@ class Run:
     best_score: Score | None = None
     """The best policy on the held-out seeds."""
     signal: int | None = None
-    """The signal that interrupted the run."""
+    """The signal that asked the run to stop, even if it came too late to cut it short."""
     _continuation: Any = field(default=None, repr=False)
 
     @property

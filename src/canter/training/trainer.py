@@ -109,7 +109,7 @@ class Trainer:
             score=self._finals[0],
             best_policy=board.best if board else None,
             best_score=self._finals[1],
-            signal=self._signal if self.status == "interrupted" else None,
+            signal=self._signal,
         )
 
     def stop(self) -> None:
