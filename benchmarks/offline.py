@@ -3,8 +3,9 @@
 python benchmarks/offline.py learn FOLDER [--only iql ...]
 python benchmarks/offline.py speed
 
-A PPO agent is trained on Hopper-v5 until it is middling. "medium" is what it then plays, by
-sampling. "mix" is what it played at each stage of its training, as in D4RL's medium-replay sets.
+A PPO agent is trained on HalfCheetah-v5 until it is middling. "medium" is what it then plays,
+greedily. "mix" is what it played, exploring, at each stage of its training, like D4RL's
+medium-replay sets. Networks and budgets are small, and targets move fast to suit.
 """
 
 import argparse
@@ -16,14 +17,14 @@ import numpy as np
 
 import canter
 
-ENV, SEEDS, UPDATES, MEDIUM = "Hopper-v5", (0, 1, 2), 15_000, 1200
+ENV, SEEDS, UPDATES, MEDIUM = "HalfCheetah-v5", (0, 1, 2), 10_000, 1500
 SMALL = {"hidden": (128, 128), "lr": 1e-3}
 RUNS = {
     "bc-medium": (canter.BC(**SMALL), "medium"),
     "bc": (canter.BC(**SMALL), "mix"),
-    "td3bc": (canter.TD3BC(**SMALL), "mix"),
-    "iql": (canter.IQL(**SMALL), "mix"),
-    "cql": (canter.CQL(action_samples=3, **SMALL), "mix"),
+    "td3bc": (canter.TD3BC(tau=0.02, **SMALL), "mix"),
+    "iql": (canter.IQL(tau=0.02, **SMALL), "mix"),
+    "cql": (canter.CQL(tau=0.02, action_samples=3, **SMALL), "mix"),
 }
 
 
@@ -34,16 +35,16 @@ class Recorder:
     def on_round(self, context) -> None:
         policy = context.learner.policy
         self.stages.append(
-            canter.record(policy, ENV, steps=2048, deterministic=False, seed=context.step)
+            canter.record(policy, ENV, steps=2000, deterministic=False, seed=context.step)
         )
 
 
 def make_data(folder: Path) -> None:
     recorder = Recorder()
-    settings = {"stop_at": MEDIUM, "eval_every": 8192, "eval_deterministic": False, "workers": 0}
+    settings = {"stop_at": MEDIUM, "eval_every": 8192, "workers": 0}
     run = canter.train("ppo", ENV, seed=100, callbacks=[recorder], progress=False, **settings)
     run.policy.save(folder / "medium.safetensors")
-    canter.record(run.policy, ENV, out=folder / "medium", steps=100_000, deterministic=False)
+    canter.record(run.policy, ENV, out=folder / "medium", steps=100_000)
     canter.Dataset.concatenate(recorder.stages).save(folder / "mix")
 
 

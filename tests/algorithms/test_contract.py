@@ -247,3 +247,17 @@ def test_metric_names_are_shared(name):
         "time/evaluation",
     }
     assert shared <= names.keys()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_encoder_may_work_in_place_and_a_frozen_one_keeps_its_statistics(name):
+    def encoder(in_place):
+        def make(spec):
+            frozen = torch.nn.BatchNorm1d(spec.size).requires_grad_(False)
+            return torch.nn.Sequential(torch.nn.LeakyReLU(0.5, in_place), frozen)
+
+        return make
+
+    runs = [short_run(name, {"encoder": encoder(x)}, steps=80) for x in (True, False)]
+    assert_same_bits(runs[0].learner, runs[1].learner)
+    assert not runs[0].policy.network.encoding.encoder[1].running_mean.any()

@@ -379,3 +379,10 @@ def test_real_envpool_trains_and_says_that_it_cannot_resume_exactly(name, tmp_pa
     assert learn(name, make, 60, {"out": tmp_path, "eval_episodes": 2}).score.lengths.min() > 5
     assert canter.resume(tmp_path, steps=1000, env=make).steps == 1000
     assert sum("not with the bits" in line for line in notices) == 1
+
+
+def test_a_mask_that_reset_forgets_is_not_ignored():
+    env = Chain(spaces.Discrete(2), 5)
+    env.move = lambda action: (env.loop, 0.0, False, False, {"action_mask": [0, 1]})
+    with pytest.raises(canter.EnvError, match="Give it in both"):
+        learn("ppo", env)

@@ -55,6 +55,7 @@ def test_options_are_converted_and_frozen():
     ("given", "message"),
     [
         ({"gama": 0.9}, "Did you mean 'gamma'"),
+        ({"learning_rate": 0.9}, "Did you mean 'lr'"),
         ({"gamma": 1.5}, "gamma must be at most 1"),
         ({"lr": -1}, "lr must be at least 0"),
         ({"lr": float("nan")}, "lr must be a number"),

@@ -144,3 +144,10 @@ def test_a_bad_dataset_is_refused_with_its_row(changes, message):
     arrays = {"obs": np.zeros((5, 2)), "action": np.zeros((5, 1)), **changes}
     with pytest.raises(UsageError, match=message):
         Dataset.from_arrays(**arrays, spec=EnvSpec(Space("box", (2,)), ACTION))
+
+
+def test_tables_with_their_columns_in_another_order_are_not_joined(tmp_path):
+    for name in ("obs_x,obs_y", "obs_y,obs_x"):
+        (tmp_path / f"{name}.csv").write_text(f"{name},action\n1,2,0.5\n3,4,0.25\n")
+    with pytest.raises(UsageError, match="in another order"):
+        Dataset.concatenate(Dataset.load(path) for path in tmp_path.iterdir())

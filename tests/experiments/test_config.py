@@ -140,6 +140,12 @@ def test_a_name_takes_the_preset_and_an_object_is_used_as_given():
     )
 
 
+def test_a_made_env_takes_its_preset_too():
+    for env in (gym.make("CartPole-v1"), gym.make_vec("CartPole-v1", 3)):
+        config = make_config("ppo", env, {})
+        assert (config.algorithm, config.n_envs) == (canter.preset("ppo", "CartPole-v1"), None)
+
+
 def test_every_preset_and_search_space_is_valid():
     presets = tomllib.loads(
         resources.files("canter.experiments").joinpath("presets.toml").read_text()

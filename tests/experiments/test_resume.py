@@ -140,7 +140,7 @@ def test_if_exists(tmp_path):
 def test_code_with_no_import_name_is_asked_for_again(tmp_path, notices):
     env, encoder = lambda: gym.make("CartPole-v1"), lambda spec: Encoder(spec)
     train(small("ppo", encoder=encoder), env, out=tmp_path, callbacks=[StopAt(100)])
-    assert len(notices) == 1 and "env, encoder" in notices[0]
+    assert len(notices) == 1 and "env=, encoder=" in notices[0]
     with pytest.raises(UsageError, match=r"resume\(folder, env=...\)"):
         canter.resume(tmp_path)
     with pytest.raises(UsageError, match="as encoder="):
@@ -426,8 +426,10 @@ probes.assert_same_bits(canter.resume(run).learner, train().learner)
 
 
 def test_a_run_that_took_its_network_from_init_can_go_on(tmp_path):
-    settings = {**QUIET, "steps": 600, "init": train("ppo", steps=64), "out": tmp_path}
+    settings = {**QUIET, "steps": 600, "init": tmp_path / "source", "out": tmp_path / "run"}
+    train("ppo", steps=64, out=tmp_path / "source")
     canter.train("ppo", "CartPole-v1", callbacks=[StopAt(1)], **settings)
+    shutil.rmtree(tmp_path / "source")
     run = canter.train("ppo", "CartPole-v1", if_exists="resume", **settings)
     assert (run.steps, run.learner.options.hidden) == (600, (16,))
 
@@ -447,3 +449,23 @@ def test_an_interrupt_does_not_kill_the_compiler(tmp_path):
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait() == 130
     assert json.loads((tmp_path / "run/run.json").read_text())["backend"] == "inductor"
+
+
+def test_an_extension_that_is_cut_short_goes_on_under_the_same_call(tmp_path):
+    settings = {"out": tmp_path, "if_exists": "resume", "eval_every": None}
+    train("ppo", steps=128, **settings)
+    train("ppo", steps=256, callbacks=[StopAt(192)], **settings)
+    assert train("ppo", steps=256, **settings).status == "finished"
+    with pytest.raises(UsageError, match="its log_every is 2, not 7"):
+        train("ppo", steps=256, log_every=7, **settings)
+
+
+def test_a_run_cannot_go_on_in_another_env_and_other_peoples_files_are_not_overwritten(tmp_path):
+    run = train("ppo", steps=64, out=tmp_path / "run")
+    for given in (run, run.path):
+        with pytest.raises(UsageError, match="its env_kwargs is none"):
+            canter.resume(given, 128, env_kwargs={"sutton_barto_reward": True})
+    (tmp_path / "metrics.csv").write_text("mine")
+    with pytest.raises(UsageError, match="not a run folder"):
+        train(out=tmp_path, if_exists="overwrite")
+    assert (tmp_path / "metrics.csv").read_text() == "mine"

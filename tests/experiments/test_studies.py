@@ -101,7 +101,7 @@ def test_tune_prunes_goes_on_and_confirms_its_winner(tmp_path):
         canter.load(tmp_path / "again"),
         canter.load(tmp_path / f"a/trials/{tuned.study.best_trial.number}"),
     )
-    with pytest.raises(canter.UsageError, match="another space"):
+    with pytest.raises(canter.UsageError, match="differs in space"):
         canter.tune(
             small("ppo"),
             "CartPole-v1",

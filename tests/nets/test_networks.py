@@ -101,6 +101,9 @@ def test_a_privileged_critic_sees_what_the_actor_does_not(name):
     )
     views = [{"seen": [1.0, 2.0], "sim": {"secret": [secret]}} for secret in (0.0, 5.0)]
     assert learner.policy.act(views[0]) == learner.policy.act(views[1])
+    assert learner.policy.act({"seen": [1.0, 2.0]}) == learner.policy.act(views[1])
+    with pytest.raises(canter.UsageError, match="lacks 'sim.secret'"):
+        learner.value({"seen": [1.0, 2.0]})
     assert learner.value(views[0]) != learner.value(views[1])
 
 

@@ -171,3 +171,23 @@ def test_a_callable_is_given_the_mask_and_a_bad_one_is_named():
         canter.evaluate(untrained("CartPole-v1"), "Acrobot-v1")
     with pytest.raises(canter.UsageError, match="Did you mean 'episodes'"):
         canter.evaluate(lambda obs: 0, "CartPole-v1", episods=3)
+
+
+@pytest.mark.parametrize(
+    ("action", "arguments", "message"),
+    [
+        (0.9, {}, "no action of Discrete"),
+        (np.nan, {}, "no action of Discrete"),
+        (0, {"seeds": 5}, "use episodes"),
+        (0, {"seeds": [1, 2], "episodes": 5}, "seeds or episodes"),
+        (0, {"episodes": 0}, "at least 1"),
+    ],
+)
+def test_what_would_be_misread_is_refused(action, arguments, message):
+    with pytest.raises(canter.UsageError, match=message):
+        canter.evaluate(lambda obs: action, "CartPole-v1", **arguments)
+
+
+def test_clipping_and_a_mistyped_info_key_are_said_once(notices):
+    canter.evaluate(lambda obs: [50.0], "Pendulum-v1", 9, info_keys=["dsit"])
+    assert len(notices) == 2 and "clipped" in notices[0] and "'dsit'" in notices[1]

@@ -92,6 +92,8 @@ def _left_out(
     def why(run: StoredRun) -> str:
         if results.get(run) is not None:
             return "its score is not finite"
+        if not run.held_out and not len(run.curve.steps):
+            return f"{run.status}, never evaluated"
         return f"{run.status}, scored up to step {run.reach:,}" if run.reach else run.status
 
     message = (

@@ -44,7 +44,7 @@ def eval_command(arguments: list[str]) -> int:
 
     from canter.training.evaluator import evaluate
 
-    score = evaluate(policy, **env, **{"episodes": 100, **settings})
+    score = evaluate(policy, **env, **({} if "seeds" in settings else {"episodes": 100}) | settings)
     print(_as_json(score) if as_json else _in_words(score))
     return 0
 

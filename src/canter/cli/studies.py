@@ -30,7 +30,7 @@ def sweep_command(arguments: list[str]) -> int:
     if line.wants_help:
         more = "An algorithm's own flags, such as --lr, apply to every group."
         return print_help(usage, {"the sweep": own, "each run": run_flags}, f"{more} {FORMS}")
-    line.expect(2, None, usage)
+    line.expect(1 if "data" in line.given else 2, None, usage)
     names = line.words[0].split(",")
     varied = line.given.pop("vary", [])
     groups: dict[str, Any] = {}
@@ -42,7 +42,7 @@ def sweep_command(arguments: list[str]) -> int:
             groups[f"{name} {text}"] = (name, {**options, **_changes(text, valid)})
     _need_out(chosen, usage)
     seeds = chosen.pop("seeds", (5,))
-    envs = [env for word in line.words[1:] for env in word.split(",")]
+    envs = [env for word in line.words[1:] for env in word.split(",")] or None
 
     from canter.experiments.sweeping import sweep
 

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any, Literal
 
 from canter.cli.flags import CommandLine, Flags, flag, print_help
+from canter.core.errors import UsageError
 from canter.core.options import declared
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_files import read_config
-from canter.experiments.continuing import FREE
+from canter.experiments.continuing import FREE, check_changes
 from canter.experiments.presets import preset, run_defaults
 from canter.experiments.registry import ALGORITHMS, algorithm_class
 
@@ -33,6 +34,8 @@ def train_command(arguments: list[str]) -> int:
     if line.wants_help:
         return _train_help(usage, line.words)
     file = read_config(" ".join(line.given["config"])) if line.given.get("config") else None
+    if {"algo", "algorithm", "env"} & line.given.keys():
+        raise UsageError(f"the algorithm and the env are words, not flags. Usage: {usage}")
     line.expect(0 if file else 1, 2, usage)
     named = dict(zip(("algorithm", "env"), line.words, strict=False))
     algorithm = named.get("algorithm") or (file and file.algorithm)
@@ -56,6 +59,7 @@ def resume_command(arguments: list[str]) -> int:
     if line.wants_help:
         return print_help(usage, {"what may change": flags}, "--steps is the new total.")
     line.expect(1, 1, usage)
+    check_changes(name.removeprefix("no_") for name in line.given)
     (changes,) = line.read(flags)
 
     from canter.experiments.running import resume

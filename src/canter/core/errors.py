@@ -6,6 +6,20 @@ import logging
 from collections.abc import Iterable
 from types import ModuleType
 
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "n_steps": "rollout_steps",
+    "n_epochs": "epochs",
+    "ent_coef": "entropy_coef",
+    "vf_coef": "value_coef",
+    "net_arch": "hidden",
+    "train_freq": "update_every",
+    "gradient_steps": "updates_per_step",
+    "target_update_interval": "target_period",
+}
+"""Other libraries' names for our options, where spelling would not lead from one to the other."""
+
 
 class CanterError(Exception):
     """A failure whose message names the cause and the remedy."""
@@ -43,11 +57,15 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:
     by_folded = {choice.lower(): choice for choice in choices}
     message = f"unknown {what} {name!r}."
     few = len(by_folded) <= 12
-    near = difflib.get_close_matches(str(name).lower(), by_folded, 1, 0.4 if few else 0.0)
+    near = difflib.get_close_matches(str(name).lower(), by_folded, 1, 0.4 if few else 0.6)
+    alias = _ELSEWHERE.get(str(name).lstrip("-").replace("-", "_"), "")
+    near = [x for x in by_folded if x.lstrip("-").replace("-", "_") == alias] or near
     if near:
         message += f" Did you mean {by_folded[near[0]]!r}?"
     if few and by_folded:
         message += f" Choose from: {', '.join(by_folded.values())}."
+    elif not near:
+        message += " Nothing has a similar name."
     return UsageError(message)
 
 

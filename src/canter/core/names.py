@@ -26,6 +26,9 @@ def resolve(name: str) -> Any:
     module_name, colon, attribute = name.partition(":")
     if not (colon and module_name and attribute) or module_name.startswith("."):
         raise UsageError(f"{name!r} is not an import name. Write it as 'my_package.module:name'.")
+    if module_name.endswith(".py") or "/" in module_name:
+        module = module_name.removesuffix(".py").replace("/", ".")
+        raise UsageError(f"{name!r} names a file. Name its module: '{module}:{attribute}'.")
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

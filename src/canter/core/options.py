@@ -142,7 +142,9 @@ def options(cls: type[T]) -> type[T]:
     generated = cls.__init__
 
     @functools.wraps(generated)
-    def checked_init(self: Any, **given: Any) -> None:
+    def checked_init(self: Any, *unnamed: Any, **given: Any) -> None:
+        if unnamed:
+            raise UsageError(f"{cls.__name__} takes options by name only. The env goes to train.")
         check_names(f"{cls.__name__} option", given, declared(cls))
         generated(self, **given)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,14 @@ class Origin:
     file: str | None = None
     unit: str = "row"
     numbers: Any = None  # [D]; None where they are 0, 1, 2...
+    headings: tuple[str, ...] = ()  # a table's observation and action columns, in the order read
 
     def of(self, row: int) -> str:
         place = f"{self.unit} {row if self.numbers is None else self.numbers[row]}"
         return f"{place} of {self.file}" if self.file else place
 
     def pick(self, rows: NDArray[np.intp]) -> "Origin":
-        return Origin(self.file, self.unit, rows if self.numbers is None else self.numbers[rows])
+        return replace(self, numbers=rows if self.numbers is None else self.numbers[rows])
 
     def refuse(self, name: str, column: Any, is_bad: Callable[[Any], Any], complaint: str) -> None:
         """Raise at the first value of ``column`` for which ``is_bad`` holds."""

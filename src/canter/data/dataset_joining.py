@@ -14,6 +14,14 @@ from canter.data.datasets import TREES, Dataset
 def concatenate(parts: list[Dataset]) -> Dataset:
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise UsageError("concatenate takes a list of Datasets. Open files with Dataset.load.")
+    tables = [part.origin for part in parts if part.origin.headings]
+    for other in tables[1:]:
+        first = tables[0]
+        if other.headings != first.headings and sorted(other.headings) == sorted(first.headings):
+            raise UsageError(
+                f"{other.file} has the columns of {first.file} in another order. Load both with "
+                "the same obs=[...] and action=[...]."
+            )
     spec = replace(
         parts[0].spec,
         obs=_cover([part.spec.obs for part in parts], "obs"),

@@ -213,6 +213,8 @@ class Dataset:
             raise UsageError(
                 f"{self.origin.file or 'the dataset'} has no {' and no '.join(missing)}, which "
                 f"{purpose} needs. Add them, or use BC, which needs only obs and action."
+                + " If a table's episodes never terminate, load it with terminated=False."
+                * (self.terminated is None)
             )
 
     def sample(

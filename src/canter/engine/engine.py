@@ -50,6 +50,7 @@ class Engine(nn.Module):
         self.counts = Counts()
         self.diagnostics = Diagnostics(self.device)
         self._root: list[nn.Module] = [self]  # in a list, so that it is not a submodule
+        self._frozen: list[nn.Module] = []
         self._streams: dict[str, np.random.Generator] = {}
         self._schedules: list[tuple[Linear, Tensor]] = []
         self._rates: dict[str, Rate] = {}
@@ -68,6 +69,7 @@ class Engine(nn.Module):
     def serve(self, root: M) -> M:
         """Take ``root`` as the module whose state this engine's steps read and change."""
         self._root[0] = root
+        self._frozen[:] = _frozen_parts(root)
         return root
 
     @property
@@ -175,7 +177,7 @@ class Engine(nn.Module):
 
     @contextmanager
     def training_mode(self) -> Iterator[None]:
-        """Dropout and batch statistics are on inside an update, and nowhere else."""
+        """Dropout and batch statistics are on inside an update, but not in frozen modules."""
         with ExitStack() as stack:
             if any(isinstance(module, nn.LSTM) for module in self.root.modules()):
                 # oneDNN's LSTM keeps a workspace that a graph cannot carry to the backward pass.
@@ -185,6 +187,8 @@ class Engine(nn.Module):
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             stack.callback(self.root.eval)
             self.root.train()
+            for module in self._frozen:
+                module.eval()
             yield
 
     def refresh_schedules(self) -> None:
@@ -247,3 +251,10 @@ class Engine(nn.Module):
             unused = stream(self.seed, name).bit_generator.state
             self.stream(name).bit_generator.state = state["streams"].get(name, unused)
         self.diagnostics.load_state_dict(state["diagnostics"])
+
+
+def _frozen_parts(module: nn.Module) -> list[nn.Module]:
+    learns = [parameter.requires_grad for parameter in module.parameters()]
+    if learns and not any(learns):
+        return [module]
+    return [part for child in module.children() for part in _frozen_parts(child)]

@@ -81,6 +81,7 @@ class Slot:
         self._names = [values.field("observation", path) for path, _ in space.named_leaves]
         self._lone = space.is_leaf
         self._mask_source = board.spec.mask
+        self._lacks_masks = not self._mask_source and bool(board.spec.action.choices)
         if self._mask_source:
             self._mask_rows = [side[index] for side in board.mask]
             self._mask_reader = masks.MaskReader(board.spec.action)
@@ -114,6 +115,10 @@ class Slot:
         self._terminated[index] = terminated
         self._truncated[index] = truncated
         self.info = info
+        if info and self._lacks_masks and isinstance(info, dict) and info.get(MASK_KEY) is not None:
+            raise Fault(
+                index, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
+            )
         if terminated or truncated:
             self.show(obs, info, FINAL)
             return self.summary()

@@ -197,7 +197,10 @@ def _dataset(data: Any, source: EnvSource | None) -> Dataset:
     if isinstance(data, str | os.PathLike):
         data = Dataset.load(data)
     if not isinstance(data, Dataset):
-        raise UsageError(f"data must be a Dataset, a path or a Minari id, not {data!r:.60}.")
+        raise UsageError(
+            f"data must be a Dataset, a path or a Minari id, not a "
+            f"{type(data).__name__}. Dataset.from_arrays makes one from columns."
+        )
     if source is None:
         return data
     with Player(source, 1) as player:

@@ -8,7 +8,7 @@ from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
 from canter.experiments.presets import preset, run_defaults
 from canter.experiments.registry import algorithm_class, check_algorithm
-from canter.training.settings import TrainerSettings
+from canter.training.settings import TrainerSettings, default_intervals
 
 Backend = Literal["auto", "eager", "traced", "inductor"]
 DEFAULT_STEPS = 100_000
@@ -88,12 +88,9 @@ def make_config(
     config = Config(algorithm=algorithm, env=env, **settings)
     _check_inputs(config)
     steps = config.steps or DEFAULT_STEPS
-    tenth, hundredth = -(-steps // 10), -(-steps // 100)
-    eval_every = tenth if config.eval_every is None else config.eval_every
     # Fixed now, so that a larger budget on resume leaves the intervals as they were.
-    return config.replace(
-        steps=steps, eval_every=eval_every, log_every=config.log_every or hundredth
-    )
+    unset = {k: x for k, x in default_intervals(steps).items() if getattr(config, k) is None}
+    return config.replace(steps=steps, **unset)
 
 
 def _check_inputs(config: Config) -> None:

@@ -165,7 +165,8 @@ class ConfigFile:
     def lacking(self, names: list[str]) -> UsageError:
         return UsageError(
             f"{self.path} could not store {', '.join(names)}, which had no import name. Pass it "
-            f"again: canter.resume(folder, {names[0]}=...)."
+            f"again, as in canter.resume(folder, {names[0]}=...), or put it in a module and name "
+            "it as module:name."
         )
 
     def checked(self, key: str, value: Any, valid: Mapping[str, Declared]) -> Any:
@@ -228,6 +229,11 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
     if file.settings.get("env_kwargs"):
         file.settings["env_kwargs"] = _read_argument(file.settings["env_kwargs"])
     return file
+
+
+def is_stored_config(path: Path) -> bool:
+    """Whether Canter wrote this file, going by its first line."""
+    return path.is_file() and path.read_bytes().startswith(b"version = ")
 
 
 def _read_text(path: Path) -> str:

@@ -1,11 +1,17 @@
 """What may differ when a run goes on."""
 
+import dataclasses
+import difflib
+from collections.abc import Iterable
 from typing import Any
 
-from canter.core.errors import StorageError, UsageError
+from canter.core.errors import StorageError, UsageError, unknown
+from canter.core.options import declared
 from canter.experiments.config import Config
 from canter.experiments.config_files import UNNAMED, ConfigFile, read_config, to_table, written
+from canter.experiments.registry import algorithm_name
 from canter.runs import RunFolder
+from canter.training.settings import default_intervals
 
 FREE = (
     *("steps", "workers", "eval_workers", "worker_timeout", "device", "threads", "compile"),
@@ -23,19 +29,33 @@ FREE = (
 RESUPPLIED = ("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init")
 FACTORIES = ("encoder", "actor", "critic")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
+FROM_INIT = ("hidden", "activation", "normalize_obs", "action_bound")
+"""What a run takes from ``init``, which may be gone by the time that it goes on."""
+
+
+def check_changes(names: Iterable[str]) -> None:
+    allowed = FACTORIES + FREE + RESUPPLIED
+    for name in (name for name in names if name not in allowed):
+        if not difflib.get_close_matches(name, allowed, cutoff=0.8) or name in declared(Config):
+            raise UsageError(
+                f"{name} cannot change on resume. To change the experiment, start a new run with init."
+            )
+        raise unknown("argument of resume:", name, allowed)
 
 
 def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     """``config`` with the intervals that the folder's run has, if nothing else differs."""
     file = read_config(folder.config)
-    kept = {name: file.settings.get(name) for name in ("eval_every", "log_every", "n_envs")}
-    if config.steps == file.settings.get("steps"):  # otherwise their defaults differ by right
-        kept = {"n_envs": kept["n_envs"]}
-    config = config.replace(**{**kept, "n_envs": config.n_envs or kept["n_envs"]})
+    defaults = {**default_intervals(config.steps or 1), "n_envs": None}
+    unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
+    config = config.replace(**{name: file.settings.get(name) for name in unchosen})
+    if config.init is not None and algorithm_name(config.algorithm) == file.algorithm:
+        taken = {name: file.options[name] for name in FROM_INIT if name in file.options}
+        config = config.replace(algorithm=dataclasses.replace(config.algorithm, **taken))
     if changed := _first_change(_as_table(file), to_table(config)):
         raise UsageError(
-            f"{folder.path} holds another experiment: its {changed}. Choose another folder, or "
-            "overwrite this one."
+            f"{folder.path} holds another experiment: its {changed}. Give the same, or "
+            "choose another folder."
         )
     return config
 

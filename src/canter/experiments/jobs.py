@@ -1,7 +1,9 @@
 """Many runs, each in a process of its own, so that one that crashes takes no other with it."""
 
 import contextlib
+import logging
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +18,8 @@ from canter.envs import Child, ChildDied
 from canter.experiments.config import Config
 from canter.runs import Progress
 from canter.training.signals import catching_signals
+
+_ON_RESUMING = re.compile("To go on: |no import name")
 
 
 @dataclass
@@ -115,6 +119,10 @@ class _Reporter:
 def serve(connection: Connection) -> None:
     from canter.experiments.running import start
 
+    # How to resume one run is beside the point where the whole is run again.
+    logging.getLogger("canter").addFilter(
+        lambda record: not _ON_RESUMING.search(record.getMessage())
+    )
     while True:
         config, path, asks = connection.recv()
         callbacks = (*config.callbacks, _Reporter(connection, asks))

@@ -16,7 +16,8 @@ def _presets() -> dict[str, list[dict[str, Any]]]:
 
 def _entry(algorithm: str, env: Any) -> dict[str, Any]:
     entries = _presets().get(algorithm_name(algorithm_class(algorithm)) or "", [])
-    name = env if isinstance(env, str) else ""
+    name = env if isinstance(env, str) else str(getattr(getattr(env, "spec", None), "id", ""))
+    name = name.rpartition(":")[2]
     return next((e for e in entries if any(fnmatchcase(name, each) for each in e["envs"])), {})
 
 
@@ -30,4 +31,8 @@ def preset(algorithm: str, env: Any = None, **changes: Any) -> Any:
 
 def run_defaults(algorithm: str, env: Any) -> dict[str, Any]:
     """The budget and the number of envs that go with a preset."""
-    return dict(_entry(algorithm, env).get("run", {}))
+    defaults = _entry(algorithm, env).get("run", {})
+    # An env that is already made may allow only one number of copies.
+    return {
+        key: value for key, value in defaults.items() if key != "n_envs" or isinstance(env, str)
+    }

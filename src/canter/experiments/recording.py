@@ -50,14 +50,14 @@ def record(
         episodes = episodes or EPISODES
     # From the range of training's seeds, so that no evaluation plays an episode in the data.
     seeds = (episode_seed(derive(seed, "record"), 0, i) for i in itertools.count())
-    policy, capped = snapshot(policy), 0
+    policy, capped, said = snapshot(policy), 0, set[str]()
     with _Recorder(as_source(env, env_kwargs, wrappers), SLOTS) as player:
         kept = Episodes(replace(player.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf
         while steps_left and episodes_left:
             count = int(min(SLOTS, steps_left, episodes_left))
             cap = int(min(max_steps, steps_left))
-            job = Job(policy, list(itertools.islice(seeds, count)), deterministic, cap, True)
+            job = Job(policy, list(itertools.islice(seeds, count)), deterministic, cap, True, said)
             for episode in play(player, job):
                 if length := int(min(episode.length, steps_left)):
                     at_cap = episode.capped and length == max_steps

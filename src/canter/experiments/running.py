@@ -4,19 +4,16 @@ import dataclasses
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, Literal
 
 from canter import storage
 from canter.core.errors import StorageError, UsageError, notice, unknown
-from canter.core.options import check_names, declared
 from canter.experiments.assembly import Assembly
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_files import Lost, read_config, to_text, unnamed_in
+from canter.experiments.config_files import Lost, is_stored_config, read_config, to_text, unnamed_in
 from canter.experiments.continuing import (
     FACTORIES,
-    FREE,
-    RESUPPLIED,
+    check_changes,
     check_same_experiment,
     check_unedited,
 )
@@ -52,13 +49,13 @@ def start(
     """Run ``config`` in ``out``, or with none in a new folder ``under`` that one."""
     if if_exists not in ("error", "resume", "overwrite"):
         raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
-    config, folder = fitted_to_init(config), None if out is None else RunFolder(out)
+    folder = None if out is None else RunFolder(out)
     if folder and folder.exists and if_exists == "resume":
-        return _resume_folder(folder, partial(check_same_experiment, config, folder))
+        return _resume_folder(folder, lambda: config)
     with ExitStack() as stack:
         if claimed := folder is not None and folder.exists:
             _claim(folder, if_exists, stack)  # type: ignore[arg-type]
-        parts = Assembly(config, stack)
+        parts = Assembly(fitted_to_init(config), stack)
         parts.begin()
         if under is not None and folder is None:
             folder = RunFolder(
@@ -72,10 +69,11 @@ def start(
             folder.clear()
             storage.write_bytes(folder.config, to_text(parts.config).encode())
             if unnamed := [n for n in unnamed_in(trainer.config) if n not in _used_once(config)]:
+                again = ", ".join(f"{name}=" for name in unnamed)
+                loading = ", ".join(f"{name}=" for name in unnamed if name in FACTORIES)
                 notice(
-                    f"{', '.join(unnamed)} cannot be stored by an import name, so pass "
-                    f"{unnamed[0]}= again to resume this run"
-                    f"{' or load its policy' if set(unnamed) & set(FACTORIES) else ''}."
+                    f"what has no import name is not stored. To resume this run, pass {again} "
+                    f"again{f'; to load its policy, {loading}' if loading else ''}."
                 )
         return parts.run(trainer)
 
@@ -87,16 +85,7 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
     loggers, callbacks, stop_at and the checkpoint settings, and pass again what had no import
     name: env, algorithm, encoder and the like.
     """
-    check_names(
-        "argument of resume:",
-        (n for n in changes if n not in declared(Config)),
-        FACTORIES + FREE + RESUPPLIED,
-    )
-    if fixed := [name for name in changes if name not in FACTORIES + FREE + RESUPPLIED]:
-        raise UsageError(
-            f"{fixed[0]} is part of the experiment and cannot change on resume. To fine-tune, "
-            "start a new run with init=."
-        )
+    check_changes(changes)
     factories = {name: changes.pop(name) for name in FACTORIES if name in changes}
     if steps is not None:
         changes["steps"] = steps
@@ -135,14 +124,14 @@ def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[s
     for name in lost:
         if name not in _used_once(config) or not matching(folder.checkpoints, CHECKPOINT_NAME):
             raise file.lacking([name])
-    return check_same_experiment(config, folder) if "algorithm" in changes else config
+    return config
 
 
 def _resume_folder(folder: RunFolder, make: Callable[[], Config]) -> Run:
     with ExitStack() as stack:
         folder.lock()
         stack.callback(folder.unlock)
-        config = make()
+        config = check_same_experiment(make(), folder)
         parts = Assembly(config, stack, folder.read_record() if folder.record.exists() else None)
         trainer = parts.restored(folder, lambda trainer: trainer.checkpoints.load())
         storage.write_bytes(folder.config, to_text(parts.config).encode())
@@ -156,4 +145,9 @@ def _claim(folder: RunFolder, if_exists: str, stack: ExitStack) -> None:
         raise UsageError(
             f"{folder.path} already holds a run. Choose another folder, or set if_exists to "
             "'resume' or 'overwrite'."
+        )
+    if folder.exists and not folder.record.exists() and not is_stored_config(folder.config):
+        raise UsageError(
+            f"{folder.path} is not a run folder, but has files that a run would replace, such as "
+            "config.toml or metrics.csv. Choose another folder."
         )

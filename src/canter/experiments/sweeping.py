@@ -16,7 +16,6 @@ from canter.experiments.config import Config, make_config
 from canter.experiments.continuing import check_same_experiment
 from canter.experiments.jobs import Job, run_jobs
 from canter.experiments.registry import algorithm_name
-from canter.experiments.warm_starts import fitted_to_init
 from canter.runs import Progress, RunFolder
 
 
@@ -98,7 +97,7 @@ def run_sweep(configs: list[Config], out: Path, processes: int, progress: bool) 
         job.status = _earlier_status(job)
     waiting = [job for job in jobs if job.status == "waiting"]
     total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
-    display = Progress(total, f"{len(jobs)} runs", progress and bool(waiting))
+    display = Progress(total, "sweep", progress and bool(waiting))
     number = run_jobs(iter(waiting), processes, display, lambda job: None, total - left)
     runs = [
         Outcome(
@@ -114,7 +113,7 @@ def run_sweep(configs: list[Config], out: Path, processes: int, progress: bool) 
 def _earlier_status(job: Job) -> str:
     folder = RunFolder(job.path)
     if folder.config.exists():
-        check_same_experiment(fitted_to_init(job.config), folder)
+        check_same_experiment(job.config, folder)
         with suppress(StorageError):
             record = folder.read_record()
             if record["status"] == "stopped" or (

@@ -61,6 +61,8 @@ def tune(
     base = make_config(algorithm, env, {**IN_PARALLEL, **settings})
     if trials < 1 or jobs < 1 or confirm_seeds < 0 or not base.eval_episodes:
         raise UsageError("tune needs at least one trial, one job and one evaluation episode.")
+    if env is None and base.eval_env is None:
+        raise UsageError("tune compares trials by their scores, so it needs an env to evaluate in.")
     searched, folder = SearchSpace(base.algorithm, space), RunFolder(out)
     with ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
@@ -82,7 +84,7 @@ def tune(
         shared = {**settings, "steps": base.steps, "n_envs": base.n_envs}
         fresh = range(base.seed + 1, base.seed + 1 + confirm_seeds)
         shared.pop("seed", None)
-        groups = {"start": base.algorithm, f"trial-{best.number}": winner}
+        groups = {"start": base.algorithm, f"winner-{best.number}": winner}
         check = sweep(
             groups,
             [env],
@@ -134,16 +136,14 @@ class _Search:
         before = self.study.user_attrs.get("experiment", table)
         if changed := [key for key in table if before.get(key) != table[key]]:
             raise UsageError(
-                f"{path} holds a search with another {changed[0]}. Choose another folder."
+                f"{path} holds a search that differs in {changed[0]}. Choose another folder."
             )
         self.study.set_user_attr("experiment", table)
 
     def run(self, trials: int, processes: int, progress: bool) -> int | None:
         steps = self._base.steps or 0
         ended = sum(trial.state.is_finished() for trial in self.study.trials)
-        display = Progress(
-            steps * max(trials, ended), f"{trials} trials", progress and ended < trials
-        )
+        display = Progress(steps * max(trials, ended), "tune", progress and ended < trials)
         return run_jobs(self._jobs(trials), processes, display, self._done, steps * ended)
 
     def best_trial(self) -> Any:

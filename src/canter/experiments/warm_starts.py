@@ -84,7 +84,10 @@ class WarmStart:
             self._squashes(description) != self._squashes(self._description)
             or description["spec"]["action"] != self._description["spec"]["action"]
         ):
-            notice("init bounds or scales its actions in another way, so they start out different.")
+            notice(
+                "init bounds or scales its actions in another way, so they start out "
+                "different. Train it in this env, with action_bound='tanh' where that applies."
+            )
 
     @property
     def _choices(self) -> tuple[int, ...]:

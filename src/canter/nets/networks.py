@@ -64,6 +64,7 @@ class Encoding(nn.Module):
         space = prepared.with_leaves(kept)
         assert space is not None
         self.space = space
+        self._copies = architecture.encoder is not None or architecture.body is not None
         if architecture.encoder is None:
             self.encoder: nn.Module = LeafEncoder(
                 space, [raw.leaves[i].is_image for i in self.chosen]
@@ -76,7 +77,11 @@ class Encoding(nn.Module):
         self.size = _output_size("encoder", self.encoder, example, f"a batch of {space}")
 
     def forward(self, prepared: Leaves) -> Tensor:
-        return self.encoder(self.space.unflatten([prepared[i] for i in self.chosen]))
+        leaves = [prepared[i] for i in self.chosen]
+        # The user's code may work in place, and other networks read the same tensors.
+        return self.encoder(
+            self.space.unflatten([x.clone() for x in leaves] if self._copies else leaves)
+        )
 
 
 class Network(nn.Module):

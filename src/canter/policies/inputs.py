@@ -1,5 +1,6 @@
 """What a user hands to ``act``, checked and made into a batch of tensors."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,21 @@ def _tensor(value: Any, device: torch.device) -> Tensor:
     return torch.tensor(np.array(value, order="C"), device=device)
 
 
-def batch_obs(space: Space, obs: Any, device: torch.device) -> tuple[Leaves, bool]:
-    """Leaves [B, ...], and whether ``obs`` had a batch axis of its own."""
+def _given(space: Space, value: Any) -> list[Any]:
+    """The leaves of ``value``, with ``None`` for those under a key that it lacks."""
+    if space.is_leaf:
+        return [value]
+    leaves = []
+    for key, child in space.children.items():
+        lacks = value is None or (isinstance(value, dict) and key not in value)
+        leaves += _given(child, None if lacks else value[key])
+    return leaves
+
+
+def batch_obs(
+    space: Space, obs: Any, device: torch.device, needed: Collection[int] | None = None
+) -> tuple[Leaves, bool]:
+    """Leaves [B, ...], and whether ``obs`` had a batch axis. Only the ``needed`` must be there."""
     if (
         isinstance(obs, tuple)
         and len(obs) == 2
@@ -27,11 +41,15 @@ def batch_obs(space: Space, obs: Any, device: torch.device) -> tuple[Leaves, boo
     ):
         raise UsageError("this looks like reset()'s (obs, info). Pass the observation alone.")
     try:
-        leaves = [_tensor(leaf, device) for leaf in space.flatten(obs)]
+        given = {i: _tensor(x, device) for i, x in enumerate(_given(space, obs)) if x is not None}
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UsageError(f"the observation does not fit {space}: {first_line(error)}") from None
-    leading = leaves[0].shape[: max(leaves[0].ndim - len(space.leaves[0].shape), 0)][:1]
-    for (path, leaf), x in zip(space.named_leaves, leaves, strict=True):
+    if missing := [i for i in needed or range(len(space.leaves)) if i not in given]:
+        raise UsageError(f"the observation lacks {space.named_leaves[missing[0]][0]!r} of {space}.")
+    first = min(given)
+    leading = given[first].shape[: max(given[first].ndim - len(space.leaves[first].shape), 0)][:1]
+    for index, x in given.items():
+        path, leaf = space.named_leaves[index]
         name = f"the observation's {path!r}" if path else "the observation"
         if x.shape != (*leading, *leaf.shape):
             raise UsageError(
@@ -44,7 +62,12 @@ def batch_obs(space: Space, obs: Any, device: torch.device) -> tuple[Leaves, boo
             codes = x.cpu().numpy()
             if ((codes < leaf.low) | (codes > leaf.high)).any():
                 raise UsageError(f"{name} is {codes.tolist()}, which is outside {leaf}.")
-    return tuple(x if leading else x[None] for x in leaves), bool(leading)
+    shapes = [(*(leading or [1]), *leaf.shape) for leaf in space.leaves]
+    leaves = [
+        given[i].view(shape) if i in given else torch.zeros(shape, device=device)
+        for i, shape in enumerate(shapes)
+    ]
+    return tuple(leaves), bool(leading)
 
 
 def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Tensor:

@@ -15,6 +15,7 @@ from canter.core.schedules import Clock
 from canter.core.seeds import stream
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves
 from canter.engine import Engine
+from canter.engine.arguments import tensors_in
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
 from canter.policies.inputs import batch_mask, batch_obs
 from canter.policies.normalizers import Preparation
@@ -106,10 +107,14 @@ class Policy(nn.Module):
         action = self.choose(self.spec.obs.flatten(obs), None if mask is None else mask != 0)
         return self.spec.action.unflatten(self.layout.decode(action))
 
-    def as_batch(self, obs: Any, mask: Any = None) -> tuple[Leaves, Tensor | None, bool]:
+    def as_batch(
+        self, obs: Any, mask: Any = None, needed: tuple[int, ...] | None = None
+    ) -> tuple[Leaves, Tensor | None, bool]:
         """Checked tensors for one observation or a batch, and whether it was a batch."""
-        leaves, batched = batch_obs(self.spec.obs, obs, self.device)
+        leaves, batched = batch_obs(self.spec.obs, obs, self.device, needed)
         if mask is None and self.spec.mask == "obs":
+            if MASK_KEY not in obs:
+                raise UsageError(f"the observation lacks {MASK_KEY!r}. Give it there, or as mask=.")
             mask = obs[MASK_KEY]
         if mask is not None:
             mask = batch_mask(self.spec.action, mask, len(leaves[0]), self.device)
@@ -126,7 +131,7 @@ class Policy(nn.Module):
 
     def act(self, obs: Any, deterministic: bool = True, mask: Any = None) -> Any:
         """The action for one observation, or for a batch, in the env's layout, units and dtype."""
-        leaves, mask, batched = self.as_batch(obs, mask)
+        leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
         noise = None
         if not deterministic:
             drawn = self.rule.exploration(len(leaves[0])).draw(self._rng, self.clock)
@@ -138,8 +143,7 @@ class Policy(nn.Module):
         finally:
             if was_training:
                 self.train()
-        given_tensors = isinstance(self.spec.obs.flatten(obs)[0], Tensor)
-        as_tensors = given_tensors and self.spec.tensor_device
+        as_tensors = self.spec.tensor_device and next(tensors_in(obs), None) is not None
         parts = self.layout.decode(action if as_tensors else action.cpu().numpy())
         if not batched:
             pairs = zip(parts, self.spec.action.leaves, strict=True)

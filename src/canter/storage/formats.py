@@ -6,7 +6,7 @@ from canter.core.errors import StorageError
 
 _PICKLE = "a pickle, which Canter never opens because it could run code"
 _SIGNATURES = {
-    b"PK\x03\x04": "a zip archive (as torch.save and Stable-Baselines3 write)",
+    b"PK\x03\x04": "a zip archive (from torch.save, or for canter.from_sb3 to read)",
     b"PK\x05\x06": "a zip archive",
     b"\x93NUMPY": "a NumPy array file",
     b"\x89HDF": "an HDF5 file",

@@ -44,7 +44,13 @@ class Context:
         return self._trainer.collector.envs
 
     def log(self, name: str, value: float) -> None:
-        self._trainer.log.metrics(self.step, {name: value})
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"cannot log {name!r}: a metric is one number, not {value!r:.60}."
+            ) from None
+        self._trainer.log.metrics(self.step, {str(name): number})
 
     def stop(self) -> None:
         """End the run after this round. It can be resumed."""
@@ -110,4 +116,9 @@ def _made(callback: Any) -> Any:
         raise UsageError(
             f"a callback is an object with any of {', '.join(HOOKS)}; got {callback!r}."
         )
+    for name in dir(callback):
+        if name.startswith(("on_", "_on_")) and name not in HOOKS:
+            notice(
+                f"{type(callback).__name__}.{name} is never called. Hooks are {', '.join(HOOKS)}."
+            )
     return callback

@@ -13,7 +13,7 @@ import numpy as np
 
 from canter.core.batches import Episode
 from canter.core.errors import EnvError, UsageError, notice
-from canter.core.options import check_names
+from canter.core.options import Declared, Option, check_names
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.envs import Child, ChildDied, Player
@@ -22,10 +22,27 @@ from canter.policies.policy import Policy
 from canter.training.playing import SLOTS, Job, play
 from canter.training.settings import MAX_STEPS
 
+_EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), 10)
+_SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
+
 
 def snapshot(policy: Any) -> Any:
     """A frozen copy on the CPU, which training can no longer change."""
     return copy.deepcopy(policy).cpu().eval() if isinstance(policy, Policy) else policy
+
+
+def _seeds(episodes: int | None, seeds: Iterable[int] | None) -> list[int]:
+    count = _EPISODES.convert(episodes)
+    if seeds is None:
+        return list(HELD_OUT_SEEDS[: count or _EPISODES.default])
+    if not isinstance(seeds, Iterable):
+        raise UsageError(f"seeds is a list, such as [{seeds}]. For a number of them, use episodes.")
+    listed = list(_SEEDS.convert(list(seeds)))
+    if not listed or count not in (None, len(listed)):
+        raise UsageError(
+            f"got {len(listed)} seeds, and each is one episode. Give seeds or episodes."
+        )
+    return listed
 
 
 class Evaluator:
@@ -38,7 +55,7 @@ class Evaluator:
     def __init__(
         self,
         env: Any,
-        episodes: int = 10,
+        episodes: int | None = None,
         *,
         seeds: Iterable[int] | None = None,
         workers: int = 0,
@@ -50,21 +67,19 @@ class Evaluator:
         wrappers: Sequence[Any] = (),
         timeout: float | None = None,
     ) -> None:
-        self.seeds = [
-            int(seed) for seed in (HELD_OUT_SEEDS[: max(episodes, 0)] if seeds is None else seeds)
-        ]
-        if not self.seeds or min(self.seeds) < 0 or workers < 0 or max_steps < 1:
+        self.seeds = _seeds(episodes, seeds)
+        if workers < 0 or max_steps < 1:
             raise UsageError(
-                "an evaluation takes at least 1 episode, seeds and workers of at least 0, and "
-                "max_steps of at least 1."
+                "an evaluation takes workers of at least 0, and max_steps of at least 1."
             )
         self._source = as_source(env, env_kwargs, wrappers)
-        self._info_keys = info_keys
+        self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._settings = (deterministic, max_steps, keep_transitions)
         self._timeout = timeout
         self._player: Player | None = None
         self._pending: deque[tuple[int, list[Future[list[Episode]]]]] = deque()
-        self._said_capped = self._closed = False
+        self._said: set[str] = set()
+        self._closed = False
         self._children: list[Child] = []
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(workers) if workers else None
@@ -86,7 +101,7 @@ class Evaluator:
         frozen, seeds = snapshot(policy), seeds or self.seeds
         futures: list[Future[list[Episode]]] = []
         for part in np.array_split(np.array(seeds, object), math.ceil(len(seeds) / SLOTS)):
-            job = Job(frozen, part.tolist(), *self._settings)
+            job = Job(frozen, part.tolist(), *self._settings, self._said)
             if self._threads:
                 futures.append(self._threads.submit(self._in_worker, job))
             else:
@@ -158,17 +173,24 @@ class Evaluator:
         episodes = tuple(episode for future in futures for episode in future.result())
         self._pending.popleft()
         score = Score(episodes, step, sum(episode.length for episode in episodes))
-        if score.capped and not self._said_capped:
-            self._said_capped = True
+        if score.capped and "capped" not in self._said:
+            self._said.add("capped")
             notice(
                 f"{score.capped} of {len(episodes)} evaluation episodes did not end, and were cut "
                 f"off at the cap of {self._settings[1]:,} steps. Give the env a time limit, or set "
                 "the cap (eval_max_steps in train, max_steps in evaluate)."
             )
+        if (
+            lacking := set(self._info_keys) - {"is_success", *score.info}
+        ) and "info" not in self._said:
+            self._said.add("info")
+            notice(
+                f"no evaluation episode ended with {min(lacking)!r} in its info. Check info_keys."
+            )
         return score
 
 
-def evaluate(policy: Any, env: Any, episodes: int = 10, **settings: Any) -> Score:
+def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any) -> Score:
     """The score of a policy, or of any callable, on seeds that training never sees.
 
     ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from canter.core.batches import Episode
-from canter.core.errors import CanterError, EnvError, UsageError, first_line
+from canter.core.errors import CanterError, EnvError, UsageError, first_line, notice
 from canter.core.seeds import derive, stream
-from canter.core.specs import EnvSpec, Leaves
+from canter.core.specs import EnvSpec, Leaves, Space
 from canter.envs import EnvSource, Player
 from canter.policies.acting import Actor, check_spaces
 from canter.policies.policy import Policy
@@ -28,6 +28,8 @@ class Job:
     deterministic: bool
     max_steps: int
     keep_transitions: bool = False
+    said: set[str] = field(default_factory=set)
+    """The notices given so far, for jobs that share this set."""
 
 
 def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -> list[Episode]:
@@ -79,9 +81,30 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
                 f"the policy returned {action!r:.80}, which is not an action of {spec.action}. "
                 "Return the action alone."
             ) from None
+        for leaf, part in zip(spec.action.leaves, parts, strict=True):
+            _check_action(leaf, part, job.said)
         return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
 
     return act
+
+
+def _check_action(leaf: Space, action: Any, said: set[str]) -> None:
+    is_box = leaf.kind == "box"
+    if (
+        action.dtype.kind not in "biuf"
+        or not np.isfinite(action).all()
+        or (not is_box and (action % 1).any())
+    ):
+        raise UsageError(
+            f"the policy returned {action.tolist()!r:.80}, which is no action of {leaf}."
+        )
+    if (
+        is_box
+        and "clipped" not in said
+        and ((action < leaf.low - 1e-5) | (action > leaf.high + 1e-5)).any()
+    ):
+        said.add("clipped")
+        notice(f"the policy returned {action.tolist()!r:.80}, outside {leaf}. It is clipped.")
 
 
 def _on_host(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """What every trainer takes. Loads without PyTorch."""
 
+import math
 from typing import Annotated, Any
 
 from canter.core.errors import UsageError
@@ -9,6 +10,10 @@ MAX_STEPS = 27_000
 """The default cap on an evaluation episode: Atari's 30 minutes, the longest standard limit."""
 
 Count = int | None
+
+
+def default_intervals(budget: int) -> dict[str, int]:
+    return {"eval_every": math.ceil(budget / 10), "log_every": math.ceil(budget / 100)}
 
 
 @options

@@ -23,7 +23,7 @@ from canter.training.collector import Collector
 from canter.training.meter import Meter
 from canter.training.results import Interval, Run, Status
 from canter.training.scoreboard import Scoreboard, episode_metrics
-from canter.training.settings import TrainerSettings
+from canter.training.settings import TrainerSettings, default_intervals
 from canter.training.signals import catching_signals
 
 CHECKPOINT_SECONDS = 20.0
@@ -54,8 +54,9 @@ class Trainer:
         evaluates = options.eval_env is not None and options.eval_episodes > 0
         if options.stop_at is not None and not evaluates:
             raise UsageError("stop_at needs an env to evaluate in. Pass eval_env=.")
-        self._eval_every = _or_share(options.eval_every, budget, 10)
-        self._log_every = _or_share(options.log_every, budget, 100)
+        usual = default_intervals(budget)
+        self._eval_every = usual["eval_every"] if options.eval_every is None else options.eval_every
+        self._log_every = options.log_every or usual["log_every"]
         self.scoreboard = (
             Scoreboard(learner.policy, options, self._eval_every > 0) if evaluates else None
         )
@@ -207,8 +208,15 @@ class Trainer:
         self._callbacks.fire("on_start")
         if not self._begun and self._eval_every:
             self._evaluate()
-        self._begun = True
         self._stop_if_good_enough()
+        if (
+            self._begun
+            and self._stopping
+            and not self._signal
+            and self.settings.stop_at is not None
+        ):
+            notice("the run has met its stop_at. To train on, raise that, or set it to none.")
+        self._begun = True
 
     def _take_round(self) -> bool:
         try:
@@ -264,6 +272,8 @@ class Trainer:
                 self._finals = last, best = self.scoreboard.final_scores()
             self.log.final("last", last)
             self.log.final("best", best)
+        if done and not self.learner.engine.updates:
+            notice("the run ended before its first update. Raise steps, or lower learning_starts.")
         self._callbacks.fire("on_end")
         self._write_record()
         if self._signal and not done:
@@ -357,7 +367,3 @@ class Trainer:
             backend = self.learner.engine.backend
             state = {"status": self.status, "step": self.step, "backend": backend}
             self.folder.write_record({**self.record, **state, **more})
-
-
-def _or_share(interval: int | None, budget: int, parts: int) -> int:
-    return math.ceil(budget / parts) if interval is None else interval

@@ -46,6 +46,11 @@ def load(source: FilePath, options: Mapping[str, Any]) -> Dataset:
 
 
 def load_table(source: FilePath, options: Mapping[str, Any]) -> Dataset:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(
+            f"a table is read from a path, not from a {type(source).__name__}. Save it as Parquet "
+            "or CSV, or give its columns to Dataset.from_arrays."
+        )
     path = Path(source).expanduser()
     if not path.is_file():
         raise UsageError(f"{source} does not exist, or is not a file. Check the path.")

@@ -71,7 +71,8 @@ def _read(
     if not piles:
         raise UsageError(f"{file} has a header and no rows. Give a row for each step.")
     arrays = {field: pile.finish() for field, pile in piles.items()}
-    return arrays, Origin(file, table.unit, arrays.pop("numbers"))
+    headings = tuple(table.names[i].lower() for field in ("obs", "action") for i in columns[field])
+    return arrays, Origin(file, table.unit, arrays.pop("numbers"), headings)
 
 
 def _typed(action: Any, discrete: bool | None, origin: Origin) -> Any:
