@@ -5,7 +5,6 @@ python benchmarks/learning.py [--only ppo:CartPole-v1 ...] [--seeds 0 1 2]
 
 import argparse
 import sys
-import time
 
 import canter
 
@@ -33,23 +32,21 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", metavar="ALGORITHM:ENV")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()
-    print("| algorithm | env | steps | random | score of each seed | target | seconds a run |")
-    print("|---|---|---|---|---|---|---|")
+    print("| algorithm | env | steps | random | score of each seed | target |")
+    print("|---|---|---|---|---|---|")
     missed = False
     for algorithm, env, steps, target in TASKS:
         if arguments.only and f"{algorithm}:{env}" not in arguments.only:
             continue
-        began = time.perf_counter()
         settings = {"steps": steps, "eval_every": 0, "eval_episodes": 100, "progress": False}
         scores = [
             canter.train(algorithm, env, seed=seed, workers=0, **settings).score.mean
             for seed in arguments.seeds
         ]
-        seconds = (time.perf_counter() - began) / len(scores)
         missed |= min(scores) < target
         shown = ", ".join(f"{score:.1f}" for score in scores)
         row = [algorithm, env, f"{steps:,}", f"{random_score(env):.1f}", shown, target]
-        print("|", " | ".join(map(str, row)), f"| {seconds:.0f} |", flush=True)
+        print("|", " | ".join(map(str, row)), "|", flush=True)
     return int(missed)
 
 

@@ -44,7 +44,7 @@ def find(text: str) -> Registration | None:
     """The entry for an id or ``module:id``; ``None`` where the text is ``module:callable``."""
     module, colon, name = text.rpartition(":")
     if colon:
-        if not module or module.startswith("."):
+        if not module or module.startswith(".") or module.endswith(".py") or "/" in module:
             return None
         if "" not in sys.path:
             sys.path.append("")

@@ -38,7 +38,7 @@ def check_changes(names: Iterable[str]) -> None:
     for name in (name for name in names if name not in allowed):
         if not difflib.get_close_matches(name, allowed, cutoff=0.8) or name in declared(Config):
             raise UsageError(
-                f"{name} cannot change on resume. To change the experiment, start a new run with init."
+                f"{name} cannot change on resume. For that, start a new run with init."
             )
         raise unknown("argument of resume:", name, allowed)
 
