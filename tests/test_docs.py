@@ -8,7 +8,7 @@ import pytest
 
 import canter
 from canter.cli.main import main
-from canter.experiments.config_files import read_config
+from canter.experiments.config_reading import read_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

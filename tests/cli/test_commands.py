@@ -7,7 +7,7 @@ from probes import python
 
 import canter
 from canter.cli.main import COMMANDS, main
-from canter.experiments.config_files import read_config
+from canter.experiments.config_reading import read_config
 
 
 def run(capsys, line, *more):

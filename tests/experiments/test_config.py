@@ -10,7 +10,8 @@ import canter
 from canter import Linear, UsageError
 from canter.cli.main import main
 from canter.experiments.config import make_config
-from canter.experiments.config_files import read_config, to_text
+from canter.experiments.config_reading import read_config
+from canter.experiments.config_writing import to_text
 from canter.experiments.search import _default_space
 
 CLEAN = """env = "CartPole-v1"

@@ -9,7 +9,8 @@ from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.training import RUN_FLAGS
 from canter.core.errors import UsageError
 from canter.core.scores import Score
-from canter.experiments.config_files import read_config, unnamed_in
+from canter.experiments.config_reading import read_config
+from canter.experiments.config_writing import unnamed_in
 from canter.runs import RunFolder
 from canter.training.settings import MAX_STEPS
 

@@ -7,7 +7,7 @@ from canter.cli.flags import CommandLine, Flags, flag, print_help
 from canter.core.errors import UsageError
 from canter.core.options import declared
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_files import read_config
+from canter.experiments.config_reading import read_config
 from canter.experiments.continuing import FREE, check_changes
 from canter.experiments.presets import preset, run_defaults
 from canter.experiments.registry import ALGORITHMS, algorithm_class

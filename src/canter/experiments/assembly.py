@@ -15,7 +15,7 @@ from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
 from canter.envs import EnvSource, Player, make_envs
 from canter.experiments.config import Config
-from canter.experiments.config_files import to_table
+from canter.experiments.config_writing import to_table
 from canter.experiments.resources import choose_resources
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces

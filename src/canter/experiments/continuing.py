@@ -8,7 +8,8 @@ from typing import Any
 from canter.core.errors import StorageError, UsageError, unknown
 from canter.core.options import declared
 from canter.experiments.config import Config
-from canter.experiments.config_files import UNNAMED, ConfigFile, read_config, to_table, written
+from canter.experiments.config_reading import ConfigFile, read_config
+from canter.experiments.config_writing import UNNAMED, to_table, written
 from canter.experiments.registry import algorithm_name
 from canter.runs import RunFolder
 from canter.training.settings import default_intervals

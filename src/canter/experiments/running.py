@@ -10,7 +10,8 @@ from canter import storage
 from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.experiments.assembly import Assembly
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_files import Lost, is_stored_config, read_config, to_text, unnamed_in
+from canter.experiments.config_reading import is_stored_config, read_config
+from canter.experiments.config_writing import Lost, to_text, unnamed_in
 from canter.experiments.continuing import (
     FACTORIES,
     check_changes,

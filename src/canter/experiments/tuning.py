@@ -13,7 +13,7 @@ from canter.core.errors import CanterError, UsageError, notice, require
 from canter.core.scores import Score
 from canter.core.seeds import derive
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_files import to_table, to_text
+from canter.experiments.config_writing import to_table, to_text
 from canter.experiments.continuing import FREE
 from canter.experiments.jobs import Job, run_jobs
 from canter.experiments.search import SearchSpace

@@ -1,6 +1,5 @@
-"""``config.toml``: a ``Config`` as text, and back."""
+"""A config file, as people write and save it, read and checked."""
 
-import dataclasses
 import os
 import re
 import tomllib
@@ -9,116 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import tomli_w
-
 from canter.core.errors import StorageError, UsageError, unknown
-from canter.core.names import import_name
 from canter.core.options import Declared, declared
-from canter.core.schedules import Linear
 from canter.experiments.config import Config, make_config
-from canter.experiments.registry import algorithm_class, algorithm_name
-from canter.runs import describe_logger
+from canter.experiments.config_writing import VERSION, unnamed_in
+from canter.experiments.registry import algorithm_class
 
-VERSION = 1
-UNNAMED = "<unnamed"
 MAX_BYTES = 10**7
 # TOML itself would want quotes around a count such as 1M.
 _BARE_COUNT = re.compile(
     r"^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kmb])(?=[ \t]*(?:#.*)?$)", re.I | re.M
 )
-_CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")
-
-
-@dataclass(frozen=True)
-class Lost:
-    """An argument that had no name, and that a resumed run no longer needs."""
-
-    text: str
-
-
-def to_table(config: Config) -> dict[str, Any]:
-    """Plain TOML values. What has no name that another process could find is marked so."""
-    table: dict[str, Any] = {"version": VERSION}
-    for name in sorted(declared(Config), key=lambda name: name not in ("env", "steps", "seed")):
-        table[name] = written(name, getattr(config, name))
-    # An object is not stored: a run can go on without it, and says so if it had state.
-    table["callbacks"] = [each for each in config.callbacks if isinstance(each, str)]
-    table["loggers"] = [
-        described for described in map(describe_logger, config.loggers) if described
-    ]
-    algorithm = config.algorithm
-    del table["algorithm"]
-    table["algorithm"] = {
-        "name": algorithm_name(algorithm) or _unnamed(algorithm),
-        **{
-            f.name: written(f.name, getattr(algorithm, f.name))
-            for f in dataclasses.fields(algorithm)
-        },
-    }
-    return table
-
-
-def to_text(config: Config) -> str:
-    return tomli_w.dumps(to_table(config))
-
-
-def unnamed_in(table: Mapping[str, Any]) -> list[str]:
-    """The arguments that have to be passed again."""
-    options = {
-        "algorithm" if key == "name" else key: x for key, x in table.get("algorithm", {}).items()
-    }
-    return [
-        name for name, value in {**table, "algorithm": "", **options}.items() if _has_unnamed(value)
-    ]
-
-
-def _has_unnamed(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_has_unnamed, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and value.startswith(UNNAMED)
-
-
-def _unnamed(value: Any) -> str:
-    return f"{UNNAMED}: {getattr(value, '__name__', type(value).__name__).strip('<>')}>"
-
-
-def written(name: str, value: Any) -> Any:
-    if isinstance(value, Lost):
-        return value.text
-    if name == "env_kwargs" and value is not None:
-        return {key: _argument(part) for key, part in value.items()}
-    if name == "init" and value is not None:
-        path = getattr(value, "path", value)
-        return os.path.abspath(path) if isinstance(path, str | os.PathLike) else _unnamed(value)
-    if name == "data" and value is not None:
-        source = getattr(value, "source", value)
-        if not isinstance(source, str | os.PathLike):
-            return _unnamed(value)
-        return os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
-    if value is None:
-        return "none"
-    if isinstance(value, Linear):
-        return str(value)
-    if isinstance(value, tuple | list):
-        return [written(name, part) for part in value]
-    if isinstance(value, bool | int | float | str):
-        return value
-    return (import_name(value) if name in _CODE else None) or _unnamed(value)
-
-
-def _argument(value: Any) -> Any:
-    """An argument of the user's env. It must come back as it was, and TOML lacks two types."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None:
-        return {"python": "None"}
-    if isinstance(value, list | tuple):
-        parts = [_argument(part) for part in value]
-        return {"python": "tuple", "items": parts} if isinstance(value, tuple) else parts
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _argument(part) for key, part in value.items()}
-    return value if type(value) in (bool, int, float, str) else _unnamed(value)
 
 
 def _read_argument(value: Any) -> Any:
