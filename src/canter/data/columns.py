@@ -48,7 +48,7 @@ class Columns:
     def put(self, where: slice | int, values: Sequence[Any]) -> None:
         """Write one value for each column, in the layout's order."""
         for (tensor, view), value in zip(self._targets, values, strict=True):
-            if view is None or isinstance(value, Tensor):
+            if view is None or (type(value) is not np.ndarray and isinstance(value, Tensor)):
                 tensor[where] = torch.as_tensor(value, device=tensor.device).detach()
             else:
                 view[where] = value

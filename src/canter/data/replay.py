@@ -123,13 +123,15 @@ class ReplayBuffer:
                 self._tables(), partial(self._read, gamma, n_step)
             )
         # Raw bits cost a fifth of rng.integers. The remainder's bias is below one in 10 ** 9.
-        positions = (rng.bit_generator.random_raw(batch_size) % (stop - start)).view(
-            np.int64
-        ) + start
+        positions = (rng.bit_generator.random_raw(batch_size) % (stop - start)).view(np.int64)
+        if start:
+            positions += start
         while self._gaps and (idle := self._is_idle(positions)).any():
             positions[idle] = rng.integers(start, stop, idle.sum())
         if n_step == 1:
-            return Draw(self._sources[gamma, n_step], (positions % self._ring.rows,))
+            return Draw(
+                self._sources[gamma, n_step], (positions % self._ring.rows if start else positions,)
+            )
         return Draw(self._sources[gamma, n_step], (positions, stop))
 
     def sample(

@@ -12,20 +12,24 @@ from torch import Tensor
 
 from canter.core.batches import Draw
 
+_ARRAYS = (np.ndarray, Tensor)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
 def describe(value: Any, leaves: list[Any]) -> Any:
     """A key that is equal for arguments that one graph can serve. Appends their arrays."""
-    if isinstance(value, np.ndarray | Tensor):
-        leaves.append(value)
-        return value.dtype, value.shape
-    if isinstance(value, Draw):
-        return value.source, describe(value.arguments, leaves)
-    if isinstance(value, tuple | list):
-        return tuple([describe(part, leaves) for part in value])
+    # This runs at every call, and testing for a Tensor is slow, so the common kinds come first.
     if value is None:
         return None
+    if isinstance(value, tuple):
+        if type(value) is Draw:
+            return value.source, describe(value.arguments, leaves)
+        return tuple([describe(part, leaves) for part in value])
+    if isinstance(value, _ARRAYS):
+        leaves.append(value)
+        return value.dtype, value.shape
+    if isinstance(value, list):
+        return describe(tuple(value), leaves)
     if isinstance(value, int | float | np.generic):
         leaves.append(value)
         return type(value)
@@ -61,10 +65,10 @@ class Arguments:
 
     def fill(self, leaves: Sequence[Any]) -> None:
         for tensor, view, leaf in zip(self.tensors, self._views, leaves, strict=True):
-            if isinstance(leaf, Tensor):
-                tensor.copy_(leaf.detach())
-            elif view is not None:
+            if view is not None and (type(leaf) is np.ndarray or not isinstance(leaf, Tensor)):
                 view[...] = leaf
+            elif isinstance(leaf, Tensor):
+                tensor.copy_(leaf.detach())
             else:
                 tensor.copy_(torch.from_numpy(np.array(leaf, order="C")))
 

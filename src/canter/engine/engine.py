@@ -229,7 +229,7 @@ class Engine(nn.Module):
         self.say_once(message, message)
 
     def say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said and not self.quiet:
+        if topic not in self._said and not (self.quiet and topic == "eager"):
             self._said.add(topic)
             notice(message)
 

@@ -42,12 +42,9 @@ class Step:
         self.engine = engine
         self.function = function
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self.backend = self._highest_backend()
+        self.backend = engine.chosen_backend
         """The lowest back end that any graph of this step had to take."""
         self._variants: dict[Any, _Variant] = {}
-
-    def _highest_backend(self) -> str:
-        return self.engine.chosen_backend
 
     def _body(self, variant: _Variant) -> None:
         raise NotImplementedError
@@ -153,14 +150,7 @@ class Update(Step):
 
 
 class Function(Step):
-    """A forward pass that returns one tensor, which the next call overwrites.
-
-    It is traced but not compiled: a compiler would save microseconds and cost seconds, and this
-    way acting gives the same bits on every back end.
-    """
-
-    def _highest_backend(self) -> str:
-        return "eager" if self.engine.chosen_backend == "eager" else "traced"
+    """A forward pass that returns one tensor, which the next call overwrites."""
 
     def __call__(self, *args: Any, **keywords: Any) -> Tensor:
         return self._run(args, keywords)

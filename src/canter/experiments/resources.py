@@ -16,6 +16,8 @@ THREADS_FROM = 8e6
 """Multiply-adds in one forward pass of a batch, from which a second thread pays."""
 GPU_FROM = 1.5e7
 MAX_THREADS = 8
+COMPILE_ACTING_FROM = 100_000
+"""Vector steps from which compiling the policy too pays: it takes 7 s and saves 80 µs on each."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Resources:
     device: str
     threads: int
     backend: str
+    acting: str
+    """The collector's back end."""
 
 
 def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
@@ -53,4 +57,5 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     threads = config.threads or min(wanted, cores(), MAX_THREADS)
     acting = 0 if algorithm.family == "offline" else steps / spec.n_envs
     backend = choose_backend(config.compile, checked, expected_updates(algorithm, steps), acting)
-    return Resources(str(checked), threads, backend)
+    brief = config.compile == "auto" and backend == "inductor" and acting < COMPILE_ACTING_FROM
+    return Resources(str(checked), threads, backend, "traced" if brief else backend)

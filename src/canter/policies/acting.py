@@ -1,4 +1,4 @@
-"""A policy's forward pass at one batch size, traced for the many calls of a collector."""
+"""A policy's forward pass at one batch size, captured for the many calls of a collector."""
 
 from typing import Any
 
@@ -13,8 +13,7 @@ from canter.policies.policy import Policy
 class Actor:
     """Each result is overwritten by the next call."""
 
-    def __init__(self, policy: Policy, seed: int = 0) -> None:
-        backend = "traced" if policy.traceable else "eager"
+    def __init__(self, policy: Policy, seed: int, backend: str) -> None:
         # Whatever stops this from tracing stops the learner's update too, which says so.
         self.engine = Engine(seed, device=policy.device, compile=backend, quiet=True)
         self.on_device = self.engine.function(self.engine.serve(policy).choose)

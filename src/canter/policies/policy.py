@@ -43,8 +43,8 @@ class Policy(nn.Module):
         self.spec = description.spec
         self.seed = seed
         self.clock = clock or Clock()
-        self.traceable = True
-        """Whether collectors and evaluators may trace it. Off under ``compile=False``."""
+        self.backend = "traced"
+        """What a collector runs it on. ``act`` is always eager."""
         self.layout = ActionLayout(self.spec.action, description.bound)
         self.prepare = Preparation(self.spec.obs, description.normalize_obs)
         self.rule = RULES[description.rule](self.layout, **description.settings)
@@ -70,7 +70,7 @@ class Policy(nn.Module):
             spec, architecture, rule.__name__, settings, options.normalize_obs, bound
         )
         policy = cls(description, engine.seed, engine.clock)
-        policy.traceable = engine.chosen_backend != "eager"
+        policy.backend = engine.chosen_backend
         return policy
 
     def make_network(

@@ -35,7 +35,7 @@ class Collector:
         self.on_episodes: Callable[[Sequence[Episode]], None] | None = None
         self.paused = False
         """Set this, as from a signal handler, to make ``collect`` return after the current step."""
-        self._actor = Actor(policy, derive(policy.seed, "acting"))
+        self._actor = Actor(policy, derive(policy.seed, "acting"), policy.backend)
         self._rng = stream(policy.seed, "acting")
         self._exploration = policy.rule.exploration(envs.spec.n_envs)
         self._chosen: Any = None  # [N, A] an action that the envs have not yet taken

@@ -49,7 +49,9 @@ def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -
 
 def _policy_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
     policy: Policy = job.policy
-    actor, rng = Actor(policy, derive(0, *job.seeds)), stream(0, "evaluation", *job.seeds)
+    # Never compiled, so that a stored policy scores the same anywhere and waits for nothing.
+    actor = Actor(policy, derive(0, *job.seeds), "eager" if policy.backend == "eager" else "traced")
+    rng = stream(0, "evaluation", *job.seeds)
     exploration = None if job.deterministic else policy.rule.exploration(spec.n_envs)
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
