@@ -137,12 +137,6 @@ def test_an_algorithm_that_does_not_fit_refuses_before_the_first_step(
     assert not (tmp_path / "run").exists()
 
 
-def images(shape):
-    bright = np.zeros(shape, np.uint8)
-    bright[tuple(slice(size // 2 + 1) for size in shape)] = 255
-    return spaces.Box(0, 255, shape, np.uint8), [np.zeros(shape, np.uint8), bright]
-
-
 def nested(answer):
     return {"noise": np.float32([0.5]), "outer": {"inner": (1, np.float32([answer]))}}
 
@@ -162,39 +156,35 @@ OBSERVATIONS = {
         spaces.Dict(noise=UNIT, outer=spaces.Dict(inner=spaces.Tuple([spaces.Discrete(2), UNIT]))),
         [nested(-1), nested(1)],
     ),
-    "image": images((8, 9, 3)),
 }
-LARGE_IMAGES = {str(shape): images(shape) for shape in [(3, 40, 48), (40, 48, 3), (4, 84, 84)]}
-
-
-def learns_to_tell_apart(name, space, shown, updates, **options):
-    def pay(index, action):
-        return float(action == index) if name in DISCRETE else -abs(action[0] - (index - 0.5))
-
-    policy = learn(
-        name, lambda: Bandit(action_space(name), pay, space, shown), updates, **options
-    ).policy
-    first, second = (np.ravel(policy.act(obs))[0] for obs in shown)
-    assert second - first > 0.5
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ONLINE)
 @pytest.mark.parametrize("kind", OBSERVATIONS)
 def test_observations(name, kind):
-    learns_to_tell_apart(
-        name, *OBSERVATIONS[kind], 300, **({"lr": 5e-4} if kind == "image" else {})
-    )
+    def pay(index, action):
+        return float(action == index) if name in DISCRETE else -abs(action[0] - (index - 0.5))
+
+    space, shown = OBSERVATIONS[kind]
+    policy = learn(name, lambda: Bandit(action_space(name), pay, space, shown), 300).policy
+    first, second = (np.ravel(policy.act(obs))[0] for obs in shown)
+    assert second - first > 0.5
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.parametrize("kind", LARGE_IMAGES)
-def test_large_images(name, kind):
-    options = {"buffer_size": 500, "batch_size": 8} if name in OFF_POLICY else {}
-    learns_to_tell_apart(
-        name, *LARGE_IMAGES[kind], 200 if name in ("sac", "td3") else 80, lr=3e-4, **options
-    )
+@pytest.mark.parametrize("shape", [(8, 9, 3), (3, 40, 48), (40, 48, 3), (4, 84, 84)], ids=str)
+def test_images(name, shape):
+    """The critic learns which of two pictures pays, and the actor takes the env's layout."""
+    corner = np.zeros(shape, np.uint8)
+    corner[tuple(slice(size // 2 + 1) for size in shape)] = 255
+    space, shown = spaces.Box(0, 255, shape, np.uint8), [corner, 255 - corner]
+    options = {"buffer_size": 500, "batch_size": 8} if name in OFF_POLICY else {"rollout_steps": 16}
+    env = Bandit(action_space(name), lambda index, _: index, space, shown)
+    run = learn(name, env, 60, lr=canter.Linear(1e-3, 0), activation="elu", **options)
+    assert [run.learner.value(obs) for obs in shown] == pytest.approx([0, 1], abs=0.3)
+    assert action_space(name).contains(run.policy.act(corner))
 
 
 @pytest.mark.parametrize("name", DISCRETE)

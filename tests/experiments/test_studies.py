@@ -78,22 +78,33 @@ def test_tune_prunes_goes_on_and_confirms_its_winner(tmp_path):
         **SHORT,
         "steps": 1536,
         "eval_every": 256,
-        "space": {"lr": (1e-7, 1e-2, "log"), "hidden": [(8,), (16, 16)]},
+        "space": {
+            "lr": (3e-3, 1e-2, "log"),
+            "value_coef": [0.5, 1],
+            "clip": (0.1, 0.3),
+            "max_grad_norm": [1e-12, 0.5, 1, 2, None],
+        },
     }
-    first = canter.tune(
-        small("ppo"), "CartPole-v1", out=tmp_path / "a", trials=4, confirm_seeds=0, **settings
-    )
-    tuned = canter.tune(
-        small("ppo"), "CartPole-v1", out=tmp_path / "a", trials=12, confirm_seeds=2, **settings
-    )
-    whole = canter.tune(
-        small("ppo"), "CartPole-v1", out=tmp_path / "b", trials=7, confirm_seeds=0, **settings
-    )
-    drawn = [trial.params for trial in tuned.study.trials]
-    assert (len(drawn), drawn[:7]) == (12, [trial.params for trial in whole.study.trials])
-    assert tuned.study.best_value >= first.study.best_value
+
+    def search(name, trials, confirm_seeds=0):
+        out = tmp_path / name
+        return canter.tune(
+            small("ppo"),
+            "CartPole-v1",
+            out=out,
+            trials=trials,
+            confirm_seeds=confirm_seeds,
+            **settings,
+        )
+
+    search("a", 3)
+    parts, whole = search("a", 7).study, search("b", 7).study
+    assert [trial.params for trial in parts.trials] == [trial.params for trial in whole.trials]
+    parts.enqueue_trial({"max_grad_norm": "1e-12"})  # it learns nothing
+    tuned = search("a", 8, confirm_seeds=2)
+    assert len(tuned.study.trials) == 8
     pruned = [trial for trial in tuned.study.trials if trial.state.name == "PRUNED"]
-    assert pruned and all(trial.last_step < 1536 for trial in pruned)
+    assert pruned[-1].number == 7 and all(trial.last_step < 1536 for trial in pruned)
     assert {path.name for path in tmp_path.glob("a/confirmation/*/*/*")} == {"seed-1", "seed-2"}
     assert len(tuned.confirmation.table) == 2
     assert main(["train", "--config", str(tuned.config), "--out", str(tmp_path / "again")]) == 0

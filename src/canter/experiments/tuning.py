@@ -156,7 +156,8 @@ class _Search:
         for left in self.study.get_trials(states=[self._states.RUNNING]):
             # Optuna has no public way to take up a trial that an earlier process left running.
             yield self._job(self._optuna.Trial(self.study, left._trial_id))
-        while (number := len(self.study.trials)) < trials:
+        begun = [state for state in self._states if state is not self._states.WAITING]
+        while (number := len(self.study.get_trials(states=begun))) < trials:
             # Seeded for each trial, so that a resumed search draws what an unbroken one would.
             seed = derive(self._base.seed, "tune", number) % 2**32
             self.study.sampler = self._optuna.samplers.TPESampler(
