@@ -51,7 +51,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new, enc
     assert (config.steps, config.algorithm.lr, config.algorithm.epochs) == (
         10**6,
         Linear(1e-3, 0),
-        5,
+        20,
     )
 
 

@@ -1,5 +1,6 @@
 """The ``canter`` command. Exit status: 0 done, 1 failed, 2 wrong usage, 128 + a signal."""
 
+import gc
 import importlib
 import os
 import signal
@@ -22,6 +23,15 @@ COMMANDS = {
     "tune": ("studies", "search for good options: canter tune ppo CartPole-v1 --out runs/t"),
     "report": ("studies", "compare runs, with confidence intervals: canter report runs/s"),
 }
+
+
+def run() -> int:
+    """``main`` for a process of its own, where the garbage collector is ours to tune."""
+    # Importing PyTorch makes a million objects that never die. Scanning them takes a second.
+    gc.set_threshold(50_000)
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,6 +55,10 @@ class Program:
         once, each_time = [], []
         for number, call in enumerate(self._calls):
             scope[f"f{number}"] = _fastest(call)
+            if _takes_a_number(call):
+                # PyTorch would make the number a tensor, and convert its dtype, at every call.
+                scope[f"c{number}"] = torch.tensor(call.args[1], dtype=torch.float32)
+                call = replace(call, args=[call.args[0], Value(f"c{number}"), *call.args[2:]])
             line = _line(call, f"f{number}")
             if self._shapes_fixed and call.operator.is_view and fixed >= set(_values(call.args)):
                 fixed.update(_values(call.result))
@@ -70,6 +75,17 @@ def _fastest(call: Call) -> Callable[..., Any]:
     if is_method and isinstance(call.args[0], Value):
         return getattr(Tensor, name)
     return internals.direct_call(call.operator)
+
+
+def _takes_a_number(call: Call) -> bool:
+    namespace, name, overload = str(call.operator).split(".")
+    return (
+        namespace == "aten"
+        and name.rstrip("_") in ("add", "sub", "mul", "div")
+        and overload in ("Tensor", "Scalar")
+        and getattr(call.args[0], "is_cpu_float32", False)
+        and type(call.args[1]) in (int, float)
+    )
 
 
 def _values(tree: Any) -> Iterator[Value]:

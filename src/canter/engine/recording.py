@@ -26,6 +26,7 @@ class Value:
     """A tensor in a graph."""
 
     name: str
+    is_cpu_float32: bool = False
 
 
 @dataclass
@@ -107,7 +108,9 @@ class _Recorder:
         if not isinstance(result, Tensor):
             return None
         self._alive.append(result)
-        self._values[id(result)] = value = Value(f"v{len(self._alive)}")
+        self._values[id(result)] = value = Value(
+            f"v{len(self._alive)}", result.is_cpu and result.dtype == torch.float32
+        )
         if _address(result) not in self._storages:
             self._created.add(_address(result))
         return value
