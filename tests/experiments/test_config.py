@@ -147,6 +147,11 @@ def test_a_made_env_takes_its_preset_too():
         assert (config.algorithm, config.n_envs) == (canter.preset("ppo", "CartPole-v1"), None)
 
 
+def test_a_presets_interval_goes_with_its_own_budget():
+    configs = [make_config("ppo", "CartPole-v1", {"steps": n}) for n in (None, 100_000, 500)]
+    assert [config.eval_every for config in configs] == [25_000, 25_000, 50]
+
+
 def test_every_preset_and_search_space_is_valid():
     presets = tomllib.loads(
         resources.files("canter.experiments").joinpath("presets.toml").read_text()

@@ -76,7 +76,7 @@ def tune_command(arguments: list[str]) -> int:
     from canter.experiments.presets import run_defaults
     from canter.experiments.tuning import tune
 
-    settings = {**run_defaults(name, env), **settings}
+    settings = {**run_defaults(name, env, settings.get("steps")), **settings}
     result = tune(preset(name, env, **options), env, space=space, **chosen, **settings)
     if result.changes:
         print("winner:", *(f"{key}={shown(value)}" for key, value in result.changes.items()))

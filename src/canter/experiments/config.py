@@ -70,7 +70,7 @@ def make_config(
     if isinstance(algorithm, str):
         cls = algorithm_class(algorithm)
         given = {name: value for name, value in settings.items() if value is not None}
-        settings = {**settings, **run_defaults(algorithm, env), **given}
+        settings = {**settings, **run_defaults(algorithm, env, given.get("steps")), **given}
         algorithm = preset(algorithm, env, **(changes or {}))
     else:
         if isinstance(check_algorithm(algorithm), type):

@@ -29,10 +29,11 @@ def preset(algorithm: str, env: Any = None, **changes: Any) -> Any:
     return algorithm_class(algorithm)(**{**tuned, **changes})
 
 
-def run_defaults(algorithm: str, env: Any) -> dict[str, Any]:
-    """The budget and the number of envs that go with a preset."""
-    defaults = _entry(algorithm, env).get("run", {})
-    # An env that is already made may allow only one number of copies.
-    return {
-        key: value for key, value in defaults.items() if key != "n_envs" or isinstance(env, str)
-    }
+def run_defaults(algorithm: str, env: Any, steps: Any = None) -> dict[str, Any]:
+    """The arguments of ``train`` that go with a preset, for a run of ``steps``."""
+    defaults = dict(_entry(algorithm, env).get("run", {}))
+    if not isinstance(env, str):  # an env that is already made may allow only one number of copies
+        defaults.pop("n_envs", None)
+    if steps not in (None, defaults.get("steps")):  # an interval suits the preset's own budget
+        defaults.pop("eval_every", None)
+    return defaults

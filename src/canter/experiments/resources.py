@@ -17,7 +17,7 @@ THREADS_FROM = 8e6
 GPU_FROM = 1.5e7
 MAX_THREADS = 8
 COMPILE_ACTING_FROM = 100_000
-"""Vector steps from which compiling the policy too pays: it takes some 8 s and saves 80 µs on each."""
+"""Vector steps from which compiling the policy too pays, by saving 80 µs on each."""
 
 
 @dataclass(frozen=True)
