@@ -6,6 +6,9 @@ from typing import Annotated, Any, ClassVar
 from canter.core.actions import Bound
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
+from canter.core.specs import EnvSpec
+from canter.data.replay import ReplayBuffer
+from canter.data.rollout import RolloutBuffer
 from canter.engine.optimizers import Method
 from canter.nets.layers import Activation
 
@@ -78,6 +81,9 @@ class OnPolicyOptions(NetworkOptions):
     log_std: LogStd = -0.5
     action_bound: Annotated[Bound, Option("How samples are brought within the bounds.")] = "clip"
 
+    def make_buffer(self, spec: EnvSpec, device: str = "cpu", envs: Any = None) -> RolloutBuffer:
+        return RolloutBuffer(spec)
+
 
 @options
 class OffPolicyOptions(NetworkOptions):
@@ -95,6 +101,9 @@ class OffPolicyOptions(NetworkOptions):
     update_every: Annotated[int, Option("Env steps in each round.", low=1)] = 1
     updates_per_step: Annotated[float, Option("Gradient steps for each env step.", above=0)] = 1.0
     n_step: Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)] = 1
+
+    def make_buffer(self, spec: EnvSpec, device: str = "cpu", envs: Any = None) -> ReplayBuffer:
+        return ReplayBuffer(spec, self.buffer_size, device=device, compact=self.compact_replay)
 
 
 @options

@@ -11,8 +11,6 @@ from canter.core.errors import UsageError, notice
 from canter.core.protocols import History, State
 from canter.data.datasets import Dataset
 from canter.data.prefill import prefill
-from canter.data.replay import ReplayBuffer
-from canter.data.rollout import RolloutBuffer
 from canter.envs import EnvSource, Player, make_envs
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
@@ -96,14 +94,9 @@ class Assembly:
         if config.eval_env is not None and self._eval_source is not None:
             with Player(self._eval_source, 1) as player:
                 check_spaces(self.learner.policy, player.spec)
-        if algorithm.family == "on_policy":
-            self._data = Collector(self.learner.policy, envs, RolloutBuffer(spec))
-        elif algorithm.family == "off_policy":
-            compact = getattr(algorithm, "compact_replay", None)
-            replay = ReplayBuffer(
-                spec, algorithm.buffer_size, device=setup["device"], compact=compact
-            )
-            self._data = Collector(self.learner.policy, envs, replay)
+        if algorithm.family != "offline":
+            buffer = algorithm.make_buffer(spec, self.resources.device, envs)
+            self._data = Collector(self.learner.policy, envs, buffer)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
             "env": config.env_label or (source.name if source else "dataset"),
