@@ -11,9 +11,9 @@ import torch
 from gymnasium import spaces
 
 import canter
-from canter.experiments.registry import ALGORITHMS, algorithm_class
+from canter.experiments.registry import algorithm_class
 
-ALL = list(ALGORITHMS)
+ALL = ["reinforce", "ppo", "dqn", "td3", "sac", "bc", "td3bc", "iql", "cql"]
 ONLINE = [name for name in ALL if algorithm_class(name).family != "offline"]
 OFFLINE = [name for name in ALL if name not in ONLINE]
 OFF_POLICY = [name for name in ALL if algorithm_class(name).family == "off_policy"]

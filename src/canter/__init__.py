@@ -9,15 +9,27 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from canter.algorithms.a2c import A2C as A2C
     from canter.algorithms.bc import BC as BC
     from canter.algorithms.cql import CQL as CQL
+    from canter.algorithms.crossq import CrossQ as CrossQ
+    from canter.algorithms.discrete_sac import DiscreteSAC as DiscreteSAC
     from canter.algorithms.dqn import DQN as DQN
     from canter.algorithms.iql import IQL as IQL
+    from canter.algorithms.iqn import IQN as IQN
     from canter.algorithms.ppo import PPO as PPO
+    from canter.algorithms.pqn import PQN as PQN
+    from canter.algorithms.qrdqn import QRDQN as QRDQN
+    from canter.algorithms.rainbow import Rainbow as Rainbow
     from canter.algorithms.reinforce import REINFORCE as REINFORCE
+    from canter.algorithms.sac import REDQ as REDQ
     from canter.algorithms.sac import SAC as SAC
+    from canter.algorithms.sac import DroQ as DroQ
+    from canter.algorithms.td3 import DDPG as DDPG
     from canter.algorithms.td3 import TD3 as TD3
     from canter.algorithms.td3bc import TD3BC as TD3BC
+    from canter.algorithms.tqc import TQC as TQC
+    from canter.algorithms.trpo import TRPO as TRPO
     from canter.analysis import report as report
     from canter.core.errors import CanterError as CanterError
     from canter.core.errors import DivergedError as DivergedError
@@ -51,17 +63,24 @@ if TYPE_CHECKING:
     from canter.training.trainers import OnPolicyTrainer as OnPolicyTrainer
 
 _MODULES = {
+    "algorithms.a2c": ("A2C",),
     "algorithms.bc": ("BC",),
     "algorithms.cql": ("CQL",),
-    "algorithms.iql": ("IQL",),
-    "algorithms.td3bc": ("TD3BC",),
-    "experiments.recording": ("record",),
-    "experiments.sb3": ("from_sb3",),
+    "algorithms.crossq": ("CrossQ",),
+    "algorithms.discrete_sac": ("DiscreteSAC",),
     "algorithms.dqn": ("DQN",),
+    "algorithms.iql": ("IQL",),
+    "algorithms.iqn": ("IQN",),
     "algorithms.ppo": ("PPO",),
+    "algorithms.pqn": ("PQN",),
+    "algorithms.qrdqn": ("QRDQN",),
+    "algorithms.rainbow": ("Rainbow",),
     "algorithms.reinforce": ("REINFORCE",),
-    "algorithms.sac": ("SAC",),
-    "algorithms.td3": ("TD3",),
+    "algorithms.sac": ("SAC", "REDQ", "DroQ"),
+    "algorithms.td3": ("TD3", "DDPG"),
+    "algorithms.td3bc": ("TD3BC",),
+    "algorithms.tqc": ("TQC",),
+    "algorithms.trpo": ("TRPO",),
     "analysis": ("report",),
     "core.errors": ("CanterError", "DivergedError", "EnvError", "StorageError", "UsageError"),
     "core.schedules": ("Linear",),
@@ -72,7 +91,9 @@ _MODULES = {
     "envs": ("check_env", "make_envs"),
     "experiments.loading": ("load",),
     "experiments.presets": ("preset",),
+    "experiments.recording": ("record",),
     "experiments.running": ("resume", "train"),
+    "experiments.sb3": ("from_sb3",),
     "experiments.sweeping": ("sweep",),
     "experiments.tuning": ("tune",),
     "policies.policy": ("Policy",),

@@ -132,7 +132,7 @@ def test_a_whole_sac_step(entropy_coef):
     actor, critics, targets = copy.deepcopy(
         (learner.policy.network, learner.critics, learner.target_critics.network)
     )
-    alpha = learner.log_entropy_coef.exp().item() if entropy_coef == "auto" else 0.3
+    alpha = learner.entropy_coef.logarithm.exp().item() if entropy_coef == "auto" else 0.3
 
     def draw(obs, drawn):
         centre, log_std = actor.body(obs).double().chunk(2)
@@ -183,7 +183,7 @@ def test_a_whole_sac_step(entropy_coef):
     ):
         torch.testing.assert_close(ours.state_dict(), naive.state_dict(), atol=1e-4, rtol=1e-4)
     if entropy_coef == "auto":  # Adam's first step has the size of the learning rate
-        change = learner.log_entropy_coef.item() - np.log(alpha)
+        change = learner.entropy_coef.logarithm.item() - np.log(alpha)
         assert change == pytest.approx(-0.05 * np.sign(mean(entropies) + 2), abs=1e-4)
 
 

@@ -8,6 +8,8 @@ from canter import Dataset, ReplayBuffer, RolloutBuffer, UsageError
 from canter.core.batches import Episode, Transition
 from canter.core.specs import EnvSpec, Space
 from canter.data.minibatches import Minibatches
+from canter.data.reading import gathered
+from canter.ops.returns import running_returns
 
 ACTION = Space("box", (1,), low=-1, high=1)
 
@@ -101,20 +103,56 @@ def test_a_rollout_gives_the_value_of_each_true_next_observation(idle):
             buffer.load_state_dict(saved)
         buffer.add(step, action)
     rollout, real = buffer.rollout(), [not record[5] for record in records]
-    value, next_value = rollout.values(lambda obs: obs[0][:, 0])
+    value, next_value = rollout.values(lambda obs, *_: obs[0][:, 0])
     assert value.flatten().tolist() == [record[0][0] for record in records]
     assert next_value.flatten()[real].tolist() == [r[2][0] for r in records if not r[5]]
     assert len(buffer) == sum(real)
-    assert not rollout.advantages(rollout.reward, value, next_value, 0.9, 0.9)[~rollout.alive].any()
+
+
+def with_pauses(steps, seed, longest):
+    """One env's steps, with rows of nonsense in which it does not act."""
+    rng = np.random.default_rng(seed)
+    for step, action, _ in steps:
+        yield step, action
+        for _ in range(rng.integers(longest + 1)):
+            junk, no = (np.full((1, 1), 99, np.float32),), np.zeros(1, bool)
+            yield Transition(junk, (), np.ones(1), junk, no, no, alive=no), -junk[0]
+
+
+@settings(max_examples=25)
+@given(seed=st.integers(0, 99), n_step=st.integers(1, 4), compact=st.booleans())
+def test_pauses_within_an_episode_change_no_return(seed, n_step, compact):
+    spec, found = EnvSpec(Space("box", (1,)), ACTION), []
+    for longest in (0, 2):
+        replay, buffer = ReplayBuffer(spec, 200, compact=compact, spacing=3), RolloutBuffer(spec)
+        for step, action in with_pauses(stream_of_steps(1, 25, seed), seed, longest):
+            replay.add(step, action)
+            buffer.add(step, action)
+        rollout, rows = buffer.rollout(), np.arange(replay.added)
+        values = rollout.values(lambda obs, *_: obs[0][:, 0])
+        advantages = rollout.advantages(rollout.reward, *values, 0.9, 0.8)[rollout.alive]
+        returns = running_returns(rollout.reward, rollout.first, torch.zeros(1), 0.9, rollout.alive)
+        batch = gathered(replay.at(rows[~replay.is_idle(rows)], 0.9, n_step))
+        found.append((advantages, returns[rollout.alive], batch[:5]))
+    torch.testing.assert_close(*found)
+
+
+def test_minibatches_of_sequences_hold_each_live_row_once_in_the_order_of_time():
+    batches, alive = Minibatches(8, np.random.default_rng(0)), torch.arange(30).view(10, 3) % 7 > 0
+    batches.load(x=torch.arange(30))
+    drawn = [gathered(draw) for draw in batches.epoch(alive, 4)]
+    kept = torch.cat([batch["x"][batch["weight"] > 0] for batch in drawn])
+    assert sorted(kept.tolist()) == [row for row in range(30) if row % 7]
+    for batch in drawn:
+        rows, counted = batch["x"].view(4, 2), batch["weight"].view(4, 2) > 0
+        assert (rows == rows[0] + 3 * torch.arange(4)[:, None])[counted].all()
+        assert float(batch["weight"].sum()) == pytest.approx(1)
 
 
 def test_minibatches_weigh_each_live_row_once_and_keep_one_shape():
     batches, alive = Minibatches(4, np.random.default_rng(0)), torch.arange(11) != 5
     batches.load(x=torch.arange(11))
-    drawn = [
-        draw.source.read(draw.source.tables, *map(torch.tensor, draw.arguments))
-        for draw in batches.epoch(alive)
-    ]
+    drawn = [gathered(draw) for draw in batches.epoch(alive)]
     assert [(len(b["x"]), float(b["weight"].sum())) for b in drawn] == [(4, 1.0)] * 3
     assert sorted(torch.cat([b["x"][b["weight"] > 0] for b in drawn]).tolist()) == [
         0,

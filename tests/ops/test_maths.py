@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from canter.ops.losses import clipped_squared_error, clipped_surrogate, huber, standardize
-from canter.ops.returns import generalized_advantages, n_step_return, running_returns
+from canter.ops.returns import generalized_advantages, n_step_return, n_step_rows, running_returns
 
 T = torch.tensor
 
@@ -33,8 +33,9 @@ def test_advantages_and_running_returns_match_plain_loops(length, gamma, lam, se
 
 def test_an_n_step_return_stops_at_the_first_break():
     follows = T([[True, True], [True, False], [False, True]])
-    total, steps = n_step_return(T([[1.0, 2, 4]] * 3), follows, 0.5)
-    assert (total.tolist(), steps.tolist()) == ([3, 2, 1], [3, 2, 1])
+    counted = n_step_rows(follows, torch.ones(3, 3, dtype=bool), 3)
+    found = n_step_return(T([[1.0, 2, 4]] * 3), counted, 0.5)
+    assert [x.tolist() for x in found] == [[3, 2, 1], [0.125, 0.25, 0.5], [2, 1, 0]]
 
 
 def test_the_surrogate_by_hand():

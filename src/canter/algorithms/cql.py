@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.dqn import td_errors
+from canter.algorithms.entropy import EntropyCoef
 from canter.algorithms.options import Gamma, OfflineOptions, Tau
+from canter.algorithms.sac import actor_loss, improve_actor
 from canter.algorithms.values import best_q_value, value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -59,11 +61,11 @@ class CQLLearner(nn.Module):
         self.coef = 5.0 if options.conservative_coef is None else options.conservative_coef
         self.policy = Policy.for_learner(options, spec, engine, Squashed)
         self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
-        self.log_entropy_coef = nn.Parameter(torch.tensor(math.log(options.initial_entropy_coef)))
+        self.entropy_coef = EntropyCoef(engine, "auto", options.initial_entropy_coef, options.lr)
+        self.target_entropy = -float(spec.action.size)
         self.normalization = Normalization(self.policy.prepare)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
-        self.entropy_optimizer = engine.optimizer(self.log_entropy_coef, lr=options.lr)
         self.target_critics = engine.target(self.critics)
         self.step = engine.update(self._step)
 
@@ -94,21 +96,12 @@ class CQLLearner(nn.Module):
             "critic/value": q.mean(),
         }
 
-    def actor_loss(self, obs: Leaves, noise: Tensor) -> dict[str, Tensor]:
-        action, log_prob = self.policy.rule.sample(self.policy.network(obs), noise)
-        loss = self.log_entropy_coef.detach().exp() * log_prob - self.critics(obs, action).amin(0)
-        return {"loss/actor": loss.mean(), "policy/entropy": -log_prob.detach().mean()}
-
     def _step(self, batch: Batch, noise: Tensor, uniform: Tensor) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)
         report = self.critic_loss(obs, batch, noise[1:], uniform)
         loss = report["loss/critic"] + self.coef * report["loss/conservative"]
         report["grad_norm/critic"] = self.critic_optimizer.minimize(loss)
-        report |= self.actor_loss(obs, noise[0])
-        report["grad_norm/actor"] = self.actor_optimizer.minimize(report["loss/actor"])
-        report["policy/entropy_coef"] = self.log_entropy_coef.detach().exp()
-        surplus = report["policy/entropy"] + uniform.shape[2]
-        self.entropy_optimizer.minimize(self.log_entropy_coef * surplus)
+        report |= improve_actor(self, actor_loss(self, obs, noise[0]))
         self.target_critics.follow(self.options.tau)
         return report
 

@@ -1,16 +1,32 @@
-"""Deep Q-learning (Mnih et al., 2015), with double targets and a duelling head."""
+"""Deep Q-learning (Mnih et al., 2015), with double targets, a duelling head and a memory.
 
+Its variants bring a policy and a loss to the same learner. Legend: B batch, J actions.
+"""
+
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.options import BatchSize, Hidden, LearningRate, MaxGradNorm, OffPolicyOptions
+from canter.algorithms.options import (
+    BatchSize,
+    Dueling,
+    Epsilon,
+    Hidden,
+    LearningRate,
+    MaxGradNorm,
+    MemoryCell,
+    MemorySize,
+    OffPolicyOptions,
+    SequenceLength,
+    refuse_actor,
+)
+from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import best_q_value
 from canter.core.batches import Batch
-from canter.core.errors import UsageError
 from canter.core.options import Option, options
-from canter.core.schedules import Linear, Rate
+from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 from canter.data.replay import ReplayBuffer
 from canter.engine import Engine
@@ -19,19 +35,21 @@ from canter.ops.losses import huber
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 from canter.policies.rules import Greedy
+from canter.policies.sequences import Reading
+
+EPSILON = Linear(1.0, 0.05, steps=10_000)
 
 
 @options
-class DQN(OffPolicyOptions):
-    """Off-policy, for discrete actions. Its one network is the ``critic``."""
+class QOptions(OffPolicyOptions):
+    """What DQN and its variants take. Their one network is the ``critic``."""
 
     lr: LearningRate = 5e-4
     hidden: Hidden = (128, 128)
     batch_size: BatchSize = 64
     max_grad_norm: MaxGradNorm = 10.0
     double: Annotated[bool, Option("Choose the next action with the online network.")] = True
-    dueling: Annotated[bool, Option("Learn a state value and advantages.")] = False
-    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "huber"
+    dueling: Dueling = False
     target_period: Annotated[int, Option("Env steps between copies to the target.", low=1)] = 250
     tau: Annotated[
         float | None,
@@ -39,67 +57,117 @@ class DQN(OffPolicyOptions):
             "Move the target by this share at each update, instead of copying.", above=0, high=1
         ),
     ] = None
-    epsilon: Annotated[Rate, Option("Chance of a random action.", low=0, high=1)] = Linear(
-        1.0, 0.05, steps=10_000
-    )
+    epsilon: Epsilon = EPSILON
 
     def __post_init__(self) -> None:
-        if self.actor is not None or self.actor_keys is not None:
-            raise UsageError("DQN has no actor. Its Q-network takes critic= and critic_keys=.")
-
-    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DQNLearner":
-        return Engine(seed, **setup).build(DQNLearner, self, spec)
+        refuse_actor(self)
 
 
-def td_errors(learner: Any, batch: Batch, double: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """All Q-values [B, J], those of the actions taken [B], and how far these are off [B]."""
-    policy, rule = learner.policy, learner.policy.rule
+@options
+class DQN(QOptions):
+    """Off-policy, for discrete actions. Its one network is the ``critic``."""
+
+    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "huber"
+    memory: MemoryCell = None
+    memory_size: MemorySize = 64
+    sequence_length: SequenceLength = 8
+    burn_in: Annotated[
+        int, Option("Steps before a sequence that only warm its memory up.", low=0, high=1000)
+    ] = 4
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "QLearner":
+        return Engine(seed, **setup).build(_learner, self, spec)
+
+
+def make_q_policy(
+    options: Any,
+    spec: EnvSpec,
+    engine: Engine,
+    rule: type[Greedy] = Greedy,
+    network: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Policy:
+    """``network`` adds to the critic's architecture, and ``settings`` go to the rule."""
+    critic = Architecture.of(options, "critic", **(network or {}))
+    settings = {"epsilon": options.epsilon, "dueling": options.dueling, **settings}
+    return Policy.for_learner(options, spec, engine, rule, critic, **settings)
+
+
+def td_outputs(
+    learner: Any, batch: Batch, double: bool, noise: Any = (None, None, None)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The network's output at obs, the target's at next_obs, and the best next action [B, 1].
+
+    ``noise`` goes to the three passes: at obs, of the target, and that which ranks for ``double``.
+    """
+    policy = learner.policy
+    online = Reading(policy.network, policy.prepare, batch)
     with torch.no_grad():
-        next_obs = policy.prepare(batch.next_obs)
-        next_q = rule.q_values(learner.target(next_obs))
-        ranking = rule.q_values(policy.network(next_obs)) if double else next_q
-        next_value = next_q.gather(1, rule.best(ranking, batch.next_mask)).squeeze(1)
-        target = learner.normalization.scale(batch.reward) + batch.discount * next_value
-    q_values = rule.q_values(policy.network(policy.prepare(batch.obs)))
+        later = Reading(learner.target.network, policy.prepare, batch).at_next_obs(noise[1])
+        ranking = online.at_next_obs(noise[2]) if double else later
+        best = policy.rule.best(policy.rule.q_values(ranking), batch.next_mask)
+    return online.at_obs(noise[0]), later, best
+
+
+def td_errors(
+    learner: Any, batch: Batch, double: bool, noise: Any = (None, None, None)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """All Q-values [B, J], those of the actions taken [B], and how far these are off [B]."""
+    rule, (output, later, best) = learner.policy.rule, td_outputs(learner, batch, double, noise)
+    next_value = rule.q_values(later).gather(1, best).squeeze(1)
+    target = learner.normalization.scale(batch.reward) + batch.discount * next_value
+    q_values = rule.q_values(output)
     q = q_values.gather(1, rule.index(batch.action)).squeeze(1)
     return q_values, q, q - target
 
 
-class DQNLearner(nn.Module):
-    def __init__(self, options: DQN, spec: EnvSpec, engine: Engine) -> None:
+def losses(learner: Any, batch: Batch, noise: Any = (None, None, None)) -> dict[str, Tensor]:
+    _, q, error = td_errors(learner, batch, learner.options.double, noise)
+    loss = error.square() if getattr(learner.options, "loss", None) == "squared" else huber(error)
+    return {"loss/critic": critic_mean(batch, loss, error), "critic/value": q.mean()}
+
+
+def _learner(options: DQN, spec: EnvSpec, engine: Engine) -> "QLearner":
+    memory = {"memory": options.memory, "memory_size": options.memory_size}
+    return QLearner(options, make_q_policy(options, spec, engine, network=memory), engine, losses)
+
+
+class QLearner(nn.Module):
+    """Descends ``loss/critic`` of ``losses(learner, batch, *draw_noise())``, and keeps a target."""
+
+    def __init__(
+        self,
+        options: QOptions,
+        policy: Policy,
+        engine: Engine,
+        losses: Callable[..., dict[str, Tensor]],
+        draw_noise: Callable[[], tuple[Any, ...]] = tuple,
+    ) -> None:
         super().__init__()
-        self.options, self.engine = options, engine
-        critic = Architecture.of(options, "critic")
-        self.policy = Policy.for_learner(
-            options, spec, engine, Greedy, critic, epsilon=options.epsilon, dueling=options.dueling
-        )
-        self.normalization = Normalization(
-            self.policy.prepare, options.normalize_reward, options.gamma
-        )
-        self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
-        self.target = engine.target(self.policy.network)
+        self.options, self.policy, self.engine = options, policy, engine
+        self._losses, self._draw_noise = losses, draw_noise
+        self.normalization = Normalization.of(policy, options)
+        self.replay = Sampler(self)
+        self.optimizer = engine.optimizer(policy, **options.optimizer_settings)
+        self.target = engine.target(policy.network)
         self.target_is_due = engine.every(options.target_period)
         self.step = engine.update(self._step)
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        _, q, error = td_errors(self, batch, self.options.double)
-        loss = huber(error) if self.options.loss == "huber" else error.square()
-        return {"loss/critic": loss.mean(), "critic/value": q.mean()}
+    def losses(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:
+        return self._losses(self, batch, *noise)
 
-    def _step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(batch)
+    def _step(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:
+        losses = self.losses(batch, *noise)
         norm = self.optimizer.minimize(losses["loss/critic"])
         if self.options.tau is not None:
             self.target.follow(self.options.tau)
         return {**losses, "grad_norm/critic": norm}
 
     def update(self, buffer: ReplayBuffer) -> None:
-        options = self.options
-        self.normalization.follow(buffer)
-        if options.tau is None and self.target_is_due():
+        batch = self.replay.draw(buffer)
+        if self.options.tau is None and self.target_is_due():
             self.target.follow()
-        rng = self.engine.stream("replay")
-        self.step(buffer.draw(options.batch_size, rng, options.gamma, options.n_step))
+        self.step(batch, *self._draw_noise())
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return best_q_value(self, obs, mask)

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
+from canter.algorithms.actor_critic import state_value
 from canter.algorithms.options import Gamma, OfflineOptions, Tau
-from canter.algorithms.values import state_value
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.options import Option, options

@@ -4,13 +4,18 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
 from canter.core.actions import Bound
+from canter.core.errors import UsageError
 from canter.core.options import Option, options
-from canter.core.schedules import Rate
+from canter.core.schedules import Linear, Rate
 from canter.core.specs import EnvSpec
+from canter.data.hindsight import check_goal_env
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
 from canter.engine.optimizers import Method
-from canter.nets.layers import Activation
+from canter.envs.sources import as_source
+from canter.nets.layers import Activation, Style
+from canter.nets.memory import Cell
+from canter.policies.exploration import Process
 
 Factory = Callable[..., Any] | str | None
 Keys = tuple[str, ...] | None
@@ -31,6 +36,37 @@ Tau = Annotated[
 ]
 ActorDelay = Annotated[int, Option("Critic updates for each actor update.", low=1)]
 TargetNoise = Annotated[float, Option("Deviation of the target action's noise.", low=0)]
+NoiseProcess = Annotated[
+    Process, Option("Exploration noise: independent, or correlated in time (ou, pink).")
+]
+NoiseTheta = Annotated[float, Option("Share of ou noise that decays each step.", above=0, high=1)]
+ValueCoef = Annotated[Rate, Option("Weight of the critic's loss.", low=0)]
+GaeLambda = Annotated[float, Option("Trace decay of the λ-return.", low=0, high=1)]
+Epochs = Annotated[int, Option("Passes over each round.", low=1)]
+RolloutSteps = Annotated[int, Option("Env steps in each round, over all envs.", low=1)]
+Optimizer = Annotated[Method, Option("The optimiser.")]
+NetworkStyle = Annotated[Style, Option("The default bodies. With simba, hidden lists its blocks.")]
+Epsilon = Annotated[Rate, Option("Chance of a random action.", low=0, high=1)]
+Dueling = Annotated[bool, Option("Learn a state value and advantages.")]
+Critics = Annotated[int, Option("Q-functions in the ensemble.", low=1, high=100)]
+CriticHidden = Annotated[
+    tuple[int, ...] | None, Option("The critics' hidden layers, if not hidden.", low=1)
+]
+QuantileCount = Annotated[int, Option("Quantiles of each return.", low=1, high=1000)]
+UpdatesPerStep = Annotated[float, Option("Gradient steps for each env step.", above=0)]
+NStep = Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)]
+Prioritized = Annotated[bool, Option("Replay transitions more often where the critic errs.")]
+PriorityExponent = Annotated[
+    float, Option("How much errors count in priorities: α.", low=0, high=1)
+]
+MemoryCell = Annotated[Cell | None, Option("A recurrent cell, for envs that hide their state.")]
+MemorySize = Annotated[int, Option("Width of the memory's cell.", low=1)]
+SequenceLength = Annotated[
+    int, Option("With a memory, the steps that a gradient runs back through.", low=1, high=1000)
+]
+ShareEncoder = Annotated[
+    bool | None, Option("One encoder for actor and critic. By default, where there are images.")
+]
 TargetNoiseClip = Annotated[float, Option("Bound on the target action's noise.", low=0)]
 
 
@@ -41,7 +77,8 @@ class NetworkOptions:
     lr: LearningRate = 3e-4
     hidden: Hidden = (256, 256)
     activation: HiddenActivation = "relu"
-    optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
+    network: NetworkStyle = "mlp"
+    optimizer: Optimizer = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
     max_grad_norm: MaxGradNorm = None
     normalize_obs: NormalizeObs = False
@@ -74,15 +111,22 @@ class OnPolicyOptions(NetworkOptions):
     max_grad_norm: MaxGradNorm = 0.5
     normalize_obs: NormalizeObs = True
     normalize_reward: NormalizeReward = True
+    rollout_steps: RolloutSteps = 2048
+
+    def make_buffer(
+        self, spec: EnvSpec, device: str = "cpu", env: Any = None, spacing: int = 1
+    ) -> RolloutBuffer:
+        return RolloutBuffer(spec)
+
+
+@options
+class PolicyGradientOptions(OnPolicyOptions):
     normalize_advantage: NormalizeAdvantage = True
-    rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048
     entropy_coef: EntropyCoef = 0.0
-    value_coef: Annotated[Rate, Option("Weight of the critic's loss.", low=0)] = 0.5
     log_std: LogStd = -0.5
     action_bound: Annotated[Bound, Option("How samples are brought within the bounds.")] = "clip"
-
-    def make_buffer(self, spec: EnvSpec, device: str = "cpu", envs: Any = None) -> RolloutBuffer:
-        return RolloutBuffer(spec)
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
 
 
 @options
@@ -99,11 +143,31 @@ class OffPolicyOptions(NetworkOptions):
     random_steps: Annotated[int, Option("Env steps of uniformly random actions.", low=0)] = 1000
     learning_starts: Annotated[int, Option("Env steps before the first update.", low=0)] = 1000
     update_every: Annotated[int, Option("Env steps in each round.", low=1)] = 1
-    updates_per_step: Annotated[float, Option("Gradient steps for each env step.", above=0)] = 1.0
-    n_step: Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)] = 1
+    updates_per_step: UpdatesPerStep = 1.0
+    n_step: NStep = 1
+    prioritized: Prioritized = False
+    priority_exponent: PriorityExponent = 0.6
+    importance_exponent: Annotated[
+        Rate, Option("How far weights undo the priorities: β.", low=0, high=1)
+    ] = Linear(0.4, 1)
+    hindsight: Annotated[bool, Option("Also learn from the goals that were reached.")] = False
+    hindsight_share: Annotated[
+        float, Option("Share of each batch that gets such a goal.", low=0, high=1)
+    ] = 0.8
 
-    def make_buffer(self, spec: EnvSpec, device: str = "cpu", envs: Any = None) -> ReplayBuffer:
-        return ReplayBuffer(spec, self.buffer_size, device=device, compact=self.compact_replay)
+    def make_buffer(
+        self, spec: EnvSpec, device: str = "cpu", env: Any = None, spacing: int = 1
+    ) -> ReplayBuffer:
+        """The replay that these options describe. For hindsight, ``env`` is made once more."""
+        goals = None
+        if self.hindsight and env is not None:
+            source = as_source(env, None, ())
+            source.release(goals := source.make())  # its rewards are a function of goals alone
+            check_goal_env(goals)
+        size, compact = self.buffer_size, self.compact_replay
+        return ReplayBuffer(
+            spec, size, device=device, compact=compact, spacing=spacing, goals=goals
+        )
 
 
 @options
@@ -112,3 +176,10 @@ class OfflineOptions(NetworkOptions):
 
     batch_size: BatchSize = 256
     normalize_obs: NormalizeObs = True
+
+
+def refuse_actor(algorithm: NetworkOptions) -> None:
+    """For an algorithm whose one network is its critic."""
+    if algorithm.actor is not None or algorithm.actor_keys is not None:
+        name = type(algorithm).__name__
+        raise UsageError(f"{name} has no actor. Its Q-network takes critic= and critic_keys=.")

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.options import LearningRate, OnPolicyOptions
-from canter.algorithms.values import state_value
+from canter.algorithms.actor_critic import make_policy, state_value, total_loss
+from canter.algorithms.options import LearningRate, PolicyGradientOptions, ValueCoef
+from canter.algorithms.sampling import read_round
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.specs import EnvSpec, Leaves
@@ -16,16 +17,15 @@ from canter.engine import Engine
 from canter.nets.networks import Architecture
 from canter.ops.losses import standardize
 from canter.policies.normalizers import Normalization
-from canter.policies.policy import Policy
-from canter.policies.rules import Stochastic
 
 
 @options
-class REINFORCE(OnPolicyOptions):
+class REINFORCE(PolicyGradientOptions):
     """The plain policy gradient, for any action space. For teaching, and as a baseline."""
 
     lr: LearningRate = 3e-3
     baseline: Annotated[bool, Option("Subtract a learned state value from the returns.")] = True
+    value_coef: ValueCoef = 0.5
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "REINFORCELearner":
         return Engine(seed, **setup).build(REINFORCELearner, self, spec)
@@ -37,17 +37,12 @@ class REINFORCELearner(nn.Module):
     def __init__(self, options: REINFORCE, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        actor = Architecture.of(options, "actor", last_gain=0.01)
-        self.policy = Policy.for_learner(
-            options, spec, engine, Stochastic, actor, options.action_bound, log_std=options.log_std
-        )
+        self.policy = make_policy(options, spec, engine)
         critic = Architecture.of(options, "critic", last_gain=1.0)
         self.critic = self.policy.make_network(critic, 1) if options.baseline else None
         # With no critic, the last round's mean return stands in for the rest of a cut episode.
         self.register_buffer("mean_return", torch.zeros(()))
-        self.normalization = Normalization(
-            self.policy.prepare, options.normalize_reward, options.gamma
-        )
+        self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(self, **options.optimizer_settings)
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
@@ -69,32 +64,26 @@ class REINFORCELearner(nn.Module):
 
     def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         losses = self.losses(batch)
-        loss = losses["loss/actor"] - self.entropy_coef * losses["policy/entropy"]
-        if self.critic is not None:
-            loss = loss + self.value_coef * losses["loss/critic"]
-        return {**losses, "grad_norm/all": self.optimizer.minimize(loss)}
+        return {**losses, "grad_norm/all": self.optimizer.minimize(total_loss(self, losses))}
 
     def update(self, buffer: RolloutBuffer) -> None:
-        rollout = buffer.rollout(self.engine.device)
+        rollout = read_round(self, buffer)
         with self.engine.inference():
-            self.normalization.observe(rollout.obs, rollout.reward, rollout.first)
+            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
             value, next_value = rollout.values(self._value)
             reward = self.normalization.scale(rollout.reward)
             # With λ = 1 the values cancel, but for the one after a cut episode's last step.
             returns = value + rollout.advantages(reward, value, next_value, self.options.gamma, 1)
-            self.mean_return.copy_(returns.mean())
-        self.batches.load(
-            obs=rollout.obs, action=rollout.action, mask=rollout.mask, returns=returns.flatten()
-        )
-        for batch in self.batches.epoch(rollout.alive):
-            self.step(batch)
+            self.mean_return.copy_(returns[rollout.alive].mean())
+        self.batches.load(**rollout.columns, returns=returns.flatten())
+        self.step(self.batches.whole(rollout.alive))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         if self.critic is None:
             raise UsageError("REINFORCE has no critic without its baseline. Set baseline=True.")
         return state_value(self, obs, mask)
 
-    def _value(self, obs: Leaves) -> Tensor:
+    def _value(self, obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
         if self.critic is None:
             return self.mean_return.expand(len(obs[0]))
         return self.critic(self.policy.prepare(obs)).squeeze(1)

@@ -7,11 +7,16 @@ from torch import Tensor, nn
 
 from canter.algorithms.options import (
     ActorDelay,
+    CriticHidden,
+    Critics,
+    NoiseProcess,
+    NoiseTheta,
     OffPolicyOptions,
     TargetNoise,
     TargetNoiseClip,
     Tau,
 )
+from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -20,7 +25,6 @@ from canter.core.specs import EnvSpec, Leaves
 from canter.data.replay import ReplayBuffer
 from canter.engine import Engine
 from canter.nets.networks import Architecture
-from canter.policies.exploration import Process
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 from canter.policies.rules import Deterministic
@@ -35,17 +39,26 @@ class TD3(OffPolicyOptions):
     target_noise: TargetNoise = 0.2
     target_noise_clip: TargetNoiseClip = 0.5
     noise: Annotated[Rate, Option("Deviation of the exploration noise.", low=0)] = 0.1
-    noise_process: Annotated[Process, Option("Independent, or Ornstein-Uhlenbeck.")] = "gaussian"
-    noise_theta: Annotated[
-        float, Option("Share of Ornstein-Uhlenbeck noise that decays each step.", above=0, high=1)
-    ] = 0.15
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
+    n_critics: Critics = 2
+    critic_hidden: CriticHidden = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3Learner":
         return Engine(seed, **setup).build(TD3Learner, self, spec)
 
 
+@options
+class DDPG(TD3):
+    """TD3's ancestor (Lillicrap et al., 2016): one critic, with no delay and no smoothing."""
+
+    n_critics: Critics = 1
+    actor_delay: ActorDelay = 1
+    target_noise: TargetNoise = 0.0
+
+
 def critic_loss(learner: Any, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
-    """Both critics' squared errors from the lesser target critic, at a smoothed target action."""
+    """The critics' squared errors from the least target critic, at a smoothed target action."""
     options, policy = learner.options, learner.policy
     with torch.no_grad():
         next_obs, bound = policy.prepare(batch.next_obs), options.target_noise_clip
@@ -53,8 +66,9 @@ def critic_loss(learner: Any, obs: Leaves, batch: Batch, noise: Tensor) -> dict[
         next_action = policy.rule(learner.target_actor(next_obs), None, smoothing)
         next_value = learner.target_critics(next_obs, next_action).amin(0)
         target = learner.normalization.scale(batch.reward) + batch.discount * next_value
-    q = learner.critics(obs, batch.action)  # [2, B]
-    return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
+    q = learner.critics(obs, batch.action)  # [critics, B]
+    loss = critic_mean(batch, (q - target).square(), q - target)
+    return {"loss/critic": loss, "critic/value": q.mean()}
 
 
 class TD3Learner(nn.Module):
@@ -70,10 +84,11 @@ class TD3Learner(nn.Module):
             scale=options.noise,
             theta=options.noise_theta,
         )
-        self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
-        self.normalization = Normalization(
-            self.policy.prepare, options.normalize_reward, options.gamma
+        self.critics = self.policy.make_q_functions(
+            Architecture.of(options, "critic"), options.n_critics
         )
+        self.normalization = Normalization.of(self.policy, options)
+        self.replay = Sampler(self)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
@@ -96,12 +111,9 @@ class TD3Learner(nn.Module):
 
     def update(self, buffer: ReplayBuffer) -> None:
         options, engine = self.options, self.engine
-        self.normalization.follow(buffer)
-        batch = buffer.draw(
-            options.batch_size, engine.stream("replay"), options.gamma, options.n_step
-        )
+        batch = self.replay.draw(buffer)
         noise = engine.noise(options.batch_size, self.policy.layout.size)
-        self.step(batch, noise, with_actor=(engine.updates + 1) % options.actor_delay == 0)
+        self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return value_of_greedy_action(self, obs)

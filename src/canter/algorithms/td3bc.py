@@ -76,7 +76,7 @@ class TD3BCLearner(nn.Module):
         self.normalization.fit(data)
         batch = data.sample(options.batch_size, engine.stream("dataset"), layout, options.gamma)
         noise = engine.noise(options.batch_size, layout.size)
-        self.step(batch, noise, with_actor=(engine.updates + 1) % options.actor_delay == 0)
+        self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return value_of_greedy_action(self, obs)

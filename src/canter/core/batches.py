@@ -1,6 +1,6 @@
 """The records that pass between envs, buffers and learners.
 
-Legend: N envs, B batch, A action scalars, M mask entries.
+Legend: N envs, B batch, A action scalars, M mask entries, S recurrent state, W steps of a window.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -39,8 +39,19 @@ class Transition:
     mask: Any = None  # [N, M] bool: the legal actions at obs
     next_mask: Any = None  # [N, M] bool: the legal actions at next_obs
     episodes: Sequence[Episode] = ()  # one for each env whose episode ended, by env index
-    state: Leaves = ()  # [N, ...] a recurrent policy's state before it saw obs
+    state: Leaves = ()  # two of [N, S]: a recurrent policy's state before it saw obs, and after
     alive: Any = None  # [N] bool, or [N, agents]: false in a row where nothing acted; None for all
+
+
+class Window(NamedTuple):
+    """Consecutive steps of several envs, for a recurrent network to run through."""
+
+    state: Any  # [W, sequences, S] as it was while acting, before each step
+    first: Any  # [W, sequences] whether the step began an episode
+    live: Any  # [W, sequences] false for padding, and where nothing acted
+    obs: Leaves = ()  # [W * sequences, ...]
+    burn_in: int = 0  # the steps at the start that only warm the state up
+    last: Any = None  # [B] the step, in W * sequences, that each transition's next_obs follows
 
 
 class Batch(NamedTuple):
@@ -53,8 +64,10 @@ class Batch(NamedTuple):
     discount: Any  # [B] gamma ** steps, or 0 after a termination
     mask: Any = None  # [B, M]
     next_mask: Any = None  # [B, M]
-    state: Leaves = ()  # [B, ...] recurrent state at obs
+    window: Window | None = None  # where the transitions are sequences, one step after another
     alive: Any = None  # [B, agents]
+    weight: Any = None  # [B] of each transition in a loss; None for all 1
+    error: Any = None  # [B] where a loss leaves each transition's error, for prioritised replay
 
 
 class Source:

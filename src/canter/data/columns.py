@@ -53,6 +53,11 @@ class Columns:
             else:
                 view[where] = value
 
+    def copy_row(self, source: int, target: int) -> None:
+        for tensor, view in self._targets:
+            column = tensor if view is None else view
+            column[target] = column[source]
+
 
 def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
     if device.type == "cpu" and math.prod(shape) > 2**16:

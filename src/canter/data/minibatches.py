@@ -37,17 +37,33 @@ class Minibatches:
             for table, part in zip(_parts(tables[name]), _parts(column), strict=True):
                 table[: self._count] = part
 
-    def epoch(self, alive: Tensor) -> Iterator[Draw]:
-        """Each row where ``alive`` is true, once, in a new order."""
-        size = min(self._batch_size or self._capacity, self._capacity)
-        order = self._rng.permutation(np.flatnonzero(alive.cpu().numpy()))
-        even = np.full(size, 1 / size, np.float32)
-        for start in range(0, len(order), size):
-            rows, weight = order[start : start + size], even
-            if len(rows) < size:
-                weight = ((np.arange(size) < len(rows)) / len(rows)).astype(np.float32)
-                rows = np.concatenate([rows, np.resize(order, size - len(rows))])
-            yield Draw(self._source, (rows, weight))
+    def epoch(self, alive: Tensor, length: int = 1) -> Iterator[Draw]:
+        """Each row where ``alive`` [T, N] is true, once, in a new order.
+
+        With a ``length``, a batch is whole sequences of that many steps: all of their first rows,
+        then all of their second, and so on.
+        """
+        steps, n_envs = len(alive), alive[0].numel()
+        size = max(min(self._batch_size or self._capacity, self._capacity) // length, 1)
+        counts = np.zeros((-(-steps // length), length, n_envs), np.float32)
+        counts.reshape(-1, n_envs)[:steps] = alive.reshape(steps, n_envs).cpu().numpy()
+        block, env = np.nonzero(counts.any(1))
+        order = self._rng.permutation(len(env))
+        padded = np.resize(order, -(-len(order) // size) * size)
+        rows = (block * length * n_envs + env)[padded] + n_envs * np.arange(length)[:, None]
+        weights = counts[block[padded], :, env[padded]].T * (np.arange(len(padded)) < len(order))
+        rows, weights = (
+            x.reshape(length, -1, size).swapaxes(0, 1).reshape(-1, length * size)
+            for x in (np.where(rows < self._count, rows, rows[0]), weights)
+        )
+        for batch in zip(rows, weights / weights.sum(1, keepdims=True), strict=True):
+            yield Draw(self._source, batch)
+
+    def whole(self, alive: Tensor) -> Draw:
+        """All the rows as one batch, in their order."""
+        weight = np.zeros(self._capacity, np.float32)
+        weight[: self._count] = alive.flatten().cpu().numpy()
+        return Draw(self._source, (np.arange(self._capacity) % self._count, weight / weight.sum()))
 
     def _allocate(self, like: Tensor) -> Tensor:
         return torch.zeros((self._capacity, *like.shape[1:]), dtype=like.dtype, device=like.device)

@@ -27,7 +27,6 @@ def prefill(replay: ReplayBuffer, dataset: Dataset, layout: ActionLayout) -> Non
     replay.cut()
     for start in range(0, steps, block):
         rows = bounds[:-1] + np.arange(start, min(start + block, steps))[:, None]  # [T, N]
-        # An idle env repeats a real row, since normalisers read every row of the buffer.
         _add(replay, dataset, layout, np.minimum(rows, len(dataset) - 1), rows < bounds[1:])
     replay.cut()
     if len(replay) < expected:

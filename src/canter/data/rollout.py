@@ -1,4 +1,4 @@
-"""The steps of one on-policy round. Legend: T time, N envs, F ended episodes."""
+"""The steps of one on-policy round. Legend: T time, N envs, F breaks, S recurrent state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,9 +29,19 @@ class Rollout:
     terminated: Tensor  # [T, N]
     truncated: Tensor  # [T, N]
     first: Tensor  # [T, N] whether the step began an episode
-    alive: Tensor  # [T, N] false where an env spent the step on resetting
-    final_obs: Leaves  # [N + F, ...] what followed the last row, then each episode's end
-    final_at: Tensor  # [F] the steps, in T * N, at which those episodes ended
+    alive: Tensor  # [T, N] false where nothing acted
+    state: Tensor | None  # [T * N, S] before each step
+    final_obs: Leaves  # [N + F, ...] what followed the last row, then each episode's end or pause
+    final_mask: Tensor | None  # [N + F, M]
+    final_state: Tensor | None  # [N + F, S]
+    final_at: Tensor  # [F] the steps, in T * N, after which those ends and pauses came
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What losses read, for ``Minibatches.load``."""
+        columns = {"obs": self.obs, "action": self.action, "mask": self.mask}
+        memory = {} if self.state is None else {"state": self.state, "first": self.first.flatten()}
+        return {**columns, **memory}
 
     def map(self, function: Callable[..., Tensor], obs: Leaves, *others: Tensor | None) -> Tensor:
         """``function(obs, *others)`` over many rows, in chunks that bound the memory taken."""
@@ -43,10 +53,11 @@ class Rollout:
             results.append(function(tuple(leaf[rows].clone() for leaf in obs), *rest))
         return torch.cat(results)
 
-    def values(self, critic: Callable[[Leaves], Tensor]) -> tuple[Tensor, Tensor]:
-        """The critic at each obs and each next_obs, both [T, N], with one pass over each."""
+    def values(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        """``critic(obs, mask, state)`` at each obs and each next_obs, both [T, N]."""
         n_envs = self.reward.shape[1]
-        value, final = self.map(critic, self.obs), self.map(critic, self.final_obs)
+        value = self.map(critic, self.obs, self.mask, self.state)
+        final = self.map(critic, self.final_obs, self.final_mask, self.final_state)
         next_value = torch.cat([value[n_envs:], final[:n_envs]])
         next_value[self.final_at] = final[n_envs:]
         return value.view_as(self.reward), next_value.view_as(self.reward)
@@ -54,11 +65,11 @@ class Rollout:
     def advantages(
         self, reward: Tensor, value: Tensor, next_value: Tensor, gamma: float, gae_lambda: float
     ) -> Tensor:
-        """GAE over [T, N]. A row that is not alive has none, and passes none on."""
-        reward, terminated = reward.where(self.alive, value), self.terminated | ~self.alive
-        return generalized_advantages(
-            reward, value, next_value, terminated, self.truncated, gamma, gae_lambda
-        )
+        """GAE over [T, N]. It runs across the rows that are not alive."""
+        ends, alive = (self.terminated, self.truncated), None
+        if not self.alive.all():  # an episode may also end while its row is idle
+            ends, alive = (ends[0], ends[1] | self.first.roll(-1, 0)), self.alive
+        return generalized_advantages(reward, value, next_value, *ends, gamma, gae_lambda, alive)
 
 
 class RolloutBuffer:
@@ -71,25 +82,40 @@ class RolloutBuffer:
         self._obs_layout = {
             f"obs{i}": (leaf.shape, stored_dtype(leaf)) for i, leaf in enumerate(spec.obs.leaves)
         }
-        self._layout = {
+        self._final_layout = {
             **self._obs_layout,
-            "action": ((spec.action.size,), "float32"),
-            "reward": ((), "float32"),
-            **dict.fromkeys(("terminated", "truncated", "first", "alive"), ((), "bool")),
             **({"mask": ((spec.mask_size,), "bool")} if spec.mask else {}),
         }
-        self._steps = Columns(self._layout, 16 * n, self._device)
-        self._finals = Columns(self._obs_layout, 2 * n, self._device)
+        self._first = np.ones(n, bool)  # whether each env's next step begins an episode
+        self._open = np.zeros(n, bool)  # whether its last row still needs a next_obs
         self._final_at: list[int] = []
-        self._first = np.ones(n, bool)
         self._count = 0
+        self._allocate()
+
+    def _allocate(self) -> None:
+        self._layout = {
+            "action": ((self.spec.action.size,), "float32"),
+            "reward": ((), "float32"),
+            **dict.fromkeys(("terminated", "truncated", "first", "alive"), ((), "bool")),
+            **self._final_layout,
+        }
+        self._steps = Columns(self._layout, 16 * self.spec.n_envs, self._device)
+        self._finals = Columns(self._final_layout, 2 * self.spec.n_envs, self._device)
+
+    def reserve_state(self, size: int) -> None:
+        """Keep a recurrent policy's state with each step. A collector calls this."""
+        if size and self._final_layout.get("state") != ((size,), "float32"):
+            if self._count:
+                raise UsageError("this buffer holds steps without this policy's state. Clear it.")
+            self._final_layout["state"] = ((size,), "float32")
+            self._allocate()
 
     def __len__(self) -> int:
         return int(self._steps.tensors["alive"][: self._count].sum())
 
     @property
     def steps(self) -> int:
-        """The env steps held: ``len``, plus any that an env spent on resetting."""
+        """The env steps held: ``len``, plus the rows in which nothing acted."""
         return self._count
 
     def add(self, transition: Transition, action: Any) -> None:
@@ -97,27 +123,38 @@ class RolloutBuffer:
         start, n, t = self._count, len(self._first), transition
         if start + n > self._steps.rows:
             self._steps = self._filled(self._steps.tensors, self._layout, 2 * start)
-        alive = True if t.alive is None else t.alive
-        values = [*t.obs, action, t.reward, t.terminated, t.truncated, self._first, alive]
-        self._steps.put(slice(start, start + n), [*values, t.mask] if self.spec.mask else values)
-        self._finals.put(slice(0, n), t.next_obs)
-        self._first.fill(False)
+        alive: Any = True
+        if t.alive is not None:
+            alive = torch.as_tensor(t.alive).cpu().numpy()
+            for env in np.flatnonzero(self._open & ~alive).tolist():
+                self._keep_final(env, start - n)
+        seen, next_seen = [*t.obs], [*t.next_obs]
+        if self.spec.mask:
+            seen, next_seen = [*seen, t.mask], [*next_seen, t.next_mask]
+        if "state" in self._layout:
+            seen, next_seen = [*seen, t.state[0]], [*next_seen, t.state[1]]
+        values = [action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
+        self._steps.put(slice(start, start + n), values)
+        self._finals.put(slice(0, n), next_seen)
+        self._open[...] = alive
+        self._first[self._open] = False
         for episode in t.episodes:
-            self._end(episode.env, start, t.next_obs)
+            self._keep_final(episode.env, start)
+            self._first[episode.env] = True
         self._count += n
 
     def cut(self) -> None:
         """The episodes in progress were abandoned: their last steps count as truncated."""
-        if self._count:
-            last_row = self._count - len(self._first)
-            for env in np.flatnonzero(~self._first).tolist():
-                self._steps.tensors["truncated"][last_row + env] = True
-                self._end(env, last_row, tuple(self._finals.tensors.values()))
+        last_row = self._count - len(self._first)
+        for env in np.flatnonzero(self._open).tolist():
+            self._steps.tensors["truncated"][last_row + env] = True
+            self._keep_final(env, last_row)
         self._first.fill(True)
 
     def clear(self) -> None:
         self._count = 0
         self._final_at.clear()
+        self._open.fill(False)
 
     def rollout(self, device: torch.device | str = "cpu") -> Rollout:
         """The contents. On the buffer's own device they are views, valid until it is cleared."""
@@ -132,7 +169,10 @@ class RolloutBuffer:
             action=steps["action"],
             mask=steps.get("mask"),
             **{name: steps[name].view(-1, len(self._first)) for name in by_time},
-            final_obs=tuple(finals.values()),
+            state=steps.get("state"),
+            final_obs=tuple(finals[name] for name in self._obs_layout),
+            final_mask=finals.get("mask"),
+            final_state=finals.get("state"),
             final_at=torch.tensor(self._final_at, dtype=torch.int64, device=device),
         )
 
@@ -142,13 +182,14 @@ class RolloutBuffer:
 
     def state_dict(self) -> State:
         steps, finals = self._contents()
-        return {"steps": steps, "finals": finals, "final_at": self._final_at, "first": self._first}
+        flags = {"first": self._first, "open": self._open}
+        return {"steps": steps, "finals": finals, "final_at": self._final_at, **flags}
 
     def load_state_dict(self, state: State) -> None:
         self._count, self._final_at = len(state["steps"]["reward"]), list(state["final_at"])
-        self._first[...] = state["first"]
+        self._first[...], self._open[...] = state["first"], state["open"]
         self._steps = self._filled(state["steps"], self._layout, self._steps.rows)
-        self._finals = self._filled(state["finals"], self._obs_layout, self._finals.rows)
+        self._finals = self._filled(state["finals"], self._final_layout, self._finals.rows)
 
     def _contents(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         finals = len(self._first) + len(self._final_at)
@@ -157,13 +198,14 @@ class RolloutBuffer:
             {name: x[:finals] for name, x in self._finals.tensors.items()},
         )
 
-    def _end(self, env: int, row_start: int, next_obs: Leaves) -> None:
+    def _keep_final(self, env: int, row_start: int) -> None:
+        """Keep what followed that env's latest row, since the next row will not show it."""
         slot = len(self._first) + len(self._final_at)
         if slot == self._finals.rows:
-            self._finals = self._filled(self._finals.tensors, self._obs_layout, 2 * slot)
-        self._finals.put(slot, [leaf[env] for leaf in next_obs])
+            self._finals = self._filled(self._finals.tensors, self._final_layout, 2 * slot)
+        self._finals.copy_row(env, slot)
         self._final_at.append(row_start + env)
-        self._first[env] = True
+        self._open[env] = False
 
     def _filled(self, contents: dict[str, Any], layout: Any, rows: int) -> Columns:
         values = [contents[name] for name in layout]

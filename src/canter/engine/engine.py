@@ -17,7 +17,7 @@ from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.randomness import seeded
-from canter.engine.steps import Function, Update
+from canter.engine.steps import Estimate, Function, Update
 from canter.engine.targets import Target
 
 M = TypeVar("M", bound=nn.Module)
@@ -147,6 +147,10 @@ class Engine(nn.Module):
 
         return is_due
 
+    def is_turn(self, period: int) -> bool:
+        """Whether the coming update is the last of each ``period`` of them."""
+        return (self.updates + 1) % period == 0
+
     def stream(self, name: str) -> np.random.Generator:
         """A named random stream, saved with the learner."""
         if name not in self._streams:
@@ -164,6 +168,16 @@ class Engine(nn.Module):
 
     def function(self, function: Callable[..., Tensor]) -> Function:
         return Function(self, function)
+
+    def estimate(self, function: Callable[..., Tensor]) -> Estimate:
+        """``function`` as one compiled call that returns a mean over its batch."""
+        return Estimate(self, function)
+
+    def log(self, values: dict[str, Tensor]) -> None:
+        """Report numbers from outside an update."""
+        tally = self.diagnostics.tally(tuple(values))
+        tally.add(values)
+        tally.count_update()
 
     @contextmanager
     def inference(self) -> Iterator[None]:

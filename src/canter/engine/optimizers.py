@@ -68,11 +68,17 @@ class Optimizer(nn.Module):
     def flat(self) -> Tensor:
         return self._tensors[0]
 
+    def gradient(self, loss: Tensor, create_graph: bool = False) -> Tensor:
+        """The gradient of ``loss``, laid out like ``flat``."""
+        return as_vector(
+            torch.autograd.grad(loss, self.owned, create_graph=create_graph, materialize_grads=True)
+        )
+
     def minimize(self, loss: Tensor) -> Tensor:
         """One step down the gradient of ``loss``. Returns the gradient's norm before clipping."""
-        gradients = torch.autograd.grad(loss, self.owned, allow_unused=True, materialize_grads=True)
+        gradient = self.gradient(loss)
         with torch.no_grad():
-            return self.apply_gradient(as_vector(gradients))
+            return self.apply_gradient(gradient)
 
     def apply_gradient(self, gradient: Tensor) -> Tensor:
         flat, lr = self._tensors

@@ -152,12 +152,25 @@ class Update(Step):
 class Function(Step):
     """A forward pass that returns one tensor, which the next call overwrites."""
 
+    differentiates = False
+
     def __call__(self, *args: Any, **keywords: Any) -> Tensor:
         return self._run(args, keywords)
 
     def _body(self, variant: _Variant) -> None:
-        with torch.no_grad():
+        with torch.set_grad_enabled(self.differentiates):
             result = self.function(*variant.arguments.resolve(), **variant.keywords)
+        with torch.no_grad():
             if variant.result is None or variant.result.shape != result.shape:
                 variant.result = torch.empty_like(result, memory_format=torch.contiguous_format)
             variant.result.copy_(result)
+
+
+class Estimate(Function):
+    """A mean over a batch, such as a gradient, that changes nothing. It may use autograd."""
+
+    differentiates = True
+
+    def __call__(self, *args: Any, **keywords: Any) -> Tensor:
+        self.engine.refresh_schedules()
+        return self._run(args, keywords).clone()

@@ -10,7 +10,10 @@ from canter.engine.optimizers import as_vector, flatten
 
 
 class Target(nn.Module):
-    """A copy of a network that follows it only when told to. It is always in evaluation mode."""
+    """A copy of a network that follows it only when told to.
+
+    It is always in evaluation mode, but for the layers that are marked ``random_in_targets``.
+    """
 
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
@@ -27,6 +30,8 @@ class Target(nn.Module):
         return self.network(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Target":
+        for module in self.network.modules():
+            module.training = mode and getattr(module, "random_in_targets", False)
         return self
 
     @torch.no_grad()

@@ -95,7 +95,7 @@ class Assembly:
             with Player(self._eval_source, 1) as player:
                 check_spaces(self.learner.policy, player.spec)
         if algorithm.family != "offline":
-            buffer = algorithm.make_buffer(spec, self.resources.device, envs)
+            buffer = algorithm.make_buffer(spec, self.resources.device, source)
             self._data = Collector(self.learner.policy, envs, buffer)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,

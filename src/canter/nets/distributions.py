@@ -38,6 +38,12 @@ class Gaussian:
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_2PI)).sum(-1).expand(len(self.mean))
 
+    def kl(self, other: "Gaussian") -> Tensor:
+        """KL(self ‖ other), [B]."""
+        shift, log_ratio = self.mean - other.mean, self.log_std - other.log_std
+        spread = (2 * log_ratio).exp() + (shift * (-other.log_std).exp()).square()
+        return (0.5 * (spread - 1) - log_ratio).sum(1)
+
 
 class Categoricals:
     """G independent choices, from logits [B, M]."""
@@ -70,6 +76,9 @@ class Categoricals:
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum((1, 2))
 
+    def kl(self, other: "Categoricals") -> Tensor:
+        return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum((1, 2))
+
 
 class Mixed:
     """A Gaussian over the first C scalars of an action, and categoricals over the rest."""
@@ -89,6 +98,9 @@ class Mixed:
 
     def entropy(self) -> Tensor:
         return self.gaussian.entropy() + self.categoricals.entropy()
+
+    def kl(self, other: "Mixed") -> Tensor:
+        return self.gaussian.kl(other.gaussian) + self.categoricals.kl(other.categoricals)
 
 
 def squashed_sample(gaussian: Gaussian, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,12 @@
 """The default network bodies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 Activation = Literal[
@@ -35,12 +37,94 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
+Style = Literal["mlp", "layer_norm", "simba", "batch_norm"]
+
+
+def mlp(
+    inputs: int,
+    hidden: Sequence[int],
+    outputs: int,
+    activation: str,
+    style: str = "mlp",
+    dropout: float = 0.0,
+) -> nn.Sequential:
     sizes = [inputs, *hidden]
-    layers: list[nn.Module] = []
-    for before, after in pairwise(sizes):
-        layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
+    layers: list[nn.Module] = [BatchRenorm(inputs)] if style == "batch_norm" else []
+    for number, (before, after) in enumerate(pairwise(sizes)):
+        if style == "simba":
+            layers += [nn.Linear(before, after)] if before != after or not number else []
+            layers.append(ResidualBlock(after, activation, dropout))
+            continue
+        layers.append(nn.Linear(before, after))
+        layers += [Dropout(dropout)] if dropout else []
+        layers += [nn.LayerNorm(after)] if style == "layer_norm" else []
+        layers.append(ACTIVATIONS[activation]())
+        layers += [BatchRenorm(after)] if style == "batch_norm" else []
+    layers += [nn.LayerNorm(sizes[-1])] if style == "simba" and hidden else []
     return nn.Sequential(*layers, nn.Linear(sizes[-1], outputs))
+
+
+class Dropout(nn.Dropout):
+    """Dropout that stays on in a target network, as DroQ's does (Hiraoka et al., 2022)."""
+
+    random_in_targets = True
+
+
+class ResidualBlock(nn.Module):
+    """``x + MLP(LayerNorm(x))``, four times as wide inside: SimBa's block (Lee et al., 2025)."""
+
+    def __init__(self, width: int, activation: str, dropout: float = 0.0) -> None:
+        super().__init__()
+        inner = mlp(width, [4 * width], width, activation, dropout=dropout)
+        self.branch = nn.Sequential(nn.LayerNorm(width), *inner)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+class BatchRenorm(nn.Module):
+    """Batch norm that, after a warm-up, is corrected to its running statistics (Ioffe, 2017)."""
+
+    MOMENTUM, EPS, WARM_UP = 0.01, 1e-3, 100_000
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        usual = (self.running_var + self.EPS).rsqrt()
+        if not self.training:
+            return (x - self.running_mean) * (usual * self.weight) + self.bias
+        mean = x.mean(0)
+        centred = x - mean
+        variance = centred.square().mean(0)
+        inverse = (variance + self.EPS).rsqrt()
+        with torch.no_grad():
+            warm = self.batches >= self.WARM_UP
+            stretch = (usual / inverse).clamp(1 / 3, 3).where(warm, 1)
+            shift = ((mean - self.running_mean) * usual).clamp(-5, 5).where(warm, 0)
+            self.running_mean.lerp_(mean, self.MOMENTUM)
+            self.running_var.lerp_(variance, self.MOMENTUM)
+            self.batches += 1
+        return centred * (inverse * stretch * self.weight) + (shift * self.weight + self.bias)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Inside, dropout is off, and batch norm uses its running statistics and leaves them alone."""
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def flatten(obs_spec: object) -> nn.Module:
@@ -48,7 +132,7 @@ def flatten(obs_spec: object) -> nn.Module:
     return nn.Flatten()
 
 
-def cnn(channels: int, height: int, width: int) -> nn.Sequential:
+def cnn(channels: int, height: int, width: int, *, layer_norm: bool = False) -> nn.Sequential:
     """The Nature CNN from 64 pixels up (Mnih et al., 2015), and fewer layers below."""
     if min(height, width) >= 64:
         plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
@@ -59,11 +143,13 @@ def cnn(channels: int, height: int, width: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     while plan or height * width > 256:
         filters, kernel, stride, padding = plan.pop(0) if plan else (64, 3, 2, 1)
-        layers += [nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()]
+        layers.append(nn.Conv2d(channels, filters, kernel, stride, padding))
+        layers += [nn.GroupNorm(1, filters), nn.ReLU()] if layer_norm else [nn.ReLU()]
         height, width = ((size + 2 * padding - kernel) // stride + 1 for size in (height, width))
         channels = filters
-    dense = nn.Linear(channels * height * width, features)
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+    layers += [nn.Flatten(), nn.Linear(channels * height * width, features)]
+    layers += [nn.LayerNorm(features)] if layer_norm else []
+    return nn.Sequential(*layers, nn.ReLU())
 
 
 def initialize_orthogonally(network: nn.Module, last_gain: float = math.sqrt(2)) -> None:
@@ -75,6 +161,6 @@ def initialize_orthogonally(network: nn.Module, last_gain: float = math.sqrt(2))
 
 
 def dueling(output: Tensor) -> Tensor:
-    """[B, 1 + M] to Q-values [B, M]: a state value plus centred advantages (Wang et al., 2016)."""
+    """[B, 1 + M, ...] to [B, M, ...]: a state value plus centred advantages (Wang et al., 2016)."""
     value, advantage = output[:, :1], output[:, 1:]
     return value + advantage - advantage.mean(1, keepdim=True)

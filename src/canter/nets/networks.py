@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from canter.core.errors import UsageError, first_line, unknown
 from canter.core.names import resolve
 from canter.core.specs import Leaves, Space
+from canter.nets.bodies import ImplicitQuantiles, Noisy
 from canter.nets.layers import cnn, initialize_orthogonally, mlp
+from canter.nets.memory import Memory
 
 Factory = Callable[..., nn.Module] | str | None
 
@@ -30,11 +32,23 @@ class Architecture:
     keys: tuple[str, ...] | None = None
     last_gain: float | None = None
     """With this, default layers start orthogonal, and the last is scaled by it."""
+    style: str = "mlp"
+    dropout: float = 0.0
+    memory: str | None = None
+    """``gru`` or ``lstm``: a cell whose output the body sees beside the encoder's."""
+    memory_size: int = 0
+    weight_noise: float = 0.0
+    """The first deviation of learned noise on the body's weights, if it has any."""
+    implicit_quantiles: int = 0
+    """With this, the body takes quantile levels, and by default that many even ones."""
 
     @classmethod
-    def of(cls, options: Any, role: str, last_gain: float | None = None) -> "Architecture":
+    def of(cls, options: Any, role: str, **more: Any) -> "Architecture":
         body, keys = getattr(options, role), getattr(options, f"{role}_keys")
-        return cls(role, options.hidden, options.activation, options.encoder, body, keys, last_gain)
+        hidden = getattr(options, f"{role}_hidden", None)
+        hidden = options.hidden if hidden is None else hidden
+        shared = (hidden, options.activation, options.encoder, body, keys)
+        return cls(role, *shared, style=options.network, **more)
 
     def replace(self, **changes: Any) -> "Architecture":
         return dataclasses.replace(self, **changes)
@@ -43,11 +57,13 @@ class Architecture:
 class LeafEncoder(nn.Module):
     """The default: a CNN for each image, and everything else flattened, side by side."""
 
-    def __init__(self, space: Space, images: Sequence[bool]) -> None:
+    def __init__(self, space: Space, images: Sequence[bool], layer_norm: bool) -> None:
         super().__init__()
         self.space = space
         pairs = zip(space.leaves, images, strict=True)
-        self.parts = nn.ModuleList(cnn(*x.shape) if image else nn.Flatten() for x, image in pairs)
+        self.parts = nn.ModuleList(
+            cnn(*x.shape, layer_norm=layer_norm) if image else nn.Flatten() for x, image in pairs
+        )
 
     def forward(self, obs: Any) -> Tensor:
         features = [part(x) for part, x in zip(self.parts, self.space.flatten(obs), strict=True)]
@@ -66,9 +82,8 @@ class Encoding(nn.Module):
         self.space = space
         self._copies = architecture.encoder is not None or architecture.body is not None
         if architecture.encoder is None:
-            self.encoder: nn.Module = LeafEncoder(
-                space, [raw.leaves[i].is_image for i in self.chosen]
-            )
+            images = [raw.leaves[i].is_image for i in self.chosen]
+            self.encoder: nn.Module = LeafEncoder(space, images, architecture.style == "layer_norm")
             if architecture.last_gain is not None:
                 initialize_orthogonally(self.encoder)
         else:
@@ -85,35 +100,58 @@ class Encoding(nn.Module):
 
 
 class Network(nn.Module):
-    """Prepared leaves, and for a Q-function an action [B, A], to [B, outputs]."""
+    """Prepared leaves, and ``extra`` inputs such as a Q-function's action, to [B, outputs]."""
 
     def __init__(
-        self, architecture: Architecture, encoding: Encoding, outputs: int, actions: int = 0
+        self, architecture: Architecture, encoding: Encoding, outputs: int, extra: int = 0
     ) -> None:
         super().__init__()
         self.encoding = encoding
-        inputs, role = encoding.size + actions, architecture.role
-        if architecture.body is None:
-            self.body: nn.Module = mlp(
-                inputs, architecture.hidden, outputs, architecture.activation
-            )
-            if architecture.last_gain is not None:
-                initialize_orthogonally(self.body, architecture.last_gain)
+        self.memory: Memory | None = None
+        if architecture.memory:
+            self.memory = Memory(architecture.memory, encoding.size, architecture.memory_size)
+            extra += architecture.memory_size
+        inputs = encoding.size + extra
+        if count := architecture.implicit_quantiles:
+            stem = architecture.hidden[:1]
+            rest = architecture.replace(hidden=architecture.hidden[1:])
+            body = _body(rest, stem[0] if stem else inputs, outputs // count)
+            body = ImplicitQuantiles(inputs, stem, architecture.activation, body, count)
         else:
-            self.body = _make(role, architecture.body, "inputs, outputs", inputs, outputs)
-            size = _output_size(role, self.body, torch.zeros(2, inputs), f"[batch, {inputs}]")
-            if size != outputs:
-                raise UsageError(f"the {role} returned [batch, {size}]. Return [batch, {outputs}].")
+            body = _body(architecture, inputs, outputs)
+        self.body = Noisy(body, architecture.weight_noise) if architecture.weight_noise else body
 
-    def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
+    @property
+    def noise_size(self) -> int:
+        """How many normals its weight noise takes."""
+        return self.body.noise_size if isinstance(self.body, Noisy) else 0
+
+    def forward(
+        self, prepared: Leaves, extra: Tensor | None = None, noise: Tensor | None = None
+    ) -> Tensor:
+        """With a memory, as at an episode's first step."""
         features = self.encoding(prepared)
-        return self.body(features if action is None else torch.cat([features, action], 1))
+        return self.head(features, self.recall(features)[0] if self.memory else extra, noise)
+
+    def head(
+        self, features: Tensor, extra: Tensor | None = None, noise: Tensor | None = None
+    ) -> Tensor:
+        """``noise`` is for a body that takes any: weight noise, or quantile levels."""
+        inputs = features if extra is None else torch.cat([features, extra], 1)
+        return self.body(inputs) if noise is None else self.body(inputs, noise)
+
+    def recall(self, features: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
+        """What the memory adds to the features, and its next state. Both ``None`` without one."""
+        if self.memory is None:
+            return None, None
+        state = self.memory(features, state)
+        return self.memory.read(state), state
 
 
 class Ensemble(nn.ModuleList):
-    """Several Q-functions of one output each, as [members, B]."""
+    """Several Q-functions, as [members, B], or with several outputs [members, B, outputs]."""
 
-    def forward(self, prepared: Leaves, action: Tensor) -> Tensor:
+    def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
         return torch.stack([member(prepared, action).squeeze(1) for member in self])
 
     def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
@@ -124,6 +162,20 @@ class Ensemble(nn.ModuleList):
             features = member.encoding(prepared).expand(len(actions), -1, -1)
             values.append(member.body(torch.cat([features, actions], 2).flatten(0, 1)))
         return torch.stack(values).view(len(self), *actions.shape[:2])
+
+
+def _body(architecture: Architecture, inputs: int, outputs: int) -> nn.Module:
+    role, style = architecture.role, (architecture.style, architecture.dropout)
+    if architecture.body is None:
+        default = mlp(inputs, architecture.hidden, outputs, architecture.activation, *style)
+        if architecture.last_gain is not None:
+            initialize_orthogonally(default, architecture.last_gain)
+        return default
+    body = _make(role, architecture.body, "inputs, outputs", inputs, outputs)
+    size = _output_size(role, body, torch.zeros(2, inputs), f"[batch, {inputs}]")
+    if size != outputs:
+        raise UsageError(f"the {role} returned [batch, {size}]. Return [batch, {outputs}].")
+    return body
 
 
 def _chosen_leaves(space: Space, architecture: Architecture) -> tuple[int, ...]:

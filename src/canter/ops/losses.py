@@ -38,6 +38,18 @@ def expectile(error: Tensor, level: float) -> Tensor:
     return torch.where(error < 0, 1 - level, level) * error.square()
 
 
+def quantile_huber(quantiles: Tensor, levels: Tensor, targets: Tensor) -> Tensor:
+    """``|τ - 1(u < 0)| huber(u)``, u = target - quantile, averaged over targets (Dabney, 2018).
+
+    ``quantiles`` [..., B, K] at ``levels`` [K] or [B, K], and ``targets`` [B, K'], to [..., B, K].
+    """
+    error = targets[:, None, :] - quantiles[..., None]
+    held = error.detach().clamp(-1, 1)
+    weight = torch.where(held < 0, 1 - levels[..., None], levels[..., None])
+    # With the clamp held fixed, this has Huber's value and gradient in half of the operations.
+    return (weight * held * (error - 0.5 * held)).mean(-1)
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """``r - 1 - log r``: an estimate of KL(old ‖ new) that is unbiased and never negative."""
     return log_ratio.exp() - 1 - log_ratio

@@ -1,31 +1,8 @@
-"""A policy's forward pass at one batch size, captured for the many calls of a collector."""
-
-from typing import Any
-
-from torch import Tensor
+"""Whether a policy can act in an env."""
 
 from canter.core.errors import UsageError
-from canter.core.specs import EnvSpec, Leaves, Space
-from canter.engine import Engine
+from canter.core.specs import EnvSpec, Space
 from canter.policies.policy import Policy
-
-
-class Actor:
-    """Each result is overwritten by the next call."""
-
-    def __init__(self, policy: Policy, seed: int, backend: str) -> None:
-        # Whatever stops this from tracing stops the learner's update too, which says so.
-        self.engine = Engine(seed, device=policy.device, compile=backend, quiet=True)
-        self.on_device = self.engine.function(self.engine.serve(policy).choose)
-        self._result: Tensor | None = None
-        self._array: Any = None
-
-    def __call__(self, obs: Leaves, mask: Any, noise: Any) -> Any:
-        """Actions [N, A] in the policy's units, as a NumPy array."""
-        result = self.on_device(obs, mask, noise)
-        if result is not self._result or not result.is_cpu:
-            self._result, self._array = result, result.cpu().numpy()
-        return self._array
 
 
 def check_spaces(policy: Policy, spec: EnvSpec) -> None:

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from canter.core.protocols import State
 from canter.core.schedules import Clock, Rate
 
-Process = Literal["gaussian", "ou"]
+Process = Literal["gaussian", "ou", "pink"]
 Noise = NDArray[np.float32]
+PINK_TIMES = 0.25 * 4.0 ** np.arange(6)
+"""Equal variance at each of these correlation times, in steps, makes a spectrum close to 1/f."""
 
 
 class Exploration(Protocol):
-    def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
+    def draw(self, rng: np.random.Generator, clock: Clock) -> Any:
         """[N, ...] The noise for one step of every env."""
 
     def restart(self, env: int) -> None:
@@ -28,32 +30,73 @@ class Exploration(Protocol):
     def load_state_dict(self, state: State) -> None: ...
 
 
+class Normals:
+    """Standard normals [N, size] that are independent over time, or a sum of decaying parts.
+
+    Ornstein-Uhlenbeck noise has one part, which loses the share ``theta`` at each step. Each
+    episode starts from a fresh draw of the stationary distribution.
+    """
+
+    def __init__(self, count: int, size: int, process: Process, theta: float) -> None:
+        shares = {"gaussian": [], "ou": [1 - theta], "pink": np.exp(-1 / PINK_TIMES)}[process]
+        self._shape = (count, size)
+        self._shares = np.array(shares).reshape(-1, 1, 1)
+        self._parts = np.zeros((len(self._shares), count, size))
+        self._running = np.zeros((count, 1))
+
+    def draw(self, rng: np.random.Generator) -> Noise:
+        if not len(self._shares):
+            return rng.standard_normal(self._shape, np.float32)
+        kept, fresh = self._shares * self._running, rng.standard_normal(self._parts.shape)
+        self._parts = kept * self._parts + np.sqrt(1 - kept**2) * fresh
+        self._running.fill(1)
+        return (self._parts.sum(0) / math.sqrt(len(self._shares))).astype(np.float32)
+
+    def restart(self, env: int) -> None:
+        self._running[env] = 0
+
+    def state_dict(self) -> State:
+        return {"parts": self._parts, "running": self._running} if self._parts.size else {}
+
+    def load_state_dict(self, state: State) -> None:
+        if state:
+            self._parts[...], self._running[...] = state["parts"], state["running"]
+
+
 class Sampling:
     """Standard normals for the continuous scalars, then a Gumbel for each discrete choice."""
 
-    def __init__(self, count: int, normals: int, gumbels: int) -> None:
-        self._normals = normals
+    def __init__(
+        self,
+        count: int,
+        normals: int,
+        gumbels: int,
+        process: Process = "gaussian",
+        theta: float = 1,
+    ) -> None:
+        self._split = normals
+        self._normals = Normals(count, normals, process, theta)
         self._noise = np.zeros((count, normals + gumbels), np.float32)
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        noise, normals = self._noise, self._normals
-        if normals:
-            noise[:, :normals] = rng.standard_normal((len(noise), normals), np.float32)
-        if normals < noise.shape[1]:
-            noise[:, normals:] = rng.gumbel(size=(len(noise), noise.shape[1] - normals))
+        noise, split = self._noise, self._split
+        if split:
+            noise[:, :split] = self._normals.draw(rng)
+        if split < noise.shape[1]:
+            noise[:, split:] = rng.gumbel(size=(len(noise), noise.shape[1] - split))
         return noise
 
     def restart(self, env: int) -> None:
-        """There is no memory to clear."""
+        self._normals.restart(env)
 
     def metrics(self, clock: Clock) -> dict[str, float]:
         return {}
 
     def state_dict(self) -> State:
-        return {}
+        return self._normals.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        """There is no state."""
+        self._normals.load_state_dict(state)
 
 
 class EpsilonGreedy(Sampling):
@@ -76,25 +119,15 @@ class EpsilonGreedy(Sampling):
 
 
 class ActionNoise:
-    """Added to an action in [-1, 1]. For either process, ``scale`` is the standard deviation.
-
-    Ornstein-Uhlenbeck noise loses the share ``theta`` of its value at each step, and starts each
-    episode from its stationary distribution.
-    """
+    """Added to an action in [-1, 1]. For any process, ``scale`` is the standard deviation."""
 
     def __init__(self, count: int, size: int, process: Process, scale: Rate, theta: float) -> None:
         self._scale = scale
-        self._memory = 1 - theta if process == "ou" else 0.0
-        self._value = np.zeros((count, size))
-        self._kept = np.zeros((count, 1))
+        self._normals = Normals(count, size, process, theta)
         self._summary = [math.inf, 0.0, -math.inf, 0]
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        value = rng.standard_normal(self._value.shape)
-        if self._memory:
-            value = self._value = self._kept * self._value + np.sqrt(1 - self._kept**2) * value
-            self._kept.fill(self._memory)
-        noise = (clock.read(self._scale) * value).astype(np.float32)
+        noise = np.float32(clock.read(self._scale)) * self._normals.draw(rng)
         low, total, high, count = self._summary
         drawn: Any = noise.ravel().tolist()
         self._summary = [
@@ -106,7 +139,7 @@ class ActionNoise:
         return noise
 
     def restart(self, env: int) -> None:
-        self._kept[env] = 0
+        self._normals.restart(env)
 
     def metrics(self, clock: Clock) -> dict[str, float]:
         low, total, high, count = self._summary
@@ -118,8 +151,8 @@ class ActionNoise:
         return metrics
 
     def state_dict(self) -> State:
-        return {"value": self._value, "kept": self._kept, "summary": self._summary}
+        return {"normals": self._normals.state_dict(), "summary": self._summary}
 
     def load_state_dict(self, state: State) -> None:
-        self._value[...], self._kept[...] = state["value"], state["kept"]
+        self._normals.load_state_dict(state["normals"])
         self._summary = list(state["summary"])

@@ -14,6 +14,7 @@ import torch
 from canter import storage
 from canter.core.errors import CanterError, DivergedError, UsageError, first_line
 from canter.engine.randomness import seeded
+from canter.nets.layers import evaluating
 from canter.policies.export_checks import check, examples
 from canter.policies.export_formats import FORMATS
 from canter.policies.export_graph import Graph, Signature
@@ -35,8 +36,8 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> Signature:
         )
     if not all(weight.isfinite().all() for weight in policy.parameters()):
         raise DivergedError("the policy has weights that are not finite. Export an earlier one.")
-    signature, rng = Signature(policy.spec), np.random.default_rng(0)
-    with _quiet(), seeded(0, policy.device), _evaluating(policy), torch.no_grad():
+    signature, rng = Signature(policy.spec, policy.state_size), np.random.default_rng(0)
+    with _quiet(), seeded(0, policy.device), evaluating(policy), torch.no_grad():
         form = FORMATS[path.suffix.lower()](signature)
         try:
             graph = Graph(policy, signature)
@@ -61,17 +62,6 @@ def _cause(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__
     return error
-
-
-@contextmanager
-def _evaluating(policy: Policy) -> Iterator[None]:
-    modes = [(module, module.training) for module in policy.modules()]
-    policy.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from canter.core.actions import UNBOUNDED
 from canter.core.specs import MASK_KEY, Leaves, Space
@@ -26,20 +27,27 @@ def check(
     for count in BATCHES:
         inputs, mask = examples(policy, signature, count, rng)
         obs = inputs[: len(spec.obs.leaves)]
-        found = run(inputs)
-        wanted = spec.action.flatten(policy.act(spec.obs.unflatten(obs), mask=mask))
+        found, state = run(inputs), inputs[-1] if policy.state_size else None
+        action, next_state = policy.step(spec.obs.unflatten(obs), state, mask=mask)
+        wanted = signature.results(action if state is None else (action, next_state))
         for name, theirs, ours in zip(signature.outputs, found, wanted, strict=True):
             if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
                 return (
                     f"gives {name} as {theirs.dtype} {theirs.shape} where the policy gives "
                     f"{ours.dtype} {ours.shape}"
                 )
+        if state is not None:
+            if not np.allclose(found[-1], next_state, rtol=ROUNDING, atol=ROUNDING):
+                return f"gives another next state than the policy, in a batch of {count}"
+            found, wanted = found[:-1], wanted[:-1]
         for row in range(count):
             one, theirs, ours = (tuple(x[row, None] for x in side) for side in (obs, found, wanted))
             if _outside(spec.action, theirs, ours) is None:
                 continue
             legal = None if mask is None else mask[row, None]
-            near = _nearby_actions(policy, one, legal, theirs, ours, rng)
+            before = None if state is None else torch.tensor(state[row, None])
+            output = policy.output(tuple(torch.tensor(x) for x in one), before)[0]
+            near = _nearby_actions(policy, output, legal, theirs, ours, rng)
             if place := _outside(spec.action, theirs, near):
                 leaf, index = place
                 return (
@@ -63,7 +71,12 @@ def _outside(space: Space, action: Leaves, accepted: Leaves) -> tuple[int, int] 
 
 
 def _nearby_actions(
-    policy: Policy, obs: Leaves, mask: Any, found: Leaves, wanted: Leaves, rng: np.random.Generator
+    policy: Policy,
+    output: Tensor,
+    mask: Any,
+    found: Leaves,
+    wanted: Leaves,
+    rng: np.random.Generator,
 ) -> Leaves:
     """The policy's actions for one observation, as rounding nudges its network's outputs.
 
@@ -75,7 +88,6 @@ def _nearby_actions(
         both = np.concatenate([layout.encode(side) for side in (found, wanted)])
         disputed = (both[:, layout.continuous :].repeat(layout.choices, 1) == codes).any(0)
         legal = torch.tensor(disputed if mask is None else disputed & mask).expand(NUDGES, -1)
-    output = policy.network(policy.prepare(tuple(torch.tensor(x) for x in obs)))
     signs = torch.tensor(rng.choice([-1.0, 1.0], (NUDGES, output.shape[1])), dtype=output.dtype)
     nudged = output + signs * ROUNDING * output.abs().max().clamp(min=1)
     return layout.decode(policy.rule(nudged, legal, None).numpy())
@@ -96,16 +108,18 @@ def examples(
             values = rng.normal(mean, deviation, (count, *mean.shape))
             values = values.reshape(count, *leaf.shape) * math.prod(steps[0].divisors)
             leaves[index] = values.clip(leaf.low, leaf.high).astype(leaf.dtype)
+    shape = (count, policy.state_size)
+    state = [rng.uniform(-1, 1, shape).astype(np.float32)] if policy.state_size else []
     if not spec.mask:
-        return tuple(leaves), None
+        return (*leaves, *state), None
     mask = np.concatenate([_mask(choices, count, rng) for choices in spec.action.choices], 1)
     if signature.mask_apart:
-        return (*leaves, mask), mask
+        return (*leaves, mask, *state), mask
     obs, shown = spec.obs.unflatten(leaves), spec.obs[MASK_KEY]
     parts = np.split(mask, np.cumsum([leaf.size for leaf in shown.leaves])[:-1], 1)
     pairs = zip(parts, shown.leaves, strict=True)
     obs[MASK_KEY] = shown.unflatten([x.reshape(-1, *of.shape).astype(of.dtype) for x, of in pairs])
-    return spec.obs.flatten(obs), mask
+    return (*spec.obs.flatten(obs), *state), mask
 
 
 def _is_bounded(leaf: Space) -> Any:

@@ -70,8 +70,8 @@ class Pt2:
         module, signature = torch.export.load(io.BytesIO(data)).module(), self.signature
 
         def run(arrays: Leaves) -> Leaves:
-            action = module(*signature.arguments(tuple(torch.tensor(x) for x in arrays)))
-            return tuple(x.numpy() for x in signature.spec.action.flatten(action))
+            args, kwargs = signature.arguments(tuple(torch.tensor(x) for x in arrays))
+            return tuple(x.numpy() for x in signature.results(module(*args, **kwargs)))
 
         return run
 

@@ -83,3 +83,21 @@ def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Ten
     if not all(group.any(1).all() for group in tensor.split(list(space.choices), 1)):
         raise UsageError("the mask allows no action. At least one entry must be true.")
     return tensor
+
+
+def batch_state(size: int, state: Any, count: int, device: torch.device) -> Tensor | None:
+    """[B, S] float32, or ``None`` for a fresh one."""
+    if state is None:
+        return None
+    try:
+        tensor = _tensor(state, device).float()
+    except (TypeError, ValueError):
+        tensor = torch.empty(0)
+    if not size or tensor.shape[-1:] != (size,) or tensor.numel() != count * size:
+        raise UsageError(
+            f"the state must be {size} numbers for each observation. Pass what step returned last, "
+            "or None at the start of an episode."
+        )
+    if not tensor.isfinite().all():
+        raise UsageError("the state holds NaN or infinity, so no action follows from it.")
+    return tensor.view(count, size)

@@ -100,24 +100,37 @@ class Normalization(nn.Module):
         self.register_buffer("reward_scale", torch.ones(()))
         self._progress: dict[str, Any] = {"carried": None, "position": 0}
 
+    @classmethod
+    def of(cls, policy: Any, options: Any) -> "Normalization":
+        """As an online algorithm's ``options`` ask."""
+        return cls(policy.prepare, options.normalize_reward, options.gamma)
+
     def scale(self, reward: Tensor) -> Tensor:
         return reward / self.reward_scale if self._settings[1] else reward
 
     def in_env_units(self, value: Tensor) -> float:
         return float(value * self.reward_scale if self._settings[1] else value)
 
-    def observe(self, obs: Leaves, reward: Tensor, first: Tensor) -> None:
+    def observe(
+        self, obs: Leaves, reward: Tensor, first: Tensor, alive: Tensor | None = None
+    ) -> None:
         """Take in consecutive steps: ``obs`` [T * N, ...], and the others [T, N]."""
         prepare, rewards, gamma = self._settings
-        prepare.observe(obs)
+        if not (rewards or prepare.normalized):
+            return
+        if alive is not None and not alive.any():
+            return
+        rows: Any = slice(None) if alive is None or alive.all() else alive.flatten()
+        prepare.observe(tuple(leaf[rows] for leaf in obs))
         if not rewards:
             return
         carried = self._progress["carried"]
         if carried is None or len(carried) != reward.shape[1]:
             carried = torch.zeros(reward.shape[1], dtype=torch.float64)
-        returns = running_returns(reward, first, torch.as_tensor(carried).to(reward.device), gamma)
+        carried = torch.as_tensor(carried).to(reward.device)
+        returns = running_returns(reward, first, carried, gamma, alive)
         self._progress["carried"] = returns[-1].clone()
-        self.returns.observe(returns.flatten())
+        self.returns.observe(returns.flatten()[rows])
         # Where every return is alike, the deviation says nothing about their size.
         size = self.returns.variance.sqrt().maximum(0.1 * self.returns.mean.abs())
         self.reward_scale.copy_(torch.where(size > 1e-12, size, 1.0))

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +17,10 @@ from canter.core.seeds import stream
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
+from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
-from canter.policies.inputs import batch_mask, batch_obs
+from canter.policies.exploration import Exploration
+from canter.policies.inputs import batch_mask, batch_obs, batch_state
 from canter.policies.normalizers import Preparation
 from canter.policies.rules import RULES, check_fit
 
@@ -49,6 +52,7 @@ class Policy(nn.Module):
         self.prepare = Preparation(self.spec.obs, description.normalize_obs)
         self.rule = RULES[description.rule](self.layout, **description.settings)
         self.network = self.make_network(description.architecture, self.rule.outputs)
+        self._noise_size = self.network.noise_size
         self._rng = stream(seed, "act")
         self.eval()
 
@@ -77,7 +81,7 @@ class Policy(nn.Module):
         self,
         architecture: Architecture,
         outputs: int,
-        actions: int = 0,
+        extra: int = 0,
         share_encoder: bool = False,
     ) -> Network:
         """A network over this policy's prepared observations, such as its critic."""
@@ -85,27 +89,60 @@ class Policy(nn.Module):
             encoding = self.network.encoding
         else:
             encoding = Encoding(architecture, self.spec.obs, self.prepare.output)
-        return Network(architecture, encoding, outputs, actions)
+        return Network(architecture, encoding, outputs, extra)
 
-    def make_q_functions(self, architecture: Architecture, count: int) -> Ensemble:
-        return Ensemble(self.make_network(architecture, 1, self.layout.size) for _ in range(count))
+    def make_q_functions(
+        self, architecture: Architecture, count: int, outputs: int = 1
+    ) -> Ensemble:
+        size = self.layout.size
+        return Ensemble(self.make_network(architecture, outputs, size) for _ in range(count))
+
+    @property
+    def state_size(self) -> int:
+        """The length of a recurrent policy's state, and otherwise 0."""
+        return self.network.memory.state_size if self.network.memory else 0
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def choose(
-        self, obs: Leaves, mask: Tensor | None = None, noise: Tensor | None = None
-    ) -> Tensor:
-        """The env's leaves [B, ...] to actions [B, A] in the policy's units."""
-        return self.rule(self.network(self.prepare(obs)), mask, noise)
+    def draw_noise(self, exploration: Exploration, rng: np.random.Generator) -> tuple[Any, Any]:
+        """What one step explores with: the rule's noise, and that of the weights, if any."""
+        size = self._noise_size
+        weights = rng.standard_normal(size, np.float32) if size else None
+        return exploration.draw(rng, self.clock), weights
 
-    def forward(self, obs: Any, mask: Tensor | None = None) -> Any:
-        """Greedy actions for a batch of tensors, both in the env's layout and units."""
+    def output(
+        self, obs: Leaves, state: Tensor | None = None, weight_noise: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """The network's output for the env's leaves [B, ...], and its memory's next state."""
+        features = self.network.encoding(self.prepare(obs))
+        recalled, state = self.network.recall(features, state)
+        return self.network.head(features, recalled, weight_noise), state
+
+    def choose(
+        self,
+        obs: Leaves,
+        mask: Tensor | None = None,
+        state: Tensor | None = None,
+        noise: Tensor | None = None,
+        weight_noise: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        """Actions [B, A] in the policy's units, and the next state. Greedy without noise."""
+        output, state = self.output(obs, state, weight_noise)
+        return self.rule(output, mask, noise), state
+
+    def forward(self, obs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
+        """Greedy actions for a batch of tensors, both in the env's layout and units.
+
+        A recurrent policy returns its next state as well.
+        """
         if mask is None and self.spec.mask == "obs":
             mask = obs[MASK_KEY].flatten(1)
-        action = self.choose(self.spec.obs.flatten(obs), None if mask is None else mask != 0)
-        return self.spec.action.unflatten(self.layout.decode(action))
+        legal = None if mask is None else mask.bool()
+        chosen, state = self.choose(self.spec.obs.flatten(obs), legal, state)
+        action = self.spec.action.unflatten(self.layout.decode(chosen))
+        return action if state is None else (action, state)
 
     def as_batch(
         self, obs: Any, mask: Any = None, needed: tuple[int, ...] | None = None
@@ -131,24 +168,36 @@ class Policy(nn.Module):
 
     def act(self, obs: Any, deterministic: bool = True, mask: Any = None) -> Any:
         """The action for one observation, or for a batch, in the env's layout, units and dtype."""
+        if self.state_size:
+            raise UsageError(
+                "this policy has a memory, which act would lose. Use action, state = "
+                "policy.step(obs, state), with state=None at the start of each episode."
+            )
+        return self.step(obs, None, deterministic, mask)[0]
+
+    def step(
+        self, obs: Any, state: Any = None, deterministic: bool = True, mask: Any = None
+    ) -> tuple[Any, Any]:
+        """``act`` with memory: the action, and the state to pass next. Start with ``None``.
+
+        A state is ``state_size`` numbers for each observation, and zeros are a fresh one. A policy
+        with no memory returns ``None`` for it.
+        """
         leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
-        noise = None
-        if not deterministic:
-            drawn = self.rule.exploration(len(leaves[0])).draw(self._rng, self.clock)
-            noise = torch.tensor(drawn, device=self.device)
-        was_training = self.training
-        try:
-            with torch.no_grad():
-                action = (self.eval() if was_training else self).choose(leaves, mask, noise)
-        finally:
-            if was_training:
-                self.train()
-        as_tensors = self.spec.tensor_device and next(tensors_in(obs), None) is not None
-        parts = self.layout.decode(action if as_tensors else action.cpu().numpy())
+        count = len(leaves[0])
+        state = batch_state(self.state_size, state, count, self.device)
+        drawn = () if deterministic else self.draw_noise(self.rule.exploration(count), self._rng)
+        noise = [None if x is None else torch.tensor(x, device=self.device) for x in drawn]
+        with torch.no_grad(), evaluating(self) if self.training else nullcontext():
+            action, state = self.choose(leaves, mask, state, *noise)
+        if not (self.spec.tensor_device and next(tensors_in(obs), None) is not None):
+            action, state = (None if x is None else x.cpu().numpy() for x in (action, state))  # type: ignore[assignment]
+        parts = self.layout.decode(action)
         if not batched:
             pairs = zip(parts, self.spec.action.leaves, strict=True)
             parts = tuple(x[0] if leaf.kind == "discrete" else x[0, ...] for x, leaf in pairs)
-        return self.spec.action.unflatten(parts)
+            state = None if state is None else state[0]
+        return self.spec.action.unflatten(parts), state
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that ``canter.load`` opens."""

@@ -2,11 +2,11 @@
 
 Each rule has ``outputs``, the width that it needs from the network; ``forward(output, mask,
 noise)``, which is greedy without noise; and ``exploration(count)``, the source of that noise.
+
+Legend: B batch, C continuous scalars, J combinations of discrete choices, K atoms or quantiles.
 """
 
-import itertools
 import math
-import re
 from typing import Any
 
 import torch
@@ -15,52 +15,81 @@ from torch import Tensor, nn
 from canter.core.actions import ActionLayout
 from canter.core.errors import UsageError
 from canter.core.schedules import Rate
+from canter.nets.combinations import Combinations
 from canter.nets.distributions import Categoricals, Gaussian, Mixed, masked, squashed_sample
 from canter.nets.layers import dueling
 from canter.policies.exploration import ActionNoise, EpsilonGreedy, Exploration, Process, Sampling
 
 MAX_COMBINATIONS = 100_000
+Misfit = tuple[str, str] | None
+"""What a rule needs that a space lacks, and what to do, up to the name of another algorithm."""
 
 
 class Stochastic(nn.Module):
     """Any action space: a Gaussian with a learned deviation, and masked categoricals."""
 
-    def __init__(self, layout: ActionLayout, log_std: float = 0.0) -> None:
+    def __init__(
+        self,
+        layout: ActionLayout,
+        log_std: float = 0.0,
+        process: Process = "gaussian",
+        theta: float = 0.15,
+    ) -> None:
         super().__init__()
         self.layout = layout
         self.outputs = layout.continuous + sum(layout.choices)
+        self._noise = (process, theta)
         if layout.continuous:
             self.log_std = nn.Parameter(torch.full((layout.continuous,), log_std))
+        elif process != "gaussian":
+            raise UsageError(
+                f"noise_process is for continuous actions, but the env's are {layout.space}. "
+                "Leave it out."
+            )
 
     @staticmethod
-    def misfit(layout: ActionLayout) -> str | None:
+    def misfit(layout: ActionLayout) -> Misfit:
         return None
 
-    def distribution(self, output: Tensor, mask: Tensor | None) -> Gaussian | Categoricals | Mixed:
+    def distribution(self, output: Tensor, mask: Tensor | None) -> Any:
+        """A ``Gaussian``, ``Categoricals`` or ``Mixed``, from an output or from its ``frozen``."""
         continuous, choices = self.layout.continuous, self.layout.choices
-        if not choices:
-            return Gaussian(output, self.log_std)
         if not continuous:
             return Categoricals(output, choices, mask)
+        log_std: Tensor = self.log_std
+        if output.shape[1] > self.outputs:
+            output, log_std = output.tensor_split([self.outputs], 1)
+        if not choices:
+            return Gaussian(output, log_std)
         mean, logits = output.tensor_split([continuous], 1)
-        return Mixed(Gaussian(mean, self.log_std), Categoricals(logits, choices, mask))
+        return Mixed(Gaussian(mean, log_std), Categoricals(logits, choices, mask))
+
+    def frozen(self, output: Tensor) -> Tensor:
+        """The output with today's deviations after it: all of a distribution, to keep."""
+        if not self.layout.continuous:
+            return output
+        return torch.cat([output, self.log_std.expand(len(output), -1)], 1)
 
     def forward(self, output: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         return self.distribution(output, mask).choose(noise)
 
     def exploration(self, count: int) -> Exploration:
-        return Sampling(count, self.layout.continuous, sum(self.layout.choices))
+        return Sampling(count, self.layout.continuous, sum(self.layout.choices), *self._noise)
 
 
-def _needs_bounded_actions(layout: ActionLayout) -> str | None:
+def _needs_bounded_actions(layout: ActionLayout) -> Misfit:
     if layout.choices:
-        other = "PPO" if layout.continuous else "DQN or PPO"
-        return f"needs continuous actions, but the env's are {layout.space}. Use {other}."
-    if not layout.scaled.all():
-        return (
-            f"needs bounded actions, but the env's are {layout.space}. Give the Box finite bounds, "
-            "or use PPO."
-        )
+        return "continuous actions", "Use"
+    return (
+        None if layout.scaled.all() else ("bounded actions", "Give the Box finite bounds, or use")
+    )
+
+
+def _needs_discrete_actions(layout: ActionLayout) -> Misfit:
+    if layout.continuous:
+        return "discrete actions", "Use"
+    if math.prod(layout.choices) > MAX_COMBINATIONS:
+        return f"at most {MAX_COMBINATIONS:,} combinations of actions", "Use"
     return None
 
 
@@ -69,9 +98,12 @@ class Squashed(nn.Module):
 
     misfit = staticmethod(_needs_bounded_actions)
 
-    def __init__(self, layout: ActionLayout) -> None:
+    def __init__(
+        self, layout: ActionLayout, process: Process = "gaussian", theta: float = 0.15
+    ) -> None:
         super().__init__()
         self.outputs = 2 * layout.size
+        self._noise = (process, theta)
 
     def gaussian(self, output: Tensor) -> Gaussian:
         mean, log_std = output.chunk(2, 1)
@@ -85,7 +117,7 @@ class Squashed(nn.Module):
         return self.gaussian(output).choose(noise).tanh()
 
     def exploration(self, count: int) -> Exploration:
-        return Sampling(count, self.outputs // 2, 0)
+        return Sampling(count, self.outputs // 2, 0, *self._noise)
 
 
 class Deterministic(nn.Module):
@@ -114,48 +146,30 @@ class Deterministic(nn.Module):
 class Greedy(nn.Module):
     """Discrete actions: the largest of J Q-values, one for each combination of the choices."""
 
-    combinations: Tensor  # [J, G]
-    mask_columns: Tensor  # [J, G]
-    strides: Tensor  # [G]
+    misfit = staticmethod(_needs_discrete_actions)
 
     def __init__(self, layout: ActionLayout, epsilon: Rate = 0.0, dueling: bool = False) -> None:
         super().__init__()
-        choices = layout.choices
-        self.actions = math.prod(choices)
+        self.actions = math.prod(layout.choices)
         self.outputs = self.actions + dueling
-        self._settings = (epsilon, dueling, len(choices) > 1)
-        combinations = torch.tensor(list(itertools.product(*map(range, choices))))
-        tables = {
-            "combinations": combinations.float(),
-            "mask_columns": combinations + torch.tensor([0, *itertools.accumulate(choices[:-1])]),
-            "strides": torch.tensor([math.prod(choices[g + 1 :]) for g in range(len(choices))]),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, table, persistent=False)
-
-    @staticmethod
-    def misfit(layout: ActionLayout) -> str | None:
-        if layout.continuous:
-            other = "PPO" if layout.choices or not layout.scaled.all() else "SAC, TD3 or PPO"
-            return f"needs discrete actions, but the env's are {layout.space}. Use {other}."
-        if math.prod(layout.choices) > MAX_COMBINATIONS:
-            return (
-                f"needs a value for each combination of {layout.space}, and there are over "
-                f"{MAX_COMBINATIONS:,}. Use PPO."
-            )
-        return None
+        self.combinations = Combinations(layout.choices)
+        self._settings = (epsilon, dueling)
 
     def q_values(self, output: Tensor) -> Tensor:
+        """[B, J]."""
         return dueling(output) if self._settings[1] else output
 
+    def by_action(self, output: Tensor) -> Tensor:
+        """An output of K numbers for each action, as [B, J, K]."""
+        numbers = output.unflatten(1, (self.actions + self._settings[1], -1))
+        return dueling(numbers) if self._settings[1] else numbers
+
     def legal(self, mask: Tensor | None) -> Tensor | None:
-        """[B, M] to [B, J]."""
-        return mask[:, self.mask_columns].all(2) if mask is not None and self._settings[2] else mask
+        return self.combinations.legal(mask)
 
     def index(self, action: Tensor) -> Tensor:
-        """[B, G] to a column of the Q-values, [B, 1]."""
-        index = action.long()
-        return (index * self.strides).sum(1, keepdim=True) if self._settings[2] else index
+        """An action's column [B, 1] of the Q-values."""
+        return self.combinations.index(action)
 
     def best(self, scores: Tensor, mask: Tensor | None) -> Tensor:
         """The column [B, 1] of the largest legal score."""
@@ -165,21 +179,59 @@ class Greedy(nn.Module):
         scores = self.q_values(output)
         if noise is not None:
             scores = torch.where(noise.bool(), noise, scores)
-        best = self.best(scores, mask)
-        return self.combinations[best[:, 0]] if self._settings[2] else best.float()
+        return self.combinations.action(self.best(scores, mask))
 
     def exploration(self, count: int) -> Exploration:
         return EpsilonGreedy(count, self.actions, self._settings[0])
 
 
+class Quantiles(Greedy):
+    """Greedy in the mean of K quantiles of each action's return."""
+
+    def __init__(self, layout: ActionLayout, count: int, **settings: Any) -> None:
+        super().__init__(layout, **settings)
+        self.outputs *= count
+
+    def q_values(self, output: Tensor) -> Tensor:
+        return self.by_action(output).mean(2)
+
+
+class Atoms(Greedy):
+    """Greedy in the mean of each action's distribution over K even returns, given as logits."""
+
+    support: Tensor
+
+    def __init__(
+        self, layout: ActionLayout, count: int, low: float, high: float, **settings: Any
+    ) -> None:
+        super().__init__(layout, **settings)
+        self.outputs *= count
+        self.register_buffer("support", torch.linspace(low, high, count), persistent=False)
+
+    def q_values(self, output: Tensor) -> Tensor:
+        return (self.by_action(output).softmax(2) * self.support).sum(2)
+
+
+def of_action(numbers: Tensor, index: Tensor) -> Tensor:
+    """From [B, J, K], the numbers [B, K] of the actions ``index`` [B, 1]."""
+    return numbers.gather(1, index[:, :, None].expand(-1, 1, numbers.shape[2])).squeeze(1)
+
+
 RULES: dict[str, Any] = {
-    rule.__name__: rule for rule in (Stochastic, Squashed, Deterministic, Greedy)
+    rule.__name__: rule for rule in (Stochastic, Squashed, Deterministic, Greedy, Quantiles, Atoms)
 }
 
 
 def check_fit(algorithm: object, rule: Any, layout: ActionLayout) -> None:
-    if reason := rule.misfit(layout):
-        if getattr(algorithm, "family", None) == "offline":
-            other = "BC" if layout.continuous else "CQL or BC"
-            reason = re.sub(r"([Uu]se) [\w, ]+\.$", rf"\1 {other}.", reason)
-        raise UsageError(f"{type(algorithm).__name__} {reason}")
+    """Refuse actions that ``rule`` cannot give, and name the algorithms that can."""
+    if misfit := rule.misfit(layout):
+        offline = getattr(algorithm, "family", None) == "offline"
+        others = "BC" if offline else "PPO"
+        if not Greedy.misfit(layout):
+            others = "CQL or BC" if offline else "DQN or PPO"
+        elif not Squashed.misfit(layout) and not offline:
+            others = "SAC, TD3 or PPO"
+        raise UsageError(
+            f"{type(algorithm).__name__} needs {misfit[0]}, but the env's are {layout.space}. "
+            f"{misfit[1]} {others}."
+        )

@@ -1,6 +1,5 @@
 """Act, step the envs, and store what happened. Legend: N envs, A action scalars."""
 
-import math
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -9,13 +8,13 @@ import numpy as np
 import torch
 
 from canter.core.batches import Episode, Transition
-from canter.core.errors import DivergedError, UsageError
+from canter.core.errors import UsageError
 from canter.core.protocols import State, VectorEnv
 from canter.core.scores import Score
-from canter.core.seeds import derive, stream
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
-from canter.policies.acting import Actor, check_spaces
+from canter.policies.acting import check_spaces
+from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy
 
 
@@ -35,9 +34,11 @@ class Collector:
         self.on_episodes: Callable[[Sequence[Episode]], None] | None = None
         self.paused = False
         """Set this, as from a signal handler, to make ``collect`` return after the current step."""
-        self._actor = Actor(policy, derive(policy.seed, "acting"), policy.backend)
-        self._rng = stream(policy.seed, "acting")
-        self._exploration = policy.rule.exploration(envs.spec.n_envs)
+        self.behaviour = Behaviour(
+            policy, envs.spec.n_envs, on_device=bool(envs.spec.tensor_device)
+        )
+        if buffer is not None:
+            buffer.reserve_state(policy.state_size)
         self._chosen: Any = None  # [N, A] an action that the envs have not yet taken
 
     def collect(
@@ -72,14 +73,12 @@ class Collector:
         self._forget_episodes()
 
     def metrics(self) -> dict[str, float]:
-        return self._exploration.metrics(self.policy.clock)
+        return self.behaviour.metrics()
 
     def state_dict(self) -> State:
         return {
             "steps": self.steps,
-            "rng": self._rng.bit_generator.state,
-            "actor": self._actor.engine.get_extra_state(),
-            "exploration": self._exploration.state_dict(),
+            "behaviour": self.behaviour.state_dict(),
             "chosen": self._chosen,
             "envs": self.envs.state_dict(),
             "buffer": None if self.buffer is None else self.buffer.state_dict(),
@@ -87,10 +86,8 @@ class Collector:
 
     def load_state_dict(self, state: State) -> list[str]:
         """Returns the reasons, if any, why the envs could not be restored exactly."""
-        self.steps, self._rng.bit_generator.state = state["steps"], state["rng"]
-        self._actor.engine.set_extra_state(state["actor"])
-        self._exploration.load_state_dict(state["exploration"])
-        self._chosen = state["chosen"]
+        self.steps, self._chosen = state["steps"], state["chosen"]
+        self.behaviour.load_state_dict(state["behaviour"])
         if self.buffer is not None:
             self.buffer.load_state_dict(state["buffer"])
         if reasons := self.envs.load_state_dict(state["envs"]):
@@ -100,27 +97,14 @@ class Collector:
     def _forget_episodes(self) -> None:
         self._chosen = None
         for env in range(self.envs.spec.n_envs):
-            self._exploration.restart(env)
+            self.behaviour.restart(env)
         if self.buffer is not None:
             self.buffer.cut()
-
-    def _choose(self, random: bool) -> Any:
-        envs, spec = self.envs, self.envs.spec
-        if random:
-            mask = envs.mask.cpu().numpy() if spec.tensor_device and spec.mask else envs.mask
-            return self.policy.layout.random(self._rng, spec.n_envs, mask)
-        noise = self._exploration.draw(self._rng, self.policy.clock)
-        if spec.tensor_device:
-            return self._actor.on_device(envs.obs, envs.mask, noise)
-        action = self._actor(envs.obs, envs.mask, noise)
-        if self.policy.layout.continuous and not math.isfinite(np.add.reduce(action, None)):
-            raise DivergedError("the policy's action is not finite. Lower the learning rate.")
-        return action
 
     def _step(self, random: bool) -> Sequence[Episode]:
         spec, began = self.envs.spec, perf_counter()
         if self._chosen is None:
-            self._chosen = self._choose(random)
+            self._chosen = self.behaviour.choose(self.envs.obs, self.envs.mask, random)
         action = self._chosen
         if spec.tensor_device:
             action = torch.as_tensor(action, device=spec.tensor_device)
@@ -133,10 +117,11 @@ class Collector:
         if self.buffer is not None:
             # Only stored steps count as training, so a collector for testing moves no schedule.
             self.policy.clock.step += spec.n_envs
+            transition.state = self.behaviour.seen_with
             self.buffer.add(_clipped(transition) if spec.clip_reward else transition, action)
         if transition.episodes:
             for episode in transition.episodes:
-                self._exploration.restart(episode.env)
+                self.behaviour.restart(episode.env)
             if self.on_episodes:
                 self.on_episodes(transition.episodes)
         return transition.episodes

@@ -10,10 +10,11 @@ import numpy as np
 
 from canter.core.batches import Episode
 from canter.core.errors import CanterError, EnvError, UsageError, first_line, notice
-from canter.core.seeds import derive, stream
+from canter.core.seeds import derive
 from canter.core.specs import EnvSpec, Leaves, Space
 from canter.envs import EnvSource, Player
-from canter.policies.acting import Actor, check_spaces
+from canter.policies.acting import check_spaces
+from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy
 from canter.training.threads import using_threads
 
@@ -43,22 +44,26 @@ def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -
         act = _callable_actor(job, player.spec)
         return [player.play([seed], act, **settings)[0] for seed in job.seeds]  # type: ignore[arg-type]
     check_spaces(job.policy, player.spec)
+    rows, episodes = player.spec.n_envs, []
     with using_threads(1):
-        return player.play(job.seeds, _policy_actor(job, player.spec), **settings)  # type: ignore[arg-type]
+        for start in range(0, len(job.seeds), rows):  # so that no row plays twice on one memory
+            seeds = job.seeds[start : start + rows]
+            act = _policy_actor(job.policy, seeds, rows, job.deterministic)
+            episodes += player.play(seeds, act, **settings)  # type: ignore[arg-type]
+            settings["render"] = None
+    return episodes
 
 
-def _policy_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
-    policy: Policy = job.policy
+def _policy_actor(
+    policy: Policy, seeds: Sequence[int], rows: int, deterministic: bool
+) -> Callable[[Leaves, Any, Any], Leaves]:
     # Never compiled, so that a stored policy scores the same anywhere and waits for nothing.
-    actor = Actor(policy, derive(0, *job.seeds), "eager" if policy.backend == "eager" else "traced")
-    rng = stream(0, "evaluation", *job.seeds)
-    exploration = None if job.deterministic else policy.rule.exploration(spec.n_envs)
-
-    def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
-        noise = exploration and exploration.draw(rng, policy.clock)
-        return policy.layout.decode(actor(obs, mask, noise))
-
-    return act
+    backend = "eager" if policy.backend == "eager" else "traced"
+    seed = derive(0, "evaluation", *seeds)
+    behaviour = Behaviour(policy, rows, seed, not deterministic, backend)
+    return lambda obs, mask, active: policy.layout.decode(
+        behaviour.choose(obs, mask, acting=active)
+    )
 
 
 def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:

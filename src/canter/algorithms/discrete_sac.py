@@ -1,0 +1,106 @@
+"""Soft actor-critic for discrete actions (Christodoulou, 2019), with exact expectations.
+
+Legend: B batch, J combinations of the choices.
+"""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.entropy import EntropyCoef
+from canter.algorithms.options import BatchSize, Hidden, LearningRate, Tau
+from canter.algorithms.sac import EntropyOptions, InitialEntropyCoef, improve_actor, squared_errors
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import least
+from canter.core.batches import Batch
+from canter.core.options import Option, options
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.replay import ReplayBuffer
+from canter.engine import Engine
+from canter.nets.combinations import Combinations
+from canter.nets.networks import Architecture, Ensemble
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+from canter.policies.rules import Greedy, Stochastic, check_fit
+
+
+@options
+class DiscreteSAC(EntropyOptions):
+    """Off-policy, for discrete actions. It learns a stochastic policy."""
+
+    lr: LearningRate = 5e-4
+    hidden: Hidden = (128, 128)
+    batch_size: BatchSize = 64
+    tau: Tau = 0.005
+    initial_entropy_coef: InitialEntropyCoef = 0.2
+    target_entropy_share: Annotated[
+        float,
+        Option("What a learned weight aims at, as a share of the most entropy.", low=0, high=0.99),
+    ] = 0.5
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DiscreteSACLearner":
+        return Engine(seed, **setup).build(DiscreteSACLearner, self, spec)
+
+
+class DiscreteSACLearner(nn.Module):
+    def __init__(self, options: DiscreteSAC, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.policy = policy = Policy.for_learner(options, spec, engine, Stochastic)
+        check_fit(options, Greedy, policy.layout)  # the critics have an output for each action
+        self.actions, critic = (
+            Combinations(policy.layout.choices),
+            Architecture.of(options, "critic"),
+        )
+        self.critics = Ensemble(
+            policy.make_network(critic, len(self.actions.table)) for _ in range(options.n_critics)
+        )
+        self.normalization = Normalization.of(policy, options)
+        self.replay = Sampler(self)
+        self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
+        self.actor_optimizer = engine.optimizer(policy, **options.optimizer_settings)
+        self.target_critics = engine.target(self.critics)
+        self.entropy_coef = EntropyCoef.of(options, engine)
+        self.step = engine.update(self._step)
+
+    def _q(self, critics: nn.Module, obs: Leaves) -> Tensor:
+        """[critics, B, J], even where J is 1."""
+        return critics(obs).view(self.options.n_critics, len(obs[0]), -1)
+
+    def soft_value(self, critics: nn.Module, obs: Leaves, mask: Any) -> tuple[Tensor, Tensor]:
+        """The policy's expected Q-value plus its entropy bonus, and its entropy, both [B]."""
+        distribution = self.policy.rule.distribution(self.policy.network(obs), mask)
+        probs, entropy = self.actions.joint(distribution.log_probs).exp(), distribution.entropy()
+        with torch.no_grad():
+            q = least(self._q(critics, obs))
+        return (probs * q).sum(1) + self.entropy_coef() * entropy, entropy
+
+    def critic_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            next_obs = self.policy.prepare(batch.next_obs)
+            next_value = self.soft_value(self.target_critics, next_obs, batch.next_mask)[0]
+        taken = self.actions.index(batch.action).expand(self.options.n_critics, -1, -1)
+        q = self._q(self.critics, obs).gather(2, taken).squeeze(2)
+        return squared_errors(self, batch, q, next_value)
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        obs, legal = self.policy.prepare(batch.obs), self.actions.legal(batch.mask)
+        report = self.critic_loss(obs, batch)
+        report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
+        value, entropy = self.soft_value(self.critics, obs, batch.mask)
+        count = torch.full_like(value, len(self.actions.table)) if legal is None else legal.sum(1)
+        target = self.options.target_entropy_share * count.log().mean()
+        losses = {"loss/actor": -value.mean(), "policy/entropy": entropy.detach().mean()}
+        report |= improve_actor(self, losses, target)
+        self.target_critics.follow(self.options.tau)
+        return report
+
+    def update(self, buffer: ReplayBuffer) -> None:
+        self.step(self.replay.draw(buffer))
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        with self.policy.looking_at(obs, mask) as (prepared, legal):
+            action = self.policy.rule(self.policy.network(prepared), legal, None)
+            q = least(self._q(self.critics, prepared)).gather(1, self.actions.index(action))
+            return self.normalization.in_env_units(q)

@@ -1,0 +1,38 @@
+"""Implicit quantile networks (Dabney et al., 2018): QR-DQN's loss, at levels drawn at random."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from canter.algorithms.dqn import QLearner, QOptions, make_q_policy
+from canter.algorithms.qrdqn import losses
+from canter.core.options import Option, options
+from canter.core.specs import EnvSpec
+from canter.engine import Engine
+from canter.policies.rules import Quantiles
+
+
+@options
+class IQN(QOptions):
+    """Off-policy, for discrete actions. Its network gives any quantile of the return."""
+
+    quantiles: Annotated[
+        int, Option("Even quantiles whose mean ranks the actions.", low=1, high=1000)
+    ] = 16
+    quantile_samples: Annotated[
+        int, Option("Levels drawn for each transition, and for its target.", low=1, high=1000)
+    ] = 8
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> QLearner:
+        return Engine(seed, **setup).build(_learner, self, spec)
+
+
+def _learner(options: IQN, spec: EnvSpec, engine: Engine) -> QLearner:
+    network = {"implicit_quantiles": options.quantiles}
+    policy = make_q_policy(options, spec, engine, Quantiles, network, count=options.quantiles)
+
+    def draw_levels() -> tuple[Any, ...]:
+        shape = (2, options.batch_size, options.quantile_samples)
+        return (engine.stream("noise").random(shape, np.float32),)
+
+    return QLearner(options, policy, engine, losses, draw_levels)

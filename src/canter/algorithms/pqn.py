@@ -1,0 +1,99 @@
+"""Parallelised Q-network (Gallici et al., 2025): layer norm, and no replay and no target."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from canter.algorithms.dqn import make_q_policy
+from canter.algorithms.options import (
+    BatchSize,
+    Dueling,
+    Epochs,
+    Epsilon,
+    GaeLambda,
+    Hidden,
+    HiddenActivation,
+    LearningRate,
+    MaxGradNorm,
+    NetworkStyle,
+    OnPolicyOptions,
+    RolloutSteps,
+    refuse_actor,
+)
+from canter.algorithms.sampling import read_round
+from canter.algorithms.values import best_q_value
+from canter.core.options import options
+from canter.core.schedules import Linear
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.minibatches import Minibatches
+from canter.data.rollout import Rollout, RolloutBuffer
+from canter.engine import Engine
+from canter.policies.normalizers import Normalization
+
+
+@options
+class PQN(OnPolicyOptions):
+    """Q-learning from its own rounds, for discrete actions and many cheap envs."""
+
+    lr: LearningRate = 5e-4
+    hidden: Hidden = (128, 128)
+    activation: HiddenActivation = "relu"
+    network: NetworkStyle = "layer_norm"
+    max_grad_norm: MaxGradNorm = 10.0
+    rollout_steps: RolloutSteps = 512
+    epochs: Epochs = 4
+    batch_size: BatchSize = 128
+    gae_lambda: GaeLambda = 0.65
+    dueling: Dueling = False
+    epsilon: Epsilon = Linear(1.0, 0.05, steps=20_000)
+
+    def __post_init__(self) -> None:
+        refuse_actor(self)
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "PQNLearner":
+        return Engine(seed, **setup).build(PQNLearner, self, spec)
+
+
+class PQNLearner(nn.Module):
+    def __init__(self, options: PQN, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.policy = make_q_policy(options, spec, engine)
+        self.normalization = Normalization.of(self.policy, options)
+        self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
+        self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
+        self.step = engine.update(self._step)
+
+    def targets(self, rollout: Rollout) -> Tensor:
+        """Peng's Q(λ), [T, N]: the λ-return with each state's best Q-value as its value."""
+        rule, options = self.policy.rule, self.options
+
+        def best(obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
+            q = rule.q_values(self.policy.output(obs)[0])
+            return q.gather(1, rule.best(q, mask)).squeeze(1)
+
+        value, next_value = rollout.values(best)
+        reward = self.normalization.scale(rollout.reward)
+        return value + rollout.advantages(
+            reward, value, next_value, options.gamma, options.gae_lambda
+        )
+
+    def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        rule, weight = self.policy.rule, batch["weight"]
+        q_values = rule.q_values(self.policy.output(batch["obs"])[0])
+        q = q_values.gather(1, rule.index(batch["action"])).squeeze(1)
+        loss = (weight * 0.5 * (q - batch["target"]).square()).sum()
+        report = {"loss/critic": loss, "critic/value": (weight * q).sum()}
+        return {**report, "grad_norm/critic": self.optimizer.minimize(loss)}
+
+    def update(self, buffer: RolloutBuffer) -> None:
+        rollout = read_round(self, buffer)
+        with self.engine.inference():
+            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            self.minibatches.load(**rollout.columns, target=self.targets(rollout).flatten())
+        for _ in range(self.options.epochs):
+            for batch in self.minibatches.epoch(rollout.alive):
+                self.step(batch)
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        return best_q_value(self, obs, mask)

@@ -1,0 +1,94 @@
+"""Rainbow (Hessel et al., 2018): DQN with six additions, each a switch.
+
+Legend: B batch, K atoms.
+"""
+
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from canter.algorithms import dqn
+from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
+from canter.algorithms.options import (
+    Dueling,
+    NormalizeReward,
+    NStep,
+    Prioritized,
+    PriorityExponent,
+    refuse_actor,
+)
+from canter.algorithms.sampling import critic_mean
+from canter.core.batches import Batch
+from canter.core.errors import UsageError
+from canter.core.options import Option, options
+from canter.core.schedules import Rate
+from canter.core.specs import EnvSpec
+from canter.engine import Engine
+from canter.ops.atoms import project
+from canter.policies.rules import Atoms, Greedy, of_action
+
+
+@options
+class Rainbow(QOptions):
+    """Off-policy, for discrete actions. DQN at its most sample-efficient."""
+
+    distributional: Annotated[bool, Option("Learn a distribution of returns: C51.")] = True
+    atoms: Annotated[int, Option("Returns on the distribution's grid.", low=2, high=1000)] = 51
+    min_value: Annotated[float, Option("The lowest atom, in scaled reward units.")] = -10.0
+    max_value: Annotated[float, Option("The highest atom, in scaled reward units.")] = 10.0
+    noisy: Annotated[bool, Option("Explore by learned noise on the weights.")] = True
+    weight_noise: Annotated[float, Option("That noise's first deviation: σ₀.", above=0)] = 0.5
+    epsilon: Annotated[
+        Rate | None,
+        Option("Chance of a random action. By default DQN's, or 0 if noisy.", low=0, high=1),
+    ] = None  # type: ignore[assignment]
+    prioritized: Prioritized = True
+    priority_exponent: PriorityExponent = 0.5
+    dueling: Dueling = True
+    n_step: NStep = 3
+    normalize_reward: NormalizeReward = True
+
+    def __post_init__(self) -> None:
+        refuse_actor(self)
+        if self.min_value >= self.max_value:
+            raise UsageError(f"max_value must be above min_value, which is {self.min_value:g}.")
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> QLearner:
+        return Engine(seed, **setup).build(_learner, self, spec)
+
+
+def losses(learner: QLearner, batch: Batch, noise: Any = (None, None, None)) -> dict[str, Tensor]:
+    """The cross-entropy from the projected target (Bellemare et al., 2017)."""
+    options: Any = learner.options
+    rule, (output, later, best) = (
+        learner.policy.rule,
+        td_outputs(learner, batch, options.double, noise),
+    )
+    reward = learner.normalization.scale(batch.reward)
+    returns = reward[:, None] + batch.discount[:, None] * rule.support  # [B, K]
+    probs = of_action(rule.by_action(later), best).softmax(1)
+    target = project(returns, probs, options.min_value, options.max_value)
+    log_probs = of_action(rule.by_action(output), rule.index(batch.action)).log_softmax(1)
+    cross_entropy = -(target * log_probs).sum(1)
+    kl = cross_entropy + (target * (target + 1e-12).log()).sum(1)
+    outside = (returns < options.min_value) | (returns > options.max_value)
+    return {
+        "loss/critic": critic_mean(batch, cross_entropy, kl),
+        "critic/value": (log_probs.exp() * rule.support).sum(1).mean(),
+        "critic/clipped": (probs * outside).sum(1).mean(),
+    }
+
+
+def _learner(options: Rainbow, spec: EnvSpec, engine: Engine) -> QLearner:
+    usual = 0.0 if options.noisy else EPSILON
+    settings: dict[str, Any] = {"epsilon": usual if options.epsilon is None else options.epsilon}
+    if options.distributional:
+        settings |= {"count": options.atoms, "low": options.min_value, "high": options.max_value}
+    rule, loss = (Atoms, losses) if options.distributional else (Greedy, dqn.losses)
+    network = {"weight_noise": options.weight_noise if options.noisy else 0.0}
+    policy = make_q_policy(options, spec, engine, rule, network, **settings)
+
+    def draw_noise() -> tuple[Any, ...]:
+        return (engine.noise(3, policy.network.noise_size),) if options.noisy else ()
+
+    return QLearner(options, policy, engine, loss, draw_noise)

@@ -1,0 +1,130 @@
+"""Trust region policy optimisation (Schulman et al., 2015). Legend: B batch, P actor weights."""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.actor_critic import (
+    acted_log_prob,
+    estimate,
+    make_critic,
+    make_policy,
+    state_value,
+)
+from canter.algorithms.options import BatchSize, GaeLambda, PolicyGradientOptions
+from canter.algorithms.sampling import read_round
+from canter.core.batches import Draw
+from canter.core.options import Option, options
+from canter.core.schedules import Rate
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.minibatches import Minibatches
+from canter.data.rollout import RolloutBuffer
+from canter.engine import Engine
+from canter.ops.losses import standardize
+from canter.ops.solvers import conjugate_gradient
+from canter.policies.normalizers import Normalization
+
+BACKTRACKS, SHRINK = 10, 0.8
+
+
+@options
+class TRPO(PolicyGradientOptions):
+    """On-policy, for any action space. Each round moves the policy by a set KL divergence."""
+
+    target_kl: Annotated[Rate, Option("The mean KL by which a round moves.", above=0)] = 0.01
+    line_search: Annotated[
+        bool, Option("Shrink the step until it is safe. Without, the natural policy gradient.")
+    ] = True
+    cg_iterations: Annotated[int, Option("Conjugate gradient iterations.", low=1)] = 10
+    damping: Annotated[float, Option("Added to the Fisher matrix's diagonal.", above=0)] = 0.1
+    gae_lambda: GaeLambda = 0.95
+    lr: Annotated[Rate, Option("The critic's learning rate.", low=0)] = 1e-3
+    epochs: Annotated[int, Option("The critic's passes over each round.", low=1)] = 10
+    batch_size: BatchSize = 128
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TRPOLearner":
+        return Engine(seed, **setup).build(TRPOLearner, self, spec)
+
+
+class TRPOLearner(nn.Module):
+    def __init__(self, options: TRPO, spec: EnvSpec, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine = options, engine
+        self.policy = make_policy(options, spec, engine)
+        self.critic = make_critic(options, self.policy, share=False)
+        self.normalization = Normalization.of(self.policy, options)
+        self.critic_optimizer = engine.optimizer(self.critic, **options.optimizer_settings)
+        self.actor_weights = engine.optimizer(self.policy, lr=0)  # for its vector and gradients
+        self.target_kl = engine.scalar("target_kl", options.target_kl)
+        self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
+        self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
+        self.measure = engine.estimate(self._measure)
+        self.gradient = engine.estimate(lambda batch: self._slope(self._measure(batch)[0]))
+        self.fisher_product = engine.estimate(self._fisher_product)
+        self.critic_step = engine.update(self._critic_step)
+
+    def _output(self, obs: Leaves) -> Tensor:
+        return self.policy.rule.frozen(self.policy.output(obs)[0])
+
+    def _measure(self, batch: dict[str, Any]) -> Tensor:
+        """The surrogate loss, the KL from the round's first policy, and the entropy."""
+        rule, weight, advantage = self.policy.rule, batch["weight"], batch["advantage"]
+        new = rule.distribution(self.policy.output(batch["obs"])[0], batch["mask"])
+        if self.options.normalize_advantage:
+            advantage = standardize(advantage, weight)
+        ratio = (new.log_prob(batch["action"]) - batch["log_prob"]).where(weight > 0, 0).exp()
+        entropy, kl = new.entropy(), rule.distribution(batch["old"], batch["mask"]).kl(new)
+        loss = -ratio * advantage - self.entropy_coef * entropy
+        return torch.stack([(weight * values).sum() for values in (loss, kl, entropy)])
+
+    def _slope(self, loss: Tensor, create_graph: bool = False) -> Tensor:
+        return self.actor_weights.gradient(loss, create_graph)
+
+    def _fisher_product(self, batch: dict[str, Any], vector: Tensor) -> Tensor:
+        """(F + damping) vector, [P]. F is the KL's Hessian at the round's first policy."""
+        slope = self._slope(self._measure(batch)[1], create_graph=True)
+        return self._slope(slope @ vector) + self.options.damping * vector
+
+    def move_actor(self, batch: Draw) -> dict[str, Tensor]:
+        weights, before = self.actor_weights.flat, self.measure(batch)
+        downhill, start = -self.gradient(batch), weights.clone()
+        direction = conjugate_gradient(
+            lambda vector: self.fisher_product(batch, vector), downhill, self.options.cg_iterations
+        )
+        # As far as takes the KL's quadratic model, s F s / 2, to the target.
+        curvature = direction @ self.fisher_product(batch, direction)
+        step = direction * (2 * self.target_kl / curvature.clamp(min=1e-20)).sqrt()
+        for share in [SHRINK**tries for tries in range(BACKTRACKS)] + [0.0]:
+            weights.copy_(start + share * step)
+            loss, kl, entropy = self.measure(batch)
+            if not self.options.line_search or (kl <= self.target_kl and loss < before[0]):
+                break
+        report = {"loss/actor": loss, "policy/kl": kl, "policy/entropy": entropy}
+        return {
+            **report,
+            "policy/step_share": loss.new_tensor(share),
+            "grad_norm/actor": downhill.norm(),
+        }
+
+    def _critic_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        obs = self.policy.prepare(batch["obs"])
+        with torch.no_grad():
+            self.policy.network(obs)  # any batch statistics of the actor move here alone
+        loss = (batch["weight"] * (self.critic(obs).squeeze(1) - batch["target"]).square()).sum()
+        return {"loss/critic": loss, "grad_norm/critic": self.critic_optimizer.minimize(loss)}
+
+    def update(self, buffer: RolloutBuffer) -> None:
+        rollout = read_round(self, buffer)
+        with self.engine.inference():
+            log_prob = acted_log_prob(self.policy, rollout)
+            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            columns = {**estimate(self, rollout), "old": rollout.map(self._output, rollout.obs)}
+        self.minibatches.load(**rollout.columns, **columns, log_prob=log_prob)
+        self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))
+        for _ in range(self.options.epochs):
+            for batch in self.minibatches.epoch(rollout.alive):
+                self.critic_step(batch)
+
+    def value(self, obs: Any, mask: Any = None) -> float:
+        return state_value(self, obs, mask)

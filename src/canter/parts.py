@@ -1,0 +1,39 @@
+"""What an algorithm of your own is built from. The built-in ones use the same parts."""
+
+from canter.algorithms.dqn import QLearner, QOptions, make_q_policy, td_errors
+from canter.algorithms.options import OfflineOptions, OffPolicyOptions, OnPolicyOptions
+from canter.algorithms.ppo import PPOLearner
+from canter.algorithms.sac import SACLearner
+from canter.algorithms.sampling import Sampler, critic_mean
+from canter.algorithms.td3 import TD3Learner
+from canter.core.options import Option, options
+from canter.data.minibatches import Minibatches
+from canter.engine import Engine
+from canter.nets.networks import Architecture
+from canter.policies.normalizers import Normalization
+from canter.policies.rules import Deterministic, Greedy, Squashed, Stochastic
+
+__all__ = [
+    "Architecture",
+    "Deterministic",
+    "Engine",
+    "Greedy",
+    "Minibatches",
+    "Normalization",
+    "OffPolicyOptions",
+    "OfflineOptions",
+    "OnPolicyOptions",
+    "Option",
+    "PPOLearner",
+    "QLearner",
+    "QOptions",
+    "SACLearner",
+    "Sampler",
+    "Squashed",
+    "Stochastic",
+    "TD3Learner",
+    "critic_mean",
+    "make_q_policy",
+    "options",
+    "td_errors",
+]

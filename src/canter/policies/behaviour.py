@@ -1,0 +1,107 @@
+"""A policy at work in many envs, step after step. Legend: N rows, A action scalars, S state."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.core.errors import DivergedError
+from canter.core.protocols import State
+from canter.core.seeds import derive, stream
+from canter.core.specs import Leaves
+from canter.engine import Engine
+from canter.policies.policy import Policy
+
+
+class Behaviour:
+    """A captured forward pass for N rows, with their exploration and their memories.
+
+    It takes and returns NumPy arrays, or ``on_device`` tensors. A result is valid until the next.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        rows: int,
+        seed: int | None = None,
+        explore: bool = True,
+        backend: str | None = None,
+        on_device: bool = False,
+    ) -> None:
+        self.policy, self.rows = policy, rows
+        seed = policy.seed if seed is None else seed
+        backend = backend or policy.backend
+        # Whatever stops this from tracing stops the learner's update too, which says so.
+        self.engine = Engine(
+            derive(seed, "acting"), device=policy.device, compile=backend, quiet=True
+        )
+        self.engine.serve(policy)
+        self._forward = self.engine.function(self._action_and_state)
+        self._rng = stream(seed, "acting")
+        self.exploration = policy.rule.exploration(rows) if explore else None
+        self._on_device = on_device
+        self._result: Tensor | None = None
+        self._array: Any = None
+        self.seen_with: Leaves = ()
+        """With a memory, its state [N, S] before the last choice, and after."""
+        if size := policy.state_size:
+            both = torch.zeros(2, rows, size, device=policy.device if on_device else "cpu")
+            self.seen_with = tuple(both if on_device else both.numpy())
+
+    def choose(self, obs: Leaves, mask: Any, random: bool = False, acting: Any = None) -> Any:
+        """Actions [N, A] in the policy's units. Only the rows that are ``acting`` remember it."""
+        if random:
+            if self.seen_with:  # so that the states that are stored mean something
+                self._act(obs, mask, acting)
+            mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
+            return self.policy.layout.random(self._rng, self.rows, mask)
+        action = self._act(obs, mask, acting)
+        checked = self.policy.layout.continuous and not self._on_device
+        if checked and not math.isfinite(np.add.reduce(action, None)):
+            raise DivergedError("the policy's action is not finite. Lower the learning rate.")
+        return action
+
+    def restart(self, row: int) -> None:
+        """That row begins a new episode."""
+        if self.exploration:
+            self.exploration.restart(row)
+        if self.seen_with:
+            self.seen_with[1][row] = 0
+
+    def metrics(self) -> dict[str, float]:
+        return self.exploration.metrics(self.policy.clock) if self.exploration else {}
+
+    def state_dict(self) -> State:
+        return {
+            "rng": self._rng.bit_generator.state,
+            "engine": self.engine.get_extra_state(),
+            "exploration": self.exploration and self.exploration.state_dict(),
+            "memory": list(self.seen_with),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        self.engine.set_extra_state(state["engine"])
+        if self.exploration:
+            self.exploration.load_state_dict(state["exploration"])
+        for ours, stored in zip(self.seen_with, state["memory"], strict=True):
+            ours[...] = torch.as_tensor(stored) if self._on_device else stored
+
+    def _action_and_state(self, *inputs: Any) -> Tensor:
+        action, state = self.policy.choose(*inputs)
+        return action if state is None else torch.cat([action, state], 1)
+
+    def _act(self, obs: Leaves, mask: Any, acting: Any) -> Any:
+        noise = self.policy.draw_noise(self.exploration, self._rng) if self.exploration else ()
+        result = self._forward(obs, mask, self.seen_with[1] if self.seen_with else None, *noise)
+        if result is not self._result or not result.is_cpu:
+            self._result, self._array = result, result if self._on_device else result.cpu().numpy()
+        if not self.seen_with:
+            return self._array
+        (before, after), size = self.seen_with, self.policy.layout.size
+        rows = slice(None) if acting is None else acting
+        before[rows] = after[rows]
+        after[rows] = self._array[rows, size:]
+        return self._array[:, :size]
