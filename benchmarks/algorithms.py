@@ -51,9 +51,8 @@ def race(name: str) -> Case:
 def remembering(name: str, memory: str | None) -> Case:
     shared = {"memory": memory, "memory_size": 32, "hidden": (64,), "gamma": 0.98}
     if name == "ppo":
-        plain = {"normalize_obs": False, "normalize_reward": False}
         shared |= {"rollout_steps": 256, "batch_size": 128, "epochs": 6, "lr": Linear(4e-3, 0)}
-        algorithm: Any = canter.PPO(**shared, **plain, gae_lambda=0.9, sequence_length=8)
+        algorithm: Any = canter.PPO(**shared, gae_lambda=0.9, sequence_length=8)
     else:
         algorithm = preset("dqn", "CartPole-v1", **shared, n_step=4)
     settings = {"steps": 80_000, "n_envs": 8}
@@ -86,7 +85,7 @@ def reaching(hindsight: bool) -> Case:
         normalize_obs=True,
         hindsight=hindsight,
     )
-    return Case(algorithm, fetch_reach, {"steps": 6000}, score="is_success")
+    return Case(algorithm, fetch_reach, {"steps": 5000}, hindsight, "is_success")
 
 
 POLE, PENDULUM, CAR = "CartPole-v1", "Pendulum-v1", "MountainCarContinuous-v0"

@@ -7,6 +7,7 @@ import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 import canter
@@ -14,8 +15,11 @@ import canter
 
 def equivalent(ours: Any, env: Any, n_envs: int, steps: int, seed: int) -> Any:
     """Refuses what the peer cannot do alike."""
-    assert not (ours.normalize_obs or ours.normalize_reward or getattr(ours, "prioritized", False))
+    assert not getattr(ours, "prioritized", False)
     name, envs = type(ours).__name__, make_vec_env(env, n_envs, seed=seed)
+    if ours.normalize_obs or ours.normalize_reward:
+        switches = {"norm_obs": ours.normalize_obs, "norm_reward": ours.normalize_reward}
+        envs = VecNormalize(envs, gamma=ours.gamma, **switches)
     policy: dict[str, Any] = {
         "net_arch": list(ours.hidden),
         "activation_fn": {"tanh": nn.Tanh, "relu": nn.ReLU}[ours.activation],
@@ -110,6 +114,8 @@ class Acting:
         self.model, self.state = model, None
 
     def __call__(self, obs: Any) -> Any:
+        if statistics := self.model.get_vec_normalize_env():
+            obs = statistics.normalize_obs(obs)
         action, self.state = self.model.predict(obs, self.state, deterministic=True)
         return action
 

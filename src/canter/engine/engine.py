@@ -268,6 +268,8 @@ class Engine(nn.Module):
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, Target):  # it sees to its own mode
+        return []
     learns = [parameter.requires_grad for parameter in module.parameters()]
     if learns and not any(learns):
         return [module]
