@@ -11,7 +11,7 @@ import csv
 import os
 import statistics
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ import canter
 from canter import Linear, preset
 from canter.experiments.presets import run_defaults
 
+POLE, PENDULUM, CAR = "CartPole-v1", "Pendulum-v1", "MountainCarContinuous-v0"
 EPISODES = 50
 COLUMNS = ("case", "library", "seed", "steps", "score", "seconds")
 
@@ -32,7 +33,7 @@ class Case:
     env: Any
     settings: dict[str, Any]
     peer: bool = False
-    score: str = field(default="return")
+    score: str = "return"
 
 
 def tuned(name: str, env: str, peer: bool = False, **changes: Any) -> Case:
@@ -40,12 +41,17 @@ def tuned(name: str, env: str, peer: bool = False, **changes: Any) -> Case:
     return Case(preset(name, env, **changes), env, settings, peer)
 
 
+def brief(**changes: Any) -> Case:
+    algorithm = preset("sac", PENDULUM, lr=2e-3, tau=0.02, batch_size=128, **changes)
+    return Case(algorithm, PENDULUM, {"steps": 7000})
+
+
 def race(name: str) -> Case:
     """Stopped at the first evaluation, of one every 250 steps, that reaches -200."""
     shared = {"hidden": (64, 64), "lr": 1e-3, "gamma": 0.98, "batch_size": 128}
     shared |= {"random_steps": 500, "learning_starts": 500, "critic_hidden": (64, 64)}
     settings = {"steps": 20_000, "eval_every": 250, "eval_episodes": 24, "stop_at": -200}
-    return Case(preset(name, **shared), "Pendulum-v1", settings)
+    return Case(preset(name, **shared), PENDULUM, settings)
 
 
 def remembering(name: str, memory: str | None) -> Case:
@@ -54,7 +60,7 @@ def remembering(name: str, memory: str | None) -> Case:
         shared |= {"rollout_steps": 256, "batch_size": 128, "epochs": 6, "lr": Linear(4e-3, 0)}
         algorithm: Any = canter.PPO(**shared, gae_lambda=0.9, sequence_length=8)
     else:
-        algorithm = preset("dqn", "CartPole-v1", **shared, n_step=4)
+        algorithm = preset("dqn", POLE, **shared, n_step=4)
     settings = {"steps": 80_000, "n_envs": 8}
     return Case(algorithm, cartpole_without_velocities, settings, (name, memory) == ("ppo", "lstm"))
 
@@ -88,7 +94,6 @@ def reaching(hindsight: bool) -> Case:
     return Case(algorithm, fetch_reach, {"steps": 5000}, hindsight, "is_success")
 
 
-POLE, PENDULUM, CAR = "CartPole-v1", "Pendulum-v1", "MountainCarContinuous-v0"
 CASES = {
     "a2c": tuned("a2c", POLE, peer=True),
     "trpo": tuned("trpo", POLE, peer=True),
@@ -103,8 +108,8 @@ CASES = {
     "crossq": tuned("crossq", PENDULUM, peer=True),
     "redq": tuned("redq", PENDULUM),
     "droq": tuned("droq", PENDULUM),
-    "sac-simba": tuned("sac", PENDULUM, network="simba", hidden=(32,), normalize_obs=True),
-    "sac-prioritized": tuned("sac", PENDULUM, prioritized=True),
+    "sac-simba": brief(network="simba", hidden=(32,), normalize_obs=True),
+    "sac-prioritized": brief(prioritized=True),
     **{f"race-{name}": race(name) for name in ("sac", "crossq", "droq")},
     **{
         f"memory-{name}-{memory or 'none'}": remembering(name, memory)

@@ -5,7 +5,6 @@ from canter.algorithms.options import OfflineOptions, OffPolicyOptions, OnPolicy
 from canter.algorithms.ppo import PPOLearner
 from canter.algorithms.sac import SACLearner
 from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.td3 import TD3Learner
 from canter.core.options import Option, options
 from canter.data.minibatches import Minibatches
 from canter.engine import Engine
@@ -31,7 +30,6 @@ __all__ = [
     "Sampler",
     "Squashed",
     "Stochastic",
-    "TD3Learner",
     "critic_mean",
     "make_q_policy",
     "options",

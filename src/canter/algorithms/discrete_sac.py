@@ -37,7 +37,7 @@ class DiscreteSAC(EntropyOptions):
     target_entropy_share: Annotated[
         float,
         Option("What a learned weight aims at, as a share of the most entropy.", low=0, high=0.99),
-    ] = 0.5
+    ] = 0.3
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DiscreteSACLearner":
         return Engine(seed, **setup).build(DiscreteSACLearner, self, spec)
