@@ -68,11 +68,9 @@ def outputs(
 
 def acted_log_prob(policy: Policy, rollout: Rollout) -> Tensor:
     """Of each action [T * N]. Take it before the statistics move, so that it is what acted."""
-
-    def log_prob(obs: Leaves, action: Tensor, mask: Tensor | None, state: Tensor | None) -> Tensor:
-        return policy.rule.distribution(policy.output(obs, state)[0], mask).log_prob(action)
-
-    return rollout.map(log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
+    if rollout.log_prob is not None:
+        return rollout.log_prob
+    return rollout.map(policy.log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
 
 
 def estimate(learner: Any, rollout: Rollout) -> dict[str, Tensor]:

@@ -46,6 +46,7 @@ class Sampler(nn.Module):
     """
 
     error: Tensor
+    own_to_rank = True
 
     def __init__(self, learner: Any) -> None:
         super().__init__()

@@ -56,9 +56,11 @@ Rate = float | Linear
 class Clock:
     """How far training has come: env steps, or updates when offline. Schedules read it."""
 
-    def __init__(self, budget: int | None = None) -> None:
+    def __init__(self, budget: int | None = None, ranks: int = 1) -> None:
         self.step = 0
         self.budget = budget
+        self.ranks = ranks
+        """How many processes take each step side by side. Each of their steps counts."""
 
     def read(self, rate: Rate) -> float:
         return rate.at(self.step, self.budget) if isinstance(rate, Linear) else rate

@@ -22,6 +22,11 @@ def stream(seed: int, *names: str | int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive(seed, *names)))
 
 
+def rank_seed(seed: int, rank: int) -> int:
+    """What one rank of a data-parallel run derives its streams from."""
+    return derive(seed, "rank", rank) if rank else seed
+
+
 def episode_seed(seed: int, env: int, episode: int) -> int:
     """The seed of one training episode of one env."""
     return TRAINING_SEEDS[derive(seed, "episodes", env, episode) % len(TRAINING_SEEDS)]

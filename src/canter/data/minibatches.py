@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from canter.core.batches import Draw, Source
+from canter.engine.ranks import Ranks
 
 
 class Minibatches:
@@ -19,7 +20,7 @@ class Minibatches:
 
     def __init__(self, batch_size: int | None, rng: np.random.Generator) -> None:
         self._batch_size = batch_size
-        self._rng = rng
+        self._rng, self._ranks = rng, Ranks.current()
         self._count = self._capacity = 0
         self._source = Source({}, _read)
 
@@ -49,7 +50,11 @@ class Minibatches:
         counts.reshape(-1, n_envs)[:steps] = alive.reshape(steps, n_envs).cpu().numpy()
         block, env = np.nonzero(counts.any(1))
         order = self._rng.permutation(len(env))
-        padded = np.resize(order, -(-len(order) // size) * size)
+        # Idle rows leave some ranks fewer batches. They go round again, to keep in step.
+        batches = max(self._ranks.gather(-(-len(order) // size)))
+        if batches * size >= len(order) + size:
+            order = np.resize(order, batches * size)
+        padded = np.resize(order, batches * size)
         rows = (block * length * n_envs + env)[padded] + n_envs * np.arange(length)[:, None]
         weights = counts[block[padded], :, env[padded]].T * (np.arange(len(padded)) < len(order))
         rows, weights = (

@@ -35,6 +35,7 @@ class Rollout:
     final_mask: Tensor | None  # [N + F, M]
     final_state: Tensor | None  # [N + F, S]
     final_at: Tensor  # [F] the steps, in T * N, after which those ends and pauses came
+    log_prob: Tensor | None = None  # [T * N] of each action, where an older policy chose them
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -90,6 +91,8 @@ class RolloutBuffer:
         self._open = np.zeros(n, bool)  # whether its last row still needs a next_obs
         self._final_at: list[int] = []
         self._count = 0
+        self.log_probs: list[Any] = []
+        """Where an older policy acted, its log-probabilities: an [N] for each step added."""
         self._allocate()
 
     def _allocate(self) -> None:
@@ -154,6 +157,7 @@ class RolloutBuffer:
     def clear(self) -> None:
         self._count = 0
         self._final_at.clear()
+        self.log_probs.clear()
         self._open.fill(False)
 
     def rollout(self, device: torch.device | str = "cpu") -> Rollout:
@@ -174,6 +178,7 @@ class RolloutBuffer:
             final_mask=finals.get("mask"),
             final_state=finals.get("state"),
             final_at=torch.tensor(self._final_at, dtype=torch.int64, device=device),
+            log_prob=self._log_prob(device),
         )
 
     @property
@@ -182,14 +187,24 @@ class RolloutBuffer:
 
     def state_dict(self) -> State:
         steps, finals = self._contents()
-        flags = {"first": self._first, "open": self._open}
+        flags = {"first": self._first, "open": self._open, "log_probs": np.array(self.log_probs)}
         return {"steps": steps, "finals": finals, "final_at": self._final_at, **flags}
 
     def load_state_dict(self, state: State) -> None:
         self._count, self._final_at = len(state["steps"]["reward"]), list(state["final_at"])
         self._first[...], self._open[...] = state["first"], state["open"]
+        self.log_probs = list(state["log_probs"])
         self._steps = self._filled(state["steps"], self._layout, self._steps.rows)
         self._finals = self._filled(state["finals"], self._final_layout, self._finals.rows)
+
+    def _log_prob(self, device: torch.device | str) -> Tensor | None:
+        if not self.log_probs:
+            return None
+        if len(self.log_probs) * len(self._first) != self._count:
+            raise UsageError(
+                "this round mixes an actor's steps with others. Keep to one collector."
+            )
+        return torch.tensor(np.concatenate(self.log_probs), device=device)
 
     def _contents(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         finals = len(self._first) + len(self._final_at)

@@ -11,6 +11,7 @@ from canter.engine.arguments import Arguments
 from canter.engine.guards import Guard, attributes_restored, broken, watching_reads
 from canter.engine.program import Program
 from canter.engine.randomness import seeded
+from canter.engine.ranks import alone
 from canter.engine.recording import Undo, UntraceableError, record
 
 TRIALS = 3
@@ -38,7 +39,12 @@ def capture(
         undo.keep(tensor)
 
     def trials(run: Callable[[], object]) -> list[torch.Tensor]:
-        with attributes_restored(modules), seeded(0, device), internals.unvalidated_distributions():
+        with (
+            attributes_restored(modules),
+            seeded(0, device),
+            internals.unvalidated_distributions(),
+            alone(),
+        ):
             try:
                 for _ in range(TRIALS):
                     run()

@@ -3,20 +3,22 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from canter.core.errors import DivergedError, UsageError, notice
+from canter.core.errors import DivergedError, UsageError, notice, unknown
 from canter.core.schedules import Clock, Linear, Rate
-from canter.core.seeds import derive, stream
+from canter.core.seeds import derive, rank_seed, stream
 from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
 from canter.engine.optimizers import Method, Optimizer
+from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import seeded
+from canter.engine.ranks import Ranks
 from canter.engine.steps import Estimate, Function, Update
 from canter.engine.targets import Target
 
@@ -30,7 +32,11 @@ class Counts:
 
 
 class Engine(nn.Module):
-    """One for each learner. As its submodule, it puts its streams into the learner's state."""
+    """One for each learner. As its submodule, it puts its streams into the learner's state.
+
+    Where ``torch.distributed`` has several ranks, theirs start from the same weights and average
+    their gradients, but draw from streams of their own.
+    """
 
     def __init__(
         self,
@@ -39,14 +45,20 @@ class Engine(nn.Module):
         device: str | torch.device = "cpu",
         compile: bool | str = "auto",
         steps: int | None = None,
+        precision: Precision = "float32",
+        ranks: Ranks | None = None,
         quiet: bool = False,
     ) -> None:
         super().__init__()
-        self.seed = seed
+        self.ranks = ranks or Ranks.current()
+        self._shared_seed, self.seed = seed, rank_seed(seed, self.ranks.rank)
         self.quiet = quiet
+        if precision not in get_args(Precision):
+            raise unknown("precision", precision, get_args(Precision))
+        self.precision = precision
         self.device = check_device("cpu" if device == "auto" else device)
         self.chosen_backend = choose_backend(compile, self.device)
-        self.clock = Clock(steps)
+        self.clock = Clock(steps, self.ranks.size)
         self.counts = Counts()
         self.diagnostics = Diagnostics(self.device)
         self._root: list[nn.Module] = [self]  # in a list, so that it is not a submodule
@@ -62,7 +74,7 @@ class Engine(nn.Module):
 
     def build(self, learner: Callable[..., M], *args: Any) -> M:
         """``learner(*args, engine)``, with its initial weights drawn from the seed."""
-        with seeded(derive(self.seed, "weights"), self.device):
+        with seeded(derive(self._shared_seed, "weights"), self.device):
             built = learner(*args, self)
         return self.serve(built.to(self.device).eval())
 
@@ -114,7 +126,9 @@ class Engine(nn.Module):
                 "a network has nothing to learn: its parameters are all frozen or shared with "
                 "another network. Let each factory call return a new module."
             )
-        return Optimizer(parameters, self.scalar("lr", lr), method, **settings)
+        return Optimizer(
+            parameters, self.scalar("lr", lr), method, averages=self.ranks.size > 1, **settings
+        )
 
     def target(self, network: nn.Module) -> Target:
         return Target(network.to(self.device))
@@ -124,6 +138,19 @@ class Engine(nn.Module):
         for module in self.root.modules():
             if isinstance(module, Target):
                 module.follow()
+
+    def align(self) -> None:
+        """Give every rank the state of rank 0, but for modules that are ``own_to_rank``.
+
+        Weights agree anyway on like machines. Batch statistics do not.
+        """
+        if self.ranks.size > 1:
+            shared = [m for m in self.root.modules() if not getattr(m, "own_to_rank", False)]
+            parts = [x.detach() for m in shared for x in (*m.parameters(False), *m.buffers(False))]
+            parts = [part for part in parts if part.dtype == torch.float32]
+            first = self.ranks.take_first_(torch.cat([part.flatten() for part in parts]))
+            for part, values in zip(parts, first.split([x.numel() for x in parts]), strict=True):
+                part.copy_(values.view_as(part))
 
     def optimizer_names(self) -> list[str]:
         return [name for name, part in self.root.named_modules() if isinstance(part, Optimizer)]
@@ -199,6 +226,7 @@ class Engine(nn.Module):
                     setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled
                 )
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            stack.enter_context(using_precision(self.precision, self.device))
             stack.callback(self.root.eval)
             self.root.train()
             for module in self._frozen:

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from canter.engine.ranks import AVERAGE
+
 Method = Literal["adam", "adamw", "rmsprop", "sgd"]
 
 
@@ -48,6 +50,7 @@ class Optimizer(nn.Module):
         lr: Tensor,
         method: Method = "adam",
         *,
+        averages: bool = False,
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -57,6 +60,7 @@ class Optimizer(nn.Module):
     ) -> None:
         super().__init__()
         self.owned = tuple(parameters)
+        self._between = (AVERAGE,) if averages else ()
         # In a tuple, so that these are neither saved twice nor guarded on every call.
         self._tensors = (flatten(parameters), lr)
         self._settings = (method, max_grad_norm, weight_decay, betas, eps, alpha, momentum)
@@ -78,6 +82,8 @@ class Optimizer(nn.Module):
         """One step down the gradient of ``loss``. Returns the gradient's norm before clipping."""
         gradient = self.gradient(loss)
         with torch.no_grad():
+            for exchange in self._between:
+                exchange(gradient)
             return self.apply_gradient(gradient)
 
     def apply_gradient(self, gradient: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Turn a recorded graph into straight-line Python."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from canter.engine import internals
-from canter.engine.recording import Call, Graph, UntraceableError, Value, aten
+from canter.engine.ranks import AVERAGE
+from canter.engine.recording import Call, Graph, UntraceableError, Value, aten, values_in
+from canter.engine.splitting import split
 
 # Tensor methods that take the same arguments as the operator of that name, and parse them in half
 # the time that the generic operator call does.
@@ -25,11 +27,11 @@ class Program:
     """A graph without its dead code, as source text over a list of input tensors."""
 
     def __init__(self, graph: Graph) -> None:
-        self.is_random = graph.is_random
+        self._graph, self.is_random = graph, graph.is_random
         # An operator that reshapes a tensor in place makes every alias matter.
         self._shapes_fixed = not any(torch.Tag.inplace_view in c.operator.tags for c in graph.calls)
         self._calls = _live(_without_detach(graph.calls) if self._shapes_fixed else graph.calls)
-        used = {value for call in self._calls for value in _values([call.args, call.kwargs])}
+        used = {value for call in self._calls for value in values_in([call.args, call.kwargs])}
         self._names = [value for value in graph.inputs if value in used]
         self._constants = graph.constants
         self.inputs: list[Tensor] = [graph.inputs[value] for value in self._names]
@@ -42,6 +44,14 @@ class Program:
             torch.equal(ours, theirs) if name in self._constants else ours.is_set_to(theirs)
             for name, ours, theirs in zip(self._names, self.inputs, other.inputs, strict=True)
         )
+
+    def parts(self) -> list[tuple["Program", Tensor | None]]:
+        """Programs that never talk to another rank, each with the tensor to average after it."""
+        if not any(call.operator is AVERAGE for call in self._calls):
+            return [(self, None)]
+        if not self._shapes_fixed:
+            raise UntraceableError("it reshapes a tensor in place")
+        return [(Program(graph), after) for graph, after in split(self._graph, self._calls)]
 
     def as_function(self) -> Callable[..., Any]:
         """A function of the inputs, for a compiler."""
@@ -60,8 +70,8 @@ class Program:
                 scope[f"c{number}"] = torch.tensor(call.args[1], dtype=torch.float32)
                 call = replace(call, args=[call.args[0], Value(f"c{number}"), *call.args[2:]])
             line = _line(call, f"f{number}")
-            if self._shapes_fixed and call.operator.is_view and fixed >= set(_values(call.args)):
-                fixed.update(_values(call.result))
+            if self._shapes_fixed and call.operator.is_view and fixed >= set(values_in(call.args)):
+                fixed.update(values_in(call.result))
                 once.append(line)
             else:
                 each_time.append(f"    {line}")
@@ -86,14 +96,6 @@ def _takes_a_number(call: Call) -> bool:
         and getattr(call.args[0], "is_cpu_float32", False)
         and type(call.args[1]) in (int, float)
     )
-
-
-def _values(tree: Any) -> Iterator[Value]:
-    if isinstance(tree, Value):
-        yield tree
-    elif isinstance(tree, list | dict):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            yield from _values(part)
 
 
 def _without_detach(calls: Sequence[Call]) -> list[Call]:
@@ -124,8 +126,8 @@ def _live(calls: Sequence[Call]) -> list[Call]:
             internals.writes_an_argument(call.operator)
             or torch.Tag.nondeterministic_seeded in call.operator.tags
         )
-        if has_effect or not needed.isdisjoint(_values(call.result)):
-            needed.update(_values([call.args, call.kwargs]))
+        if has_effect or not needed.isdisjoint(values_in(call.result)):
+            needed.update(values_in([call.args, call.kwargs]))
             kept.append(call)
     return kept[::-1]
 

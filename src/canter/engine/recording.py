@@ -5,9 +5,10 @@ by reference: the whole storage that the tensor lives in. So all the parameters 
 are a single input, and nothing has to be swapped into the modules.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +22,37 @@ class UntraceableError(Exception):
     """The function does something that a fixed graph cannot repeat."""
 
 
+class Place(NamedTuple):
+    """Where a tensor lay in its storage when it was recorded."""
+
+    address: int
+    length: int
+    dtype: torch.dtype
+    device: torch.device
+    shape: list[int]
+    stride: list[int]
+    offset: int
+    is_contiguous: bool
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Place":
+        storage = address(x), x.untyped_storage().nbytes() // x.itemsize, x.dtype, x.device
+        return cls(
+            *storage, list(x.shape), list(x.stride()), int(x.storage_offset()), x.is_contiguous()
+        )
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor in a graph."""
 
     name: str
-    is_cpu_float32: bool = False
+    place: Any = field(default=None, compare=False)
+
+    @property
+    def is_cpu_float32(self) -> bool:
+        place = self.place
+        return place is not None and place.device.type == "cpu" and place.dtype == torch.float32
 
 
 @dataclass
@@ -55,14 +81,14 @@ class Undo:
     """Copies of storages, taken before a trial run so that the run leaves no trace."""
 
     def __init__(self, read_only: Iterable[Tensor] = ()) -> None:
-        self._skipped = {_address(tensor) for tensor in read_only}
+        self._skipped = {address(tensor) for tensor in read_only}
         self._saved: dict[int, tuple[Tensor, Tensor]] = {}
 
     def keep(self, tensor: Tensor) -> None:
-        address = _address(tensor)
-        if address not in self._skipped and address not in self._saved:
+        where = address(tensor)
+        if where not in self._skipped and where not in self._saved:
             whole = _whole_storage(tensor)
-            self._saved[address] = (whole, whole.clone())
+            self._saved[where] = (whole, whole.clone())
 
     def current(self) -> list[Tensor]:
         """The present contents of all that is kept, as bytes, so that NaN equals NaN."""
@@ -108,11 +134,9 @@ class _Recorder:
         if not isinstance(result, Tensor):
             return None
         self._alive.append(result)
-        self._values[id(result)] = value = Value(
-            f"v{len(self._alive)}", result.is_cpu and result.dtype == torch.float32
-        )
-        if _address(result) not in self._storages:
-            self._created.add(_address(result))
+        self._values[id(result)] = value = Value(f"v{len(self._alive)}", Place.of(result))
+        if address(result) not in self._storages:
+            self._created.add(address(result))
         return value
 
     def _input(self, tensor: Tensor) -> Value:
@@ -136,26 +160,37 @@ class _Recorder:
             empty = Call(aten.zeros.default, [list(tensor.shape)], layout, self._name(tensor))
             self.graph.calls.append(empty)
             return
-        address = _address(tensor)
-        if address in self._created:
+        where = address(tensor)
+        if where in self._created:
             raise UntraceableError("it reaches a tensor's memory behind PyTorch's back")
-        if address not in self._storages:
+        if where not in self._storages:
             self._undo.keep(tensor)
-            self._storages[address] = (self._input(_whole_storage(tensor)), tensor.dtype)
-        whole, dtype = self._storages[address]
+            self._storages[where] = (self._input(_whole_storage(tensor)), tensor.dtype)
+        whole, dtype = self._storages[where]
         if dtype != tensor.dtype:
             raise UntraceableError("it reads one storage as two dtypes")
-        start, shape = int(tensor.storage_offset()), list(tensor.shape)
-        value = self._name(tensor)
-        assert value is not None
-        if tensor.is_contiguous():
-            part = Value(f"{value.name}_")
-            bounds = [whole, 0, start, start + tensor.numel()]
-            self.graph.calls.append(Call(aten.slice.Tensor, bounds, {}, part))
-            self.graph.calls.append(Call(aten.view.default, [part, shape], {}, value))
-        else:
-            window = [whole, shape, list(tensor.stride()), start]
-            self.graph.calls.append(Call(aten.as_strided.default, window, {}, value))
+        self.graph.calls += view_calls(whole, self._name(tensor))
+
+
+def view_calls(whole: Value, value: Any) -> list[Call]:
+    """Make ``value`` from the whole storage that it lies in."""
+    place = value.place
+    if not place.is_contiguous:
+        window = [whole, place.shape, place.stride, place.offset]
+        return [Call(aten.as_strided.default, window, {}, value)]
+    part, stop = Value(f"{value.name}_"), place.offset + math.prod(place.shape)
+    return [
+        Call(aten.slice.Tensor, [whole, 0, place.offset, stop], {}, part),
+        Call(aten.view.default, [part, place.shape], {}, value),
+    ]
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, list | dict):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_in(part)
 
 
 def _refuse_value_dependence(operator: Any, args: Sequence[Any]) -> None:
@@ -175,7 +210,7 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 

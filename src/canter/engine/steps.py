@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,11 +12,14 @@ from torch import Tensor
 
 from canter.core.errors import first_line
 from canter.engine.arguments import Arguments, describe
-from canter.engine.capture import capture
+from canter.engine.capture import Captured, capture
 from canter.engine.compiler import compile_program
 from canter.engine.cuda_graphs import as_cuda_graph
 from canter.engine.diagnostics import Tally
 from canter.engine.guards import Guard, broken
+from canter.engine.precision import using_precision
+from canter.engine.program import Program
+from canter.engine.ranks import AVERAGE
 from canter.engine.recording import UntraceableError
 
 if TYPE_CHECKING:
@@ -102,16 +107,30 @@ class Step:
         variant.is_random = captured.program.is_random
         if self.backend == "inductor":
             try:
-                variant.run = compile_program(captured.program)
+                variant.run = self._lower(captured, compile_program)
             except Exception as error:
                 self.backend = "traced"
                 engine.say(f"could not compile {self.name} ({first_line(error)}); it runs traced.")
-        if engine.device.type == "cuda":
-            try:
-                with engine.own_randomness(advance=False):
-                    variant.run = as_cuda_graph(variant.run, captured.undo)
-            except Exception as error:
-                engine.say(f"{self.name} runs without a CUDA graph ({first_line(error)}).")
+        if self.backend == "traced" and engine.device.type == "cuda":
+            with suppress(UntraceableError):
+                variant.run = self._lower(captured, Program.bind)
+
+    def _lower(
+        self, captured: Captured, make: Callable[[Program], Callable[[], Any]]
+    ) -> Callable[[], Any]:
+        """Each part through ``make``, and on a GPU into a CUDA graph. Ranks meet between them."""
+        runs = []
+        for part, averaged in captured.program.parts():
+            runs.append(make(part))
+            if self.engine.device.type == "cuda":
+                try:
+                    with self.engine.own_randomness(advance=False):
+                        runs[-1] = as_cuda_graph(runs[-1], captured.undo)
+                except Exception as error:
+                    self.engine.say(f"{self.name} runs without a CUDA graph ({first_line(error)}).")
+            if averaged is not None:
+                runs.append(partial(AVERAGE, averaged))
+        return runs[0] if len(runs) == 1 else lambda: [run() for run in runs]
 
     def _give_up(self, reason: str) -> None:
         self.backend = "eager"
@@ -133,12 +152,19 @@ class Update(Step):
 
     @property
     def latest(self) -> dict[str, float]:
-        """The diagnostics of the last call. On a GPU, this waits for it."""
-        return self._tally.read()
+        """The diagnostics of the last call. On a GPU, this waits for it.
+
+        With several ranks they are the mean of all, so that each takes the same decisions.
+        """
+        tally, ranks = self._tally, self.engine.ranks
+        if ranks.size == 1:
+            return tally.read()
+        return dict(zip(tally.names, ranks.mean_(tally.latest.clone()).tolist(), strict=True))
 
     def _capture(self, variant: _Variant) -> None:
         before = self.engine.diagnostics.state_dict()
-        super()._capture(variant)
+        with using_precision(self.engine.precision, self.engine.device):
+            super()._capture(variant)
         self.engine.diagnostics.load_state_dict(before)  # the trials may have made a new tally
 
     def _body(self, variant: _Variant) -> None:
@@ -167,10 +193,10 @@ class Function(Step):
 
 
 class Estimate(Function):
-    """A mean over a batch, such as a gradient, that changes nothing. It may use autograd."""
+    """A mean over a batch and over ranks, such as a gradient, that changes nothing."""
 
     differentiates = True
 
     def __call__(self, *args: Any, **keywords: Any) -> Tensor:
         self.engine.refresh_schedules()
-        return self._run(args, keywords).clone()
+        return self.engine.ranks.mean_(self._run(args, keywords).clone())

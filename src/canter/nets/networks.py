@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from canter.core.errors import UsageError, first_line, unknown
 from canter.core.names import resolve
 from canter.core.specs import Leaves, Space
+from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
 from canter.nets.layers import cnn, initialize_orthogonally, mlp
 from canter.nets.memory import Memory
@@ -94,9 +95,8 @@ class Encoding(nn.Module):
     def forward(self, prepared: Leaves) -> Tensor:
         leaves = [prepared[i] for i in self.chosen]
         # The user's code may work in place, and other networks read the same tensors.
-        return self.encoder(
-            self.space.unflatten([x.clone() for x in leaves] if self._copies else leaves)
-        )
+        leaves = [x.clone() for x in leaves] if self._copies else leaves
+        return reduced(self.encoder, self.space.unflatten(leaves))
 
 
 class Network(nn.Module):
@@ -138,7 +138,7 @@ class Network(nn.Module):
     ) -> Tensor:
         """``noise`` is for a body that takes any: weight noise, or quantile levels."""
         inputs = features if extra is None else torch.cat([features, extra], 1)
-        return self.body(inputs) if noise is None else self.body(inputs, noise)
+        return reduced(self.body, inputs) if noise is None else reduced(self.body, inputs, noise)
 
     def recall(self, features: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
         """What the memory adds to the features, and its next state. Both ``None`` without one."""
@@ -160,7 +160,7 @@ class Ensemble(nn.ModuleList):
         member: Any
         for member in self:
             features = member.encoding(prepared).expand(len(actions), -1, -1)
-            values.append(member.body(torch.cat([features, actions], 2).flatten(0, 1)))
+            values.append(member.head(torch.cat([features, actions], 2).flatten(0, 1)))
         return torch.stack(values).view(len(self), *actions.shape[:2])
 
 

@@ -12,6 +12,7 @@ from canter.core.protocols import State
 from canter.core.seeds import derive, stream
 from canter.core.specs import Leaves
 from canter.engine import Engine
+from canter.engine.ranks import Ranks
 from canter.policies.policy import Policy
 
 
@@ -35,7 +36,7 @@ class Behaviour:
         backend = backend or policy.backend
         # Whatever stops this from tracing stops the learner's update too, which says so.
         self.engine = Engine(
-            derive(seed, "acting"), device=policy.device, compile=backend, quiet=True
+            derive(seed, "acting"), device=policy.device, compile=backend, ranks=Ranks(), quiet=True
         )
         self.engine.serve(policy)
         self._forward = self.engine.function(self._action_and_state)

@@ -105,12 +105,15 @@ class EpsilonGreedy(Sampling):
     def __init__(self, count: int, actions: int, epsilon: Rate) -> None:
         super().__init__(count, 0, actions)
         self._epsilon = epsilon
+        self.levels: Any = None
+        """An ε for each env, [N], to use in place of the schedule."""
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        noise, epsilon = self._noise, clock.read(self._epsilon)
+        noise = self._noise
+        levels = [clock.read(self._epsilon)] * len(noise) if self.levels is None else self.levels
         noise.fill(0)
         for env, chance in enumerate(rng.random(len(noise)).tolist()):
-            if chance < epsilon:
+            if chance < levels[env]:
                 noise[env] = 1 + rng.random(noise.shape[1])
         return noise
 
@@ -123,11 +126,14 @@ class ActionNoise:
 
     def __init__(self, count: int, size: int, process: Process, scale: Rate, theta: float) -> None:
         self._scale = scale
+        self.levels: Any = None
+        """A scale for each env, [N], to use in place of the schedule."""
         self._normals = Normals(count, size, process, theta)
         self._summary = [math.inf, 0.0, -math.inf, 0]
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        noise = np.float32(clock.read(self._scale)) * self._normals.draw(rng)
+        scale = clock.read(self._scale) if self.levels is None else self.levels[:, None]
+        noise = (scale * self._normals.draw(rng)).astype(np.float32)
         low, total, high, count = self._summary
         drawn: Any = noise.ravel().tolist()
         self._summary = [

@@ -1,5 +1,7 @@
 """Running statistics of observations and returns. Only a learner's update moves them."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 from canter.core.specs import Leaves, Space
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
+from canter.engine.ranks import Ranks
 from canter.nets.features import converter, is_continuous
 from canter.ops.returns import running_returns
 
@@ -31,10 +34,27 @@ class Moments(nn.Module):
 
     def observe(self, batch: Tensor) -> None:
         variance, mean = torch.var_mean(batch.double(), 0, correction=0)
-        self.count += len(batch)
-        share, shift = len(batch) / self.count, mean - self.mean
+        self.merge(len(batch), mean, variance)
+
+    def merge(self, count: Any, mean: Tensor, variance: Tensor) -> None:
+        self.count += count
+        share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.variance.lerp_(variance, share).add_(share * (1 - share) * shift.square())
         self.mean.add_(share * shift)
+
+    @contextmanager
+    def shared_by(self, ranks: Ranks) -> Iterator[None]:
+        """What any rank observes inside reaches them all, merged in the order of the ranks."""
+        parts = (self.count, self.mean, self.variance)
+        before = [part.clone() for part in parts]
+        for part in parts:
+            part.zero_()
+        yield
+        seen = ranks.stack(torch.stack([part.expand_as(self.mean) for part in parts]))
+        for part, saved in zip(parts, before, strict=True):
+            part.copy_(saved)
+        for count, mean, variance in seen:
+            self.merge(count.max(), mean, variance)
 
 
 class Standardizer(nn.Module):
@@ -49,6 +69,9 @@ class Standardizer(nn.Module):
 
     def observe(self, batch: Tensor) -> None:
         self.moments.observe(batch)
+        self.refresh()
+
+    def refresh(self) -> None:
         self.shift.copy_(self.moments.mean)
         self.scale.copy_((self.moments.variance + 1e-8).rsqrt())
 
@@ -96,6 +119,7 @@ class Normalization(nn.Module):
     def __init__(self, prepare: Preparation, rewards: bool = False, gamma: float = 0.0) -> None:
         super().__init__()
         self._settings = (prepare, rewards, gamma)
+        self._in_use, self._ranks = bool(rewards or prepare.normalized), Ranks.current()
         self.returns = Moments()
         self.register_buffer("reward_scale", torch.ones(()))
         self._progress: dict[str, Any] = {"carried": None, "position": 0}
@@ -115,36 +139,45 @@ class Normalization(nn.Module):
         self, obs: Leaves, reward: Tensor, first: Tensor, alive: Tensor | None = None
     ) -> None:
         """Take in consecutive steps: ``obs`` [T * N, ...], and the others [T, N]."""
-        prepare, rewards, gamma = self._settings
-        if not (rewards or prepare.normalized):
-            return
-        if alive is not None and not alive.any():
-            return
-        rows: Any = slice(None) if alive is None or alive.all() else alive.flatten()
-        prepare.observe(tuple(leaf[rows] for leaf in obs))
-        if not rewards:
-            return
+        if self._in_use:
+            self._take([(obs, reward, first, alive)])
+
+    def follow(self, replay: ReplayBuffer) -> None:
+        """Take in what a replay buffer has gained since the last time."""
+        position = self._progress["position"]
+        if self._in_use and (position == 0 or replay.added - position >= REFRESH_STEPS):
+            self._take(replay.since(position))
+            self._progress["position"] = replay.added
+
+    def _take(self, chunks: Iterable[tuple[Leaves, Tensor, Tensor, Tensor | None]]) -> None:
+        prepare, rewards, _ = self._settings
+        standardizers = [each for each in prepare.modules() if isinstance(each, Standardizer)]
+        with ExitStack() as stack:
+            if self._ranks.size > 1:
+                for moments in [x.moments for x in standardizers] + [self.returns] * rewards:
+                    stack.enter_context(moments.shared_by(self._ranks))
+            for obs, reward, first, alive in chunks:
+                rows: Any = slice(None) if alive is None or alive.all() else alive.flatten()
+                returns = self._returns(reward, first, alive).flatten()[rows] if rewards else None
+                if alive is None or alive.any():
+                    prepare.observe(tuple(leaf[rows] for leaf in obs))
+                    if returns is not None:
+                        self.returns.observe(returns)
+        for standardizer in standardizers if self._ranks.size > 1 else ():
+            standardizer.refresh()
+        if rewards:
+            # Where every return is alike, the deviation says nothing about their size.
+            size = self.returns.variance.sqrt().maximum(0.1 * self.returns.mean.abs())
+            self.reward_scale.copy_(torch.where(size > 1e-12, size, 1.0))
+
+    def _returns(self, reward: Tensor, first: Tensor, alive: Tensor | None) -> Tensor:
         carried = self._progress["carried"]
         if carried is None or len(carried) != reward.shape[1]:
             carried = torch.zeros(reward.shape[1], dtype=torch.float64)
         carried = torch.as_tensor(carried).to(reward.device)
-        returns = running_returns(reward, first, carried, gamma, alive)
+        returns = running_returns(reward, first, carried, self._settings[2], alive)
         self._progress["carried"] = returns[-1].clone()
-        self.returns.observe(returns.flatten()[rows])
-        # Where every return is alike, the deviation says nothing about their size.
-        size = self.returns.variance.sqrt().maximum(0.1 * self.returns.mean.abs())
-        self.reward_scale.copy_(torch.where(size > 1e-12, size, 1.0))
-
-    def follow(self, replay: ReplayBuffer) -> None:
-        """Take in what a replay buffer has gained since the last time."""
-        prepare, rewards, _ = self._settings
-        if not (rewards or prepare.normalized):
-            return
-        position = self._progress["position"]
-        if position == 0 or replay.added - position >= REFRESH_STEPS:
-            for steps in replay.since(position):
-                self.observe(*steps)
-            self._progress["position"] = replay.added
+        return returns
 
     def fit(self, dataset: Dataset) -> None:
         """Take in a dataset's observations, the first time only."""

@@ -132,6 +132,12 @@ class Policy(nn.Module):
         output, state = self.output(obs, state, weight_noise)
         return self.rule(output, mask, noise), state
 
+    def log_prob(
+        self, obs: Leaves, action: Tensor, mask: Tensor | None, state: Tensor | None
+    ) -> Tensor:
+        """Of actions [B, A] in the policy's units, for a rule that has a ``distribution``."""
+        return self.rule.distribution(self.output(obs, state)[0], mask).log_prob(action)
+
     def forward(self, obs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
         """Greedy actions for a batch of tensors, both in the env's layout and units.
 

@@ -29,7 +29,9 @@ class Collector:
             raise UsageError("the buffer was made for other envs. Make it from envs.spec.")
         self.policy, self.envs, self.buffer = policy, envs, buffer
         self.steps = 0
-        """All the env steps that this collector has taken."""
+        """All the env steps that this collector has taken, and its like on any other ranks."""
+        self.stride = envs.spec.n_envs * policy.clock.ranks
+        """The steps that one vector step counts for."""
         self.seconds = {"acting": 0.0, "env": 0.0}
         self.on_episodes: Callable[[Sequence[Episode]], None] | None = None
         self.paused = False
@@ -113,10 +115,10 @@ class Collector:
         self._chosen = None
         self.seconds["acting"] += acted - began
         self.seconds["env"] += perf_counter() - acted
-        self.steps += spec.n_envs
+        self.steps += self.stride
         if self.buffer is not None:
             # Only stored steps count as training, so a collector for testing moves no schedule.
-            self.policy.clock.step += spec.n_envs
+            self.policy.clock.step += self.stride
             transition.state = self.behaviour.seen_with
             self.buffer.add(_clipped(transition) if spec.clip_reward else transition, action)
         if transition.episodes:
