@@ -85,6 +85,9 @@ class Space:
         """Whether this leaf is a picture or a grid, in either channel order."""
         if self.kind not in ("box", "multi_binary"):
             return False
+        if self.frames > 1:
+            frame = self.shape[1:]
+            return len(frame) in (2, 3) and sorted(frame)[-2] >= 5
         if len(self.shape) == 2:
             return self.dtype == "uint8" and min(self.shape) >= 16
         if len(self.shape) == 3:
@@ -124,6 +127,11 @@ class Space:
         if self.kind == "tuple":
             kept = dict(enumerate(kept.values()))
         return Space(self.kind, children=kept) if kept else None
+
+    def repeated(self, count: int) -> Space:
+        """This leaf with a new first axis of ``count`` values."""
+        kind = "multi_discrete" if self.kind == "discrete" else self.kind
+        return Space(kind, (count, *self.shape), self.dtype, self.low, self.high)
 
     def zeros(self, *leading: int) -> Leaves:
         """Zeroed NumPy leaves with the given leading axes."""

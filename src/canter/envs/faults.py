@@ -23,6 +23,8 @@ class Fault(Exception):
 
 def raised(env: int | None, what: str, error: BaseException) -> Fault:
     """The fault for an exception inside the user's code."""
+    if isinstance(error, Fault):  # from one of Canter's own wrappers, which knows no index
+        return Fault(env, error.text, error.usage)
     text = f"{what} raised {first_line(error)}"
     if isinstance(error, TypeError) and what == "reset()" and "keyword argument" in str(error):
         return Fault(env, f"{text}. Define it as reset(self, *, seed=None, options=None).", True)

@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium as gym
 
 from canter.core.errors import UsageError, unknown
+from canter.core.gym_spaces import to_space
+from canter.core.specs import Space
 
 _BOOKKEEPING = (
     gym.wrappers.TimeLimit,
@@ -53,6 +55,12 @@ def keeps_observations(wrapper: Any) -> bool:
     """Whether each step of this wrapper is one step of its env, with the same observation."""
     harmless = (gym.Wrapper.step, gym.RewardWrapper.step, gym.ActionWrapper.step)
     return isinstance(wrapper, _BOOKKEEPING) or type(wrapper).step in harmless
+
+
+def observation_space(env: Any) -> Space:
+    """The env's space, with the leaves that are sliding stacks of frames marked as such."""
+    marked = getattr(env, "__dict__", {}).get("stacked_space")
+    return marked or to_space(env.observation_space, "observation_space", stacked_frames(env))
 
 
 def stacked_frames(env: Any) -> int:

@@ -26,6 +26,7 @@ def make_envs(
     workers: int | str = "auto",
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    frame_stack: int = 1,
     env_seeding: str = "independent",
     info_keys: Sequence[str] = (),
     worker_timeout: float = 300.0,
@@ -36,6 +37,7 @@ def make_envs(
 
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
     ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else ``default_n_envs``.
+    ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
     ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
     """
@@ -47,7 +49,7 @@ def make_envs(
         raise UsageError(f"seed is {seed!r}. Give a whole number, at least 0.")
     if not worker_timeout > 0:
         raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
-    source = as_source(env, env_kwargs, wrappers)
+    source = as_source(env, env_kwargs, wrappers, frame_stack)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or default_n_envs)
     plan = Plan(source, count, Seeding(env_seeding, int(seed)), keys)

@@ -14,7 +14,7 @@ from canter.core.specs import MASK_KEY, EnvSpec
 from canter.envs import masks, values
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, old_api, raised
-from canter.envs.layers import layers, owner, package, stacked_frames
+from canter.envs.layers import layers, observation_space, owner, package
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
 _FLAGS = frozenset({bool, np.bool_})
@@ -51,7 +51,7 @@ class Slot:
         self._info_keys = info_keys
         self._core = layers(env)[-1]
         self._is_minatar = "minatar" in package(self._core)
-        self._obs_space = to_space(env.observation_space, "observation_space", stacked_frames(env))
+        self._obs_space = observation_space(env)
         self._action_space = to_space(env.action_space, "action_space")
 
     def reset(self, seed: int | None) -> tuple[Any, Any]:

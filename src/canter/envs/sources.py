@@ -11,11 +11,16 @@ import gymnasium as gym
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 from canter.core.names import resolve
+from canter.core.options import Declared, Option
+from canter.core.specs import Space
 from canter.envs import registry
 from canter.envs.atari import is_atari, make_atari
-from canter.envs.layers import layers, package
+from canter.envs.layers import layers, observation_space, package
 from canter.envs.pickling import dumps
+from canter.envs.stacking import stack_frames, stacked_space
 from canter.envs.values import brief
+
+_FRAME_STACK = Declared("frame_stack", int, Option("", low=1, high=1000), 1)
 
 
 def is_vector(env: Any) -> bool:
@@ -62,7 +67,9 @@ class EnvSource:
         env: Any,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Callable[[Any], Any] | str] = (),
+        frame_stack: int = 1,
     ) -> None:
+        self.frame_stack: int = _FRAME_STACK.convert(frame_stack)
         if isinstance(wrappers, str) or callable(wrappers):
             wrappers = (wrappers,)
         self._kwargs = dict(env_kwargs or {})
@@ -114,6 +121,8 @@ class EnvSource:
             for wrapper in self._wrappers:
                 env = wrapper(env)
                 _require_supported(env, f"what the wrapper {_display_name(wrapper)} returned")
+            if self.frame_stack > 1:
+                env = self._stacked(env)
         except CanterError:
             raise
         except gym.error.UnregisteredEnv as error:
@@ -129,6 +138,39 @@ class EnvSource:
             kind = UsageError if misused else EnvError
             raise kind(f"making {self.name} raised {first_line(error)}") from error
         return env
+
+    def _stacked(self, env: Any) -> Any:
+        try:
+            if is_vector(env):
+                raise UsageError(
+                    f"frame_stack cannot apply to {self.name}, which is a vector env. Pass the "
+                    "function that makes one env, and n_envs."
+                )
+            return stack_frames(env, self.frame_stack, self.name)
+        except UsageError:
+            self.release(env)
+            raise
+
+    def stacked_for(self, policy: Any) -> "EnvSource":
+        """This source, with its frames stacked if that is all it lacks to suit ``policy``."""
+        wanted = getattr(getattr(policy, "spec", None), "obs", None)
+        frames = max(leaf.frames for leaf in wanted.leaves) if isinstance(wanted, Space) else 1
+        if frames == 1 or self.frame_stack > 1:
+            return self
+        env = self.make()
+        try:
+            if is_vector(env) or getattr(env, "observation_space", None) is None:
+                return self
+            offered = stacked_space(observation_space(env), frames)
+        finally:
+            self.release(env)
+        shapes = [[leaf.shape for leaf in space.leaves] for space in (offered, wanted)]  # type: ignore[union-attr]
+        return self.changed(frame_stack=frames) if shapes[0] == shapes[1] else self
+
+    def changed(self, **attributes: Any) -> "EnvSource":
+        twin = object.__new__(EnvSource)  # copy.copy would go through __getstate__
+        vars(twin).update(vars(self), **attributes)
+        return twin
 
     def _bare(self, original: bool) -> Any:
         if self._registration is not None:
@@ -187,11 +229,15 @@ class EnvSource:
         return f"EnvSource({self.name})"
 
 
-def as_source(env: Any, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any]) -> EnvSource:
+def as_source(
+    env: Any, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any], frame_stack: int = 1
+) -> EnvSource:
     if not isinstance(env, EnvSource):
-        return EnvSource(env, env_kwargs, wrappers)
-    if env_kwargs or wrappers:
-        raise UsageError("give env_kwargs and wrappers to the EnvSource, not beside it.")
+        return EnvSource(env, env_kwargs, wrappers, frame_stack)
+    if env_kwargs or wrappers or frame_stack != 1:
+        raise UsageError(
+            "give env_kwargs, wrappers and frame_stack to the EnvSource, not beside it."
+        )
     return env
 
 

@@ -58,7 +58,7 @@ class Assembly:
         source = (
             None
             if config.env is None
-            else EnvSource(config.env, config.env_kwargs, config.wrappers)
+            else EnvSource(config.env, config.env_kwargs, config.wrappers, config.frame_stack)
         )
         self._eval_source = _evaluation_source(config, source)
         if algorithm.family == "offline":
@@ -179,7 +179,7 @@ def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | 
     if not config.eval_episodes:
         return None
     if config.eval_env is not None:
-        return EnvSource(config.eval_env, None, config.wrappers)
+        return EnvSource(config.eval_env, None, config.wrappers, config.frame_stack)
     if source and not source.repeatable and config.algorithm.family != "offline":
         notice(
             f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "

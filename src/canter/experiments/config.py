@@ -22,6 +22,9 @@ class Config(TrainerSettings):
     wrappers: Annotated[
         tuple[Any, ...], Option("Functions, or import names, that wrap each env.")
     ] = ()
+    frame_stack: Annotated[
+        int, Option("How many of the latest observations the policy sees.", low=1, high=1000)
+    ] = 1
     seed: Annotated[int, Option("The one seed of the run.", low=0, high=2**63 - 1)] = 0
     n_envs: Annotated[
         int | None, Option("Envs stepped together. By default 8 on-policy, otherwise 1.", low=1)
@@ -101,5 +104,7 @@ def _check_inputs(config: Config) -> None:
         raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
     if not offline and config.holdout:
         raise UsageError(f"holdout is for offline algorithms, and {name} is not one. Leave it out.")
+    if config.frame_stack > 1 and config.env is None and config.eval_env is None and offline:
+        raise UsageError("frame_stack applies to envs, not to data. Record with it instead.")
     if not offline and config.env is None:
         raise UsageError(f"{name} needs an env: an id such as 'CartPole-v1', or a factory.")

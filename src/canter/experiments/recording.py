@@ -37,6 +37,7 @@ def record(
     seed: int = 0,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    frame_stack: int = 1,
     max_steps: int = MAX_STEPS,
 ) -> Dataset:
     """Exactly ``steps`` transitions, or ``episodes`` episodes, of a policy or any callable.
@@ -51,7 +52,8 @@ def record(
     # From the range of training's seeds, so that no evaluation plays an episode in the data.
     seeds = (episode_seed(derive(seed, "record"), 0, i) for i in itertools.count())
     policy, capped, said = snapshot(policy), 0, set[str]()
-    with _Recorder(as_source(env, env_kwargs, wrappers), SLOTS) as player:
+    source = as_source(env, env_kwargs, wrappers, frame_stack).stacked_for(policy)
+    with _Recorder(source, SLOTS) as player:
         kept = Episodes(replace(player.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf
         while steps_left and episodes_left:

@@ -44,7 +44,7 @@ def watch(
     source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
     played = []
     with ExitStack() as stack:
-        player = stack.enter_context(Player(source, SLOTS))
+        player = stack.enter_context(Player(source.stacked_for(policy), SLOTS))
         # In human mode an env draws by itself at each step.
         render = stack.enter_context(_recording(Path(video), rate)) if video else None
         for seed in seeds or HELD_OUT_SEEDS[:episodes]:

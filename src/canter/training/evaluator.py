@@ -23,6 +23,7 @@ from canter.training.playing import SLOTS, Job, play
 from canter.training.settings import MAX_STEPS
 
 _EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), 10)
+_MAKING = ("env_kwargs", "wrappers", "frame_stack")
 _SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
 
 
@@ -65,6 +66,7 @@ class Evaluator:
         keep_transitions: bool = False,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
+        frame_stack: int = 1,
         timeout: float | None = None,
     ) -> None:
         self.seeds = _seeds(episodes, seeds)
@@ -72,7 +74,7 @@ class Evaluator:
             raise UsageError(
                 "an evaluation takes workers of at least 0, and max_steps of at least 1."
             )
-        self._source = as_source(env, env_kwargs, wrappers)
+        self._source = as_source(env, env_kwargs, wrappers, frame_stack)
         self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._settings = (deterministic, max_steps, keep_transitions)
         self._timeout = timeout
@@ -194,10 +196,12 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     """The score of a policy, or of any callable, on seeds that training never sees.
 
     ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,
-    keep_transitions, env_kwargs, wrappers and timeout.
+    keep_transitions, env_kwargs, wrappers, frame_stack and timeout. A policy that was trained on
+    stacked frames gets them without being asked.
     """
     valid = inspect.signature(Evaluator).parameters
     check_names("argument of evaluate:", settings, valid)
-    with Evaluator(env, episodes, **settings) as evaluator:
+    making = [settings.pop(name, valid[name].default) for name in _MAKING]
+    with Evaluator(as_source(env, *making).stacked_for(policy), episodes, **settings) as evaluator:
         evaluator.submit(policy, policy.clock.step if isinstance(policy, Policy) else 0)
         return evaluator.wait()[0]
