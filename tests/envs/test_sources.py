@@ -58,11 +58,6 @@ def test_an_instance_that_cannot_be_copied_is_one_env():
         make_envs(source, workers=1)
 
 
-class Several:
-    possible_agents = ["a", "b"]
-    step = reset = None
-
-
 SHARED = Walk()
 
 
@@ -75,8 +70,6 @@ SHARED = Walk()
         ("no_such_package:Thing-v0", {}, "cannot import 'no_such_package'"),
         ("CartPole-v1", {"env_kwargs": {"mass": 2}}, "unexpected keyword argument 'mass'"),
         (Walk(), {"env_kwargs": {"length": 2}}, "already made"),
-        (Several(), {}, "PettingZoo"),
-        (Several, {}, "PettingZoo"),
         (lambda: None, {}, "returned is None, not an env"),
         (3, {}, "env is 3, not an env"),
         (Walk, {"wrappers": [lambda env: None]}, "the wrapper <lambda> returned is None"),

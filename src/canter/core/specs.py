@@ -11,9 +11,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from canter.core.games import Game
 
 Leaves = tuple[Any, ...]
 """NumPy arrays or tensors, one for each leaf of a space, with the same leading axes."""
@@ -199,6 +202,8 @@ class EnvSpec:
     """The device of an env that takes and returns tensors; ``None`` for NumPy."""
     agents: tuple[str, ...] = ()
     """With several agents, arrays have an agent axis after the env axis. Empty for one agent."""
+    game: Game | None = None
+    """With several agents, their own spaces, and how ``obs`` and ``action`` join them."""
 
     @property
     def mask_size(self) -> int:
@@ -206,6 +211,7 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        del plain["game"]  # only each agent's own spec is ever stored
         spaces = {"obs": self.obs.to_json(), "action": self.action.to_json()}
         return {**plain, **spaces, "agents": list(self.agents)}
 

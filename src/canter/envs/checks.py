@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from canter.envs import values
 from canter.envs.faults import Fault
 from canter.envs.lockstep import Lockstep
 from canter.envs.making import make_envs
+from canter.envs.masks import joint_action
 from canter.envs.probing import suitable_workers, watching_global_generators
 from canter.envs.ready import Ready
 from canter.envs.slots import Slot
@@ -94,8 +96,9 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
     if isinstance(envs, Lockstep):
         if source.repeatable:
             report.workers = suitable_workers(1 / report.steps_per_second, TYPICAL_ENVS)
-        with _failing_as(report, "arrays"):
-            _check_raw_values(source, spec, tape, report)
+        if spec.game is None:
+            with _failing_as(report, "arrays"):
+                _check_raw_values(source, spec, tape, report)
     with _failing_as(report, "seeding"), make_envs(source, workers=0) as twin:
         repeats = True
         for action, expected in zip(tape, seen, strict=False):
@@ -126,12 +129,17 @@ def _on_host(leaves: Leaves) -> Leaves:
 
 
 def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
-    report.add("spaces", None, f"observes {spec.obs} and acts in {spec.action}")
+    if game := spec.game:
+        report.add("agents", None, "they take turns" if game.turn_based else "they move at once")
+        report.add("state", None, str(game.state or "none: central critics see all observations"))
+    report.add("spaces", None, str(game or f"observes {spec.obs} and acts in {spec.action}"))
     if not all(np.isfinite([leaf.low, leaf.high]).all() for leaf in spec.action.leaves):
         warning = "the actions are unbounded, which SAC and TD3 refuse. Give the Box finite bounds."
         report.add("actions", warning, "")
     places = {"method": "action_masks()", "info": "info['action_mask']", "obs": "the observation"}
-    report.add("masks", None, f"read from {places[spec.mask]}" if spec.mask else "none")
+    specs = [group.spec for group in game.groups] if game else [spec]
+    found = dict.fromkeys(places[each.mask] for each in specs if each.mask)
+    report.add("masks", None, f"read from {' and '.join(found)}" if found else "none")
 
 
 def _random_action(space: Space, mask: Any, count: int, rng: np.random.Generator) -> Leaves:
@@ -168,7 +176,10 @@ def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list
         for (path, low, high), batch in zip(limits, obs, strict=True):
             if outside is None and (beyond := (batch < low) | (batch > high)).any():
                 outside = f"{values.field('observation', path)} held {batch[beyond].flat[0]}"
-        action = _random_action(spec.action, mask, spec.n_envs, rng)
+        if spec.game:
+            action = joint_action(spec.game, obs, partial(_random_action, rng=rng))
+        else:
+            action = _random_action(spec.action, mask, spec.n_envs, rng)
         start = time.perf_counter()
         step = envs.step(action)
         seconds += time.perf_counter() - start

@@ -19,9 +19,25 @@ _BOOKKEEPING = (
 def layers(env: Any) -> list[Any]:
     """The wrappers, outermost first, and then the env itself."""
     found = [env]
-    while isinstance(found[-1], gym.Wrapper | gym.vector.VectorWrapper):
-        found.append(found[-1].env)
+    while (inner := _wrapped(found[-1])) is not None:
+        found.append(inner)
     return found
+
+
+def _wrapped(layer: Any) -> Any:
+    if isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper):
+        return layer.env
+    if is_game(layer) or "canter" in package(layer):
+        held = getattr(layer, "__dict__", {})
+        return next((held[name] for name in ("env", "aec_env") if is_game(held.get(name))), None)
+    return None
+
+
+def is_game(env: Any) -> bool:
+    """Whether this is an env of several agents, with PettingZoo's interface."""
+    if isinstance(env, type | gym.Env) or not hasattr(env, "step"):
+        return False
+    return "pettingzoo" in package(env) or hasattr(env, "possible_agents")
 
 
 def owner(env: Any, name: str) -> Any:

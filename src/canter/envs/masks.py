@@ -1,10 +1,11 @@
 """Action masks: where an env keeps them, and their one flat form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from canter.core.games import Game
 from canter.core.specs import MASK_KEY, Leaves, MaskSource, Space
 from canter.envs.faults import Fault
 from canter.envs.values import as_array, brief, filler
@@ -82,3 +83,13 @@ def first_legal(action: Space, mask: Any, count: int) -> Leaves:
                 picks = np.stack([next(groups).argmax(1) for _ in leaf.choices], axis=1)
                 batch[...] = picks.reshape(batch.shape) + leaf.low
     return leaves
+
+
+def joint_action(game: Game, obs: Leaves, choose: Callable[[Space, Any, int], Leaves]) -> Leaves:
+    """A game's action, where ``choose(space, mask, count)`` gives that of a batch of agents."""
+    leaves, n_envs = [], len(obs[0])
+    for group, mask in zip(game.groups, game.split(obs).mask, strict=True):
+        count = n_envs * len(group.agents)
+        chosen = choose(group.spec.action, mask if mask is None else mask.reshape(count, -1), count)
+        leaves += [batch.reshape(n_envs, -1, *batch.shape[1:]) for batch in chosen]
+    return tuple(leaves)

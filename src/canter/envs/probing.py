@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.envs.board import Board
 from canter.envs.groups import Group, Plan
-from canter.envs.masks import first_legal
+from canter.envs.masks import first_legal, joint_action
 from canter.envs.processes import SUPPORTED
 
 CHEAP_STEP = 50e-6
@@ -59,6 +59,8 @@ def _fastest_step(group: Group, board: Board) -> float:
     fastest, deadline = float("inf"), time.perf_counter() + 0.05
     for _ in range(12):
         action = first_legal(board.spec.action, board.mask[0], 1)
+        if board.spec.game:
+            action = joint_action(board.spec.game, board.obs[0], first_legal)
         start = time.perf_counter()
         group.step(action, 0)
         fastest = min(fastest, time.perf_counter() - start)

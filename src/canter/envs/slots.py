@@ -14,6 +14,7 @@ from canter.core.specs import MASK_KEY, EnvSpec
 from canter.envs import masks, values
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, old_api, raised
+from canter.envs.joint import JointEnv
 from canter.envs.layers import layers, observation_space, owner, package
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
@@ -71,6 +72,8 @@ class Slot:
         return split_reset(self.index, result)
 
     def describe(self, info: Any, n_envs: int, clip_reward: bool) -> EnvSpec:
+        if isinstance(self.env, JointEnv):
+            return self.env.game.spec(n_envs)
         has_method = owner(self.env, masks.METHOD) is not None
         mask = masks.find_source(self._action_space, self._obs_space, has_method, info)
         return EnvSpec(self._obs_space, self._action_space, n_envs, mask, clip_reward)
@@ -127,6 +130,11 @@ class Slot:
 
     def summary(self) -> dict[str, float]:
         """What is recorded of the latest step's info."""
+        if isinstance(self.env, JointEnv):
+            try:
+                return self.env.summary(self._info_keys)
+            except Fault as fault:
+                raise Fault(self.index, fault.text) from None
         return values.numbers(self.index, self.info, self._info_keys)
 
     def show(self, obs: Any, info: Any, side: int) -> None:
@@ -167,7 +175,7 @@ class Slot:
 
 
 def require_alike(index: int, spec: EnvSpec, first: EnvSpec) -> None:
-    for name in ("obs", "action", "mask"):
+    for name in ("game", "obs", "action", "mask"):
         if getattr(spec, name) != getattr(first, name):
             raise Fault(
                 index,

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,7 +16,8 @@ from canter.core.options import Declared, Option
 from canter.core.specs import Space
 from canter.envs import registry
 from canter.envs.atari import is_atari, make_atari
-from canter.envs.layers import layers, observation_space, package
+from canter.envs.joint import JointEnv
+from canter.envs.layers import is_game, layers, observation_space, package
 from canter.envs.pickling import dumps
 from canter.envs.stacking import stack_frames, stacked_space
 from canter.envs.values import brief
@@ -37,10 +39,14 @@ def _is_env(thing: Any) -> bool:
 
 
 def _require_supported(env: Any, origin: str) -> None:
-    if "pettingzoo" in package(env) or hasattr(env, "possible_agents"):
+    if isinstance(env, ModuleType) and hasattr(env, "env"):
         raise UsageError(
-            f"{origin} is a PettingZoo env, and several agents are not supported yet. Wrap it as a "
-            "Gymnasium env that controls one agent, or all of them with a Dict action."
+            f"{origin} is the module {env.__name__}. Pass its function env, or parallel_env."
+        )
+    if isinstance(env, gym.Env) and callable(getattr(env, "observation_space", None)):
+        raise UsageError(
+            f"{origin} is a gymnasium.Env with a space for each agent. Subclass PettingZoo's "
+            "ParallelEnv or AECEnv instead."
         )
     if "gym" in package(env):
         raise UsageError(
@@ -87,6 +93,8 @@ class EnvSource:
         self.name: str = env if isinstance(env, str) else _display_name(env)
         self.repeatable = True
         """Whether more copies can be made."""
+        self.with_state = True
+        """Whether a game of several agents is asked for its ``state()`` at each step."""
         self.fixed_n_envs: int | None = None
         """The only number of envs that is possible, where that is known without making any."""
         self.clip_reward = self._registration is not None and is_atari(self._registration)
@@ -123,6 +131,8 @@ class EnvSource:
                 _require_supported(env, f"what the wrapper {_display_name(wrapper)} returned")
             if self.frame_stack > 1:
                 env = self._stacked(env)
+            if is_game(env):
+                env = JointEnv(env, self.with_state)
         except CanterError:
             raise
         except gym.error.UnregisteredEnv as error:
@@ -145,6 +155,11 @@ class EnvSource:
                 raise UsageError(
                     f"frame_stack cannot apply to {self.name}, which is a vector env. Pass the "
                     "function that makes one env, and n_envs."
+                )
+            if is_game(env):
+                raise UsageError(
+                    f"frame_stack cannot apply to {self.name}, which has several agents. Stack "
+                    "their observations in a PettingZoo wrapper, or use a recurrent policy."
                 )
             return stack_frames(env, self.frame_stack, self.name)
         except UsageError:
@@ -246,5 +261,7 @@ def _display_name(thing: Any) -> str:
         thing = thing.func
     if _is_env(thing):
         core = layers(thing)[-1]
+        if is_game(core):
+            return str(getattr(core, "metadata", {}).get("name") or type(core).__name__)
         return str(getattr(getattr(core, "spec", None), "id", None) or type(core).__name__)
     return str(getattr(thing, "__name__", type(thing).__name__))

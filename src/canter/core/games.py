@@ -1,0 +1,140 @@
+"""Several agents, and the one joint observation and action through which they are stepped.
+
+Legend: N envs, K agents, G agents of one group, M mask entries.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+from canter.core.specs import EnvSpec, Leaves, Space
+
+
+class Scene(NamedTuple):
+    """A joint observation by its parts, as arrays or tensors."""
+
+    obs: Sequence[Leaves]  # for each group [N, G, ...]: what each agent saw last
+    mask: Sequence[Any]  # for each group [N, G, M], or None
+    acting: Any  # [N, K] bool: who must act now
+    reward: Any  # [N, K] paid on the way here
+    terminated: Any  # [N, K] bool: whose episode ended on the way here
+    truncated: Any  # [N, K] bool
+    state: Leaves  # [N, ...] the global state, or nothing
+
+    @property
+    def overview(self) -> Leaves:
+        """The leaves of ``Game.overview``."""
+        return self.state or tuple(x.reshape(len(x), -1) for leaves in self.obs for x in leaves)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents with the same spaces."""
+
+    agents: tuple[str, ...]
+    spec: EnvSpec
+    """Of any one of them."""
+
+
+@dataclass(frozen=True)
+class Game:
+    groups: tuple[Group, ...]
+    turn_based: bool = False
+    state: Space | None = None
+
+    @cached_property
+    def agents(self) -> tuple[str, ...]:
+        """In the order of the agent axis."""
+        return tuple(agent for group in self.groups for agent in group.agents)
+
+    @cached_property
+    def teams(self) -> dict[str, tuple[str, ...]]:
+        """By PettingZoo's convention, ``red_0`` and ``red_1`` are the team ``red``."""
+        teams: dict[str, tuple[str, ...]] = {}
+        for agent in self.agents:
+            team = re.sub(r"(?<=.)_\d+$", "", agent)
+            teams[team] = (*teams.get(team, ()), agent)
+        return teams
+
+    @cached_property
+    def sides(self) -> dict[str, tuple[str, ...]]:
+        """Who plays against whom: the teams, or each agent where all are named alike."""
+        return self.teams if len(self.teams) > 1 else {agent: (agent,) for agent in self.agents}
+
+    @cached_property
+    def return_keys(self) -> dict[str, tuple[str, ...]]:
+        """The entries of an episode's info, each with the agents whose mean return it holds."""
+        by_team = {f"team_return/{team}": agents for team, agents in self.teams.items()}
+        return {**{f"return/{agent}": (agent,) for agent in self.agents}, **by_team}
+
+    def alike(self, agents: Iterable[str]) -> list[Group]:
+        """These agents, grouped by their spaces."""
+        chosen = set(agents)
+        found = [Group(tuple(a for a in g.agents if a in chosen), g.spec) for g in self.groups]
+        return [group for group in found if group.agents]
+
+    @cached_property
+    def obs(self) -> Space:
+        """The joint observation, whose leaves ``split`` and ``join`` convert."""
+        count = len(self.agents)
+        flags, masks = Space("box", (count,), "bool", 0, 1), []
+        for group in self.groups:
+            shape = (len(group.agents), group.spec.mask_size)
+            masks.append(Space("box", shape, "bool", 0, 1) if group.spec.mask else None)
+        obs = [tuple(x.repeated(len(g.agents)) for x in g.spec.obs.leaves) for g in self.groups]
+        reward, state = Space("box", (count,), "float64"), self.state.leaves if self.state else ()
+        leaves = self.join(Scene(obs, masks, flags, reward, flags, flags, state))
+        # As plain arrays, since each agent's part is checked under its own name.
+        return _row([Space("box", leaf.shape, leaf.dtype, leaf.low, leaf.high) for leaf in leaves])
+
+    @cached_property
+    def action(self) -> Space:
+        """The joint action: each group's leaves, [G, ...]. Only acting agents' rows are read."""
+        return _row([x.repeated(len(g.agents)) for g in self.groups for x in g.spec.action.leaves])
+
+    @cached_property
+    def overview(self) -> Space:
+        """What a central critic sees: the state, or with none, every agent's observation."""
+        stacked = [x.repeated(len(g.agents)) for g in self.groups for x in g.spec.obs.leaves]
+        flat = [Space(x.kind, (x.size,), x.dtype, x.low.ravel(), x.high.ravel()) for x in stacked]
+        return self.state or _row(flat)
+
+    def spec(self, n_envs: int) -> EnvSpec:
+        return EnvSpec(self.obs, self.action, n_envs, agents=self.agents, game=self)
+
+    def split(self, leaves: Leaves) -> Scene:
+        parts = iter(leaves)
+        obs = [tuple(islice(parts, len(group.spec.obs.leaves))) for group in self.groups]
+        masks = [next(parts) if group.spec.mask else None for group in self.groups]
+        acting, reward, terminated, truncated, *state = parts
+        return Scene(obs, masks, acting, reward, terminated, truncated, tuple(state))
+
+    def join(self, scene: Scene) -> Leaves:
+        obs = (leaf for leaves in scene.obs for leaf in leaves)
+        masks = (mask for mask in scene.mask if mask is not None)
+        return (*obs, *masks, *scene[2:6], *scene.state)
+
+    def split_action(self, leaves: Leaves) -> list[Leaves]:
+        """The joint action by group."""
+        parts = iter(leaves)
+        return [tuple(islice(parts, len(group.spec.action.leaves))) for group in self.groups]
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{listed(group.agents)} observe{'s' * (len(group.agents) == 1)} {group.spec.obs} and "
+            f"act{'s' * (len(group.agents) == 1)} in {group.spec.action}"
+            for group in self.groups
+        )
+
+
+def listed(agents: Sequence[str]) -> str:
+    """Names for a one-line message."""
+    more = f" and {len(agents) - 4} more" if len(agents) > 4 else ""
+    return ", ".join(map(repr, agents[:4])) + more
+
+
+def _row(leaves: Sequence[Space]) -> Space:
+    return Space("tuple", children=dict(enumerate(leaves)))
