@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from canter.algorithms.dqn import DQN as DQN
     from canter.algorithms.iql import IQL as IQL
     from canter.algorithms.iqn import IQN as IQN
+    from canter.algorithms.mappo import MAPPO as MAPPO
     from canter.algorithms.ppo import PPO as PPO
     from canter.algorithms.pqn import PQN as PQN
+    from canter.algorithms.qmix import QMIX as QMIX
+    from canter.algorithms.qmix import VDN as VDN
     from canter.algorithms.qrdqn import QRDQN as QRDQN
     from canter.algorithms.rainbow import Rainbow as Rainbow
     from canter.algorithms.reinforce import REINFORCE as REINFORCE
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
     from canter.data.rollout import RolloutBuffer as RolloutBuffer
     from canter.envs import check_env as check_env
     from canter.envs import make_envs as make_envs
+    from canter.experiments.arenas import arena as arena
     from canter.experiments.loading import load as load
     from canter.experiments.presets import preset as preset
     from canter.experiments.recording import record as record
@@ -51,6 +55,7 @@ if TYPE_CHECKING:
     from canter.experiments.sb3 import from_sb3 as from_sb3
     from canter.experiments.sweeping import sweep as sweep
     from canter.experiments.tuning import tune as tune
+    from canter.policies.multi_agent import MultiAgentPolicy as MultiAgentPolicy
     from canter.policies.policy import Policy as Policy
     from canter.runs import TensorBoard as TensorBoard
     from canter.runs import WandB as WandB
@@ -81,6 +86,8 @@ _MODULES = {
     "algorithms.td3bc": ("TD3BC",),
     "algorithms.tqc": ("TQC",),
     "algorithms.trpo": ("TRPO",),
+    "algorithms.mappo": ("MAPPO",),
+    "algorithms.qmix": ("QMIX", "VDN"),
     "analysis": ("report",),
     "core.errors": ("CanterError", "DivergedError", "EnvError", "StorageError", "UsageError"),
     "core.schedules": ("Linear",),
@@ -89,6 +96,7 @@ _MODULES = {
     "data.replay": ("ReplayBuffer",),
     "data.rollout": ("RolloutBuffer",),
     "envs": ("check_env", "make_envs"),
+    "experiments.arenas": ("arena",),
     "experiments.loading": ("load",),
     "experiments.presets": ("preset",),
     "experiments.recording": ("record",),
@@ -96,6 +104,7 @@ _MODULES = {
     "experiments.sb3": ("from_sb3",),
     "experiments.sweeping": ("sweep",),
     "experiments.tuning": ("tune",),
+    "policies.multi_agent": ("MultiAgentPolicy",),
     "policies.policy": ("Policy",),
     "runs": ("TensorBoard", "WandB"),
     "training.collector": ("Collector",),

@@ -107,7 +107,11 @@ def test_eval_gives_the_runs_own_final_score(folder, capsys):
 
 def test_check_names_the_algorithms_that_suit(capsys):
     status, out, _ = run(capsys, "check Pendulum-v1")
-    assert status == 0 and "reinforce, ppo, td3, sac\n" in out and "steps/s" in out
+    assert (
+        status == 0
+        and "reinforce, a2c, ppo, trpo, ddpg, td3, sac, tqc, crossq, redq, droq\n" in out
+        and "steps/s" in out
+    )
 
 
 def test_with_no_compiler_training_runs_and_says_so_once(tmp_path):

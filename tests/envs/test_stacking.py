@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from probes import QUIET, assert_same_bits, small
 
@@ -62,6 +63,16 @@ def test_every_leaf_but_the_mask_slides_and_each_episode_starts_afresh():
             mask, code, picture = step.next_obs
             assert (code[0] - 10).tolist() == picture[0, :, 0, 0, 0].tolist() == expected
             assert mask.tolist() == step.next_mask.tolist() == [[1, expected[-1] % 2]]
+
+
+def test_a_picture_with_its_channels_first_reaches_the_network_whole():
+    picture = np.random.default_rng(0).integers(256, size=(3, 20, 24), dtype=np.uint8)
+    space = spaces.Box(0, 255, picture.shape, np.uint8)
+    wrappers = [lambda env: gym.wrappers.TransformObservation(env, lambda obs: picture, space)]
+    with canter.make_envs(Counting, frame_stack=2, wrappers=wrappers) as envs:
+        policy = small("dqn").build(envs.spec).policy
+        (seen,) = policy.prepare((torch.tensor(envs.obs[0]),))
+    assert np.allclose(seen[0].numpy() * 255, np.concatenate([picture, picture]))
 
 
 def test_replay_stores_each_frame_once():

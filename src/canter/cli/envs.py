@@ -1,8 +1,11 @@
 """``canter check``."""
 
+from contextlib import suppress
+
 from canter.cli.flags import CommandLine, print_help
 from canter.cli.training import RUN_FLAGS
 from canter.core.errors import UsageError
+from canter.core.options import declared
 from canter.core.specs import EnvSpec
 from canter.envs import check_env
 from canter.experiments.registry import ALGORITHMS, algorithm_class
@@ -27,12 +30,17 @@ def check_command(arguments: list[str]) -> int:
 
 def suitable_algorithms(spec: EnvSpec) -> list[str]:
     """The online algorithms that build for these spaces."""
+    if game := spec.game:
+        by_group = [suitable_algorithms(group.spec) for group in game.groups]
+        shared = [name for name in by_group[0] if all(name in names for names in by_group)]
+        as_a_team = ["vdn", "qmix"] if "dqn" in shared and not game.turn_based else []
+        return [*shared, "mappo", *as_a_team]
     suitable = []
     for name in ALGORITHMS:
-        algorithm = algorithm_class(name)(hidden=())
-        try:
-            algorithm.build(spec, compile=False)
-        except UsageError:
+        if (kind := algorithm_class(name)).family == "offline":
             continue
-        suitable += [] if algorithm.family == "offline" else [name]
+        slim = {option: () for option in ("hidden", "critic_hidden") if option in declared(kind)}
+        with suppress(UsageError):
+            kind(**slim).build(spec, compile=False)
+            suitable.append(name)
     return suitable

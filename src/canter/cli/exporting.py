@@ -1,28 +1,41 @@
 """``canter export``."""
 
-from canter.cli.flags import CommandLine, print_help
-from canter.cli.policies import OPENING_FLAGS, open_policy
+from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.policies import OPENING_FLAGS
+from canter.core.errors import UsageError
 
 USAGE = "canter export FOLDER_OR_POLICY_FILE OUT.onnx|OUT.pt2 [flags]"
+_FLAGS = flag("agent", str, "In a game, whose policy. By default, one file for each policy.")
 
 
 def export_command(arguments: list[str]) -> int:
-    line = CommandLine.split(arguments, OPENING_FLAGS)
+    line = CommandLine.split(arguments, {**OPENING_FLAGS, **_FLAGS})
     if line.wants_help:
         closing = (
             "Writes the greedy policy as ONNX or torch.export, once it gives the same actions."
         )
-        return print_help(USAGE, {"the policy": OPENING_FLAGS}, closing)
+        return print_help(USAGE, {"the policy": {**OPENING_FLAGS, **_FLAGS}}, closing)
     line.expect(2, 2, USAGE)
-    (opening,) = line.read(OPENING_FLAGS)
+    opening, own = line.read(OPENING_FLAGS, _FLAGS)
     source, out = line.words
-    policy, _ = open_policy(source, **opening)
 
+    from canter.analysis.reading import printable
+    from canter.experiments.loading import load_trusting
     from canter.policies.export import export_policy
+    from canter.policies.multi_agent import MultiAgentPolicy
 
-    signature = export_policy(policy, out)
-    print(f"wrote {out}, which gives the policy's actions")
-    for side, leaves in (("input", signature.inputs), ("output", signature.outputs)):
-        for name, leaf in leaves.items():
-            print(f"  {side:7}{name}: {leaf.dtype} [{', '.join(map(str, ('batch', *leaf.shape)))}]")
+    policy = load_trusting(source, **opening)
+    if several := isinstance(policy, MultiAgentPolicy):
+        files = policy.export_files(out, own.get("agent"))
+    elif own:
+        raise UsageError(f"{source} is the policy of one agent. Leave --agent out.")
+    for file, each in files.items() if several else [(out, policy)]:
+        signature = export_policy(each, file)
+        roles = [role for role in policy.roles if role.player is each] if several else []
+        whose = "".join(f" for {printable(', '.join(role.agents))}" for role in roles)
+        print(f"wrote {file}, which gives the policy's actions{whose}")
+        for side, leaves in (("input", signature.inputs), ("output", signature.outputs)):
+            for name, leaf in leaves.items():
+                shape = ", ".join(map(str, ("batch", *leaf.shape)))
+                print(f"  {side:7}{name}: {leaf.dtype} [{shape}]")
     return 0

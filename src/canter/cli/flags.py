@@ -107,20 +107,22 @@ def _value(item: Declared, words: list[str]) -> Any:
             return True
         raise UsageError(f"{_spelled(item.name)} needs a value: {item.accepts}.")
     if any(getattr(kind, "__origin__", None) is dict for kind in item.alternatives):
-        return _table(item.name, words)
+        if item.choices and len(words) == 1 and not {"=", "{"} & set(words[0]):
+            return item.convert(words[0])
+        return _table(item.name, words, any_key=bool(item.choices))
     if len(words) > 1 and not _takes_many(item):
         raise UsageError(f"{_spelled(item.name)} takes one value, and got {' '.join(words)}.")
     return item.convert(",".join(words))
 
 
-def _table(name: str, words: list[str]) -> dict[str, Any]:
+def _table(name: str, words: list[str], any_key: bool) -> dict[str, Any]:
     """``key=value`` pairs, or one JSON object or Python dict."""
     table: dict[str, Any] = {}
     for word in words:
         key, equals, value = word.partition("=")
         if isinstance(whole := _literal(word), dict):
             table.update(whole)
-        elif equals and key.isidentifier():
+        elif equals and (key.isidentifier() or (key and any_key)):
             table[key] = _literal(value)
         else:
             raise UsageError(f"{_spelled(name)} takes key=value pairs, not {word!r}.")

@@ -16,6 +16,7 @@ COMMANDS = {
     "resume": ("training", "go on with a run: canter resume runs/a"),
     "eval": ("policies", "score a policy: canter eval runs/a"),
     "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),
+    "arena": ("arenas", "play policies against each other: canter arena runs/a runs/b random"),
     "export": ("exporting", "write a policy for ONNX or torch.export: canter export runs/a a.onnx"),
     "record": ("recording", "play a policy into a dataset: canter record runs/a data/"),
     "check": ("envs", "look an env over before training: canter check my_pkg:make_env"),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.analysis.reading import printable
 from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.training import RUN_FLAGS
 from canter.core.errors import UsageError
@@ -26,6 +27,8 @@ _EPISODE_FLAGS = {
     **flag("seeds", tuple[int, ...], "Play these seeds, one episode each.", low=0),
     **flag("deterministic", bool, "Act greedily, not by sampling.", True),
     **flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1),
+    **flag("opponent", str | None, "In a game: a run, policy file, module:function or random."),
+    **flag("side", str, "In a game, the team or agent to play. By default, each in turn."),
 }
 
 
@@ -67,21 +70,27 @@ def play_command(arguments: list[str]) -> int:
     return 0
 
 
-def open_policy(
-    path: str, best: bool = False, allow: tuple[str, ...] = ()
-) -> tuple[Any, dict[str, Any]]:
-    """The policy, and a run folder's settings. Like resuming, it imports what the config names."""
-    from canter.experiments.loading import load
+def stored_settings(path: str) -> dict[str, Any]:
+    """A run folder's settings. A policy file has none."""
+    config = RunFolder(path).config
+    return read_config(config).settings if config.is_file() else {}
 
-    folder, settings = RunFolder(path), {}
-    if folder.config.is_file():
-        file = read_config(folder.config)
-        settings = file.settings
-        allow = (
-            *allow,
-            *(name for name in file.options.values() if isinstance(name, str) and ":" in name),
+
+def chosen_env(path: str, stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that make the env: the run's own, unless flags give others."""
+    env = {
+        "env": stored.get("eval_env") or stored.get("env"),
+        "wrappers": stored.get("wrappers", ()),
+    }
+    if not stored.get("eval_env") and given.get("env", env["env"]) == env["env"]:
+        env["env_kwargs"] = {**(stored.get("env_kwargs") or {}), **given.pop("env_kwargs", {})}
+    env.update(given)
+    if env["env"] is None or unnamed_in({**env, "wrappers": list(env["wrappers"])}):
+        raise UsageError(
+            f"{path} does not say by name how to make its env. Give --env, as an id or "
+            "module:callable, with --wrappers and --env-kwargs if it needs them."
         )
-    return load(path, best, allow=allow), settings
+    return env
 
 
 def open_for_playing(
@@ -96,19 +105,15 @@ def open_for_playing(
     line.expect(1, 2, usage)
     opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, own)
     given.update(zip(["env"], line.words[1:], strict=False))
-    policy, stored = open_policy(line.words[0], **opening)
-    env = {
-        "env": stored.get("eval_env") or stored.get("env"),
-        "wrappers": stored.get("wrappers", ()),
-    }
-    if not stored.get("eval_env") and given.get("env", env["env"]) == env["env"]:
-        env["env_kwargs"] = {**(stored.get("env_kwargs") or {}), **given.pop("env_kwargs", {})}
-    env.update(given)
-    if env["env"] is None or unnamed_in({**env, "wrappers": list(env["wrappers"])}):
-        raise UsageError(
-            f"{line.words[0]} does not say by name how to make its env. Give --env, as an id or "
-            "module:callable, with --wrappers and --env-kwargs if it needs them."
-        )
+
+    from canter.experiments.loading import load_trusting
+    from canter.experiments.players import open_player
+
+    policy, stored = load_trusting(line.words[0], **opening), stored_settings(line.words[0])
+    env = chosen_env(line.words[0], stored, given)
+    usual = stored.get("eval_opponent") or ("random" if stored.get("self_play") else None)
+    if "opponent" in own and (opponent := settings.pop("opponent", usual)) is not None:
+        settings["opponent"] = open_player(opponent, "--opponent", allow=opening.get("allow", ()))
     if command == "eval":
         keys = (*stored.get("info_keys", ()), stored.get("score_by", "return"))
         settings.setdefault("info_keys", tuple(key for key in keys if key != "return"))
@@ -122,7 +127,7 @@ def _in_words(score: Score) -> str:
         f"(min {returns.min():.6g}, max {returns.max():.6g})",
         f"length: {score.lengths.mean():.6g}",
     ]
-    return "\n".join(lines + [f"{key}: {score.value(key):.6g}" for key in score.info])
+    return "\n".join(lines + [f"{printable(key)}: {score.value(key):.6g}" for key in score.info])
 
 
 def _as_json(score: Score) -> str:

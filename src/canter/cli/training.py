@@ -10,7 +10,7 @@ from canter.experiments.config import Config, make_config
 from canter.experiments.config_reading import read_config
 from canter.experiments.continuing import FREE, check_changes
 from canter.experiments.presets import preset, run_defaults
-from canter.experiments.registry import ALGORITHMS, algorithm_class
+from canter.experiments.registry import NAMES, algorithm_class
 
 RUN_FLAGS = {
     name: item for name, item in declared(Config).items() if name not in ("algorithm", "env")
@@ -70,7 +70,7 @@ def resume_command(arguments: list[str]) -> int:
 def _train_help(usage: str, words: list[str]) -> int:
     sections: dict[str, Flags] = {"the folder": _FOLDER_FLAGS, "the run": RUN_FLAGS}
     if not words:
-        names = ", ".join(ALGORITHMS)
+        names = ", ".join(NAMES)
         more = (
             f"ALGORITHM is one of {names}, or module:Class; canter train ppo --help adds its flags."
         )

@@ -40,7 +40,7 @@ class Transition:
     next_mask: Any = None  # [N, M] bool: the legal actions at next_obs
     episodes: Sequence[Episode] = ()  # one for each env whose episode ended, by env index
     state: Leaves = ()  # two of [N, S]: a recurrent policy's state before it saw obs, and after
-    alive: Any = None  # [N] bool, or [N, agents]: false in a row where nothing acted; None for all
+    alive: Any = None  # [N] bool: false in a row where nothing acted; None for all
 
 
 class Window(NamedTuple):
@@ -65,7 +65,6 @@ class Batch(NamedTuple):
     mask: Any = None  # [B, M]
     next_mask: Any = None  # [B, M]
     window: Window | None = None  # where the transitions are sequences, one step after another
-    alive: Any = None  # [B, agents]
     weight: Any = None  # [B] of each transition in a loss; None for all 1
     error: Any = None  # [B] where a loss leaves each transition's error, for prioritised replay
 

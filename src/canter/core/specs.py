@@ -201,7 +201,7 @@ class EnvSpec:
     tensor_device: str | None = None
     """The device of an env that takes and returns tensors; ``None`` for NumPy."""
     agents: tuple[str, ...] = ()
-    """With several agents, arrays have an agent axis after the env axis. Empty for one agent."""
+    """Their names, where there are several. Empty for one agent."""
     game: Game | None = None
     """With several agents, their own spaces, and how ``obs`` and ``action`` join them."""
 

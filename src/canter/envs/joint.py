@@ -100,7 +100,7 @@ class JointEnv(gym.Env[Any, Any]):
         for bench in self._benches:
             bench.clear(...)
         self._playing, self._left, self._infos = {}, [], {}
-        self._clear_flags()
+        self._scene.acting.fill(False)
         if self.game.turn_based:
             self._advance_turn()
         else:
@@ -108,7 +108,7 @@ class JointEnv(gym.Env[Any, Any]):
             self._show_all(obs, {}, {}, {}, infos)
         if not self._scene.acting.any():
             raise Fault(None, "reset() left no agent to act. Put at least one in env.agents.")
-        self._clear_flags(acting=False)
+        self._clear_outcomes()
         self._returns.fill(0)
         self._check()
         return self._leaves, {}
@@ -122,7 +122,8 @@ class JointEnv(gym.Env[Any, Any]):
         while self._left:
             _, group, row = seats[self._left.pop()]
             self._benches[group].clear(row)
-        self._clear_flags()
+        scene.acting.fill(False)
+        self._clear_outcomes()
         if self.game.turn_based:
             env.step(*chosen.values())
             self._advance_turn()
@@ -154,9 +155,9 @@ class JointEnv(gym.Env[Any, Any]):
         if hasattr(self.env, "close"):
             self.env.close()
 
-    def _clear_flags(self, acting: bool = True) -> None:
-        for flags in self._scene[2 if acting else 3 : 6]:
-            flags.fill(0)
+    def _clear_outcomes(self) -> None:
+        for outcome in (self._scene.reward, self._scene.terminated, self._scene.truncated):
+            outcome.fill(0)
 
     def _show_all(
         self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any

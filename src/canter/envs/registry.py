@@ -1,12 +1,15 @@
-"""Finding a Gymnasium id, here and in a process that never saw it registered."""
+"""Finding a Gymnasium or PettingZoo id, here and in a process that never saw it registered."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import pickle
 import re
 import sys
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
@@ -14,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from canter.core.errors import UsageError, first_line, require, unknown
 from canter.envs.pickling import dumps
 
+_GAME_PACKAGES = ("pettingzoo", "mpe2")
 _EXTRAS = {
     "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
     "gymnasium.envs.box2d": ("Box2D", "box2d"),
@@ -68,6 +72,34 @@ def find(text: str) -> Registration | None:
         if isinstance(entry.entry_point, str) and entry.entry_point.startswith(prefix):
             require(needed, extra)
     return entry
+
+
+def find_game(text: str) -> Callable[..., Any] | None:
+    """The factory for ``module:id``, where the module puts that id in PettingZoo's registry.
+
+    It makes the parallel form if there is one.
+    """
+    module, _, name = text.rpartition(":")
+    if module.partition(".")[0] in _GAME_PACKAGES:
+        require(module.partition(".")[0], "multiagent")
+    if "/" not in name or not re.fullmatch(r"\w[\w.]*", module):
+        return None
+    with contextlib.suppress(ImportError):  # ``find`` reports that
+        importlib.import_module(module)
+    zoo = sys.modules.get("pettingzoo")
+    known: dict[str, str] = {}
+    for form in ("aec", "parallel"):
+        known |= dict.fromkeys(getattr(zoo, f"{form}_registry", ()), form)
+    if (spelled := re.sub(r"_v(?=\d+$)", "-v", name)) in known:
+        return functools.partial(_make_game, module, known[spelled], spelled)
+    if module in _GAME_PACKAGES:
+        raise unknown("PettingZoo env", name, known)
+    return None
+
+
+def _make_game(module: str, form: str, name: str, /, **kwargs: Any) -> Any:
+    importlib.import_module(module)  # a worker has not yet
+    return sys.modules["pettingzoo"].make(form, name, **kwargs)
 
 
 def export() -> dict[str, bytes]:

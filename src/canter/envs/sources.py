@@ -83,7 +83,8 @@ class EnvSource:
         for wrapper in self._wrappers:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
-        self._registration = registry.find(env) if isinstance(env, str) else None
+        game = registry.find_game(env) if isinstance(env, str) else None
+        self._registration = registry.find(env) if isinstance(env, str) and not game else None
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
@@ -99,7 +100,7 @@ class EnvSource:
         """The only number of envs that is possible, where that is known without making any."""
         self.clip_reward = self._registration is not None and is_atari(self._registration)
         if self._registration is None:
-            given = resolve(env) if isinstance(env, str) else env
+            given = game or (resolve(env) if isinstance(env, str) else env)
             if callable(given) and not _is_env(given):
                 self._factory = given
             else:

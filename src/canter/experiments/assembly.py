@@ -9,16 +9,21 @@ from typing import Any
 
 from canter.core.errors import UsageError, notice
 from canter.core.protocols import History, State
+from canter.core.specs import EnvSpec
 from canter.data.datasets import Dataset
 from canter.data.prefill import prefill
 from canter.envs import EnvSource, Player, make_envs
+from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
+from canter.experiments.players import RANDOM, open_player
 from canter.experiments.resources import choose_resources
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, differences, provenance
 from canter.training.collector import Collector
+from canter.training.game_trainer import GameTrainer
+from canter.training.matches import Match, seat
 from canter.training.results import Run
 from canter.training.threads import using_threads
 from canter.training.trainer import Trainer
@@ -60,6 +65,8 @@ class Assembly:
             if config.env is None
             else EnvSource(config.env, config.env_kwargs, config.wrappers, config.frame_stack)
         )
+        if source is not None:
+            source.with_state = casting.needs_state(config)
         self._eval_source = _evaluation_source(config, source)
         if algorithm.family == "offline":
             self._data: Any = _dataset(
@@ -88,15 +95,11 @@ class Assembly:
         if config.compile == "auto" and self._past.get("resources", {}).get("acting") == "traced":
             self.resources = dataclasses.replace(self.resources, acting="traced")
         stack.enter_context(using_threads(self.resources.threads))
-        setup = {"device": self.resources.device, "compile": self.resources.backend}
-        self.learner = algorithm.build(spec, config.seed, steps=config.steps, **setup)
-        self.learner.policy.backend = self.resources.acting
-        if config.eval_env is not None and self._eval_source is not None:
-            with Player(self._eval_source, 1) as player:
-                check_spaces(self.learner.policy, player.spec)
-        if algorithm.family != "offline":
-            buffer = algorithm.make_buffer(spec, self.resources.device, source)
-            self._data = Collector(self.learner.policy, envs, buffer)
+        self._game, self._opponent = spec.game, None
+        if self._game:
+            self._build_for_game(envs)
+        else:
+            self._build(spec, None if algorithm.family == "offline" else envs, source)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
             "env": config.env_label or (source.name if source else "dataset"),
@@ -107,10 +110,36 @@ class Assembly:
         if algorithm.family == "offline":
             self.record["data"] = self._data.fingerprint()
 
+    def _build(self, spec: EnvSpec, envs: Any, source: EnvSource | None) -> None:
+        config, algorithm = self.config, self.config.algorithm
+        casting.check_one_agent(config)
+        setup = {"device": self.resources.device, "compile": self.resources.backend}
+        self.learner: Any = algorithm.build(spec, config.seed, steps=config.steps, **setup)
+        self.learner.policy.backend = self.resources.acting
+        if config.eval_env is not None and self._eval_source is not None:
+            with Player(self._eval_source, 1) as player:
+                check_spaces(self.learner.policy, player.spec)
+        if envs is not None:
+            buffer = algorithm.make_buffer(spec, self.resources.device, source)
+            self._data = Collector(self.learner.policy, envs, buffer)
+
+    def _build_for_game(self, envs: Any) -> None:
+        config = self.config
+        self.learner, self._data = casting.assemble_game(config, envs, self.resources)
+        if config.eval_opponent is not None or config.self_play:
+            self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
+        if self._eval_source and (config.eval_env is not None or self._opponent is not None):
+            with Player(self._eval_source, 1) as player:  # so that a misfit is found now
+                match = Match(self.learner.policy, self._opponent)
+                for seed in range(len(envs.spec.game.sides)):
+                    seat(match, player.spec, [seed], deterministic=True)
+
     def begin(self) -> None:
         """What only the start of a run does: take the first weights, and prefill the replay."""
         config = self.config
-        if config.init is not None:
+        if config.init is not None and self._game:
+            casting.start_from(config.init, self.learner, self._game)
+        elif config.init is not None:
             WarmStart(config.init).apply(self.learner)
         if config.data is not None and config.algorithm.family == "off_policy":
             data = _dataset(config.data, None).for_spec(self._data.envs.spec)
@@ -120,9 +149,9 @@ class Assembly:
         settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}
         if self.config.algorithm.family == "offline":
             settings["holdout"] = self.config.holdout
-        trainer = TRAINERS[self.config.algorithm.family](
-            self.learner, self._data, out=folder, **settings
-        )
+        settings["eval_opponent"] = self._opponent
+        kind = GameTrainer if self._game else TRAINERS[self.config.algorithm.family]
+        trainer = kind(self.learner, self._data, out=folder, **settings)
         trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
         trainer.config, trainer.record = self.record["config"], self.record
         return trainer
@@ -200,4 +229,8 @@ def _dataset(data: Any, source: EnvSource | None) -> Dataset:
     if source is None:
         return data
     with Player(source, 1) as player:
+        if player.spec.game:
+            raise UsageError(
+                "data holds the steps of one agent, and this env has several. Omit it."
+            )
         return data.for_spec(player.spec)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
+from canter.experiments.players import with_algorithms
 from canter.experiments.presets import preset, run_defaults
 from canter.experiments.registry import algorithm_class, check_algorithm
 from canter.training.settings import TrainerSettings, default_intervals
@@ -36,6 +37,16 @@ class Config(TrainerSettings):
     env_seeding: Annotated[
         Literal["independent", "consecutive", "repeat"], Option("How training episodes are seeded.")
     ] = "independent"
+    policies: Annotated[
+        Literal["shared", "team", "separate"] | dict[str, Any],
+        Option("In a game, which agents share a policy; or AGENTS=PLAYER, for those that differ."),
+    ] = "shared"
+    self_play: Annotated[bool, Option("In a game, also play against past snapshots.")] = False
+    snapshot_every: Annotated[int, Option("Steps between self-play's snapshots.", low=1)] = 5000
+    snapshot_share: Annotated[
+        float, Option("Share of self-play's episodes that are against a snapshot.", low=0, high=1)
+    ] = 0.5
+    pool_size: Annotated[int, Option("How many snapshots self-play keeps.", low=1, high=1000)] = 8
     data: Annotated[
         Any, Option("A Dataset, path or Minari id: to learn offline, or prefill replay.")
     ] = None
@@ -93,7 +104,8 @@ def make_config(
     steps = config.steps or DEFAULT_STEPS
     # Fixed now, so that a larger budget on resume leaves the intervals as they were.
     unset = {k: x for k, x in default_intervals(steps).items() if getattr(config, k) is None}
-    return config.replace(steps=steps, **unset)
+    policies = with_algorithms(config.policies, algorithm, env)
+    return config.replace(steps=steps, policies=policies, **unset)
 
 
 def _check_inputs(config: Config) -> None:

@@ -13,6 +13,7 @@ from canter.core.names import import_name
 from canter.core.options import declared
 from canter.core.schedules import Linear
 from canter.experiments.config import Config
+from canter.experiments.players import RANDOM, is_algorithm
 from canter.experiments.registry import algorithm_name
 from canter.runs import describe_logger
 
@@ -38,16 +39,29 @@ def to_table(config: Config) -> dict[str, Any]:
     table["loggers"] = [
         described for described in map(describe_logger, config.loggers) if described
     ]
-    algorithm = config.algorithm
     del table["algorithm"]
-    table["algorithm"] = {
-        "name": algorithm_name(algorithm) or _unnamed(algorithm),
-        **{
-            f.name: written(f.name, getattr(algorithm, f.name))
-            for f in dataclasses.fields(algorithm)
-        },
-    }
+    table["algorithm"] = _algorithm(config.algorithm)
     return table
+
+
+def _algorithm(algorithm: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(algorithm)
+    return {
+        "name": algorithm_name(algorithm) or _unnamed(algorithm),
+        **{f.name: written(f.name, getattr(algorithm, f.name)) for f in fields},
+    }
+
+
+def _player(player: Any) -> Any:
+    if is_algorithm(player):
+        return _algorithm(player)
+    if isinstance(player, dict):  # an algorithm, as a file holds it
+        return player
+    source = getattr(player, "path", None) or player
+    if not isinstance(source, str | os.PathLike):
+        return import_name(player) or _unnamed(player)
+    is_path = source != RANDOM and os.path.exists(source)
+    return os.path.abspath(source) if is_path else os.fspath(source)
 
 
 def to_text(config: Config) -> str:
@@ -79,6 +93,10 @@ def written(name: str, value: Any) -> Any:
         return value.text
     if name == "env_kwargs" and value is not None:
         return {key: _argument(part) for key, part in value.items()}
+    if name == "policies" and isinstance(value, dict):
+        return {str(key): _player(player) for key, player in value.items()}
+    if name == "eval_opponent" and value is not None:
+        return _player(value)
     if name == "init" and value is not None:
         path = getattr(value, "path", value)
         return os.path.abspath(path) if isinstance(path, str | os.PathLike) else _unnamed(value)

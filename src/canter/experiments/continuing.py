@@ -27,10 +27,16 @@ FREE = (
         "env_label",
     ),
 )
-RESUPPLIED = ("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init")
+RESUPPLIED = (
+    *("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init"),
+    *("policies", "eval_opponent"),
+)
 FACTORIES = ("encoder", "actor", "critic")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
-FROM_INIT = ("hidden", "activation", "normalize_obs", "action_bound")
+FROM_INIT = (
+    *("hidden", "activation", "network", "memory", "memory_size"),
+    *("normalize_obs", "action_bound"),
+)
 """What a run takes from ``init``, which may be gone by the time that it goes on."""
 
 

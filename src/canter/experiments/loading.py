@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from canter.core.errors import StorageError, UsageError
+from canter.experiments.config_reading import read_config
 from canter.nets.networks import Factory
-from canter.policies.files import load_policy
-from canter.policies.policy import Policy
+from canter.policies.files import build_policy, read_policy
+from canter.policies.multi_agent_files import build_policies
 from canter.runs import RunFolder
 
 
@@ -36,13 +38,33 @@ def load(
     encoder: Factory = None,
     actor: Factory = None,
     critic: Factory = None,
-) -> Policy:
+) -> Any:
     """The policy in a run folder or a policy file. It needs no env and no compiler.
+
+    It is a ``Policy``, or from a game a ``MultiAgentPolicy``.
 
     A policy that has the user's own networks needs their factories again, or ``allow``, which
     names the modules that may be imported to find them.
     """
     factories = {"encoder": encoder, "actor": actor, "critic": critic}
-    return load_policy(
-        policy_file(path, best), factories, [allow] if isinstance(allow, str) else list(allow)
-    )
+    tree = read_policy(file := policy_file(path, best))
+    build = build_policies if "roles" in tree else build_policy
+    return build(tree, file, factories, [allow] if isinstance(allow, str) else list(allow))
+
+
+def load_trusting(
+    path: str | os.PathLike[str], best: bool = False, allow: Iterable[str] = ()
+) -> Any:
+    """``load``, which like resuming may also import what a run folder's config names."""
+    config = RunFolder(path).config
+    if config.is_file():
+        file = read_config(config)
+        allow = (*allow, *_import_names([file.options, file.settings.get("policies")]))
+    return load(path, best, allow=allow)
+
+
+def _import_names(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return [name for part in parts for name in _import_names(part)]
+    return [value] if isinstance(value, str) and ":" in value else []

@@ -1,4 +1,4 @@
-"""Tuned settings for known envs, read from ``presets.toml``."""
+"""Tuned settings for known envs, read from ``presets.toml`` and ``game_presets.toml``."""
 
 import functools
 import tomllib
@@ -11,14 +11,22 @@ from canter.experiments.registry import algorithm_class, algorithm_name
 
 @functools.cache
 def _presets() -> dict[str, list[dict[str, Any]]]:
-    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
+    merged: dict[str, list[dict[str, Any]]] = {}
+    for file in ("presets.toml", "game_presets.toml"):
+        text = resources.files(__package__).joinpath(file).read_text("utf-8")
+        for algorithm, entries in tomllib.loads(text).items():
+            merged.setdefault(algorithm, []).extend(entries)
+    return merged
 
 
 def _entry(algorithm: str, env: Any) -> dict[str, Any]:
     entries = _presets().get(algorithm_name(algorithm_class(algorithm)) or "", [])
     name = env if isinstance(env, str) else str(getattr(getattr(env, "spec", None), "id", ""))
-    name = name.rpartition(":")[2]
-    return next((e for e in entries if any(fnmatchcase(name, each) for each in e["envs"])), {})
+    names = (name, name.rpartition(":")[2])  # module:callable is matched whole, and an id alone
+    matching = (
+        e for e in entries if any(fnmatchcase(n, each) for n in names for each in e["envs"])
+    )
+    return next(matching, {})
 
 
 def preset(algorithm: str, env: Any = None, **changes: Any) -> Any:

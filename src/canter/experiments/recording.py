@@ -54,6 +54,11 @@ def record(
     policy, capped, said = snapshot(policy), 0, set[str]()
     source = as_source(env, env_kwargs, wrappers, frame_stack).stacked_for(policy)
     with _Recorder(source, SLOTS) as player:
+        if player.spec.game:
+            raise UsageError(
+                f"a dataset holds the steps of one agent, and {source.name} has several. Use "
+                "evaluate(keep_transitions=True) for their joint steps."
+            )
         kept = Episodes(replace(player.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf
         while steps_left and episodes_left:

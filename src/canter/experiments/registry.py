@@ -30,6 +30,13 @@ ALGORITHMS = {
     "iql": "canter.algorithms.iql:IQL",
     "cql": "canter.algorithms.cql:CQL",
 }
+GAME_ALGORITHMS = {
+    "mappo": "canter.algorithms.mappo:MAPPO",
+    "vdn": "canter.algorithms.qmix:VDN",
+    "qmix": "canter.algorithms.qmix:QMIX",
+}
+"""Those that need several agents."""
+NAMES = ALGORITHMS | GAME_ALGORITHMS
 FAMILIES = ("on_policy", "off_policy", "offline")
 
 
@@ -37,9 +44,9 @@ def algorithm_class(name: str) -> Any:
     """A built-in algorithm by its name, or the user's by ``module:Class``."""
     if ":" not in name:
         short = re.sub(r"[\W_]", "", name.lower())
-        if short not in ALGORITHMS:
-            raise unknown("algorithm", name, ALGORITHMS)
-        name = ALGORITHMS[short]
+        if short not in NAMES:
+            raise unknown("algorithm", name, NAMES)
+        name = NAMES[short]
     return check_algorithm(resolve(name))
 
 
@@ -56,4 +63,4 @@ def check_algorithm(algorithm: Any) -> Any:
 def algorithm_name(algorithm: Any) -> str | None:
     """What ``algorithm_class`` finds this class, or this object's, under, if anything."""
     name = import_name(algorithm if isinstance(algorithm, type) else type(algorithm))
-    return next((short for short, full in ALGORITHMS.items() if full == name), name)
+    return next((short for short, full in NAMES.items() if full == name), name)

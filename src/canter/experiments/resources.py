@@ -32,23 +32,33 @@ class Resources:
 def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
     """A rough count of the multiply-adds in one forward pass, for the default networks."""
     images = sum(leaf.size for leaf in spec.obs.leaves if leaf.is_image)
-    widths = [spec.obs.size - images + sum(spec.obs.choices), *getattr(algorithm, "hidden", ())]
+    hidden = getattr(algorithm, "critic_hidden", None) or getattr(algorithm, "hidden", ())
+    widths = [spec.obs.size - images + sum(spec.obs.choices), *hidden]
     one = 330 * images + sum(a * b for a, b in pairwise(widths))
+    if getattr(algorithm, "network", None) == "simba":  # two layers, four times as wide inside
+        one += sum(8 * width**2 for width in hidden)
     return one * getattr(algorithm, "batch_size", getattr(algorithm, "rollout_steps", 256))
 
 
-def expected_updates(algorithm: Any, steps: int) -> float:
+def expected_updates(algorithm: Any, steps: int, agents: int = 1) -> float:
     if algorithm.family == "offline":
         return steps
     if algorithm.family == "off_policy":
         return max(steps - algorithm.learning_starts, 0) * algorithm.updates_per_step
-    batches = math.ceil(algorithm.rollout_steps / getattr(algorithm, "batch_size", math.inf)) or 1
+    batches = (
+        math.ceil(agents * algorithm.rollout_steps / getattr(algorithm, "batch_size", math.inf))
+        or 1
+    )
     return steps / algorithm.rollout_steps * getattr(algorithm, "epochs", 1) * batches
 
 
 def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     algorithm, steps = config.algorithm, config.steps or 0
-    work, device = work_of_a_batch(algorithm, spec), config.device
+    game, device = spec.game, config.device
+    own = [group.spec for group in game.groups] if game else [spec]
+    work = max(work_of_a_batch(algorithm, each) for each in own)
+    at_once = game and not game.turn_based and config.policies != "separate"
+    agents = max(len(group.agents) for group in game.groups) if game and at_once else 1
     if device.lower() == "auto":
         on_gpu = work >= GPU_FROM and torch.cuda.is_available()
         device = spec.tensor_device or ("cuda" if on_gpu else "cpu")
@@ -56,6 +66,7 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     wanted = 2 + int(math.log(work / THREADS_FROM, 4)) if work >= THREADS_FROM else 1
     threads = config.threads or min(wanted, cores(), MAX_THREADS)
     acting = 0 if algorithm.family == "offline" else steps / spec.n_envs
-    backend = choose_backend(config.compile, checked, expected_updates(algorithm, steps), acting)
+    updates = expected_updates(algorithm, steps, agents)
+    backend = choose_backend(config.compile, checked, updates, acting)
     brief = config.compile == "auto" and backend == "inductor" and acting < COMPILE_ACTING_FROM
     return Resources(str(checked), threads, backend, "traced" if brief else backend)

@@ -12,10 +12,11 @@ from canter.core.options import declared
 from canter.core.protocols import Learner
 from canter.core.specs import EnvSpec
 from canter.experiments.config import Config
-from canter.experiments.loading import policy_file
+from canter.experiments.loading import load_trusting, policy_file
 from canter.experiments.presets import preset
 from canter.experiments.registry import algorithm_name
 from canter.policies.files import describe, load_matching, read_policy
+from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
 from canter.runs import Checkpoints, RunFolder
 from canter.training.results import Run
@@ -26,18 +27,31 @@ _FIRST_LOG_STD = -1.0
 def fitted_to_init(config: Config) -> Config:
     if config.init is None:
         return config
-    return config.replace(algorithm=WarmStart(config.init).adapt(config.algorithm, config.env))
+    init = config.init
+    if isinstance(init, str | os.PathLike) and "roles" in read_policy(policy_file(init)):
+        init = load_trusting(init)
+    if isinstance(policy := getattr(init, "policy", init), MultiAgentPolicy):
+        init = next(role.player for role in policy.roles if role.learned)
+    return config.replace(algorithm=WarmStart(init).adapt(config.algorithm, config.env))
 
 
 class WarmStart:
     def __init__(self, init: Any) -> None:
         self._learner: Mapping[str, Any] = {}
+        several = UsageError(
+            "init is a policy of several agents, and this env has one. Pass one of them, as in "
+            "canter.load(path)['agent_0']."
+        )
+        if isinstance(getattr(init, "policy", init), MultiAgentPolicy):
+            raise several
         if isinstance(init, Run):
             stored, self._learner = describe(init.policy), init.learner.state_dict()
         elif isinstance(init, Policy):
             stored = describe(init)
         elif isinstance(init, str | os.PathLike):
             stored, folder = read_policy(policy_file(init)), RunFolder(init)
+            if "roles" in stored:
+                raise several
             if folder.path.is_dir() and (checkpoint := Checkpoints(folder).load()):
                 self._learner = checkpoint.state["learner"]
         else:
@@ -51,6 +65,10 @@ class WarmStart:
         needed = {"normalize_obs": description["normalize_obs"]}
         if network["body"] is None:
             needed |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
+            needed["network"] = network["style"]
+        needed["memory"] = network["memory"]
+        if network["memory"]:
+            needed["memory_size"] = network["memory_size"]
         if EnvSpec.from_json(description["spec"]).action.size > len(self._choices):
             needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
         fields, name = declared(type(algorithm)), algorithm_name(algorithm)
@@ -77,10 +95,13 @@ class WarmStart:
             if all(n in self._learner and self._learner[n].shape == ours[n].shape for n in names):
                 for name in names:
                     ours[name].copy_(torch.as_tensor(self._learner[name]))
-        load_matching(learner.policy, self._converted(learner.policy), "init")
+        self.apply_to_policy(learner.policy)
         learner.engine.reset_targets()
-        description = describe(learner.policy)["description"]
-        if learner.policy.layout.continuous and (
+
+    def apply_to_policy(self, policy: Policy) -> None:
+        load_matching(policy, self._converted(policy), "init")
+        description = describe(policy)["description"]
+        if policy.layout.continuous and (
             self._squashes(description) != self._squashes(self._description)
             or description["spec"]["action"] != self._description["spec"]["action"]
         ):
@@ -106,6 +127,8 @@ class WarmStart:
         layout, theirs = policy.layout, EnvSpec.from_json(self._description["spec"]).action
         if (theirs.size, theirs.choices) != (layout.size, layout.choices):
             raise UsageError(f"init acts in {theirs}, but this env in {layout.space}.")
+        if {policy.description.rule, self._description["rule"]} & {"Quantiles", "Atoms"}:
+            return weights  # their rows are not one for each action
         for name in [name for name in ours if name.startswith("network.body.")][-2:]:
             given, wanted = weights.get(name), ours[name]
             if given is None or len(given) == len(wanted) or given.shape[1:] != wanted.shape[1:]:

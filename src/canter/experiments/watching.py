@@ -14,6 +14,7 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.envs import EnvSource, Player
 from canter.storage.files import make_folder, write_error
+from canter.training.matches import Match
 from canter.training.playing import SLOTS, Job, play
 from canter.training.settings import MAX_STEPS
 
@@ -30,6 +31,8 @@ def watch(
     seeds: Sequence[int] | None = None,
     deterministic: bool = True,
     max_steps: int = MAX_STEPS,
+    opponent: Any = None,
+    side: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
 ) -> Score:
@@ -42,9 +45,11 @@ def watch(
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     mode = "rgb_array" if video else "human"
     source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
-    played = []
+    played, source = [], source.stacked_for(policy)
+    if opponent is not None or side is not None:
+        policy = Match(policy, opponent, side)
     with ExitStack() as stack:
-        player = stack.enter_context(Player(source.stacked_for(policy), SLOTS))
+        player = stack.enter_context(Player(source, SLOTS))
         # In human mode an env draws by itself at each step.
         render = stack.enter_context(_recording(Path(video), rate)) if video else None
         for seed in seeds or HELD_OUT_SEEDS[:episodes]:

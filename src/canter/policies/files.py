@@ -53,9 +53,10 @@ def read_policy(path: Path) -> dict[str, Any]:
     return storage.load(path, kind="policy", version=VERSION)
 
 
-def load_policy(path: Path, factories: Mapping[str, Factory], allow: Iterable[str]) -> Policy:
+def build_policy(
+    tree: Mapping[str, Any], path: Path, factories: Mapping[str, Factory], allow: Iterable[str]
+) -> Policy:
     """``factories`` replace the user's code by option name. Only ``allow`` may be imported."""
-    tree = read_policy(path)
     try:
         stored = tree["description"]
         architecture = dict(stored["architecture"])
@@ -103,13 +104,19 @@ def load_matching(policy: Policy, weights: Mapping[str, Any], source: str) -> No
     policy.load_weights(weights)
 
 
+def is_allowed(name: str, allow: Iterable[str]) -> bool:
+    """Whether ``allow`` holds this import name, its module, or a package above that."""
+    module = name.partition(":")[0]
+    return any(name == entry or f"{module}.".startswith(f"{entry}.") for entry in (*allow, _OWN))
+
+
 def _allowed(path: Path, option: str, name: str, allow: Iterable[str]) -> str:
     if name == UNNAMED:
         raise UsageError(
             f"the {option} of {path} had no import name. Pass the same factory again, as {option}=."
         )
     module = name.partition(":")[0]
-    if not any(name == entry or f"{module}.".startswith(f"{entry}.") for entry in (*allow, _OWN)):
+    if not is_allowed(name, allow):
         raise UsageError(
             f"{path} names {name!r} as its {option}, and opening a policy imports nothing unasked. "
             f"If you trust it, pass allow={module!r} (--allow {module}), or the factory as "

@@ -18,18 +18,21 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.envs import Child, ChildDied, Player
 from canter.envs.sources import as_source
+from canter.policies.multi_agent import RANDOM, MultiAgentPolicy
 from canter.policies.policy import Policy
+from canter.training.matches import Match
 from canter.training.playing import SLOTS, Job, play
 from canter.training.settings import MAX_STEPS
 
 _EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), 10)
+_POLICIES = (Policy, MultiAgentPolicy)
 _MAKING = ("env_kwargs", "wrappers", "frame_stack")
 _SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
 
 
 def snapshot(policy: Any) -> Any:
     """A frozen copy on the CPU, which training can no longer change."""
-    return copy.deepcopy(policy).cpu().eval() if isinstance(policy, Policy) else policy
+    return copy.deepcopy(policy).cpu().eval() if isinstance(policy, _POLICIES) else policy
 
 
 def _seeds(episodes: int | None, seeds: Iterable[int] | None) -> list[int]:
@@ -51,6 +54,9 @@ class Evaluator:
 
     ``submit`` takes a snapshot and, with workers, returns at once. ``poll`` and ``wait`` hand back
     the scores in the order submitted.
+
+    In a game, the policy takes one ``side``, or each in turn, and ``opponent`` takes the rest: a
+    policy, a function or ``"random"``. With no opponent the policy plays every agent.
     """
 
     def __init__(
@@ -67,6 +73,8 @@ class Evaluator:
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
         frame_stack: int = 1,
+        opponent: Any = None,
+        side: str | None = None,
         timeout: float | None = None,
     ) -> None:
         self.seeds = _seeds(episodes, seeds)
@@ -74,7 +82,8 @@ class Evaluator:
             raise UsageError(
                 "an evaluation takes workers of at least 0, and max_steps of at least 1."
             )
-        self._source = as_source(env, env_kwargs, wrappers, frame_stack)
+        self._source = as_source(env, env_kwargs, wrappers, frame_stack).changed(with_state=False)
+        self._facing = None if opponent is None and side is None else (snapshot(opponent), side)
         self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._settings = (deterministic, max_steps, keep_transitions)
         self._timeout = timeout
@@ -95,12 +104,15 @@ class Evaluator:
         """Evaluate ``policy`` as it is now. ``step`` labels the score."""
         if self._closed:
             raise UsageError("this evaluator is closed. Make a new one.")
-        if not (callable(policy) or hasattr(policy, "predict")):
+        plays_games = isinstance(policy, Match) or (isinstance(policy, str) and policy == RANDOM)
+        if not (callable(policy) or hasattr(policy, "predict") or plays_games):
             raise UsageError(
                 f"cannot evaluate a {type(policy).__name__}. Pass run.policy, canter.load(path), "
                 "or a function from an observation to an action."
             )
         frozen, seeds = snapshot(policy), seeds or self.seeds
+        if self._facing:
+            frozen = Match(frozen, *self._facing)
         futures: list[Future[list[Episode]]] = []
         for part in np.array_split(np.array(seeds, object), math.ceil(len(seeds) / SLOTS)):
             job = Job(frozen, part.tolist(), *self._settings, self._said)
@@ -196,12 +208,12 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     """The score of a policy, or of any callable, on seeds that training never sees.
 
     ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,
-    keep_transitions, env_kwargs, wrappers, frame_stack and timeout. A policy that was trained on
-    stacked frames gets them without being asked.
+    keep_transitions, env_kwargs, wrappers, frame_stack, opponent, side and timeout. A policy that
+    was trained on stacked frames gets them without being asked.
     """
     valid = inspect.signature(Evaluator).parameters
     check_names("argument of evaluate:", settings, valid)
     making = [settings.pop(name, valid[name].default) for name in _MAKING]
     with Evaluator(as_source(env, *making).stacked_for(policy), episodes, **settings) as evaluator:
-        evaluator.submit(policy, policy.clock.step if isinstance(policy, Policy) else 0)
+        evaluator.submit(policy, policy.clock.step if isinstance(policy, _POLICIES) else 0)
         return evaluator.wait()[0]

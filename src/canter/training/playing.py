@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from canter.core.batches import Episode
-from canter.core.errors import CanterError, EnvError, UsageError, first_line, notice
+from canter.core.errors import CanterError, EnvError, first_line
 from canter.core.seeds import derive
-from canter.core.specs import EnvSpec, Leaves, Space
+from canter.core.specs import EnvSpec, Leaves
 from canter.envs import EnvSource, Player
 from canter.policies.acting import check_spaces
 from canter.policies.behaviour import Behaviour
+from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
+from canter.training.answers import as_action
+from canter.training.matches import Match, play_match
 from canter.training.threads import using_threads
 
 SLOTS = 8
@@ -39,6 +42,10 @@ def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -
         "keep_transitions": job.keep_transitions,
         "render": render,
     }
+    if player.spec.game or isinstance(job.policy, Match | MultiAgentPolicy | str):
+        match = job.policy if isinstance(job.policy, Match) else Match(job.policy)
+        with using_threads(1):
+            return play_match(player, match, job.seeds, job.deterministic, **settings)
     if not isinstance(job.policy, Policy):
         # One episode after another, since a callable may keep state.
         act = _callable_actor(job, player.spec)
@@ -80,42 +87,10 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
         row = int(active.argmax())
         masks = {mask_name: mask[row]} if mask_name and mask is not None else {}
         action = function(spec.obs.unflatten([leaf[row] for leaf in obs]), **masks)
-        try:
-            pairs = zip(spec.action.leaves, spec.action.flatten(action), strict=True)
-            parts = [np.asarray(_on_host(part)).reshape(leaf.shape) for leaf, part in pairs]
-        except (KeyError, IndexError, TypeError, ValueError):
-            raise UsageError(
-                f"the policy returned {action!r:.80}, which is not an action of {spec.action}. "
-                "Return the action alone."
-            ) from None
-        for leaf, part in zip(spec.action.leaves, parts, strict=True):
-            _check_action(leaf, part, job.said)
+        parts = as_action(spec.action, action, job.said)
         return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
 
     return act
-
-
-def _check_action(leaf: Space, action: Any, said: set[str]) -> None:
-    is_box = leaf.kind == "box"
-    if (
-        action.dtype.kind not in "biuf"
-        or not np.isfinite(action).all()
-        or (not is_box and (action % 1).any())
-    ):
-        raise UsageError(
-            f"the policy returned {action.tolist()!r:.80}, which is no action of {leaf}."
-        )
-    if (
-        is_box
-        and "clipped" not in said
-        and ((action < leaf.low - 1e-5) | (action > leaf.high + 1e-5)).any()
-    ):
-        said.add("clipped")
-        notice(f"the policy returned {action.tolist()!r:.80}, outside {leaf}. It is clipped.")
-
-
-def _on_host(value: Any) -> Any:
-    return value.detach().cpu() if hasattr(value, "detach") else value
 
 
 def _takes(function: Any, name: str) -> bool:

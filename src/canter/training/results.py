@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from canter.core.scores import Score
+from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
 
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
@@ -33,7 +34,7 @@ class Run:
     """Each metric's ``(step, value)`` pairs."""
     score: Score | None = None
     """The last policy on the held-out seeds."""
-    best_policy: Policy | None = None
+    best_policy: Policy | MultiAgentPolicy | None = None
     best_score: Score | None = None
     """The best policy on the held-out seeds."""
     signal: int | None = None
@@ -41,7 +42,8 @@ class Run:
     _continuation: Any = field(default=None, repr=False)
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> Any:
+        """A ``Policy``, or in a game a ``MultiAgentPolicy``."""
         return self.learner.policy
 
     def __repr__(self) -> str:

@@ -101,6 +101,7 @@ class Scoreboard:
             max_steps=settings.eval_max_steps,
             info_keys=settings.recorded_keys,
             keep_transitions=settings.eval_transitions,
+            opponent=settings.eval_opponent,
             timeout=settings.worker_timeout,
         )
         return self._evaluator

@@ -35,6 +35,9 @@ class TrainerSettings:
     eval_deterministic: Annotated[bool, Option("Evaluate greedily, not by sampling.")] = True
     eval_max_steps: Annotated[int, Option("Cap on an evaluation episode.", low=1)] = MAX_STEPS
     eval_transitions: Annotated[bool, Option("Keep each evaluation's steps in memory.")] = False
+    eval_opponent: Annotated[
+        Any, Option("In a game, whom to evaluate against. Under self_play, random by default.")
+    ] = None
     info_keys: Annotated[tuple[str, ...], Option("info entries to record at episode ends.")] = ()
     score_by: Annotated[str, Option("What picks the best policy: return, or an info key.")] = (
         "return"

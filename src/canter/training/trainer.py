@@ -65,9 +65,9 @@ class Trainer:
         self.checkpoints = (
             Checkpoints(self.folder, options.keep_checkpoints) if self.folder else None
         )
-        self.log = RunLog(
-            self.folder, make_loggers(options.loggers, self.folder), options.recorded_keys
-        )
+        game = collector and collector.envs.spec.game
+        keys = (*options.recorded_keys, *(game.return_keys if game else ()))
+        self.log = RunLog(self.folder, make_loggers(options.loggers, self.folder), keys)
         self.meter = Meter()
         self.title = type(learner.options).__name__
         self.config: dict[str, Any] = {}

@@ -26,6 +26,11 @@ def _require(learner: Learner, family: str, data: object, kind: type) -> None:
         raise UsageError(f"{name} learns from a {kind.__name__}, not from a {type(data).__name__}.")
 
 
+def earned_updates(options: Any, step: int) -> int:
+    """How many updates an off-policy learner should have taken by ``step``."""
+    return int(max(step - options.learning_starts, 0) * options.updates_per_step + 1e-6)
+
+
 class OnPolicyTrainer(Trainer):
     """Collects ``rollout_steps``, updates on them, and forgets them."""
 
@@ -59,8 +64,7 @@ class OffPolicyTrainer(Trainer):
         self._updates = self._earned()
 
     def _earned(self) -> int:
-        options = self.learner.options
-        return int(max(self.step - options.learning_starts, 0) * options.updates_per_step + 1e-6)
+        return earned_updates(self.learner.options, self.step)
 
     def _round(self) -> bool:
         collector, step = self.collector, self.step

@@ -1,0 +1,32 @@
+"""Multi-agent PPO (Yu et al., 2022): PPO whose critic sees the whole game."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from canter.algorithms.ppo import PPO, PPOLearner
+from canter.core.errors import UsageError
+from canter.core.options import options
+from canter.core.specs import EnvSpec
+from canter.policies.central import OwnEncoder, own_keys
+
+
+@options
+class MAPPO(PPO):
+    """On-policy, for several agents. Each acts on its own observation.
+
+    ``critic_keys`` chooses among ``obs``, ``state`` and ``agent``. By default it sees all three.
+    """
+
+    multi_agent: ClassVar[str] = "central"
+    needs_state: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.share_encoder:
+            raise UsageError("MAPPO's critic sees more than its actor. Leave share_encoder out.")
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> PPOLearner:
+        """``spec`` is that of ``central.widened``."""
+        given = {item.name: getattr(self, item.name) for item in dataclasses.fields(PPO)}
+        encoder = self.encoder and OwnEncoder(self.encoder, spec.obs)
+        seeing = {"actor_keys": own_keys(self.actor_keys), "encoder": encoder}
+        return PPO(**{**given, **seeing, "share_encoder": False}).build(spec, seed, **setup)

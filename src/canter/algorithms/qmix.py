@@ -1,0 +1,189 @@
+"""A team's Q-value from its agents' own: VDN (Sunehag et al., 2018), QMIX (Rashid et al., 2018).
+
+Legend: B batch, K agents, G agents that share a network, E the mixer's width.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from canter.algorithms.dqn import QOptions, make_q_policy
+from canter.algorithms.options import Hidden
+from canter.algorithms.sampling import Sampler, critic_mean
+from canter.core.batches import Batch
+from canter.core.errors import UsageError
+from canter.core.games import Game, Scene
+from canter.core.options import Option, options
+from canter.core.specs import EnvSpec, Leaves
+from canter.data.replay import ReplayBuffer
+from canter.engine import Engine
+from canter.nets.layers import mlp
+from canter.nets.networks import Architecture, Encoding
+from canter.ops.losses import huber
+from canter.policies.inputs import batch_obs
+from canter.policies.normalizers import Normalization, Preparation
+from canter.policies.policy import Policy
+
+
+@options
+class TeamOptions(QOptions):
+    """An agent's Q-network is the ``critic``. A transition is one step of the whole team."""
+
+    multi_agent: ClassVar[str] = "team"
+
+    hidden: Hidden = (64, 64)
+    buffer_size: Annotated[int, Option("Steps of the team that the replay holds.", low=1)] = 200_000
+    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "squared"
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TeamLearner":
+        if spec.game is None or spec.game.turn_based:
+            raise UsageError(
+                f"{type(self).__name__} needs agents that move at once. Use the env's parallel "
+                "form, or DQN or MAPPO."
+            )
+        return Engine(seed, **setup).build(TeamLearner, self, spec.game)
+
+
+@options
+class VDN(TeamOptions):
+    """Off-policy, for a team with discrete actions. Its value is the sum of its agents'."""
+
+
+@options
+class QMIX(TeamOptions):
+    """Off-policy, for a team with discrete actions. Its value rises with each agent's."""
+
+    needs_state: ClassVar[bool] = True
+
+    mixer_size: Annotated[int, Option("Width of the mixing network.", low=1)] = 32
+    hypernet_size: Annotated[int, Option("Width of the networks that weight it.", low=1)] = 64
+
+
+class Sum(nn.Module):
+    def forward(self, q: Tensor, state: Leaves) -> Tensor:
+        return q.sum(1)
+
+
+class Mixer(nn.Module):
+    """[B, K] to [B]. The state sets the weights, which are never negative."""
+
+    def __init__(self, options: QMIX, agents: int, prepare: Preparation) -> None:
+        super().__init__()
+        self.encoding = Encoding(Architecture("critic", (), "relu"), prepare.raw, prepare.output)
+        inputs, size, hidden = self.encoding.size, options.mixer_size, [options.hypernet_size]
+        self.first_weights = mlp(inputs, hidden, agents * size, "relu")
+        self.first_bias = nn.Linear(inputs, size)
+        self.second_weights = mlp(inputs, hidden, size, "relu")
+        self.second_bias = mlp(inputs, [size], 1, "relu")
+
+    def forward(self, q: Tensor, state: Leaves) -> Tensor:
+        features = self.encoding(state)
+        weights = self.first_weights(features).abs().view(*q.shape, -1)  # [B, K, E]
+        hidden = nn.functional.elu((q[:, :, None] * weights).sum(1) + self.first_bias(features))
+        mixed = (hidden * self.second_weights(features).abs()).sum(1)
+        return mixed + self.second_bias(features).squeeze(1)
+
+
+class JointPreparation(nn.Module):
+    """Prepares each group's observations, as [B * G, ...], and the state."""
+
+    def __init__(self, game: Game, policies: Sequence[Policy], normalize: bool) -> None:
+        super().__init__()
+        self.game, self.normalized = game, normalize
+        self._own = [policy.prepare for policy in policies]
+        self.state = game.state and Preparation(game.state, normalize)
+
+    def forward(self, scene: Scene) -> tuple[list[Leaves], Leaves]:
+        pairs = zip(self._own, scene.obs, strict=True)
+        own = [prepare(tuple(x.flatten(0, 1) for x in obs)) for prepare, obs in pairs]
+        return own, self.state(scene.state) if self.state else ()
+
+    def observe(self, joint: Leaves) -> None:
+        scene = self.game.split(joint)
+        present = scene.acting.split([len(group.agents) for group in self.game.groups], 1)
+        for prepare, obs, rows in zip(self._own, scene.obs, present, strict=True):
+            if rows.any():
+                prepare.observe(tuple(x[rows] for x in obs))
+        if self.state:
+            self.state.observe(scene.state)
+
+
+class TeamLearner(nn.Module):
+    def __init__(self, options: Any, game: Game, engine: Engine) -> None:
+        super().__init__()
+        self.options, self.engine, self.game = options, engine, game
+        policies = [make_q_policy(options, group.spec, engine) for group in game.groups]
+        prepare: Any = JointPreparation(game, policies, options.normalize_obs)
+        self.policies: Any = nn.ModuleList(policies)
+        self.prepare = prepare
+        self.normalization = Normalization(prepare, options.normalize_reward, options.gamma)
+        self.replay = Sampler(self)
+        mixes = isinstance(options, QMIX)
+        self.mixer = Mixer(options, len(game.agents), prepare.state) if mixes else Sum()
+        self.optimizer = engine.optimizer(self.policies, self.mixer, **options.optimizer_settings)
+        self.target: Any = engine.target(
+            nn.ModuleList([*(policy.network for policy in policies), self.mixer])
+        )
+        self.target_is_due = engine.every(options.target_period)
+        self.step = engine.update(self._step)
+
+    @property
+    def policy(self) -> Policy:
+        """That of the first group."""
+        return self.policies[0]
+
+    def taken_value(self, scene: Scene, action: Tensor) -> Tensor:
+        """The team's value [B] of the joint action, to which an absent agent adds nothing."""
+        obs, state = self.prepare(scene)
+        sizes = [len(group.agents) * group.spec.action.size for group in self.game.groups]
+        own = []
+        for policy, seen, taken in zip(self.policies, obs, action.split(sizes, 1), strict=True):
+            index = policy.rule.index(taken.reshape(-1, policy.layout.size))
+            q = policy.rule.q_values(policy.network(seen))
+            own.append(q.gather(1, index).view(len(action), -1))
+        return self.mixer(torch.cat(own, 1) * scene.acting, state)
+
+    def best_value(self, scene: Scene, networks: Sequence[nn.Module], double: bool) -> Tensor:
+        """Each agent's best legal action is the team's, since the mixer is monotonic."""
+        (obs, state), (*agents, mixer) = self.prepare(scene), networks
+        own = []
+        for policy, network, seen, mask in zip(self.policies, agents, obs, scene.mask, strict=True):
+            q = policy.rule.q_values(network(seen))
+            ranking = policy.rule.q_values(policy.network(seen)) if double else q
+            best = policy.rule.best(ranking, None if mask is None else mask.flatten(0, 1))
+            own.append(q.gather(1, best).view(len(scene.acting), -1))
+        present = scene.acting | (scene.truncated & ~scene.terminated)
+        return mixer(torch.cat(own, 1) * present, state)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            after = self.game.split(batch.next_obs)
+            next_value = self.best_value(after, self.target.network, self.options.double)
+            target = self.normalization.scale(batch.reward) + batch.discount * next_value
+        value = self.taken_value(self.game.split(batch.obs), batch.action)
+        error = value - target
+        loss = huber(error) if self.options.loss == "huber" else error.square()
+        return {"loss/critic": critic_mean(batch, loss, error), "critic/value": value.mean()}
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        norm = self.optimizer.minimize(losses["loss/critic"])
+        if self.options.tau is not None:
+            self.target.follow(self.options.tau)
+        return {**losses, "grad_norm/critic": norm}
+
+    def update(self, buffer: ReplayBuffer) -> None:
+        batch = self.replay.draw(buffer)
+        if self.options.tau is None and self.target_is_due():
+            self.target.follow()
+        self.step(batch)
+
+    def value(self, joint: Leaves) -> float:
+        """The team's value of one joint observation."""
+        leaves, _ = batch_obs(self.game.obs, tuple(joint), self.engine.device)
+        networks = [*(policy.network for policy in self.policies), self.mixer]
+        with torch.no_grad():
+            value = self.best_value(self.game.split(leaves), networks, double=False)
+        return self.normalization.in_env_units(value)

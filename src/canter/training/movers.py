@@ -1,0 +1,127 @@
+"""Players that act in some seats of a game and learn nothing: policies, functions and chance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.actions import ActionLayout
+from canter.core.errors import UsageError
+from canter.core.games import Game, Scene, listed
+from canter.core.protocols import State
+from canter.core.seeds import stream
+from canter.core.specs import EnvSpec, Leaves
+from canter.policies.acting import check_spaces
+from canter.policies.behaviour import Behaviour
+from canter.policies.multi_agent import RANDOM, MultiAgentPolicy, Role, with_keywords
+from canter.policies.policy import Policy
+from canter.training.answers import as_action
+from canter.training.seats import JointAction, Seats
+
+
+class Mover:
+    """One player in its seats. Only a policy can ``explore``, and takes a ``backend``."""
+
+    def __init__(
+        self, player: Any, seats: Seats, seed: int, explore: bool = False, backend: str = "traced"
+    ) -> None:
+        self.seats = seats
+        self._behaviour = self._function = None
+        self._layout = ActionLayout(seats.spec.action)
+        self._rng = stream(seed, "chance")
+        self._said: set[str] = set()
+        if isinstance(player, Policy):
+            backend = "eager" if player.backend == "eager" else backend
+            self._behaviour = Behaviour(player, seats.count, seed, explore, backend)
+            self._layout = player.layout
+        elif callable(player):
+            self._function = with_keywords(player)
+
+    def move(self, scene: Scene, moving: Any, joint: JointAction) -> None:
+        """Act for those of these agents that are ``moving`` [N, K]."""
+        seats = self.seats
+        if not (rows := seats.of(moving)).any():
+            return
+        obs, mask = seats.obs(scene), seats.mask(scene)
+        if self._function:
+            action = self._ask(self._function, obs, mask, rows)
+        elif self._behaviour:
+            action = self._layout.decode(self._behaviour.choose(obs, mask, acting=rows))
+        else:
+            action = self._layout.decode(self._layout.random(self._rng, seats.count, mask))
+        seats.put(joint, action, rows)
+
+    def restart(self, ended: Any) -> None:
+        """The episodes of the agents that have ``ended`` [N, K] are over."""
+        if self._behaviour:
+            for row in np.flatnonzero(self.seats.of(ended)).tolist():
+                self._behaviour.restart(row)
+
+    def state_dict(self) -> State:
+        behaviour = self._behaviour and self._behaviour.state_dict()
+        return {"rng": self._rng.bit_generator.state, "behaviour": behaviour}
+
+    def load_state_dict(self, state: State) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        if self._behaviour:
+            self._behaviour.load_state_dict(state["behaviour"])
+
+    def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
+        spec, agents = self.seats.spec, self.seats.agents
+        action = spec.action.zeros(len(rows))
+        for row in np.flatnonzero(rows).tolist():
+            seen = spec.obs.unflatten([leaf[row].copy() for leaf in obs])
+            legal = None if mask is None else mask[row].copy()
+            answer = function(seen, agents[row % len(agents)], legal)
+            for leaf, part in zip(action, as_action(spec.action, answer, self._said), strict=True):
+                leaf[row] = part
+        return action
+
+
+def roles_for(
+    player: Any, agents: Sequence[str], game: Game, prefer_learned: bool = False
+) -> list[Role]:
+    """How ``player`` fills these seats. It is any kind of policy, a function or ``RANDOM``.
+
+    A policy of several agents stands one of its learned policies in for an agent that it does not
+    know, and with ``prefer_learned`` also for one that it had as a fixed opponent.
+    """
+    if not (callable(player) or (isinstance(player, str) and player == RANDOM)):
+        raise UsageError(
+            f"{player!r:.60} cannot play. Give a policy, a function of an observation, or 'random'."
+        )
+    roles = []
+    for group in game.alike(agents):
+        by_player: dict[int, tuple[Any, list[str]]] = {}
+        for agent in group.agents:
+            own = player
+            if isinstance(player, MultiAgentPolicy):
+                own = _member(player, agent, group.spec, prefer_learned)
+            by_player.setdefault(id(own), (own, []))[1].append(agent)
+        for own, names in by_player.values():
+            if misfit := _misfit(own, group.spec):
+                raise UsageError(f"for {listed(names)}, {misfit}")
+            roles.append(Role(names[0], tuple(names), group.spec, own))
+    return roles
+
+
+def _member(policy: MultiAgentPolicy, agent: str, spec: EnvSpec, prefer_learned: bool) -> Any:
+    role = policy.role_of(agent) if agent in policy.agents else None
+    if role is None or (prefer_learned and not role.learned):
+        fitting = (r for r in policy.roles if r.learned and not _misfit(r.player, spec))
+        role = next(fitting, role)
+    if role is None:
+        raise UsageError(
+            f"the policy acts for {listed(policy.agents)}, and none of them has the spaces of "
+            f"{agent!r}. Use the env and env_kwargs that it was trained with."
+        )
+    return role.player
+
+
+def _misfit(player: Any, spec: EnvSpec) -> str | None:
+    try:
+        if isinstance(player, Policy):
+            check_spaces(player, spec)
+    except UsageError as error:
+        return str(error)
+    return None
