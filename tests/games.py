@@ -98,6 +98,13 @@ class LateReward(TurnBased):
         return self.PAID[self.t - 1], self.t == 6
 
 
+class Unrepeatable(LateReward):
+    """No replay reaches the same observation."""
+
+    def observe(self, agent):
+        return super().observe(agent) + np.float32(np.random.default_rng().random() / 1000)
+
+
 class ComingAndGoing(Parallel):
     """Every step pays 1. With γ = 0.9, the first observations are worth 10, 1.9 and 1.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from games import ComingAndGoing, LateReward, Mixed, Nim, TwoStep, perfect, timid
+from games import ComingAndGoing, LateReward, Mixed, Nim, TwoStep, Unrepeatable, perfect, timid
 from probes import QUIET, StopAt, assert_same_bits, small
 
 import canter
@@ -76,6 +76,24 @@ def test_a_signal_in_the_middle_of_a_round_loses_no_held_move():
     part = train(MAPPO, Interrupting, **SELF_PLAY)
     assert part.status == "interrupted" and part.steps % 32
     assert_same_bits(canter.resume(part).learner, whole.learner)
+
+
+class KillWorker:
+    def on_round(self, context):
+        if context.step == 16:
+            os.kill(context.envs.worker_pids[0], signal.SIGKILL)
+
+
+def test_episodes_that_cannot_be_replayed_leave_no_false_transition(notices):
+    settings = {"steps": 80, "workers": 1, "callbacks": [KillWorker(), StopAt(40)]}
+    run = canter.resume(train(DQN, Unrepeatable, **settings), workers=0, callbacks=[])
+    assert len(notices) == 2 and "not with the bits" in notices[1]
+    (replay,) = run._continuation.histories.values()
+    rows = replay.read(*replay.span)
+    live = ~rows["idle"]
+    turns = zip(*(rows[name][live].argmax(1) for name in ("obs0", "next_obs0")), strict=True)
+    seen = {(*turn, reward) for turn, reward in zip(turns, rows["reward"][live], strict=True)}
+    assert seen == {(0, 3, 3), (1, 4, 0.5), (2, 5, 0), (3, 6, 1), (4, 6, -1), (5, 6, 0)}
 
 
 def test_self_play_fills_its_pool_and_learns_only_from_its_own_moves():
@@ -222,6 +240,7 @@ def test_the_arena_command_takes_its_env_from_a_run(tmp_path, capsys):
         ("ppo", Mixed, {"policies": "seperate"}, "Did you mean 'separate'"),
         ("ppo", Nim, {"policies": {"player_1": timid}, "self_play": True}, "two sides"),
         ("ppo", Nim, {"policies": {"player_1": lambda obs: "left"}}, "no action of Discrete"),
+        (canter.DQN(hindsight=True), Nim, {}, "goal env of one agent"),
         ("dqn", Nim, {"data": "somewhere"}, "steps of one agent"),
         ("ppo", Nim, {"eval_env": TwoStep, "eval_episodes": 1}, "none of them has the spaces"),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from games import ComingAndGoing, LateReward, Mixed, Nim, Recall, Secret, TwoStep, one_hot, perfect
-from probes import ONLINE, QUIET, Encoder, small
+from probes import ONLINE, QUIET, Encoder, small, tensors
 
 import canter
 from canter import Linear
@@ -71,6 +71,28 @@ def test_qmix_never_falls_as_an_agents_value_rises():
     q = torch.randn(500, 2, generator=generator, requires_grad=True)
     (slope,) = torch.autograd.grad(mixer(q, (torch.randn(500, 3, generator=generator),)).sum(), q)
     assert (slope >= 0).all() and (slope > 0).any()
+
+
+def test_a_team_is_not_valued_by_an_action_that_its_mask_forbids():
+    settings = {**SETTINGS, "env_kwargs": {"continuous": False}, "steps": 8}
+    learner = canter.train(make("vdn"), Mixed, **settings).learner
+    with torch.no_grad():
+        learner.policy["red_0"].network.body[-1].bias[2] = 100
+    obs = {"red_0": one_hot(0, 2), "red_1": one_hot(1, 2)}
+    assert learner.value(obs) == pytest.approx(200, abs=2)
+    assert learner.value(obs, {"red_1": [1, 1, 0]}) == pytest.approx(100, abs=2)
+
+
+@pytest.mark.parametrize("backend", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_qmix_takes_the_same_steps_on_each_back_end(backend):
+    options = {"prioritized": True, "normalize_obs": True, "tau": 0.1, "random_steps": 200}
+    settings = {**SETTINGS, "env_kwargs": {"continuous": False}, "steps": 136}
+    ours, eager = (
+        canter.train(make("qmix", lr=1e-3, **options), Mixed, **{**settings, "compile": compile})
+        for compile in (backend, False)
+    )
+    assert (ours.learner.engine.backend, ours.learner.engine.updates) == (backend, 10)
+    torch.testing.assert_close(tensors(ours.learner), tensors(eager.learner), atol=1e-4, rtol=1e-3)
 
 
 def test_a_central_critic_sees_the_state_or_all_observations_and_an_independent_one_does_not():

@@ -7,7 +7,7 @@ from canter.algorithms.ppo import PPO, PPOLearner
 from canter.core.errors import UsageError
 from canter.core.options import options
 from canter.core.specs import EnvSpec
-from canter.policies.central import OwnEncoder, own_keys
+from canter.policies.central import AGENT, OWN, STATE, OwnEncoder, own_keys
 
 
 @options
@@ -26,6 +26,8 @@ class MAPPO(PPO):
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> PPOLearner:
         """``spec`` is that of ``central.widened``."""
+        if list(spec.obs.children) != [OWN, STATE, AGENT]:
+            raise UsageError("MAPPO is built for each agent of a game. Pass it to canter.train.")
         given = {item.name: getattr(self, item.name) for item in dataclasses.fields(PPO)}
         encoder = self.encoder and OwnEncoder(self.encoder, spec.obs)
         seeing = {"actor_keys": own_keys(self.actor_keys), "encoder": encoder}

@@ -3,7 +3,6 @@
 One step is one move of everyone in a parallel game, and one agent's move in a turn-based one.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,11 +34,9 @@ class _Bench:
         spec = self.group.spec
         leaves = values.split(row, spec.obs, obs)
         for name, rows, leaf in zip(self.names, self.obs, leaves, strict=True):
-            if type(leaf) is not np.ndarray or (leaf.shape, leaf.dtype) != (
-                rows.shape[1:],
-                rows.dtype,
-            ):
-                leaf = values.conform(row, name, leaf, rows.shape[1:], rows.dtype)
+            shape, dtype = rows.shape[1:], rows.dtype
+            if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
+                leaf = values.conform(row, name, leaf, shape, dtype)
             rows[row] = leaf
         given = info.get(MASK_KEY) if info else None
         if spec.mask:
@@ -67,9 +64,9 @@ class JointEnv(gym.Env[Any, Any]):
     def __init__(self, env: Any, state: bool = True) -> None:
         self.env = env
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
-        turn_based = hasattr(env, "last") or hasattr(env, "agent_iter")
         # Only an episode shows whether there are masks and a state. The seed keeps copies alike.
         first = env.reset(seed=0)
+        turn_based = callable(getattr(env, "last", None)) and hasattr(env, "agent_selection")
         infos = env.infos if turn_based else _pair(first)[1]
         ids = list(getattr(env, "possible_agents", None) or env.agents)
         if not ids or len(set(map(str, ids))) < len(ids):
@@ -297,11 +294,8 @@ def _groups(env: Any, ids: Sequence[Any], infos: Mapping[Any, Any]) -> tuple[Gro
     by_spec: dict[EnvSpec, list[str]] = {}
     for agent in ids:
         obs, action = (_space(env, name, agent) for name in ("observation_space", "action_space"))
-        spec = EnvSpec(obs, action)
-        source = masks.find_source(action, obs, False, None) or masks.find_source(
-            action, obs, False, masked
-        )
-        by_spec.setdefault(dataclasses.replace(spec, mask=source), []).append(str(agent))
+        in_obs, in_info = (masks.find_source(action, obs, False, info) for info in (None, masked))
+        by_spec.setdefault(EnvSpec(obs, action, mask=in_obs or in_info), []).append(str(agent))
     return tuple(Group(tuple(agents), spec) for spec, agents in by_spec.items())
 
 

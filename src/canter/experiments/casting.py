@@ -13,6 +13,7 @@ from canter.experiments.players import is_algorithm, open_player, with_algorithm
 from canter.experiments.resources import Resources
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.multi_agent import Role
+from canter.policies.policy import Policy
 from canter.training.game_collector import GameCollector
 from canter.training.game_learner import MultiAgentLearner
 from canter.training.movers import roles_for
@@ -105,8 +106,8 @@ def assemble_game(
     config: Config, envs: Any, resources: Resources
 ) -> tuple[MultiAgentLearner, GameCollector]:
     game: Game = envs.spec.game
-    engine = {"steps": config.steps, "device": resources.device, "compile": resources.backend}
-    setup = {"engine": engine, "acting": resources.acting}
+    setup: dict[str, Any] = {"acting": resources.acting, "steps": config.steps}
+    setup |= {"device": resources.device, "compile": resources.backend}
     students: list[Student] = []
     fixed: list[Role] = []
     for part in _cast(config, game):
@@ -122,12 +123,12 @@ def assemble_game(
                 )
             name = _name(part.agents, game)
             seed = derive(config.seed, "learner", name)
-            students.append(Cooperative(part.player, name, groups, envs, seed, setup))
+            students.append(Cooperative(part.player, name, groups, envs, seed, **setup))
         else:
             for name, group in groups.items():
                 seed = derive(config.seed, "learner", name)
                 try:
-                    students.append(Independent(part.player, name, group, envs, seed, setup))
+                    students.append(Independent(part.player, name, group, envs, seed, **setup))
                 except UsageError as error:
                     raise UsageError(f"for {listed(group.agents)}, {error}") from None
     learner = MultiAgentLearner(config.algorithm, game, students, fixed, config.steps)
@@ -152,6 +153,8 @@ def start_from(init: Any, learner: MultiAgentLearner, game: Game) -> None:
     for role in learner.policy.roles:
         if role.learned:
             (theirs,) = roles_for(source, role.agents[:1], game, prefer_learned=True)
+            if not isinstance(theirs.player, Policy):
+                raise UsageError(f"init has no network for {listed(role.agents)}. Leave it out.")
             WarmStart(theirs.player).apply_to_policy(role.player)
     for member in learner.members:
         member.engine.reset_targets()  # type: ignore[union-attr, operator]

@@ -1,10 +1,11 @@
 """The policies of several agents, as one policy that acts for any of them."""
 
+import copy
 import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,12 @@ class Role:
     """A ``Policy``, a function or ``RANDOM``."""
     learned: bool = False
     """False for a fixed opponent."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Role":
+        """A function is shared, since it may hold what cannot be copied."""
+        if not isinstance(self.player, Policy):
+            return self
+        return replace(self, player=copy.deepcopy(self.player, memo))
 
 
 class MultiAgentPolicy(nn.Module):

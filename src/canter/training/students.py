@@ -36,19 +36,21 @@ class Independent:
         group: Group,
         envs: Any,
         seed: int,
-        setup: Mapping[str, Any],
+        acting: str,
+        **setup: Any,
     ) -> None:
-        game, acting = envs.spec.game, setup["acting"]
+        """``acting`` is the policy's back end, and ``setup`` goes to ``algorithm.build``."""
+        game = envs.spec.game
         self.name, self.algorithm, self.agents = name, algorithm, group.agents
         self._seats = seats = Seats(game, group.agents, envs.spec.n_envs)
         self._is_central = getattr(algorithm, "multi_agent", None) == "central"
         spec = own = dataclasses.replace(group.spec, n_envs=seats.count)
         if self._is_central:
             spec = central.widened(own, game.overview, len(group.agents))
-        self.learner = algorithm.build(spec, seed, **setup["engine"])
+        self.learner = algorithm.build(spec, seed, **setup)
         self.learner.policy.backend = acting
         spacing, policy = len(game.agents) if game.turn_based else 1, self.learner.policy
-        self.buffer = algorithm.make_buffer(spec, setup["engine"]["device"], None, spacing)
+        self.buffer = algorithm.make_buffer(spec, setup["device"], None, spacing)
         self.buffer.reserve_state(policy.state_size)
         self._behaviour = Behaviour(policy, seats.count)
         if self._is_central:
@@ -171,15 +173,16 @@ class Cooperative:
         groups: Mapping[str, Group],
         envs: Any,
         seed: int,
-        setup: Mapping[str, Any],
+        acting: str,
+        **setup: Any,
     ) -> None:
         game, n_envs = envs.spec.game, envs.spec.n_envs
         state = game.overview if getattr(algorithm, "needs_state", False) else None
         self._team = team = Game(tuple(groups.values()), game.turn_based, state)
         self.name, self.algorithm, self.agents = name, algorithm, team.agents
         spec = team.spec(n_envs)
-        self.learner = algorithm.build(spec, seed, **setup["engine"])
-        self.buffer = algorithm.make_buffer(spec, setup["engine"]["device"])
+        self.learner = algorithm.build(spec, seed, **setup)
+        self.buffer = algorithm.make_buffer(spec, setup["device"])
         self._seats = [Seats(game, group.agents, n_envs) for group in team.groups]
         self._places = [game.agents.index(agent) for agent in team.agents]
         self.roles = [
@@ -187,7 +190,7 @@ class Cooperative:
             for (label, group), policy in zip(groups.items(), self.learner.policies, strict=True)
         ]
         self._behaviours = [
-            Behaviour(role.player, seats.count, derive(seed, role.name), backend=setup["acting"])
+            Behaviour(role.player, seats.count, derive(seed, role.name), backend=acting)
             for role, seats in zip(self.roles, self._seats, strict=True)
         ]
         self._game = game
