@@ -16,7 +16,8 @@ _bf16_on: ContextVar[str | None] = ContextVar("bf16_on", default=None)
 def using_precision(precision: str, device: torch.device) -> Iterator[None]:
     """Around an update, and around its capture, since a CUDA graph keeps the kernels it saw."""
     token = _bf16_on.set(device.type if precision == "bf16" else None)
-    kinds: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
+    backends: Any = torch.backends
+    kinds = [backends.cuda.matmul, backends.cudnn.conv]
     before = [(kind, kind.fp32_precision) for kind in kinds if device.type == "cuda"]
     for kind, _ in before:
         kind.fp32_precision = "ieee" if precision == "float32" else "tf32"
