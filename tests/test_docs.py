@@ -46,7 +46,9 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_names_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!http|#)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+    for link in re.findall(
+        r"\]\((?!http|#)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text())
+    ):
         assert (page.parent / link).exists(), link
     for name in re.findall(r"(?<![\w/.\"])canter\.(\w+)\(", page.read_text()):
         assert callable(getattr(canter, name))

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from canter.policies.policy import Policy as Policy
     from canter.runs import TensorBoard as TensorBoard
     from canter.runs import WandB as WandB
+    from canter.training.async_collector import AsyncCollector as AsyncCollector
     from canter.training.collector import Collector as Collector
     from canter.training.evaluator import Evaluator as Evaluator
     from canter.training.evaluator import evaluate as evaluate
@@ -107,6 +108,7 @@ _MODULES = {
     "policies.multi_agent": ("MultiAgentPolicy",),
     "policies.policy": ("Policy",),
     "runs": ("TensorBoard", "WandB"),
+    "training.async_collector": ("AsyncCollector",),
     "training.collector": ("Collector",),
     "training.evaluator": ("Evaluator", "evaluate"),
     "training.results": ("Run",),

@@ -117,6 +117,8 @@ def read_run(path: Path, metric: str) -> StoredRun:
     algorithm, label = dict(config["algorithm"]), config.get("label", "none")
     name, env_kwargs = algorithm.pop("name"), config.get("env_kwargs")
     options = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
+    if record.get("ranks", 1) != 1:  # each has the config's batch, so it is another experiment
+        options["ranks"] = record["ranks"]
     # A user's algorithm may have an option that is named like one of the run's.
     options |= {f"algorithm.{k}" if k in config else k: v for k, v in algorithm.items()}
     return StoredRun(

@@ -90,10 +90,13 @@ def _with_defaults(flags: Flags, defaults: dict[str, Any]) -> Flags:
 
 
 def _finish(run: Any) -> int:
+    status = 128 + run.signal if run.signal else 0
+    if run.learner.engine.ranks.rank:
+        return status
     print(f"{run.status} at step {run.steps:,} on the {run.learner.engine.backend} back end")
     if run.score:
         count = len(run.score.episodes)
         print(f"score: {run.score.mean:.6g} ± {run.score.std:.3g} over {count} episodes")
     if run.path:
         print(f"folder: {run.path}")
-    return 128 + run.signal if run.signal else 0
+    return status

@@ -9,18 +9,21 @@ from typing import Any
 
 from canter.core.errors import UsageError, notice
 from canter.core.protocols import History, State
+from canter.core.seeds import rank_seed
 from canter.core.specs import EnvSpec
 from canter.data.datasets import Dataset
 from canter.data.prefill import prefill
+from canter.engine.ranks import Ranks
 from canter.envs import EnvSource, Player, make_envs
 from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
 from canter.experiments.players import RANDOM, open_player
-from canter.experiments.resources import choose_resources
+from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, differences, provenance
+from canter.training.async_collector import AsyncCollector, Overlap
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
 from canter.training.matches import Match, seat
@@ -30,6 +33,7 @@ from canter.training.trainer import Trainer
 from canter.training.trainers import TRAINERS
 
 ON_POLICY_ENVS = 8
+OWN_TO_RANK = ("device", "threads", "workers", "eval_workers", "progress", "loggers", "callbacks")
 
 
 @dataclass
@@ -58,6 +62,12 @@ class Assembly:
         self, config: Config, stack: ExitStack, past: dict[str, Any] | None = None
     ) -> None:
         algorithm, self._past = config.algorithm, dict(past or {})
+        self.ranks = Ranks.current()
+        if (then := self._past.get("ranks", self.ranks.size)) != self.ranks.size:
+            how = f"Start it with torchrun on {then}" if then > 1 else "Start it without torchrun"
+            raise UsageError(
+                f"the run has {then} ranks, not {self.ranks.size}. {how}, or begin anew with init."
+            )
         if self._past.get("backend") == "traced":  # also where compiling was chosen, and failed
             self._past["resources"] = {**self._past["resources"], "backend": "traced"}
         source = (
@@ -74,19 +84,7 @@ class Assembly:
             )
             spec = self._data.spec
         else:
-            envs: Any = stack.enter_context(
-                make_envs(
-                    source,
-                    config.n_envs,
-                    seed=config.seed,
-                    workers=config.workers,
-                    env_seeding=config.env_seeding,
-                    info_keys=config.recorded_keys,
-                    worker_timeout=config.worker_timeout,
-                    steps=config.steps,
-                    default_n_envs=ON_POLICY_ENVS if algorithm.family == "on_policy" else 1,
-                )
-            )
+            envs: Any = stack.enter_context(_envs(config, source, self.ranks))
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
@@ -104,16 +102,18 @@ class Assembly:
             "algorithm": type(algorithm).__name__,
             "env": config.env_label or (source.name if source else "dataset"),
             "resources": dataclasses.asdict(self.resources),
+            "ranks": self.ranks.size,
             "provenance": provenance(),
             "config": to_table(self.config),
         }
         if algorithm.family == "offline":
             self.record["data"] = self._data.fingerprint()
+        _check_ranks_agree(self.ranks, self.record["config"], spec)
 
     def _build(self, spec: EnvSpec, envs: Any, source: EnvSource | None) -> None:
         config, algorithm = self.config, self.config.algorithm
         casting.check_one_agent(config)
-        setup = {"device": self.resources.device, "compile": self.resources.backend}
+        setup = self.resources.setup(config)
         self.learner: Any = algorithm.build(spec, config.seed, steps=config.steps, **setup)
         self.learner.policy.backend = self.resources.acting
         if config.eval_env is not None and self._eval_source is not None:
@@ -121,10 +121,13 @@ class Assembly:
                 check_spaces(self.learner.policy, player.spec)
         if envs is not None:
             buffer = algorithm.make_buffer(spec, self.resources.device, source)
-            self._data = Collector(self.learner.policy, envs, buffer)
+            kind = Overlap if config.overlap else Collector
+            self._data = kind(self.learner.policy, envs, buffer)
 
     def _build_for_game(self, envs: Any) -> None:
         config = self.config
+        if self.ranks.size > 1:
+            raise UsageError("several agents train in one process. Start this without torchrun.")
         self.learner, self._data = casting.assemble_game(config, envs, self.resources)
         if config.eval_opponent is not None or config.self_play:
             self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
@@ -164,7 +167,7 @@ class Assembly:
             self.begin()
             return trainer
         step = checkpoint.state["learner"]["engine._extra_state"]["step"]
-        if trainer.budget + (self.config.n_envs or 1) <= step:
+        if trainer.budget + (self.config.n_envs or 1) * self.ranks.size <= step:
             raise UsageError(
                 f"the run is at step {step:,} already. steps is the new total: give more."
             )
@@ -172,11 +175,15 @@ class Assembly:
         checkpoint.restore(trainer.histories)
         reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
         for name, then in self._past.get("resources", {}).items():
-            if then != (now := getattr(self.resources, name)):
+            now = getattr(self.resources, name)
+            if (
+                str(then).partition(":")[0] != str(now).partition(":")[0]
+            ):  # any GPU's number will do
                 reasons.append(f"{name} was {then} and is now {now}")
         if self._past.get("data") not in (None, self.record.get("data")):
             reasons.append("the dataset has changed")
-        if reasons:
+        reasons = list(dict.fromkeys(x for theirs in self.ranks.gather(reasons) for x in theirs))
+        if reasons and not self.ranks.rank:
             notice(
                 f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}."
             )
@@ -185,11 +192,45 @@ class Assembly:
 
     def run(self, trainer: Trainer) -> Run:
         run = trainer.run()
-        histories = {} if trainer.folder else trainer.histories
+        histories = {} if trainer.path else trainer.histories
         run._continuation = Continuation(
             self.config, self.record, trainer.last_state or {}, histories
         )
         return run
+
+
+def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
+    usual = ON_POLICY_ENVS if config.algorithm.family == "on_policy" else 1
+    seed = (
+        rank_seed(config.seed, ranks.rank) if config.env_seeding == "independent" else config.seed
+    )
+    if config.env_seeding == "consecutive" and ranks.size > 1:
+        if config.n_envs is None:
+            raise UsageError("consecutive seeds run on from rank to rank, so they need n_envs.")
+        seed += ranks.rank * config.n_envs
+    crowded = config.workers == "auto" and own_cores(config) == 1
+    return (AsyncCollector if config.overlap else make_envs)(
+        source,
+        config.n_envs,
+        seed=seed,
+        workers=0 if crowded else config.workers,
+        env_seeding=config.env_seeding,
+        info_keys=config.recorded_keys,
+        worker_timeout=config.worker_timeout,
+        steps=config.steps,
+        default_n_envs=usual,
+    )
+
+
+def _check_ranks_agree(ranks: Ranks, table: dict[str, Any], spec: EnvSpec) -> None:
+    """It is also where they wait, so that none writes to the folder before all have read it."""
+    everyone = ranks.gather({**table, "env's spaces": spec.to_json()})
+    for rank, theirs in enumerate(everyone):
+        for name, value in everyone[0].items():
+            if name not in OWN_TO_RANK and theirs.get(name) != value:
+                raise UsageError(
+                    f"ranks 0 and {rank} differ in their {name}. Start all with the same command."
+                )
 
 
 def _as_before(config: Config, past: dict[str, Any]) -> Config:

@@ -107,7 +107,7 @@ def assemble_game(
 ) -> tuple[MultiAgentLearner, GameCollector]:
     game: Game = envs.spec.game
     setup: dict[str, Any] = {"acting": resources.acting, "steps": config.steps}
-    setup |= {"device": resources.device, "compile": resources.backend}
+    setup |= resources.setup(config)
     students: list[Student] = []
     fixed: list[Role] = []
     for part in _cast(config, game):

@@ -63,6 +63,12 @@ class Config(TrainerSettings):
     compile: Annotated[
         bool | Backend, Option("auto goes by the run's length; false is plain eager PyTorch.")
     ] = "auto"
+    precision: Annotated[
+        Literal["float32", "tf32", "bf16"], Option("The networks' arithmetic inside updates.")
+    ] = "float32"
+    overlap: Annotated[
+        bool, Option("Collect the next round in another process, while this one updates.")
+    ] = False
     threads: Annotated[
         int | None, Option("PyTorch threads. By default, chosen from the networks' size.", low=1)
     ] = None
@@ -114,6 +120,8 @@ def _check_inputs(config: Config) -> None:
         raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
     if config.algorithm.family == "on_policy" and config.data is not None:
         raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
+    if offline and config.overlap:
+        raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")
     if not offline and config.holdout:
         raise UsageError(f"holdout is for offline algorithms, and {name} is not one. Leave it out.")
     if config.frame_stack > 1 and config.env is None and config.eval_env is None and offline:

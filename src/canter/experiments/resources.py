@@ -1,14 +1,17 @@
 """The device, threads and back end of a run, chosen from its size and never from a clock."""
 
 import math
+import os
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from canter.core.errors import notice
 from canter.core.specs import EnvSpec
 from canter.engine.backends import check_device, choose_backend
+from canter.engine.ranks import Ranks
 from canter.envs.probing import cores
 from canter.experiments.config import Config
 
@@ -27,6 +30,10 @@ class Resources:
     backend: str
     acting: str
     """The collector's back end."""
+
+    def setup(self, config: Config) -> dict[str, Any]:
+        """The arguments of an algorithm's ``build``, beside its spec, seed and steps."""
+        return {"device": self.device, "compile": self.backend, "precision": config.precision}
 
 
 def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
@@ -52,8 +59,16 @@ def expected_updates(algorithm: Any, steps: int, agents: int = 1) -> float:
     return steps / algorithm.rollout_steps * getattr(algorithm, "epochs", 1) * batches
 
 
+def own_cores(config: Config) -> int:
+    """Those that are left to this process by the other ranks here, and by its actor."""
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if Ranks.current().size > 1 else 1
+    return max(cores() // here - config.overlap, 1)
+
+
 def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     algorithm, steps = config.algorithm, config.steps or 0
+    if algorithm.family != "offline":
+        steps //= Ranks.current().size
     game, device = spec.game, config.device
     own = [group.spec for group in game.groups] if game else [spec]
     work = max(work_of_a_batch(algorithm, each) for each in own)
@@ -63,8 +78,10 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
         on_gpu = work >= GPU_FROM and torch.cuda.is_available()
         device = spec.tensor_device or ("cuda" if on_gpu else "cpu")
     checked = check_device(device)
+    if config.precision == "tf32" and checked.type == "cpu":
+        notice("tf32 is a GPU's format, so on the CPU this run is in float32.")
     wanted = 2 + int(math.log(work / THREADS_FROM, 4)) if work >= THREADS_FROM else 1
-    threads = config.threads or min(wanted, cores(), MAX_THREADS)
+    threads = config.threads or min(wanted, own_cores(config), MAX_THREADS)
     acting = 0 if algorithm.family == "offline" else steps / spec.n_envs
     updates = expected_updates(algorithm, steps, agents)
     backend = choose_backend(config.compile, checked, updates, acting)

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from canter import storage
 from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.options import declared
+from canter.engine.ranks import Ranks
 from canter.experiments.assembly import Assembly
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_reading import is_stored_config, read_config
@@ -51,6 +53,13 @@ def start(
     if if_exists not in ("error", "resume", "overwrite"):
         raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
     folder = None if out is None else RunFolder(out)
+    ranks = Ranks.join(config.worker_timeout)
+    if ranks.size > 1 and under is not None and folder is None:
+        raise UsageError("under torchrun, give --out, so that a restart finds the run again.")
+    if ranks.restarted:
+        if_exists = "resume"
+    if len(set(ranks.gather(bool(folder and folder.exists)))) > 1:
+        raise UsageError(f"only some ranks see a run in {out}. Put it on a disk that all share.")
     if folder and folder.exists and if_exists == "resume":
         return _resume_folder(folder, lambda: config)
     with ExitStack() as stack:
@@ -63,7 +72,7 @@ def start(
                 new_folder(under, parts.record["algorithm"].lower(), parts.record["env"])
             )
         trainer = parts.trainer(folder)
-        if folder:
+        if folder and not ranks.rank:
             # Only now that the run is known to be sound is anything created or replaced.
             if not claimed:
                 _claim(folder, if_exists, stack)
@@ -96,6 +105,7 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
         folder = RunFolder(run)
         if not folder.config.is_file():
             raise StorageError(f"{run} is not a run folder: it has no config.toml.")
+        Ranks.join(_timeout(folder, changes))
         return _resume_folder(folder, lambda: _stored_config(folder, changes, factories))
     past = run._continuation
     if past is None:
@@ -107,6 +117,19 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
     with ExitStack() as stack:
         parts = Assembly(config, stack, past.record)
         return parts.run(parts.restored(None, lambda trainer: past))
+
+
+def _timeout(folder: RunFolder, changes: dict[str, Any]) -> float:
+    option = declared(Config)["worker_timeout"]
+    return option.convert(
+        {**read_config(folder.config).settings, **changes}.get(option.name, option.default)
+    )
+
+
+def _lock(folder: RunFolder, stack: ExitStack) -> None:
+    if not Ranks.current().rank:
+        folder.lock()
+        stack.callback(folder.unlock)
 
 
 def _used_once(config: Config) -> tuple[str, ...]:
@@ -130,18 +153,17 @@ def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[s
 
 def _resume_folder(folder: RunFolder, make: Callable[[], Config]) -> Run:
     with ExitStack() as stack:
-        folder.lock()
-        stack.callback(folder.unlock)
+        _lock(folder, stack)
         config = check_same_experiment(make(), folder)
         parts = Assembly(config, stack, folder.read_record() if folder.record.exists() else None)
-        trainer = parts.restored(folder, lambda trainer: trainer.checkpoints.load())
-        storage.write_bytes(folder.config, to_text(parts.config).encode())
+        trainer = parts.restored(folder, lambda trainer: trainer.keeper.checkpoints.load())
+        if not parts.ranks.rank:
+            storage.write_bytes(folder.config, to_text(parts.config).encode())
         return parts.run(trainer)
 
 
 def _claim(folder: RunFolder, if_exists: str, stack: ExitStack) -> None:
-    folder.lock()
-    stack.callback(folder.unlock)
+    _lock(folder, stack)
     if folder.exists and if_exists != "overwrite":
         raise UsageError(
             f"{folder.path} already holds a run. Choose another folder, or set if_exists to "

@@ -105,14 +105,19 @@ class Checkpoints:
             remove(self.folder.segments / segment.file_name)
         self._kept, self._abandoned = kept, set()
 
-    def load(self) -> Checkpoint | None:
+    def load(self, at_most: int | None = None) -> Checkpoint | None:
         """The newest checkpoint that is whole, or ``None`` if there never was one.
 
-        It changes nothing on disk. The damaged ones that it passes over go with the next save.
+        It changes nothing on disk. Those that it passes over, as damaged or as later than the
+        step ``at_most``, go with the next save.
         """
         self._kept, self._saved = None, {}
         faults: dict[Path, StorageError] = {}
-        for path in reversed(matching(self.folder.checkpoints, CHECKPOINT_NAME)):
+        found = matching(self.folder.checkpoints, CHECKPOINT_NAME)
+        later = {
+            path for path in found if at_most is not None and int(found[path]["step"]) > at_most
+        }
+        for path in (path for path in reversed(found) if path not in later):
             try:
                 checkpoint = self._read(path)
                 for segment in sorted(checkpoint._needs()):
@@ -127,7 +132,7 @@ class Checkpoints:
                     f"going back to the checkpoint at step {checkpoint.step:,}, because the "
                     f"newest cannot be used: {_cause(faults)}."
                 )
-            self._abandoned = set(faults)
+            self._abandoned = {*faults, *later}
             return checkpoint
         # The segments of save 1 alone are what a process leaves that dies during its first save.
         segments = matching(self.folder.segments, SEGMENT_NAME).values()
@@ -138,6 +143,11 @@ class Checkpoints:
                 "checkpoints/ from a copy, or remove it to start the run again."
             )
         return None
+
+    @property
+    def has_saved_twice(self) -> bool:
+        saves = matching(self.folder.checkpoints, CHECKPOINT_NAME).values()
+        return any(int(match["serial"]) > 1 for match in saves)
 
     def _read(self, path: Path) -> Checkpoint:
         content = storage.load(path, kind="checkpoint", version=_VERSION)

@@ -13,6 +13,7 @@ from canter.storage.files import TEMPORARY, FilePath, make_folder, remove, write
 
 CHECKPOINT_NAME = re.compile(r"step-(?P<step>\d+)-save-(?P<serial>\d+)\.safetensors")
 SEGMENT_NAME = re.compile(r".*-rows-\d+-\d+-save-(?P<serial>\d+)\.safetensors")
+RANK_NAME = re.compile(r"rank-(?P<serial>[1-9]\d*)")
 EVENTS_NAME = re.compile(r"events\.out\.tfevents\.(?P<serial>\d+)\.canter(?P<owner>(-\w+)?)")
 _RECORD_VERSION = 1
 
@@ -42,6 +43,14 @@ class RunFolder:
         """Whether it holds a run, or any file that a new run would replace."""
         return any(os.path.lexists(path) for path in self._own_files())
 
+    def of_rank(self, rank: int) -> "RunFolder":
+        """Where that rank of a data-parallel run keeps its checkpoints."""
+        if not rank:
+            return self
+        own = RunFolder(self.checkpoints / f"rank-{rank}")
+        own.checkpoints, own.segments = own.path, own.path / "segments"
+        return own
+
     def lock(self) -> None:
         """Create the folder and become its one writer, until ``unlock`` or the process ends."""
         make_folder(self.path)
@@ -58,7 +67,8 @@ class RunFolder:
         """Remove the run. Files that Canter did not write stay."""
         for path in self._own_files():
             remove(path)
-        for folder in (self.segments, self.checkpoints, self.tensorboard):
+        of_ranks = [path for own in self._ranks() for path in (own.segments, own.checkpoints)]
+        for folder in (*of_ranks, self.tensorboard):
             with suppress(OSError):
                 folder.rmdir()
 
@@ -68,11 +78,15 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         return load_json(self.record, kind="run", version=_RECORD_VERSION)
 
+    def _ranks(self) -> list["RunFolder"]:
+        others = matching(self.checkpoints, RANK_NAME).values()
+        return [*(self.of_rank(int(match["serial"])) for match in others), self]
+
     def _own_files(self) -> list[Path]:
         """The config comes last, so that an interrupted ``clear`` leaves no nameless remains."""
         return [
-            *matching(self.checkpoints, CHECKPOINT_NAME),
-            *matching(self.segments, SEGMENT_NAME),
+            *(path for own in self._ranks() for path in matching(own.checkpoints, CHECKPOINT_NAME)),
+            *(path for own in self._ranks() for path in matching(own.segments, SEGMENT_NAME)),
             *matching(self.tensorboard, EVENTS_NAME),
             *(self.metrics, self.episodes, self.evaluations, self.scores),
             *(self.policy, self.best, self.wandb_record, self.record, self.config),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import resolve
-from canter.core.protocols import State, VectorEnv
+from canter.core.protocols import State
 from canter.core.scores import Score
 from canter.storage import check_storable
 
@@ -34,10 +34,15 @@ class Context:
 
     @property
     def path(self) -> Path | None:
-        return self._trainer.folder.path if self._trainer.folder else None
+        return self._trainer.path
 
     @property
-    def envs(self) -> VectorEnv:
+    def rank(self) -> int:
+        """Which process of a data-parallel run this is. Each has its own callbacks and envs."""
+        return self._trainer.ranks.rank
+
+    @property
+    def envs(self) -> Any:
         """The training envs, for ``call`` and ``set_attr``."""
         if self._trainer.collector is None:
             raise UsageError("an offline run has no training envs.")

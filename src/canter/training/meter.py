@@ -36,7 +36,7 @@ class Meter:
         try:
             yield
         finally:
-            self.seconds[part] += perf_counter() - began
+            self.seconds[part] = self.seconds.get(part, 0.0) + perf_counter() - began
 
     def add(self, episodes: Sequence[Episode]) -> None:
         self._episodes += episodes

@@ -1,13 +1,11 @@
 """The loop that all trainers share: rounds, with evaluation, logging and checkpoints between."""
 
 import copy
-import math
 import os
 import shlex
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,29 +15,31 @@ from canter.core.batches import Episode
 from canter.core.errors import CanterError, DivergedError, EnvError, UsageError, notice
 from canter.core.protocols import History, Learner, State
 from canter.core.scores import Score
-from canter.runs import Checkpoints, Progress, RunFolder, RunLog, make_loggers
+from canter.runs import Progress, RunFolder, RunLog, make_loggers
+from canter.training.async_collector import Overlap
 from canter.training.callbacks import Callbacks, Context
 from canter.training.collector import Collector
+from canter.training.keeper import Keeper
 from canter.training.meter import Meter
+from canter.training.ranks import MEET_EVERY, Pool, vote
 from canter.training.results import Interval, Run, Status
 from canter.training.scoreboard import Scoreboard, episode_metrics
 from canter.training.settings import TrainerSettings, default_intervals
 from canter.training.signals import catching_signals
 
-CHECKPOINT_SECONDS = 20.0
-CHECKPOINT_SHARE = 0.01
-"""By default, checkpoints are spaced so that they take at most this share of the time."""
-
 
 class Trainer:
-    """A subclass supplies ``_round``. ``settings`` are those of ``TrainerSettings``."""
+    """A subclass supplies ``_round``. ``settings`` are those of ``TrainerSettings``.
+
+    Of several ranks, each runs all of this, but only the first writes anything but checkpoints.
+    """
 
     unit = "steps"
 
     def __init__(
         self,
         learner: Learner,
-        collector: Collector | None,
+        collector: Collector | Overlap | None,
         *,
         out: str | os.PathLike[str] | RunFolder | None = None,
         **settings: Any,
@@ -60,14 +60,15 @@ class Trainer:
         self.scoreboard = (
             Scoreboard(learner.policy, options, self._eval_every > 0) if evaluates else None
         )
-        self._owns_folder = out is not None and not isinstance(out, RunFolder)
-        self.folder = out if out is None or isinstance(out, RunFolder) else RunFolder(out)
-        self.checkpoints = (
-            Checkpoints(self.folder, options.keep_checkpoints) if self.folder else None
-        )
+        self.ranks = ranks = learner.engine.ranks
+        self.keeper = Keeper(out, options.keep_checkpoints, ranks)
+        self.path, folder = self.keeper.path, self.keeper.folder
+        n_envs = collector.envs.spec.n_envs if collector else 0
+        self._pool = Pool(ranks, n_envs) if ranks.size > 1 else None
         game = collector and collector.envs.spec.game
         keys = (*options.recorded_keys, *(game.return_keys if game else ()))
-        self.log = RunLog(self.folder, make_loggers(options.loggers, self.folder), keys)
+        loggers = make_loggers(() if ranks.rank else options.loggers, folder)
+        self.log = RunLog(folder, loggers, keys)
         self.meter = Meter()
         self.title = type(learner.options).__name__
         self.config: dict[str, Any] = {}
@@ -84,9 +85,9 @@ class Trainer:
         self._boundary = self.step  # where the last round ended
         self._begun = self._stopping = False
         self._signal: int | None = None
+        self._wishes = [0, 0]  # to stop, and a signal, until the ranks have voted on them
         self._finals: tuple[Score | None, Score | None] = (None, None)
-        self._saved_at = self._logged_at = -1
-        self._checkpoint_due = math.inf
+        self._logged_at = -1
         if collector is not None:
             collector.on_episodes, collector.seconds = self._on_episodes, self.meter.seconds
 
@@ -104,7 +105,7 @@ class Trainer:
             self.learner,
             self.step,
             self.status,
-            self.folder.path if self.folder else None,
+            self.path,
             list(board.scores) if board else [],
             self.log.history,
             score=self._finals[0],
@@ -114,11 +115,13 @@ class Trainer:
         )
 
     def stop(self) -> None:
-        self._stopping = True
+        self._wishes[0] = 1
+        self._stopping |= self.ranks.size == 1
 
     def __iter__(self) -> Iterator[Interval]:
         """Train, yielding once for each evaluation interval. Leaving early stops the run."""
-        progress = Progress(self.budget, self.title, self.settings.progress, self.unit)
+        shown = self.settings.progress and not self.ranks.rank
+        progress = Progress(self.budget, self.title, shown, self.unit)
         with ExitStack() as stack:
             self._open(stack)
             stack.callback(progress.close)
@@ -151,6 +154,7 @@ class Trainer:
             "scoreboard": self.scoreboard and self.scoreboard.state_dict(),
             "callbacks": self._callbacks.state_dict(),
             "meter": self.meter.state_dict(),
+            "pool": self._pool and self._pool.state_dict(),
             "log": self.log.state_dict(),
             "boundary": self._boundary,
             "backend": self.learner.engine.backend,
@@ -176,6 +180,8 @@ class Trainer:
             self._context.score = (self.scoreboard.scores or [None])[-1]  # type: ignore[list-item]
         self._callbacks.load_state_dict(state["callbacks"])
         self.meter.load_state_dict(state["meter"], self.step)
+        if self._pool:
+            self._pool.load_state_dict(state["pool"])
         self.log.load_state_dict(state["log"])
         self._boundary, self._begun = state["boundary"], True
         return reasons
@@ -185,11 +191,7 @@ class Trainer:
         raise NotImplementedError
 
     def _open(self, stack: ExitStack) -> None:
-        if self.folder and self._owns_folder:
-            self.folder.lock()
-            stack.callback(self.folder.unlock)
-            if self.folder.exists and not self._begun:
-                raise UsageError(f"{self.folder.path} already holds a run. Choose another out=.")
+        self.keeper.open(stack, is_new=not self._begun)
         if not self._begun:
             self.log.load_state_dict(None)
             self.meter.start(self.step)
@@ -198,9 +200,9 @@ class Trainer:
         if self.scoreboard:
             stack.callback(self.scoreboard.close)
         self.status, self._stopping, self._signal = "running", False, None
+        self._wishes = [0, 0]
         if self.collector:
             self.collector.paused = False
-        self._checkpoint_due = perf_counter() + CHECKPOINT_SECONDS
         self._write_record()
 
     def _begin(self) -> None:
@@ -209,6 +211,7 @@ class Trainer:
         if not self._begun and self._eval_every:
             self._evaluate()
         self._stop_if_good_enough()
+        self._meet()
         if (
             self._begun
             and self._stopping
@@ -222,36 +225,43 @@ class Trainer:
         try:
             return self._round()
         except DivergedError as error:
-            raise DivergedError(f"at step {self.step:,}, {error}{self._way_back()}") from None
+            raise DivergedError(f"at step {self.step:,}, {error}{self.keeper.way_back}") from None
         except EnvError as error:
-            # All is as it was before the step that failed, so nothing has to be lost.
+            # All is as it was before the step that failed, unless another process has gone on.
             with suppress(CanterError):
-                self._checkpoint()
-                error.args = (f"{error}{self._way_back()}",)
+                if self.ranks.size == 1 and not isinstance(self.collector, Overlap):
+                    self._checkpoint()
+                error.args = (f"{error}{self.keeper.way_back}",)
             raise
-
-    def _way_back(self) -> str:
-        saved = self.folder is not None and self._saved_at >= 0
-        return f" The checkpoint at step {self._saved_at:,} is good." if saved else ""
 
     def _between_rounds(self) -> bool:
         before, step = self._boundary, self.step
         self._boundary, last = step, step >= self.budget
+
+        def passed(period: int) -> bool:
+            return period > 0 and step // period > before // period
+
         self._callbacks.fire("on_round")
-        if last or step // self._log_every > before // self._log_every:
+        if last or passed(self._log_every):
             self._write_metrics()
-        every = self._eval_every
-        reports = last or (every > 0 and step // every > before // every)
-        if reports:
+        if reports := last or passed(self._eval_every):
             self._evaluate()
         period = self.settings.checkpoint_every
-        if period is None:
-            due = perf_counter() >= self._checkpoint_due
-        else:
-            due = period > 0 and step // period > before // period
+        due = self.path is not None and self.keeper.is_due if period is None else passed(period)
+        if self.ranks.size > 1:
+            stride = self.collector.stride if self.collector else 1
+            meets = reports or passed(MEET_EVERY * stride) or passed(period or 0)
+            due = meets and self._meet(due)
         if due and not last and not self._stopping:  # the end has a checkpoint of its own
             self._checkpoint()
         return reports
+
+    def _meet(self, due: bool = False) -> bool:
+        """What one rank wants, all do. Returns whether any has a checkpoint due."""
+        if self.ranks.size > 1:
+            stop, number, any_due = vote(self.ranks, *self._wishes, due)
+            self._stopping, self._signal, due = bool(stop or number), number or None, bool(any_due)
+        return due
 
     def _end(self) -> None:
         done = self.step >= self.budget and self._boundary == self.step
@@ -259,7 +269,7 @@ class Trainer:
             self._join()
         self.status = "finished" if done else "interrupted" if self._signal else "stopped"
         self._checkpoint()
-        if self.folder is None:
+        if self.path is None:
             self.last_state = copy.deepcopy(self.state_dict())
         # What follows comes after the checkpoint, so a resumed run forgets it and is unchanged.
         if self.status == "stopped":
@@ -276,29 +286,37 @@ class Trainer:
             notice("the run ended before its first update. Raise steps, or lower learning_starts.")
         self._callbacks.fire("on_end")
         self._write_record()
-        if self._signal and not done:
-            again = (
-                f"canter resume {shlex.quote(str(self.folder.path))}"
-                if self.folder
-                else "canter.resume(run)"
-            )
+        if self._signal and not done and not self.ranks.rank:
+            command = "torchrun ... -m canter" if self.ranks.size > 1 else "canter"
+            again = f"{command} resume {shlex.quote(str(self.path))}"
+            again = again if self.path else "canter.resume(run)"
             notice(f"{signal.Signals(self._signal).name} at step {self.step:,}. To go on: {again}")
 
     def _interrupt(self, number: int) -> None:
-        self._signal, self._stopping = number, True
-        if self.collector:
-            self.collector.paused = True
+        self._wishes[1] = number
+        if self.ranks.size == 1:
+            self._signal, self._stopping = number, True
+            if self.collector:
+                self.collector.paused = True
 
-    def _on_episodes(self, episodes: Sequence[Episode]) -> None:
-        self.log.episodes(self.step, episodes)
+    def _on_episodes(self, episodes: Sequence[Episode], step: int | None = None) -> None:
+        (self._pool.hold if self._pool else self._count)(step or self.step, episodes)
+
+    def _count(self, step: int, episodes: Sequence[Episode]) -> None:
+        self.log.episodes(step, episodes)
         self.meter.add(episodes)
 
     def _write_metrics(self) -> None:
-        self.learner.engine.diagnostics.check()
-        exploration = self.collector.metrics() if self.collector else {}
-        metrics = {**self.meter.drain(self.step), **self.learner.engine.metrics(), **exploration}
+        engine = self.learner.engine
+        engine.diagnostics.check()
+        metrics = {**engine.metrics(), **(self.collector.metrics() if self.collector else {})}
+        if self._pool:
+            engine.align()
+            scores, metrics = self._pool.share(metrics)
+            for score in scores:
+                self._count(score.step, score.episodes)
         self._logged_at = self.step
-        self._log(self.step, metrics)
+        self._log(self.step, {**self.meter.drain(self.step), **metrics})
 
     def _log(self, step: int, metrics: dict[str, float]) -> None:
         self._latest.update(metrics)
@@ -343,27 +361,21 @@ class Trainer:
             self.stop()
 
     def _save_best(self) -> None:
-        if self.folder and self.scoreboard and self.scoreboard.best:
-            self.scoreboard.best.save(self.folder.best)
+        self.keeper.save_policy(self.scoreboard and self.scoreboard.best, best=True)
 
     def _checkpoint(self) -> None:
         self.learner.engine.check_finite()
-        if self.folder is None or self.checkpoints is None:
+        if self.path is None:
             return
-        began, saves = perf_counter(), self.settings.checkpoint_every != 0 or bool(self._signal)
+        saves = self.settings.checkpoint_every != 0 or bool(self._signal)
         with self.meter.timing("checkpoint"):
             if saves:
-                self.checkpoints.save(self.step, self.state_dict(), self.histories)
-                self._saved_at = self.step
-            self.learner.policy.save(self.folder.policy)
+                self.keeper.save(self.step, self.state_dict(), self.histories)
+            self.keeper.save_policy(self.learner.policy)
             self._write_record()
-        now = perf_counter()
-        self._checkpoint_due = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
         if saves:
             self._callbacks.fire("on_checkpoint")
 
     def _write_record(self, **more: Any) -> None:
-        if self.folder:
-            backend = self.learner.engine.backend
-            state = {"status": self.status, "step": self.step, "backend": backend}
-            self.folder.write_record({**self.record, **state, **more})
+        state = {"status": self.status, "step": self.step, "backend": self.learner.engine.backend}
+        self.keeper.write_record({**self.record, **state, **more})

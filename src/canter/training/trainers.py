@@ -11,6 +11,7 @@ from canter.core.seeds import stream
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
+from canter.training.async_collector import Overlap
 from canter.training.collector import Collector
 from canter.training.trainer import Trainer
 
@@ -26,61 +27,79 @@ def _require(learner: Learner, family: str, data: object, kind: type) -> None:
         raise UsageError(f"{name} learns from a {kind.__name__}, not from a {type(data).__name__}.")
 
 
-def earned_updates(options: Any, step: int) -> int:
+def earned_updates(options: Any, step: int, ranks: int = 1) -> int:
     """How many updates an off-policy learner should have taken by ``step``."""
-    return int(max(step - options.learning_starts, 0) * options.updates_per_step + 1e-6)
+    return int(max(step - options.learning_starts, 0) * options.updates_per_step / ranks + 1e-6)
+
+
+def _round(trainer: "OnPolicyTrainer | OffPolicyTrainer", ends: list[tuple[int, bool]]) -> bool:
+    """Collect up to each of ``ends``, some at random, and learn. False if paused on the way."""
+    collector = trainer.collector
+    if isinstance(collector, Overlap):
+        collector.start(ends)
+        trainer._learn()  # from the round before
+        with trainer.meter.timing("waiting"):
+            collector.finish()
+        if trainer.step < trainer.budget:
+            return True
+    else:
+        for end, random in ends:
+            if trainer.step < end:
+                collector.collect(end - trainer.step, random=random)
+        if trainer.step < ends[-1][0]:
+            return False
+    trainer._learn()
+    return True
 
 
 class OnPolicyTrainer(Trainer):
     """Collects ``rollout_steps``, updates on them, and forgets them."""
 
-    collector: Collector
+    collector: Any
 
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
         _require(learner, "on_policy", collector.buffer, RolloutBuffer)
         super().__init__(learner, collector, **settings)
 
     def _round(self) -> bool:
-        buffer: Any = self.collector.buffer
-        wanted = min(self.learner.options.rollout_steps - buffer.steps, self.budget - self.step)
-        if self.collector.collect(max(wanted, 0)).steps < wanted:
-            return False
-        with self.meter.timing("update"):
-            self.learner.update(buffer)
-        buffer.clear()
-        return True
+        held = 0 if isinstance(self.collector, Overlap) else self.collector.buffer.steps
+        wanted = (self.learner.options.rollout_steps - held) * self.ranks.size
+        return _round(self, [(min(self.step + wanted, self.budget), False)])
+
+    def _learn(self) -> None:
+        buffer = self.collector.buffer
+        if buffer.steps:
+            with self.meter.timing("update"):
+                self.learner.update(buffer)
+            buffer.clear()
 
 
 class OffPolicyTrainer(Trainer):
     """Collects ``update_every`` steps into the replay, then takes the updates that they earn."""
 
-    collector: Collector
+    collector: Any
 
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
         _require(learner, "off_policy", collector.buffer, ReplayBuffer)
         super().__init__(learner, collector, **settings)
-        n_envs = collector.envs.spec.n_envs
-        self._round_steps = math.ceil(learner.options.update_every / n_envs) * n_envs
+        vector_steps = math.ceil(learner.options.update_every / collector.envs.spec.n_envs)
+        self._round_steps = vector_steps * collector.stride
         self._updates = self._earned()
 
     def _earned(self) -> int:
-        return earned_updates(self.learner.options, self.step)
+        return earned_updates(self.learner.options, self.step, self.ranks.size)
 
     def _round(self) -> bool:
-        collector, step = self.collector, self.step
+        step = self.step
         end = min(step - step % self._round_steps + self._round_steps, self.budget)
-        if step < (random_end := min(self.learner.options.random_steps, end)):
-            collector.collect(random_end - step, random=True)
-        if self.step < end:
-            collector.collect(end - self.step)
-            if self.step < end:
-                return False
+        return _round(self, [(min(self.learner.options.random_steps, end), True), (end, False)])
+
+    def _learn(self) -> None:
         began, earned = perf_counter(), self._earned()
         for _ in range(earned - self._updates):
-            self.learner.update(collector.buffer)
+            self.learner.update(self.collector.buffer)
         self._updates = earned
         self.meter.seconds["update"] += perf_counter() - began
-        return True
 
     def state_dict(self) -> State:
         return {**super().state_dict(), "updates": self._updates}

@@ -1,0 +1,77 @@
+"""What a trainer writes beside its logs: checkpoints, policies and the run's record."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from time import perf_counter
+from typing import Any
+
+from canter.core.errors import UsageError
+from canter.core.protocols import History, State
+from canter.engine.ranks import Ranks
+from canter.runs import Checkpoints, RunFolder
+from canter.training.ranks import RankCheckpoints, vote
+
+CHECKPOINT_SECONDS = 20.0
+CHECKPOINT_SHARE = 0.01
+"""By default, checkpoints are spaced so that they take at most this share of the time."""
+
+
+class Keeper:
+    """With no ``out`` it writes nothing. Of several ranks, only the first has the ``folder``."""
+
+    def __init__(
+        self, out: str | os.PathLike[str] | RunFolder | None, keep: int, ranks: Ranks
+    ) -> None:
+        self._claims, self._ranks = not isinstance(out, RunFolder), ranks
+        folder = out if out is None or isinstance(out, RunFolder) else RunFolder(out)
+        self.path = folder.path if folder else None
+        self.folder = None if ranks.rank else folder
+        self.checkpoints: Checkpoints | None = None
+        if folder:
+            several = ranks.size > 1
+            self.checkpoints = (
+                RankCheckpoints(folder, keep, ranks) if several else Checkpoints(folder, keep)
+            )
+        self._saved_at: int | None = None
+        self._due = math.inf
+
+    def open(self, stack: ExitStack, is_new: bool) -> None:
+        """Lock what the caller has not."""
+        if self.folder and self._claims:
+            self.folder.lock()
+            stack.callback(self.folder.unlock)
+            if self.folder.exists and is_new:
+                raise UsageError(f"{self.path} already holds a run. Choose another out=.")
+        vote(self._ranks, 0)  # so that rank 0 has checked and cleared the folder
+        if self.checkpoints and self._ranks.rank:
+            self.checkpoints.folder.lock()
+            stack.callback(self.checkpoints.folder.unlock)
+        self._due = perf_counter() + CHECKPOINT_SECONDS
+
+    @property
+    def is_due(self) -> bool:
+        return perf_counter() >= self._due
+
+    @property
+    def way_back(self) -> str:
+        """A sentence to end an error with."""
+        return (
+            "" if self._saved_at is None else f" The checkpoint at step {self._saved_at:,} is good."
+        )
+
+    def save(self, step: int, state: State, histories: Mapping[str, History]) -> None:
+        assert self.checkpoints is not None
+        began = perf_counter()
+        self.checkpoints.save(step, state, histories)
+        self._saved_at, now = step, perf_counter()
+        self._due = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+    def save_policy(self, policy: Any, best: bool = False) -> None:
+        if self.folder and policy is not None:
+            policy.save(self.folder.best if best else self.folder.policy)
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        if self.folder:
+            self.folder.write_record(record)
