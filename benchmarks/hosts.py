@@ -2,8 +2,8 @@
 
 python benchmarks/hosts.py
 
-One run is left alone. In the next a rank is killed, and torchrun restarts both. In the last a whole
-host goes silent, so that the other must give up; it is then resumed. All must end with the same bits.
+One run is left alone. In the next a rank is killed, and torchrun restarts both. In the last a host
+goes silent, so that the other must give up; it is then resumed. All must end with the same bits.
 """
 
 import os
@@ -22,8 +22,9 @@ from canter.testing.comparing import assert_same_files
 TIMEOUT, LIMIT = 20, 240
 HOSTS = [f"canter-{os.getpid()}-{number}" for number in (0, 1)]
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
-TRAIN = f"""train ppo CartPole-v1 --steps 20480 --epochs 4 --checkpoint-every 2048 --eval-every 10240
-    --eval-episodes 2 --workers 0 --no-progress --worker-timeout {TIMEOUT} --if-exists resume"""
+TRAIN = f"""train ppo CartPole-v1 --steps 20480 --epochs 4 --checkpoint-every 2048 --workers 0
+    --eval-every 10240 --eval-episodes 2 --no-progress --worker-timeout {TIMEOUT}
+    --if-exists resume"""
 
 
 def ip(words: str) -> None:
@@ -58,9 +59,10 @@ def launched(out: Path, restarts: int) -> Iterator[list[subprocess.Popen]]:
     jobs = []
     try:
         for number, host in enumerate(HOSTS):
-            torchrun = f"""-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d
-                --rdzv-endpoint {ADDRESSES[0]}:29400 --rdzv-conf is_host={int(not number)}
-                --local-addr {ADDRESSES[number]} --max-restarts {restarts} -m canter {TRAIN}"""
+            torchrun = f"""-m torch.distributed.run --nnodes 2 --nproc-per-node 1
+                --rdzv-backend c10d --rdzv-endpoint {ADDRESSES[0]}:29400
+                --rdzv-conf is_host={int(not number)} --local-addr {ADDRESSES[number]}
+                --max-restarts {restarts} -m canter {TRAIN}"""
             command = ["ip", "netns", "exec", host, sys.executable, *torchrun.split(), "--out", out]
             with open(f"{out}-{number}.log", "a") as log:
                 settings = {**os.environ, "GLOO_SOCKET_IFNAME": "wire"}

@@ -360,3 +360,46 @@ def test_only_the_line_search_holds_the_kl_bound(line_search):
 def test_what_cannot_work_is_refused(make, message):
     with pytest.raises(canter.UsageError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "said"),
+    [
+        (canter.PPO(memory_size=8), {}, ["memory_size does nothing without memory."]),
+        (
+            canter.PPO(memory="gru", memory_size=8),
+            {"pool_size": 2},
+            ["pool_size does nothing without self_play."],
+        ),
+        (canter.DQN(tau=0.1, target_period=9), {}, ["target_period does nothing with tau."]),
+        (canter.Rainbow(priority_exponent=1, target_period=9), {}, []),
+    ],
+)
+def test_an_option_with_no_effect_is_pointed_out(algorithm, settings, said, notices):
+    canter.train(algorithm, "CartPole-v1", steps=8, compile=False, **settings, **QUIET)
+    assert [line.removeprefix("canter: ") for line in notices if "nothing" in line] == said
+
+
+def test_an_option_of_another_algorithm_or_of_an_undecorated_class_says_so():
+    class Mine(canter.SAC):
+        coef: float = 1.0
+
+    with pytest.raises(canter.UsageError, match="option of PPO and DQN"):
+        canter.SAC(memory="gru")
+    with pytest.raises(canter.UsageError, match="Put @parts.options above it"):
+        Mine(coef=2)
+
+
+def test_a_forgotten_mask_is_pointed_out_once(notices):
+    policy = canter.DQN().build(DISCRETE).policy
+    for mask, count in (([1, 1, 0, 1], 0), (None, 1), (None, 1)):
+        policy.act(np.zeros(3), mask=mask)
+        assert sum("may act illegally" in line for line in notices) == count
+
+
+def test_init_takes_the_kind_of_network_and_refuses_rows_that_mean_something_else():
+    first = learn("dqn", "CartPole-v1", 4, memory="gru", network="layer_norm")
+    second = canter.train(canter.DQN(), "CartPole-v1", steps=8, init=first, **QUIET)
+    torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict())
+    with pytest.raises(canter.UsageError, match="same kind of algorithm"):
+        canter.train(canter.QRDQN(), "CartPole-v1", init=learn("dqn", "CartPole-v1", 4), **QUIET)

@@ -152,3 +152,26 @@ class NeedsInfo(Counting):
 def test_what_hindsight_cannot_relabel_is_refused(env, options, message):
     with pytest.raises(canter.UsageError, match=message):
         canter.train(small("dqn", hindsight=True, **options), env, steps=70, **QUIET)
+
+
+def test_stacked_goals_and_a_reward_that_changes_midway_are_refused():
+    options = small("dqn", hindsight=True, updates_per_step=0.01)
+    with pytest.raises(canter.UsageError, match="frame_stack stacks the goals"):
+        canter.train(options, Counting, frame_stack=2, **QUIET)
+
+    class Curriculum:
+        def on_round(self, context):
+            if context.step == 300:
+                context.envs.set_attr("func", lambda reward: 10 * reward)
+
+    wrappers = [lambda env: gym.wrappers.TransformReward(env, float)]
+    with pytest.raises(canter.UsageError, match="paid -10 .* do not change it"):
+        canter.train(
+            options, Counting, wrappers=wrappers, steps=1200, callbacks=[Curriculum()], **QUIET
+        )
+
+
+def test_a_vector_env_lends_the_reward_of_its_envs():
+    options = small("dqn", hindsight=True)
+    run = canter.train(options, lambda: gym.vector.SyncVectorEnv([Counting] * 2), steps=70, **QUIET)
+    assert run.learner.engine.updates == 6

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from games import ComingAndGoing, LateReward, Mixed, Nim, TwoStep, Unrepeatable, perfect, timid
+from gymnasium import spaces
 from probes import QUIET, StopAt, assert_same_bits, small
 
 import canter
@@ -55,7 +56,7 @@ def test_the_same_bits_after_a_resume_and_with_workers(algorithm, env, settings,
     assert_same_bits(resumed.learner, whole.learner)
     for name in ("episodes.csv", "evaluations.csv"):
         assert table(tmp_path / "parts" / name) == table(tmp_path / "whole" / name)
-    assert notices == []
+    assert [line for line in notices if "as one team" not in line] == []
 
 
 class Interrupting(Nim):
@@ -294,3 +295,38 @@ def test_scores_are_those_of_pettingzoos_own_loop(form):
     score = canter.evaluate(policy, name, seeds=[5])
     assert {agent: score.value(f"return/{agent}") for agent in returns} == pytest.approx(returns)
     assert score.lengths.tolist() == [25 if form == "parallel_env" else 75]
+
+
+class Rivals(TwoStep):
+    possible_agents = ["red_0", "blue_0"]
+
+    def move(self, actions):
+        return {"red_0": 1, "blue_0": -1}, self.agents * (self.t == 1), []
+
+
+@pytest.mark.parametrize(("policies", "mixers"), [("team", 2), ("shared", 1)])
+def test_qmix_gives_each_team_a_mixer_or_says_that_it_does_not(policies, mixers, notices):
+    run = train(QMIX, Rivals, policies=policies, steps=40, compile=False)
+    assert len(run.learner.members) == mixers
+    assert any("learn as one team" in line for line in notices) == (mixers == 1)
+
+
+def test_a_map_of_policies_loses_nothing_in_silence(notices):
+    policies = {"red": {"name": "ppo", "lr": 0.1}, "blue": canter.DQN(hidden=(4,))}
+    run = train(small("ppo"), Rivals, policies=policies, steps=8, compile=False)
+    assert run.learner["red_0"].options == small("ppo", lr=0.1)
+    assert sum("'blue_0' took no update" in line for line in notices) == 1
+    apart = train(small("ppo"), Rivals, policies="separate", steps=8, compile=False)
+    with pytest.raises(UsageError, match="share a policy here, but not in init"):
+        train(small("ppo"), Rivals, init=apart)
+    with pytest.raises(UsageError, match="Did you mean 'random'"):
+        train(small("ppo"), Rivals, policies={"red": "randon"})
+    with pytest.raises(UsageError, match="for 'red_0', the policy returned 7"):
+        train(small("ppo"), Rivals, policies={"red": lambda obs: 7})
+
+    class Wider(Rivals):
+        actions = spaces.Discrete(3)
+
+    with pytest.raises(UsageError, match=r"acts in Discrete\(2\), not in Discrete\(3\)"):
+        canter.evaluate(apart.policy, Wider, 1)
+    assert "at most 1 in size" in [finding.message for finding in canter.check_env(Rivals).findings]

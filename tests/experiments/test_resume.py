@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from probes import QUIET, Encoder, StopAt, assert_same_bits, environment, python, small
+from probes import QUIET, BySeed, Encoder, StopAt, assert_same_bits, environment, python, small
 
 import canter
 from canter import Linear, UsageError
@@ -469,3 +469,9 @@ def test_a_run_cannot_go_on_in_another_env_and_other_peoples_files_are_not_overw
     with pytest.raises(UsageError, match="not a run folder"):
         train(out=tmp_path, if_exists="overwrite")
     assert (tmp_path / "metrics.csv").read_text() == "mine"
+
+
+def test_a_resumed_run_keeps_its_envs_name_in_reports(tmp_path):
+    canter.train(small("ppo"), BySeed, steps=8, out=tmp_path, **QUIET)
+    canter.resume(tmp_path, steps=16)
+    assert canter.runs.RunFolder(tmp_path).read_record()["env"] == "BySeed"

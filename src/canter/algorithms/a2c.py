@@ -81,7 +81,7 @@ class A2CLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         rollout = read_round(self, buffer)
         with self.engine.inference():
-            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            self.normalization.follow(rollout)
             self.batches.load(**rollout.columns, **estimate(self, rollout))
         self.step(self.batches.whole(rollout.alive))
 

@@ -50,7 +50,9 @@ class QOptions(OffPolicyOptions):
     max_grad_norm: MaxGradNorm = 10.0
     double: Annotated[bool, Option("Choose the next action with the online network.")] = True
     dueling: Dueling = False
-    target_period: Annotated[int, Option("Env steps between copies to the target.", low=1)] = 250
+    target_period: Annotated[
+        int, Option("Env steps between copies to the target.", low=1, needs="no tau")
+    ] = 250
     tau: Annotated[
         float | None,
         Option(
@@ -72,7 +74,13 @@ class DQN(QOptions):
     memory_size: MemorySize = 64
     sequence_length: SequenceLength = 8
     burn_in: Annotated[
-        int, Option("Steps before a sequence that only warm its memory up.", low=0, high=1000)
+        int,
+        Option(
+            "Steps before a sequence that only warm its memory up.",
+            low=0,
+            high=1000,
+            needs="memory",
+        ),
     ] = 4
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "QLearner":

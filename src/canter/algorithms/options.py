@@ -57,12 +57,18 @@ UpdatesPerStep = Annotated[float, Option("Gradient steps for each env step.", ab
 NStep = Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)]
 Prioritized = Annotated[bool, Option("Replay transitions more often where the critic errs.")]
 PriorityExponent = Annotated[
-    float, Option("How much errors count in priorities: α.", low=0, high=1)
+    float, Option("How much errors count in priorities: α.", low=0, high=1, needs="prioritized")
 ]
 MemoryCell = Annotated[Cell | None, Option("A recurrent cell, for envs that hide their state.")]
-MemorySize = Annotated[int, Option("Width of the memory's cell.", low=1)]
+MemorySize = Annotated[int, Option("Width of the memory's cell.", low=1, needs="memory")]
 SequenceLength = Annotated[
-    int, Option("With a memory, the steps that a gradient runs back through.", low=1, high=1000)
+    int,
+    Option(
+        "With a memory, the steps that a gradient runs back through.",
+        low=1,
+        high=1000,
+        needs="memory",
+    ),
 ]
 ShareEncoder = Annotated[
     bool | None, Option("One encoder for actor and critic. By default, where there are images.")
@@ -148,11 +154,12 @@ class OffPolicyOptions(NetworkOptions):
     prioritized: Prioritized = False
     priority_exponent: PriorityExponent = 0.6
     importance_exponent: Annotated[
-        Rate, Option("How far weights undo the priorities: β.", low=0, high=1)
+        Rate, Option("How far weights undo the priorities: β.", low=0, high=1, needs="prioritized")
     ] = Linear(0.4, 1)
     hindsight: Annotated[bool, Option("Also learn from the goals that were reached.")] = False
     hindsight_share: Annotated[
-        float, Option("Share of each batch that gets such a goal.", low=0, high=1)
+        float,
+        Option("Share of each batch that gets such a goal.", low=0, high=1, needs="hindsight"),
     ] = 0.8
 
     def make_buffer(

@@ -112,7 +112,7 @@ class PPOLearner(nn.Module):
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
             log_prob = acted_log_prob(self.policy, rollout)
-            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            self.normalization.follow(rollout)
             estimates = estimate(self, rollout)
         value = estimates["target"] - estimates["advantage"]
         self.minibatches.load(**rollout.columns, **estimates, log_prob=log_prob, value=value)

@@ -89,7 +89,7 @@ class PQNLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         rollout = read_round(self, buffer)
         with self.engine.inference():
-            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            self.normalization.follow(rollout)
             self.minibatches.load(**rollout.columns, target=self.targets(rollout).flatten())
         for _ in range(self.options.epochs):
             for batch in self.minibatches.epoch(rollout.alive):

@@ -33,11 +33,19 @@ class Rainbow(QOptions):
     """Off-policy, for discrete actions. DQN at its most sample-efficient."""
 
     distributional: Annotated[bool, Option("Learn a distribution of returns: C51.")] = True
-    atoms: Annotated[int, Option("Returns on the distribution's grid.", low=2, high=1000)] = 51
-    min_value: Annotated[float, Option("The lowest atom, in scaled reward units.")] = -10.0
-    max_value: Annotated[float, Option("The highest atom, in scaled reward units.")] = 10.0
+    atoms: Annotated[
+        int, Option("Returns on the distribution's grid.", low=2, high=1000, needs="distributional")
+    ] = 51
+    min_value: Annotated[
+        float, Option("The lowest atom, in scaled reward units.", needs="distributional")
+    ] = -10.0
+    max_value: Annotated[
+        float, Option("The highest atom, in scaled reward units.", needs="distributional")
+    ] = 10.0
     noisy: Annotated[bool, Option("Explore by learned noise on the weights.")] = True
-    weight_noise: Annotated[float, Option("That noise's first deviation: σ₀.", above=0)] = 0.5
+    weight_noise: Annotated[
+        float, Option("That noise's first deviation: σ₀.", above=0, needs="noisy")
+    ] = 0.5
     epsilon: Annotated[
         Rate | None,
         Option("Chance of a random action. By default DQN's, or 0 if noisy.", low=0, high=1),

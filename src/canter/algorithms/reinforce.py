@@ -69,7 +69,7 @@ class REINFORCELearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         rollout = read_round(self, buffer)
         with self.engine.inference():
-            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            self.normalization.follow(rollout)
             value, next_value = rollout.values(self._value)
             reward = self.normalization.scale(rollout.reward)
             # With λ = 1 the values cancel, but for the one after a cut episode's last step.

@@ -118,7 +118,7 @@ class TRPOLearner(nn.Module):
         rollout = read_round(self, buffer)
         with self.engine.inference():
             log_prob = acted_log_prob(self.policy, rollout)
-            self.normalization.observe(rollout.obs, rollout.reward, rollout.first, rollout.alive)
+            self.normalization.follow(rollout)
             columns = {**estimate(self, rollout), "old": rollout.map(self._output, rollout.obs)}
         self.minibatches.load(**rollout.columns, **columns, log_prob=log_prob)
         self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))

@@ -19,6 +19,10 @@ _ELSEWHERE = {
     "target_update_interval": "target_period",
 }
 """Other libraries' names for our options, where spelling would not lead from one to the other."""
+_ONLY = {
+    **dict.fromkeys(("memory", "memory_size"), "PPO and DQN; frame_stack serves every algorithm"),
+    **dict.fromkeys(("hindsight", "prioritized"), "off-policy algorithms, such as DQN and SAC"),
+}
 
 
 class CanterError(Exception):
@@ -56,6 +60,8 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:
     """The error for a mistyped name, with the nearest valid one."""
     by_folded = {choice.lower(): choice for choice in choices}
     message = f"unknown {what} {name!r}."
+    if owners := _ONLY.get(str(name).lstrip("-").replace("-", "_")):
+        return UsageError(f"{message} It is an option of {owners}.")
     few = len(by_folded) <= 12
     near = difflib.get_close_matches(str(name).lower(), by_folded, 1, 0.4 if few else 0.6)
     alias = _ELSEWHERE.get(str(name).lstrip("-").replace("-", "_"), "")

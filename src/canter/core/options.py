@@ -7,6 +7,7 @@ text: ``gamma: Annotated[float, Option("Discount factor.", low=0, high=1)] = 0.9
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import re
 import types
@@ -33,6 +34,8 @@ class Option:
     low: float | None = None
     high: float | None = None
     above: float | None = None
+    needs: str | None = None
+    """The option that must be on for this one to do anything; after ``no``, that must be off."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,17 @@ def _declared(cls: type) -> dict[str, Declared]:
     return found
 
 
+def idle_options(given: Any) -> list[str]:
+    """A notice for each option that was changed, but that another one leaves with no effect."""
+    lines = []
+    for name, item in declared(type(given)).items():
+        off, _, switch = (item.option.needs or "").rpartition(" ")
+        changed = switch and getattr(given, name) != item.default
+        if changed and bool(getattr(given, switch, not off)) == bool(off):
+            lines.append(f"{name} does nothing {'with' if off else 'without'} {switch}.")
+    return lines
+
+
 def check_names(what: str, given: Iterable[str], valid: Iterable[str]) -> None:
     valid = list(valid)
     for name in given:
@@ -145,6 +159,8 @@ def options(cls: type[T]) -> type[T]:
     def checked_init(self: Any, *unnamed: Any, **given: Any) -> None:
         if unnamed:
             raise UsageError(f"{cls.__name__} takes options by name only. The env goes to train.")
+        if given.keys() & inspect.get_annotations(type(self)).keys() - declared(cls).keys():
+            raise UsageError(f"{type(self).__name__} has new options. Put @parts.options above it.")
         check_names(f"{cls.__name__} option", given, declared(cls))
         generated(self, **given)
 

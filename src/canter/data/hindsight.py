@@ -17,6 +17,8 @@ from canter.data.reading import Tables
 from canter.data.replay import Positions, ReplayBuffer
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+CHECK_EVERY = 1000
+"""Steps between comparisons of compute_reward with the rewards that were paid."""
 
 
 def check_goal_spaces(spec: EnvSpec) -> None:
@@ -27,9 +29,17 @@ def check_goal_spaces(spec: EnvSpec) -> None:
             f"hindsight needs a Dict observation with {ACHIEVED!r} and {DESIRED!r} of one shape, "
             f"but the env's is {spec.obs}. Add them, or turn hindsight off."
         )
+    if any(leaf.frames > 1 for leaf in parts[DESIRED].leaves):
+        raise UsageError(
+            "frame_stack stacks the goals too, so hindsight cannot swap them. Use one."
+        )
 
 
 def goal_method(env: Any, name: str) -> Callable[..., Any] | None:
+    if isinstance(env, type):
+        return None
+    if not hasattr(env, name):  # a vector env may have it only in the envs that it holds
+        env = getattr(getattr(env, "unwrapped", None), "envs", [env])[0]
     try:
         return (
             env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
@@ -42,7 +52,7 @@ def check_goal_env(env: Any) -> None:
     if goal_method(env, "compute_reward") is None:
         raise UsageError(
             "hindsight needs an env with compute_reward(achieved_goal, desired_goal, info). Give "
-            "it one; for a buffer that you make yourself, pass the env as goals=."
+            "it one. By hand, make the replay with algorithm.make_buffer(spec, env=...)."
         )
 
 
@@ -70,8 +80,9 @@ class Hindsight:
     ) -> Draw:
         """Those transitions. About ``share`` get a goal that was reached then or later."""
         replay, n_envs = self.replay, self.replay.spec.n_envs
-        if not self._seen:
-            self._check_rewards(positions)
+        if not self._seen or replay.added // CHECK_EVERY > self._seen // CHECK_EVERY:
+            newest = np.arange(max(replay.span[0], replay.added - 64 * n_envs), replay.added)
+            self._check_rewards(newest[~replay.is_idle(newest)])
         self._follow()
         last = self._last[positions % replay.rows]
         last = np.where(last < 0, replay.added - n_envs + positions % n_envs, last)
@@ -170,5 +181,5 @@ class Hindsight:
             raise UsageError(
                 f"the env paid {paid[wrong][0]:g} for a step, but its compute_reward gives "
                 f"{computed[wrong][0]:g}. For hindsight they must agree: move any shaping or "
-                "scaling of rewards into compute_reward."
+                "scaling of rewards into compute_reward, and do not change it during the run."
             )

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from canter.core.errors import first_line, notice
+from canter.core.stops import STOP_SIGNALS
 from canter.engine import internals
 from canter.engine.program import Program
 
@@ -91,8 +92,7 @@ def _signals_held() -> Iterator[None]:
     if os.name != "posix":
         yield
         return
-    stops = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:

@@ -185,7 +185,8 @@ def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list
         seconds += time.perf_counter() - start
         tape.append(_on_host(step.action))
         reward = values.as_array(step.reward)
-        largest = max(largest, float(np.abs(reward).max()))
+        paid = envs.spec.game.split(step.next_obs).reward if envs.spec.game else reward
+        largest = max(largest, float(np.abs(paid).max()))
         lengths += [episode.length for episode in step.episodes]
         ended = bool(step.episodes)
     steps = len(tape) * spec.n_envs

@@ -23,6 +23,7 @@ from typing import Any, Self
 
 from canter.core.errors import CanterError, UsageError
 from canter.core.names import resolve
+from canter.core.stops import STOP_SIGNALS
 from canter.envs.pickling import dumps
 
 SUPPORTED = os.name == "posix"
@@ -32,11 +33,6 @@ _BOOTSTRAP = (
     "from canter.envs.processes import _serve; _serve()"
 )
 _PR_SET_PDEATHSIG = 1
-
-
-def _stop_signals() -> set[signal.Signals]:
-    """Terminals and schedulers send these to every process. The parent decides what follows."""
-    return {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 
 class ChildDied(CanterError):
@@ -149,7 +145,7 @@ def _end(process: "subprocess.Popen[bytes]", connection: Connection, parent: int
 def _launch(command: list[str], fds: list[int]) -> "subprocess.Popen[bytes]":
     def start() -> "subprocess.Popen[bytes]":
         # The child inherits the mask, which shields it until it has set its handlers.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_signals())
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds)
         finally:
@@ -190,11 +186,11 @@ def _serve() -> None:
     target, descriptor, parent = sys.argv[2:]
     del sys.argv[1:]
     _die_with(int(parent))
-    for number in _stop_signals():
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _stop_signals())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # Unlike SIG_IGN, a handler is not inherited by a simulator that the env starts and stops.
-    for number in _stop_signals():
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
     os.set_inheritable(int(descriptor), False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import UsageError, notice
+from canter.core.options import idle_options
 from canter.core.protocols import History, State
 from canter.core.seeds import rank_seed
 from canter.core.specs import EnvSpec
@@ -93,6 +94,8 @@ class Assembly:
         if config.compile == "auto" and self._past.get("resources", {}).get("acting") == "traced":
             self.resources = dataclasses.replace(self.resources, acting="traced")
         stack.enter_context(using_threads(self.resources.threads))
+        for line in () if past else (*idle_options(config), *idle_options(algorithm)):
+            notice(line)
         self._game, self._opponent = spec.game, None
         if self._game:
             self._build_for_game(envs)
@@ -100,7 +103,9 @@ class Assembly:
             self._build(spec, None if algorithm.family == "offline" else envs, source)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
-            "env": config.env_label or (source.name if source else "dataset"),
+            "env": config.env_label
+            or self._past.get("env")
+            or (source.name if source else "dataset"),
             "resources": dataclasses.asdict(self.resources),
             "ranks": self.ranks.size,
             "provenance": provenance(),

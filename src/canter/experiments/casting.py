@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from canter.core.errors import UsageError, unknown
+from canter.core.errors import UsageError, notice, unknown
 from canter.core.games import Game, Group, listed
 from canter.core.seeds import derive
 from canter.experiments.config import Config
@@ -69,10 +69,18 @@ def _cast(config: Config, game: Game) -> list[Part]:
                 )
         parts.append(Part(player, game.alike(agents)))
     if rest := [agent for agent in game.agents if agent not in named]:
-        sharing: Any = [rest]
-        if policies in ("team", "separate"):
-            sharing = game.teams.values() if policies == "team" else [[agent] for agent in rest]
-        parts.append(Part(config.algorithm, [g for agents in sharing for g in game.alike(agents)]))
+        if policies == "team":  # each with a mixer of its own, under VDN and QMIX
+            parts += [Part(config.algorithm, game.alike(agents)) for agents in game.teams.values()]
+        else:
+            sharing = [[agent] for agent in rest] if policies == "separate" else [rest]
+            groups = [group for agents in sharing for group in game.alike(agents)]
+            parts.append(Part(config.algorithm, groups))
+            teams = [team for team, agents in game.teams.items() if {*agents} & {*rest}]
+            if teams[1:] and getattr(config.algorithm, "multi_agent", None) == "team":
+                notice(f"{listed(teams)} learn as one team. If they compete, use policies='team'.")
+    elif all(part.player != config.algorithm for part in parts):
+        name = type(config.algorithm).__name__
+        notice(f"policies gives every agent another player, so the run's {name} is not used.")
     if any(getattr(part.player, "hindsight", False) for part in parts):
         raise UsageError("hindsight needs a goal env of one agent, and this has several. Omit it.")
     if not any(is_algorithm(part.player) for part in parts):
@@ -148,11 +156,16 @@ def assemble_game(
 
 
 def start_from(init: Any, learner: MultiAgentLearner, game: Game) -> None:
-    """Each learned policy takes the weights of the one that ``init`` has for its first agent."""
+    """Each learned policy takes the weights of the one that ``init`` has for its agents."""
     source = open_player(init, "init")
     for role in learner.policy.roles:
         if role.learned:
-            (theirs,) = roles_for(source, role.agents[:1], game, prefer_learned=True)
+            theirs, *others = roles_for(source, role.agents, game, prefer_learned=True)
+            if others:
+                raise UsageError(
+                    f"{listed(role.agents)} share a policy here, but not in init. Give the "
+                    "policies that init was trained with, or one of its own, as in policy[agent]."
+                )
             if not isinstance(theirs.player, Policy):
                 raise UsageError(f"init has no network for {listed(role.agents)}. Leave it out.")
             WarmStart(theirs.player).apply_to_policy(role.player)

@@ -42,11 +42,21 @@ class Config(TrainerSettings):
         Option("In a game, which agents share a policy; or AGENTS=PLAYER, for those that differ."),
     ] = "shared"
     self_play: Annotated[bool, Option("In a game, also play against past snapshots.")] = False
-    snapshot_every: Annotated[int, Option("Steps between self-play's snapshots.", low=1)] = 5000
+    snapshot_every: Annotated[
+        int, Option("Steps between self-play's snapshots.", low=1, needs="self_play")
+    ] = 5000
     snapshot_share: Annotated[
-        float, Option("Share of self-play's episodes that are against a snapshot.", low=0, high=1)
+        float,
+        Option(
+            "Share of self-play's episodes that are against a snapshot.",
+            low=0,
+            high=1,
+            needs="self_play",
+        ),
     ] = 0.5
-    pool_size: Annotated[int, Option("How many snapshots self-play keeps.", low=1, high=1000)] = 8
+    pool_size: Annotated[
+        int, Option("How many snapshots self-play keeps.", low=1, high=1000, needs="self_play")
+    ] = 8
     data: Annotated[
         Any, Option("A Dataset, path or Minari id: to learn offline, or prefill replay.")
     ] = None

@@ -1,11 +1,12 @@
 """What ``policies`` and ``eval_opponent`` may name: algorithms, and players that stay fixed."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, unknown
 from canter.core.names import resolve
 from canter.experiments.presets import preset
 from canter.experiments.registry import algorithm_class, algorithm_name, check_algorithm
@@ -32,16 +33,21 @@ def _as_algorithm(key: str, given: Any, main: Any, env: Any) -> Any:
         if "name" not in given:
             raise UsageError(f"policies[{key!r}] is a table with no name. Add one, such as 'ppo'.")
         changes = {option: value for option, value in given.items() if option != "name"}
-        given = preset(str(given["name"]), env, **changes)
+        given = _named(str(given["name"]), main, env, changes)
     elif isinstance(given, str) and _names_algorithm(given):
-        same = algorithm_name(algorithm_class(given)) == algorithm_name(main)
-        given = main if same else preset(given, env)
+        given = _named(given, main, env, {})
     if is_algorithm(given):
         if isinstance(check_algorithm(given), type):
             raise UsageError(f"policies[{key!r}] is a class. Pass {given.__name__}().")
         if given.family == "offline":  # type: ignore[union-attr]
             raise UsageError(f"policies[{key!r}] learns offline. Choose an online algorithm.")
     return given
+
+
+def _named(name: str, main: Any, env: Any, changes: Mapping[str, Any]) -> Any:
+    if algorithm_name(algorithm_class(name)) == algorithm_name(main):
+        return dataclasses.replace(main, **changes)
+    return preset(name, env, **changes)
 
 
 def _names_algorithm(text: str) -> bool:
@@ -51,6 +57,8 @@ def _names_algorithm(text: str) -> bool:
         return bool(algorithm_class(text))
     except UsageError as error:
         if text.isalnum() and not os.path.exists(text):
+            if difflib.get_close_matches(text.lower(), [RANDOM], cutoff=0.8):
+                raise unknown("player in policies:", text, [RANDOM]) from None
             raise UsageError(
                 f"in policies, {error} A fixed player is a path, or 'random'."
             ) from None

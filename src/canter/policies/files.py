@@ -99,7 +99,8 @@ def load_matching(policy: Policy, weights: Mapping[str, Any], source: str) -> No
         if shapes[0] != shapes[1]:
             raise UsageError(
                 f"the weights in {source} do not fit this network: {name} is {shapes[0]} there and "
-                f"{shapes[1]} here. Use the same spaces, hidden, normalize_obs and factories."
+                f"{shapes[1]} here. Use the same kind of algorithm, spaces, frame_stack, hidden, "
+                "network, memory, normalize_obs and factories."
             )
     policy.load_weights(weights)
 

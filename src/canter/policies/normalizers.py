@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from canter.core.specs import Leaves, Space
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
+from canter.data.rollout import Rollout
 from canter.engine.ranks import Ranks
 from canter.nets.features import converter, is_continuous
 from canter.ops.returns import running_returns
@@ -142,12 +143,16 @@ class Normalization(nn.Module):
         if self._in_use:
             self._take([(obs, reward, first, alive)])
 
-    def follow(self, replay: ReplayBuffer) -> None:
-        """Take in what a replay buffer has gained since the last time."""
+    def follow(self, data: Rollout | ReplayBuffer) -> None:
+        """Take in a round, or what a replay buffer has gained since the last time."""
+        if not self._in_use:
+            return
         position = self._progress["position"]
-        if self._in_use and (position == 0 or replay.added - position >= REFRESH_STEPS):
-            self._take(replay.since(position))
-            self._progress["position"] = replay.added
+        if isinstance(data, Rollout):
+            self.observe(data.obs, data.reward, data.first, data.alive)
+        elif position == 0 or data.added - position >= REFRESH_STEPS:
+            self._take(data.since(position))
+            self._progress["position"] = data.added
 
     def _take(self, chunks: Iterable[tuple[Leaves, Tensor, Tensor, Tensor | None]]) -> None:
         prepare, rewards, _ = self._settings

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.actions import ActionLayout, Bound
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, notice
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves
@@ -53,7 +53,7 @@ class Policy(nn.Module):
         self.rule = RULES[description.rule](self.layout, **description.settings)
         self.network = self.make_network(description.architecture, self.rule.outputs)
         self._noise_size = self.network.noise_size
-        self._rng = stream(seed, "act")
+        self._rng, self._warned = stream(seed, "act"), False
         self.eval()
 
     @classmethod
@@ -191,6 +191,9 @@ class Policy(nn.Module):
         """
         leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
         count = len(leaves[0])
+        if mask is None and self.spec.mask and not self._warned:
+            self._warned = True
+            notice("this policy learned with action masks. Without mask=, it may act illegally.")
         state = batch_state(self.state_size, state, count, self.device)
         drawn = () if deterministic else self.draw_noise(self.rule.exploration(count), self._rng)
         noise = [None if x is None else torch.tensor(x, device=self.device) for x in drawn]

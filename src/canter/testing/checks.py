@@ -46,6 +46,12 @@ def traces_to_the_bits_of_eager(subject: Subject, folder: Path) -> None:
     assert_same_bits(eager.learner, traced.learner, "an eager run and a traced one")
 
 
+def keeps_its_statistics_current(subject: Subject, folder: Path) -> None:
+    state = tensors(subject.short_run(steps=72, compile=False).policy)
+    counts = [count for name, count in state.items() if name.endswith("moments.count")]
+    expect(counts and all(counts), "normalize_obs does nothing; call normalization.follow")
+
+
 def follows_from_its_seed_alone(subject: Subject, folder: Path) -> None:
     def global_states() -> tuple[Any, ...]:
         numpy_state: Any = np.random.get_state()
@@ -187,7 +193,7 @@ def compiles_and_resumes_in_a_new_process(
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """Call it. It raises ``AssertionError``, with the reason, if the algorithm breaks its part."""
+    """Call it. If the algorithm breaks its part, it raises ``AssertionError`` with the reason."""
 
     _function: Callable[..., None]
     _subject: Subject
@@ -210,6 +216,7 @@ def contract(algorithm: Any, **options: Any) -> list[Check]:
     subject = Subject(algorithm, options)
     checks = [
         traces_to_the_bits_of_eager,
+        keeps_its_statistics_current,
         follows_from_its_seed_alone,
         takes_the_users_networks,
         exports,

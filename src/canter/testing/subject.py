@@ -1,5 +1,6 @@
 """An algorithm under test, with its options shrunk so that a run takes a moment."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from gymnasium import spaces
 
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
-from canter.core.options import declared
+from canter.core.options import declared, idle_options
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 from canter.data.datasets import Dataset
@@ -62,7 +63,10 @@ class Subject:
         fields = self.fields
         fewer = {k: min(most, fields[k].default) for k, most in AT_MOST.items() if k in fields}
         shrunk = {k: x for k, x in {**SMALL, **fewer, **changes}.items() if k in fields}
-        return self.cls(**{**shrunk, **self.options})
+        algorithm = self.cls(**{**shrunk, **self.options})
+        idle = [line.split()[0] for line in idle_options(algorithm)]
+        usual = {name: fields[name].default for name in idle if name not in self.options}
+        return dataclasses.replace(algorithm, **usual)
 
     def accepts(self, **changes: Any) -> bool:
         try:

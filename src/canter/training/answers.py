@@ -28,7 +28,7 @@ def _check(leaf: Space, action: Any, said: set[str]) -> None:
     if (
         action.dtype.kind not in "biuf"
         or not np.isfinite(action).all()
-        or (not is_box and (action % 1).any())
+        or (not is_box and ((action % 1 != 0) | (action < leaf.low) | (action > leaf.high)).any())
     ):
         raise UsageError(
             f"the policy returned {action.tolist()!r:.80}, which is no action of {leaf}."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from canter.core.errors import notice
 from canter.core.protocols import History, State
 from canter.training.trainer import Trainer
 from canter.training.trainers import earned_updates
@@ -57,6 +58,12 @@ class GameTrainer(Trainer):
         for _ in range(earned - mark[0] if student.stored else 0):
             student.learner.update(student.buffer)
         mark[0] = earned
+
+    def _end(self) -> None:
+        super()._end()
+        for student in self.collector.students if self.status == "finished" else ():
+            if self.learner.engine.updates and not student.learner.engine.updates:
+                notice(f"{student.name!r} took no update. Raise steps, or lower learning_starts.")
 
     def state_dict(self) -> State:
         return {**super().state_dict(), "marks": [list(mark) for mark in self._marks]}

@@ -72,8 +72,12 @@ class Mover:
         for row in np.flatnonzero(rows).tolist():
             seen = spec.obs.unflatten([leaf[row].copy() for leaf in obs])
             legal = None if mask is None else mask[row].copy()
-            answer = function(seen, agents[row % len(agents)], legal)
-            for leaf, part in zip(action, as_action(spec.action, answer, self._said), strict=True):
+            answer = function(seen, agent := agents[row % len(agents)], legal)
+            try:
+                parts = as_action(spec.action, answer, self._said)
+            except UsageError as error:
+                raise UsageError(f"for {agent!r}, {error}") from None
+            for leaf, part in zip(action, parts, strict=True):
                 leaf[row] = part
         return action
 
@@ -124,4 +128,6 @@ def _misfit(player: Any, spec: EnvSpec) -> str | None:
             check_spaces(player, spec)
     except UsageError as error:
         return str(error)
+    if isinstance(player, Policy) and player.spec.action.choices != spec.action.choices:
+        return f"the policy acts in {player.spec.action}, not in {spec.action}. Use its own game."
     return None

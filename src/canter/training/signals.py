@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+from canter.core.stops import STOP_SIGNALS
 
 
 @contextmanager
@@ -24,8 +24,7 @@ def catching_signals(on_signal: Callable[[int], None]) -> Iterator[None]:
             raise KeyboardInterrupt
         on_signal(number)
 
-    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-    before = {number: signal.signal(number, handle) for number in numbers}
+    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield
     finally:
