@@ -135,6 +135,19 @@ def losses(learner: Any, batch: Batch, noise: Any = (None, None, None)) -> dict[
     return {"loss/critic": critic_mean(batch, loss, error), "critic/value": q.mean()}
 
 
+def descend(learner: Any, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One gradient step, which a soft target then follows."""
+    norm = learner.optimizer.minimize(losses["loss/critic"])
+    if learner.options.tau is not None:
+        learner.target.follow(learner.options.tau)
+    return {**losses, "grad_norm/critic": norm}
+
+
+def copy_target_if_due(learner: Any) -> None:
+    if learner.options.tau is None and learner.target_is_due():
+        learner.target.follow()
+
+
 def _learner(options: DQN, spec: EnvSpec, engine: Engine) -> "QLearner":
     memory = {"memory": options.memory, "memory_size": options.memory_size}
     return QLearner(options, make_q_policy(options, spec, engine, network=memory), engine, losses)
@@ -165,16 +178,11 @@ class QLearner(nn.Module):
         return self._losses(self, batch, *noise)
 
     def _step(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:
-        losses = self.losses(batch, *noise)
-        norm = self.optimizer.minimize(losses["loss/critic"])
-        if self.options.tau is not None:
-            self.target.follow(self.options.tau)
-        return {**losses, "grad_norm/critic": norm}
+        return descend(self, self.losses(batch, *noise))
 
     def update(self, buffer: ReplayBuffer) -> None:
         batch = self.replay.draw(buffer)
-        if self.options.tau is None and self.target_is_due():
-            self.target.follow()
+        copy_target_if_due(self)
         self.step(batch, *self._draw_noise())
 
     def value(self, obs: Any, mask: Any = None) -> float:

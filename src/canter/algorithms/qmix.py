@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.dqn import QOptions, make_q_policy
+from canter.algorithms.dqn import QOptions, copy_target_if_due, descend, make_q_policy
 from canter.algorithms.options import Hidden
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.core.batches import Batch
@@ -168,16 +168,11 @@ class TeamLearner(nn.Module):
         return {"loss/critic": critic_mean(batch, loss, error), "critic/value": value.mean()}
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(batch)
-        norm = self.optimizer.minimize(losses["loss/critic"])
-        if self.options.tau is not None:
-            self.target.follow(self.options.tau)
-        return {**losses, "grad_norm/critic": norm}
+        return descend(self, self.losses(batch))
 
     def update(self, buffer: ReplayBuffer) -> None:
         batch = self.replay.draw(buffer)
-        if self.options.tau is None and self.target_is_due():
-            self.target.follow()
+        copy_target_if_due(self)
         self.step(batch)
 
     def value(self, joint: Leaves) -> float:

@@ -45,7 +45,7 @@ class Ranks:
     def restarted(self) -> bool:
         """Whether torchrun has started them again. Only the machine that failed counts it."""
         again = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        return self.size > 1 and any(self.gather(again))
+        return any(self.gather(again))
 
     def mean_(self, tensor: Tensor) -> Tensor:
         """In place. Every rank gets the same bits."""
