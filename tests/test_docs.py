@@ -12,7 +12,7 @@ from canter.experiments.config_reading import read_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEED_EXTRAS = {"agents", "datasets", "evaluation", "export", "migrating", "reports"}
+NEED_EXTRAS = {"agents", "clusters", "datasets", "evaluation", "export", "migrating", "reports"}
 
 
 def blocks(page):

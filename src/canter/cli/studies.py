@@ -11,7 +11,9 @@ from canter.experiments.presets import preset
 from canter.experiments.registry import algorithm_class
 
 _OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
-_JOBS = flag("jobs", int, "Runs at once.", 1, low=1)
+_SLURM = flag(
+    "slurm", dict[str, Any] | bool, "Make each run a SLURM job: partition=gpu time=MINUTES ..."
+)
 _LABELS = ("label", "env_label")
 
 
@@ -20,7 +22,8 @@ def sweep_command(arguments: list[str]) -> int:
     own = {
         **_OUT,
         **flag("seeds", tuple[int, ...], "How many seeds, or several seeds.", (5,), low=0),
-        **_JOBS,
+        **flag("jobs", int, "Runs at once. By default 1, or all with --slurm.", low=1),
+        **_SLURM,
         **flag(
             "vary", tuple[str, ...], "OPTION=VALUE ...: a further group for each, beside the base."
         ),
@@ -41,6 +44,7 @@ def sweep_command(arguments: list[str]) -> int:
         for text in varied:
             groups[f"{name} {text}"] = (name, {**options, **_changes(text, valid)})
     _need_out(chosen, usage)
+    _choose_executor(chosen)
     seeds = chosen.pop("seeds", (5,))
     envs = [env for word in line.words[1:] for env in word.split(",")] or None
 
@@ -61,7 +65,8 @@ def tune_command(arguments: list[str]) -> int:
         ),
         **flag("confirm_seeds", int, "Fresh seeds to check the winner on.", 5, low=0),
         **flag("prune", bool, "Stop trials that fall behind.", True),
-        **_JOBS,
+        **flag("jobs", int, "Trials at once. By default 1, or 5 with --slurm.", low=1),
+        **_SLURM,
     }
     run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in _LABELS}
     line = CommandLine.split(arguments, {**own, **run_flags})
@@ -72,6 +77,7 @@ def tune_command(arguments: list[str]) -> int:
     space = dict(map(_range_or_choices, line.given.pop("space", []))) or None
     chosen, settings, options = line.read(own, run_flags, declared(algorithm_class(name)))
     _need_out(chosen, usage)
+    _choose_executor(chosen)
 
     from canter.experiments.presets import run_defaults
     from canter.experiments.tuning import tune
@@ -116,6 +122,13 @@ def report_command(arguments: list[str]) -> int:
 def _need_out(chosen: dict[str, Any], usage: str) -> None:
     if "out" not in chosen:
         raise UsageError(f"--out is missing. Usage: {usage}")
+
+
+def _choose_executor(chosen: dict[str, Any]) -> None:
+    if (asked := chosen.pop("slurm", False)) is not False:
+        from canter.experiments.slurm import slurm_executor
+
+        chosen["executor"] = slurm_executor(chosen["out"], {} if asked is True else asked)
 
 
 def _changes(text: str, valid: Flags) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from canter.core.errors import CanterError, first_line, notice
-from canter.core.scores import Score
+from canter.core.errors import CanterError, UsageError, first_line, notice
 from canter.envs import Child, ChildDied
 from canter.experiments.config import Config
 from canter.runs import Progress
@@ -28,11 +27,28 @@ class Job:
 
     config: Config
     path: Path
-    keep_going: Callable[[Score], bool] | None = None
-    """Asked after each evaluation."""
+    keep_going: Callable[[int, float], bool] | None = None
+    """Asked after each evaluation, with its step and its value by ``score_by``."""
     status: str = "waiting"
     step: int = 0
     error: str | None = None
+
+    @property
+    def message(self) -> tuple[Config, Path, bool]:
+        """What ``serve`` takes."""
+        return self.config, self.path, self.keep_going is not None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.status in ("waiting", "interrupted")
+
+
+def refuse_torchrun(command: str) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UsageError(
+            f"{command} cannot run under torchrun, since each of its runs would join as a rank. "
+            "Start it by itself, and spread the runs with jobs or an executor."
+        )
 
 
 def run_jobs(
@@ -83,7 +99,7 @@ def run_jobs(
                 child = idle.pop() if idle else stack.enter_context(Child(f"{__name__}:serve"))
                 busy[child] = job
                 try:
-                    child.send((job.config, job.path, job.keep_going is not None))
+                    child.send(job.message)
                 except Exception as error:
                     idle.append(child)
                     done += finish(
@@ -101,8 +117,11 @@ def run_jobs(
 
 
 class _Reporter:
-    def __init__(self, connection: Connection, asks: bool) -> None:
-        self._connection, self._asks, self._due = connection, asks, 0.0
+    def __init__(self, connection: Connection, asks_by: str | None) -> None:
+        self._connection, self._asks_by, self._due = connection, asks_by, 0.0
+
+    def on_start(self, context: Any) -> None:
+        self._connection.send(("step", context.step))
 
     def on_round(self, context: Any) -> None:
         if time.monotonic() >= self._due:
@@ -110,8 +129,9 @@ class _Reporter:
             self._connection.send(("step", context.step))
 
     def on_evaluation(self, context: Any) -> None:
-        if self._asks:
-            self._connection.send(("score", context.score))
+        if self._asks_by:
+            score = context.score
+            self._connection.send(("score", score.step, score.value(self._asks_by)))
             if not self._connection.recv():
                 context.stop()
 
@@ -125,7 +145,7 @@ def serve(connection: Connection) -> None:
     )
     while True:
         config, path, asks = connection.recv()
-        callbacks = (*config.callbacks, _Reporter(connection, asks))
+        callbacks = (*config.callbacks, _Reporter(connection, config.score_by if asks else None))
         try:
             run = start(config.replace(callbacks=callbacks, progress=False), path, "resume")
         except Exception as error:

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from canter.core.errors import StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.experiments.config import Config, make_config
 from canter.experiments.continuing import check_same_experiment
-from canter.experiments.jobs import Job, run_jobs
+from canter.experiments.executors import check_executor, submit_jobs
+from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.registry import algorithm_name
 from canter.runs import Progress, RunFolder
 
@@ -53,7 +54,8 @@ def sweep(
     *,
     out: str | os.PathLike[str],
     seeds: int | Iterable[int] = 5,
-    jobs: int = 1,
+    jobs: int | None = None,
+    executor: Any = None,
     progress: bool = True,
     **settings: Any,
 ) -> Sweep:
@@ -62,12 +64,15 @@ def sweep(
     ``algorithms`` and ``envs`` are each one, a list, or a dict by label. An algorithm is an object,
     a name, which takes each env's preset, or ``(name, {option: value})`` for the preset with
     changes. ``seeds`` is a count or the seeds. ``settings`` go to ``train``. Called again, this
-    finishes what is left. ``jobs`` runs go at once, and it changes no result.
+    finishes what is left. ``jobs`` runs go at once, and it changes no result. By default that
+    is one, or all with an ``executor``: a ``concurrent.futures.Executor``, or one of submitit's.
     """
+    refuse_torchrun("sweep")
+    check_executor(executor)
     if taken := {"seed", "label", "env_label", "if_exists"} & settings.keys():
         raise UsageError(f"sweep sets each run's {taken.pop()} itself. Leave it out.")
     seeds = list(range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
-    if not seeds or jobs < 1:
+    if not seeds or (jobs is not None and jobs < 1):
         raise UsageError("a sweep needs at least one seed and one job.")
     configs = []
     for label, algorithm in _labelled("algorithms", algorithms, _algorithm_label).items():
@@ -78,15 +83,18 @@ def sweep(
                 configs.append(
                     make_config(name, env, {**IN_PARALLEL, **settings, **labels}, changes)
                 )
-    return run_sweep(configs, Path(out), jobs, progress)
+    return run_sweep(configs, Path(out), jobs, progress, executor)
 
 
 IN_PARALLEL = {"threads": 1, "workers": 0}
 """The cores go to whole runs. A fixed thread count keeps the bits the same for any ``jobs``."""
 
 
-def run_sweep(configs: list[Config], out: Path, processes: int, progress: bool) -> Sweep:
-    root = RunFolder(out).path
+def run_sweep(
+    configs: list[Config], out: Path, at_once: int | None, progress: bool, executor: Any = None
+) -> Sweep:
+    folder = RunFolder(out)
+    root = folder.path
     jobs = [
         Job(
             config, root / _folder(config.label) / _folder(config.env_label) / f"seed-{config.seed}"
@@ -98,7 +106,14 @@ def run_sweep(configs: list[Config], out: Path, processes: int, progress: bool) 
     waiting = [job for job in jobs if job.status == "waiting"]
     total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
     display = Progress(total, "sweep", progress and bool(waiting))
-    number = run_jobs(iter(waiting), processes, display, lambda job: None, total - left)
+    watching = display, lambda job: None, total - left
+    if executor is None:
+        number = run_jobs(iter(waiting), at_once or 1, *watching)
+    else:
+        with ExitStack() as stack:
+            folder.lock()  # two sweeps would take each other's runs over
+            stack.callback(folder.unlock)
+            number = submit_jobs(executor, iter(waiting), at_once or len(waiting), *watching)
     runs = [
         Outcome(
             str(j.config.label), str(j.config.env_label), j.config.seed, j.path, j.status, j.error

@@ -10,12 +10,12 @@ from typing import Any
 
 from canter import storage
 from canter.core.errors import CanterError, UsageError, notice, require
-from canter.core.scores import Score
 from canter.core.seeds import derive
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_writing import to_table, to_text
 from canter.experiments.continuing import FREE
-from canter.experiments.jobs import Job, run_jobs
+from canter.experiments.executors import check_executor, submit_jobs
+from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.search import SearchSpace
 from canter.experiments.sweeping import IN_PARALLEL, sweep
 from canter.runs import Progress, RunFolder
@@ -48,18 +48,23 @@ def tune(
     space: Mapping[str, Any] | None = None,
     confirm_seeds: int = 5,
     prune: bool = True,
-    jobs: int = 1,
+    jobs: int | None = None,
+    executor: Any = None,
     progress: bool = True,
     **settings: Any,
 ) -> Tuning:
     """Search until the study in ``out`` has ``trials`` trials. Called again, it goes on.
 
     A trial's value is its last evaluation. One whose evaluations fall below the median of the
-    others', after a third of the budget, is pruned. ``settings`` go to ``train``.
+    others', after a third of the budget, is pruned. ``settings`` go to ``train``. ``jobs``
+    trials go at once: by default one, or five with an ``executor``, which is as for ``sweep``.
     """
+    refuse_torchrun("tune")
+    check_executor(executor)
     optuna = require("optuna", "tune")
     base = make_config(algorithm, env, {**IN_PARALLEL, **settings})
-    if trials < 1 or jobs < 1 or confirm_seeds < 0 or not base.eval_episodes:
+    at_once = (1 if executor is None else UNPRUNED_TRIALS) if jobs is None else jobs
+    if trials < 1 or at_once < 1 or confirm_seeds < 0 or not base.eval_episodes:
         raise UsageError("tune needs at least one trial, one job and one evaluation episode.")
     if env is None and base.eval_env is None:
         raise UsageError("tune compares trials by their scores, so it needs an env to evaluate in.")
@@ -70,7 +75,7 @@ def tune(
         folder.lock()
         stack.callback(folder.unlock)
         search = _Search(optuna, base, searched, folder.path, prune)
-        number = search.run(trials, jobs, progress)
+        number = search.run(trials, at_once, progress, executor)
         if number:
             notice("the search was interrupted. Run it again to go on.")
             return Tuning(folder.path, search.study, signal=number)
@@ -91,6 +96,7 @@ def tune(
             out=folder.path / "confirmation",
             seeds=fresh,
             jobs=jobs,
+            executor=executor,
             progress=progress,
             **shared,
         )
@@ -140,11 +146,12 @@ class _Search:
             )
         self.study.set_user_attr("experiment", table)
 
-    def run(self, trials: int, processes: int, progress: bool) -> int | None:
+    def run(self, trials: int, at_once: int, progress: bool, executor: Any) -> int | None:
         steps = self._base.steps or 0
         ended = sum(trial.state.is_finished() for trial in self.study.trials)
         display = Progress(steps * max(trials, ended), "tune", progress and ended < trials)
-        return run_jobs(self._jobs(trials), processes, display, self._done, steps * ended)
+        run = run_jobs if executor is None else partial(submit_jobs, executor)
+        return run(self._jobs(trials), at_once, display, self._done, steps * ended)
 
     def best_trial(self) -> Any:
         if not self.study.get_trials(states=[self._states.COMPLETE]):
@@ -172,10 +179,10 @@ class _Search:
         self._live[path] = trial
         return Job(config, path, partial(self._keep_going, trial))
 
-    def _keep_going(self, trial: Any, score: Score) -> bool:
-        if score.step not in self._values(trial):
-            trial.report(score.value(self._base.score_by), score.step)
-        if score.step < (self._base.steps or 0) and trial.should_prune():
+    def _keep_going(self, trial: Any, step: int, value: float) -> bool:
+        if step not in self._values(trial):
+            trial.report(value, step)
+        if step < (self._base.steps or 0) and trial.should_prune():
             self._pruned.add(trial.number)
         return trial.number not in self._pruned
 
@@ -185,10 +192,10 @@ class _Search:
     def _done(self, job: Job) -> None:
         trial = self._live.pop(job.path)
         values = self._values(trial)
-        if job.status == "failed" or (job.status != "interrupted" and not values):
+        if job.status == "failed" or not (job.is_unfinished or values):
             self._errors.append(job.error or "it was never evaluated")
             self.study.tell(trial, state=self._states.FAIL)
         elif trial.number in self._pruned:
             self.study.tell(trial, state=self._states.PRUNED)
-        elif job.status != "interrupted":
+        elif not job.is_unfinished:
             self.study.tell(trial, values[max(values)])
