@@ -61,7 +61,7 @@ def _check_parameters(folder: Path, parameters: Mapping[str, Any]) -> None:
     minutes, delay = parameters.get("time", 5), parameters.get("signal_delay_s", 90)
     if not isinstance(minutes, int | float):
         raise UsageError(f"submitit requeues only if time is in minutes, not {minutes!r}.")
-    if 0 < 60 * minutes <= delay:
+    if 0 < 60 * minutes <= delay and "timeout_min" not in parameters:  # a local executor's name
         raise UsageError(
             f"a job of {minutes} min would be told to stop as it began, {delay} s before its end. "
             "Raise time, or lower signal_delay_s."
