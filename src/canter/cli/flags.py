@@ -16,7 +16,7 @@ Flags = Mapping[str, Declared]
 
 
 def flag(
-    name: str, kind: Any, help: str, default: Any = None, **limits: float
+    name: str, kind: Any, help: str, default: Any = None, **limits: Any
 ) -> dict[str, Declared]:
     return {name: Declared(name, kind, Option(help, **limits), default)}
 

@@ -1,7 +1,7 @@
 """Preallocated columns that take rows from NumPy or PyTorch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from canter.core.specs import Space
+from canter.engine.arguments import upload
 
 Layout = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape of one row, and the dtype, of each column."""
@@ -28,7 +29,8 @@ def size_in_bytes(layout: Layout, rows: int) -> int:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     limits = [psutil.virtual_memory().available]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
         try:
@@ -39,19 +41,35 @@ def free_memory(device: torch.device) -> int:
 
 
 class Columns:
-    def __init__(self, layout: Layout, rows: int, device: torch.device) -> None:
+    """``on_host`` names the columns, always given as NumPy, that the host reads as well."""
+
+    def __init__(
+        self, layout: Layout, rows: int, device: torch.device, on_host: Collection[str] = ()
+    ) -> None:
         self.rows = rows
         self.tensors = {name: _zeros((rows, *s), t, device) for name, (s, t) in layout.items()}
+        self.host: dict[str, Any] = {
+            name: x.numpy() if x.is_cpu else np.zeros(x.shape, layout[name][1])
+            for name, x in self.tensors.items()
+            if x.is_cpu or name in on_host
+        }
         # Writing a row through NumPy takes a tenth of the time.
         self._targets = [(x, x.numpy() if x.is_cpu else None) for x in self.tensors.values()]
+        self._mirrors = [
+            (number, self.host[name])
+            for number, name in enumerate(layout)
+            if name in on_host and device.type != "cpu"
+        ]
 
-    def put(self, where: slice | int, values: Sequence[Any]) -> None:
+    def put(self, where: slice, values: Sequence[Any]) -> None:
         """Write one value for each column, in the layout's order."""
         for (tensor, view), value in zip(self._targets, values, strict=True):
             if view is None or (type(value) is not np.ndarray and isinstance(value, Tensor)):
-                tensor[where] = torch.as_tensor(value, device=tensor.device).detach()
+                upload(tensor[where], value)
             else:
                 view[where] = value
+        for number, mirror in self._mirrors:
+            mirror[where] = values[number]
 
     def copy_row(self, source: int, target: int) -> None:
         for tensor, view in self._targets:
@@ -69,9 +87,7 @@ def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
 class Ring(Columns):
     """Columns that forget their oldest rows. Row ``i`` of all ever added lies at ``i % rows``."""
 
-    def __init__(self, layout: Layout, rows: int, device: torch.device) -> None:
-        super().__init__(layout, rows, device)
-        self.start = self.stop = 0
+    start = stop = 0
 
     @property
     def span(self) -> tuple[int, int]:

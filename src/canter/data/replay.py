@@ -84,7 +84,8 @@ class ReplayBuffer:
                 f"but {free / 1e9:,.1f} GB are free. Set buffer_size below "
                 f"{self._size * free // self.nbytes:,}."
             )
-        self._ring = Ring(self._layout, self.rows, self.device)
+        consulted = ["first", "idle", *(f"obs{i}" for i in self._frames)]  # with no wait for a GPU
+        self._ring = Ring(self._layout, self.rows, self.device, consulted)
 
     def reserve_state(self, size: int) -> None:
         """Keep a recurrent policy's state with each step. A collector calls this."""
@@ -94,6 +95,7 @@ class ReplayBuffer:
                     "this replay holds steps without this policy's state. Use a new one."
                 )
             self._layout["state"] = ((size,), "float32")
+            del self._ring
             self._allocate()
 
     def __len__(self) -> int:
@@ -205,8 +207,10 @@ class ReplayBuffer:
 
     def column(self, name: str, positions: Positions) -> Any:
         """Those rows of one column, on the host."""
-        column, slots = self._ring.tensors[name], positions % self.rows
-        return column.numpy()[slots] if column.is_cpu else column[slots].cpu().numpy()
+        ring, slots = self._ring, positions % self.rows
+        return (
+            ring.host[name][slots] if name in ring.host else ring.tensors[name][slots].cpu().numpy()
+        )
 
     def is_idle(self, positions: Positions) -> Any:
         return self.column("idle", positions)
@@ -243,6 +247,6 @@ class ReplayBuffer:
         for i, frames in self._frames.items():
             while frames.pool.start:
                 slot = ring.start % ring.rows
-                if ring.tensors[f"obs{i}"][slot : slot + n_envs].min() >= frames.pool.start:
+                if ring.host[f"obs{i}"][slot : slot + n_envs].min() >= frames.pool.start:
                     break
                 ring.start += n_envs

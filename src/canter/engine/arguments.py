@@ -49,6 +49,15 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
+def upload(target: Tensor, value: Any) -> None:
+    """Copy in. A GPU is not waited for: host values go through pinned memory of their own."""
+    if isinstance(value, Tensor):
+        target.copy_(value.detach())
+        return
+    staged = torch.from_numpy(np.array(value, order="C")).to(target.dtype)
+    target.copy_(staged.pin_memory() if target.is_cuda else staged, non_blocking=True)
+
+
 class Arguments:
     """The owned copies for one key."""
 
@@ -67,10 +76,8 @@ class Arguments:
         for tensor, view, leaf in zip(self.tensors, self._views, leaves, strict=True):
             if view is not None and (type(leaf) is np.ndarray or not isinstance(leaf, Tensor)):
                 view[...] = leaf
-            elif isinstance(leaf, Tensor):
-                tensor.copy_(leaf.detach())
             else:
-                tensor.copy_(torch.from_numpy(np.array(leaf, order="C")))
+                upload(tensor, leaf)
 
     def vary(self) -> None:
         """Change the values, keeping indices and one-hot codes valid."""

@@ -8,19 +8,20 @@ import torch
 from canter.engine.recording import Undo
 
 
-def as_cuda_graph(run: Callable[[], Any], undo: Undo) -> Callable[[], None]:
+def as_cuda_graph(run: Callable[[], Any], undo: Undo, device: torch.device) -> Callable[[], None]:
     """Capture ``run``, whose tensors never move. The warm-up that capture needs is undone."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
     graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.stream(side):
-            for _ in range(3):
+    with torch.cuda.device(device):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(side):
+                for _ in range(3):
+                    run()
+            torch.cuda.current_stream().wait_stream(side)
+            with torch.cuda.graph(graph, stream=side):
                 run()
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            run()
-    finally:
-        torch.cuda.synchronize()
-        undo.restore()
+        finally:
+            torch.cuda.synchronize()
+            undo.restore()
     return graph.replay

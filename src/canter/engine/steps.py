@@ -125,7 +125,7 @@ class Step:
             if self.engine.device.type == "cuda":
                 try:
                     with self.engine.own_randomness(advance=False):
-                        runs[-1] = as_cuda_graph(runs[-1], captured.undo)
+                        runs[-1] = as_cuda_graph(runs[-1], captured.undo, self.engine.device)
                 except Exception as error:
                     self.engine.say(f"{self.name} runs without a CUDA graph ({first_line(error)}).")
             if averaged is not None:
