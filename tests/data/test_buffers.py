@@ -195,8 +195,8 @@ def test_a_replay_on_a_device_is_filled_and_drawn_from_without_reading_it():
     """PyTorch's meta device holds no values, so any read from it would raise."""
     spec, drawn = EnvSpec(Space("box", (3,), frames=3), ACTION, 2), []
     for device in ("cpu", "meta"):
-        replay = ReplayBuffer(spec, 20, device=device, compact=True)
-        for step, action, _ in stream_of_steps(2, 60, 0, frames=3, idle=True):
+        replay = ReplayBuffer(spec, 100, device=device, compact=True)
+        for step, action, _ in stream_of_steps(2, 150, 0, frames=3, idle=True):
             replay.add(step, action)
         drawn.append((replay.span, replay.uniform(50, np.random.default_rng(0)).tolist()))
-    assert drawn[0] == drawn[1] and drawn[0][0][0] > 120 - 20
+    assert drawn[0] == drawn[1] and drawn[0][0][0] > 300 - 100  # it ran out of frames
