@@ -27,7 +27,9 @@ HALVES = [
 def update_on(name, backend, rows):
     """The learner after three updates on those rows of a fixed batch."""
     plain = {"normalize_advantage": False, "normalize_obs": False} if name == "ppo" else {}
-    learner = small(name, **plain).build(DISCRETE if name == "dqn" else CONTINUOUS, compile=backend)
+    learner = small(name, **plain).build(
+        DISCRETE if name == "dqn" else CONTINUOUS, seed=Ranks.current().rank, compile=backend
+    )
     for seed in range(3):
         torch.manual_seed(seed)
         whole = batch_of(torch.randint(4, (B, 1)).float() if name == "dqn" else torch.rand(B, 2))
@@ -125,10 +127,11 @@ def main(folder):
         run = canter.train(algorithm, "CartPole-v1", out=parts, callbacks=callbacks, **settings)
         seen["stopped", overlap] = run.status, run.steps
         canter.resume(parts, callbacks=[])
-    try:
-        canter.train(small("ppo", lr=0.1 * rank), "CartPole-v1", **QUIET)
-    except canter.UsageError as error:
-        seen["refusal"] = str(error)
+    for key, lr, out in (("refusal", 0.1 * rank, None), ("apart", 0, folder / str(rank))):
+        try:
+            canter.train(small("ppo", lr=lr), "CartPole-v1", out=out, **QUIET)
+        except canter.UsageError as error:
+            seen[key] = str(error)
     torch.save(seen, folder / f"rank-{rank}.pt")
 
 

@@ -139,7 +139,7 @@ def test_a_run_resumes_exactly_on_other_workers(name, options, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["raises", "dies"])
+@pytest.mark.parametrize("fault", ["raises", "dies", "hangs"])
 def test_an_actor_that_fails_ends_the_run_with_the_cause_and_a_checkpoint(fault, tmp_path):
     class Failing(gym.Wrapper):
         steps = 0
@@ -148,10 +148,12 @@ def test_an_actor_that_fails_ends_the_run_with_the_cause_and_a_checkpoint(fault,
             self.steps += 1
             if self.steps == 150 and fault == "dies":
                 os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(99 if (self.steps, fault) == (150, "hangs") else 0)
             assert self.steps < 150, "worn out"
             return self.env.step(action)
 
     settings = {**QUIET, "n_envs": 1, "overlap": True, "checkpoint_every": 64, "out": tmp_path}
-    cause = {"raises": "worn out", "dies": "SIGKILL"}[fault]
+    cause = {"raises": "worn out", "dies": "SIGKILL", "hangs": "worker_timeout"}[fault]
+    settings["worker_timeout"] = 3 if fault == "hangs" else 300
     with pytest.raises(canter.EnvError, match=f"(?s){cause}.*checkpoint at step 128 is good"):
         canter.train(small("ppo"), "CartPole-v1", wrappers=[Failing], **settings)

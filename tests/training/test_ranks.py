@@ -28,6 +28,7 @@ def test_a_step_that_is_cut_at_each_gradient_gives_the_bits_of_the_whole(algorit
     """Each part is traced here, where a run would compile it."""
     parts = []
     monkeypatch.setattr(steps, "compile_program", lambda x: parts.append(x) or Program.bind(x))
+    monkeypatch.setattr(Ranks, "take_first_", lambda self, x: x)  # the second rank is not there
     options, learners = algorithm(hidden=(8,), critic_hidden=None), []
     for setup in ({"compile": False}, {"compile": True, "ranks": Ranks(0, 2)}):
         learners.append(options.build(CONTINUOUS, **setup))
@@ -79,6 +80,7 @@ def test_two_ranks(tmp_path):
     lengths = [[int(row["length"]) for row in rows if row["env"] == env] for env in "01"]
     assert lengths[0] != lengths[1] and np.all(np.diff([int(row["step"]) for row in rows]) >= 0)
     assert all(100 < sum(own) <= 150 for own in lengths)
+    assert "see different folders" in first["apart"] and not (tmp_path / "0").exists()
     assert "differ in their algorithm" in first["refusal"] == second["refusal"]
     with pytest.raises(canter.UsageError, match="has 2 ranks, not 1. Start it with torchrun"):
         canter.resume(tmp_path / "whole-False", steps=400)

@@ -1,7 +1,7 @@
 """Steps that one process took, for another to learn from. Legend: T time, N envs, E episodes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,8 +103,8 @@ class Steps:
 class Tape:
     """Takes a buffer's place in a collector, and keeps what it is given until that is taken."""
 
-    def __init__(self, spec: EnvSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: EnvSpec, on_step: Callable[[], None]) -> None:
+        self.spec, self._on_step = spec, on_step
         self._rows: list[dict[str, Any]] = []
         self._endings: list[Sequence[Episode]] = []
         self._follows_on = True
@@ -123,6 +123,7 @@ class Tape:
         row["alive"] = self._everyone if row["alive"] is None else row["alive"]
         self._rows.append({**row, "chosen": action.copy()})
         self._endings.append(tuple(transition.episodes))
+        self._on_step()
 
     def cut(self) -> None:
         self._follows_on = False

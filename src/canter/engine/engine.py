@@ -76,7 +76,9 @@ class Engine(nn.Module):
         """``learner(*args, engine)``, with its initial weights drawn from the seed."""
         with seeded(derive(self._shared_seed, "weights"), self.device):
             built = learner(*args, self)
-        return self.serve(built.to(self.device).eval())
+        self.serve(built.to(self.device).eval())
+        self.align()  # ranks may have been given different seeds
+        return built
 
     def serve(self, root: M) -> M:
         """Take ``root`` as the module whose state this engine's steps read and change."""

@@ -122,7 +122,7 @@ def _checked(collective: Callable[..., Any], *arguments: Any) -> None:
     except RuntimeError as error:
         raise CanterError(
             f"lost contact with another rank ({first_line(error)}). See that rank's own error, or "
-            "raise worker_timeout if it is only slow. Resuming goes on from the last checkpoint."
+            "raise worker_timeout if it is only slow. Start all ranks again to resume."
         ) from None
 
 

@@ -58,8 +58,9 @@ def start(
         raise UsageError("under torchrun, give --out, so that a restart finds the run again.")
     if ranks.restarted:
         if_exists = "resume"
-    if len(set(ranks.gather(bool(folder and folder.exists)))) > 1:
-        raise UsageError(f"only some ranks see a run in {out}. Put it on a disk that all share.")
+    seen = ranks.gather([str(out), bool(folder and folder.exists)])
+    if seen.count(seen[0]) < len(seen):
+        raise UsageError("the ranks see different folders. Give all one out, on a disk they share.")
     if folder and folder.exists and if_exists == "resume":
         return _resume_folder(folder, lambda: config)
     with ExitStack() as stack:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
+from time import monotonic
 from typing import Any
 
 import torch
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 from canter.core.scores import Score
+from canter.core.specs import EnvSpec
 from canter.data.tapes import Steps, Tape
 from canter.envs import EnvSource, make_envs
 from canter.policies.policy import Policy
@@ -15,6 +17,9 @@ from canter.training.collector import Collector
 
 Plan = Sequence[tuple[int, bool]]
 """Stretches of steps, each with whether its actions are uniformly random."""
+ALIVE = "alive"
+"""Sent now and then while it steps."""
+TIMEOUT = 300.0
 
 
 class Actor:
@@ -22,17 +27,27 @@ class Actor:
 
     collector: Collector
 
-    def __init__(self, source: EnvSource, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, connection: Connection, source: EnvSource, settings: Mapping[str, Any]
+    ) -> None:
         self.envs: Any = make_envs(source, **settings)
-        self._tape = Tape(self.envs.spec)
+        self._tape = Tape(self.envs.spec, self._show_life)
+        self._connection, self._due = connection, 0.0
+        self._timeout = settings.get("worker_timeout", TIMEOUT)
 
-    def spec(self) -> Any:
+    def _show_life(self) -> None:
+        if monotonic() >= self._due:
+            self._due = monotonic() + self._timeout / 4
+            self._connection.send(ALIVE)
+
+    def describe(self) -> tuple[EnvSpec, float | None]:
+        """Its spec, and how long it may be silent at work. Workers have a timeout of their own."""
         if self.envs.spec.tensor_device or self.envs.spec.game:
             raise UsageError(
                 "an env of tensors, or of several agents, cannot collect in the background. Turn "
                 "overlap off, or use a Collector."
             )
-        return self.envs.spec
+        return self.envs.spec, None if self.envs.workers else 1.25 * self._timeout
 
     def ask(self, whom: str, method: str, args: Any, kwargs: Any) -> Any:
         return getattr(getattr(self, whom), method)(*args, **kwargs)
@@ -86,7 +101,7 @@ def serve(connection: Connection, source: EnvSource, settings: Mapping[str, Any]
         while True:
             method, arguments = connection.recv()
             try:
-                actor = actor or Actor(source, settings)
+                actor = actor or Actor(connection, source, settings)
                 answer = getattr(actor, method)(*arguments)
             except CanterError as error:
                 answer = type(error)(*error.args)

@@ -14,7 +14,7 @@ from canter.data.tapes import Steps
 from canter.envs import Child, ChildDied, make_envs
 from canter.envs.sources import as_source
 from canter.policies.policy import Policy
-from canter.training.actor_process import Plan
+from canter.training.actor_process import ALIVE, TIMEOUT, Plan
 from canter.training.evaluator import snapshot
 
 
@@ -36,11 +36,12 @@ class AsyncCollector:
         )
         self._policy: Policy | None = None
         self._weights: dict[str, Any] | None = None
-        self._busy = self._closed = False
+        self._busy = self._closed = self._has_stepped = False
         self.seconds = {"acting": 0.0, "env": 0.0}
         """What the process has spent on each."""
         try:
-            self.spec: EnvSpec = self._request("spec")
+            spec, self._patience = self._request("describe")
+            self.spec: EnvSpec = spec
         except BaseException:
             self.close()
             raise
@@ -84,16 +85,15 @@ class AsyncCollector:
 
     def poll(self) -> Steps | None:
         """The steps, if they are all there. It does not wait for them."""
-        return self.wait() if not self._busy or self._child.poll() else None
+        while not self._busy or self._child.poll():
+            if (steps := self._hear_from_play()) is not None:
+                return steps
+        return None
 
     def wait(self) -> Steps:
         """The steps of the last ``start``. They move the policy's schedules on."""
-        if not self._busy:
-            raise UsageError("nothing is being collected. Call start first.")
-        steps, seconds = self._answer()
-        self._pushed().clock.step += steps.score.steps
-        for name, spent in seconds.items():
-            self.seconds[name] += spent
+        while (steps := self._hear_from_play()) is None:
+            pass
         return steps
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -127,6 +127,27 @@ class AsyncCollector:
         self._send("play", self._weights, dict(vars(self._pushed().clock)), plan, episodes)
         self._weights = None
 
+    def _hear_from_play(self) -> Steps | None:
+        if not self._busy:
+            raise UsageError("nothing is being collected. Call start first.")
+        # Its first step may have to wait for a compiler.
+        patience = self._patience and max(self._patience, 0 if self._has_stepped else TIMEOUT)
+        try:
+            answer = self._answer(patience)
+        except TimeoutError:
+            self.close()
+            raise EnvError(
+                "an env of the collecting process hangs. Raise worker_timeout if it is only slow."
+            ) from None
+        self._has_stepped = True
+        if answer == ALIVE:
+            return None
+        steps, seconds = answer
+        self._pushed().clock.step += steps.score.steps
+        for name, spent in seconds.items():
+            self.seconds[name] += spent
+        return steps
+
     def _ask(self, whom: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._request("ask", whom, method, args, kwargs)
 
@@ -145,12 +166,12 @@ class AsyncCollector:
             raise _died(error) from None
         self._busy = True
 
-    def _answer(self) -> Any:
+    def _answer(self, timeout: float | None = None) -> Any:
         try:
-            answer = self._child.recv()
+            answer = self._child.recv(timeout)
         except ChildDied as error:
             raise _died(error) from None
-        self._busy = False
+        self._busy = isinstance(answer, str) and answer == ALIVE
         if isinstance(answer, Exception):
             raise answer
         return answer

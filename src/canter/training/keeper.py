@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, notice
 from canter.core.protocols import History, State
 from canter.engine.ranks import Ranks
 from canter.runs import Checkpoints, RunFolder
@@ -48,6 +48,10 @@ class Keeper:
         if self.checkpoints and self._ranks.rank:
             self.checkpoints.folder.lock()
             stack.callback(self.checkpoints.folder.unlock)
+            if os.listdir(self.path) == ["checkpoints"]:  # with not even rank 0's lock
+                notice(
+                    f"rank {self._ranks.rank} sees another {self.path}, so it cannot be resumed."
+                )
         self._due = perf_counter() + CHECKPOINT_SECONDS
 
     @property
