@@ -58,7 +58,9 @@ def remembering(name: str, memory: str | None) -> Case:
     shared = {"memory": memory, "memory_size": 32, "hidden": (64,), "gamma": 0.98}
     if name == "ppo":
         shared |= {"rollout_steps": 256, "batch_size": 128, "epochs": 6, "lr": Linear(4e-3, 0)}
-        algorithm: Any = canter.PPO(**shared, gae_lambda=0.9, sequence_length=8)
+        # The peer's LSTM runs through all 32 steps that an env takes in a round.
+        length = 32 if memory == "lstm" else 8
+        algorithm: Any = canter.PPO(**shared, gae_lambda=0.9, sequence_length=length)
     else:
         algorithm = preset("dqn", POLE, **shared, n_step=4)
     settings = {"steps": 80_000, "n_envs": 8}
@@ -80,7 +82,7 @@ def flipping(hindsight: bool) -> Case:
     return Case(algorithm, BitFlipping, {"steps": 60_000, "n_envs": 8}, hindsight, "is_success")
 
 
-def reaching(hindsight: bool) -> Case:
+def reaching(hindsight: bool, steps: int) -> Case:
     algorithm = canter.SAC(
         hidden=(64, 64),
         lr=2e-3,
@@ -91,7 +93,7 @@ def reaching(hindsight: bool) -> Case:
         normalize_obs=True,
         hindsight=hindsight,
     )
-    return Case(algorithm, fetch_reach, {"steps": 5000}, hindsight, "is_success")
+    return Case(algorithm, fetch_reach, {"steps": steps}, hindsight, "is_success")
 
 
 CASES = {
@@ -118,8 +120,10 @@ CASES = {
     },
     "flipping-hindsight": flipping(True),
     "flipping-plain": flipping(False),
-    "fetch-hindsight": reaching(True),
-    "fetch-plain": reaching(False),
+    "fetch-hindsight": reaching(True, 5000),
+    "fetch-plain": reaching(False, 5000),
+    "fetch-hindsight-early": reaching(True, 2000),
+    "fetch-plain-early": reaching(False, 2000),
     **{f"car-{name}": tuned(name, CAR) for name in ("ppo", "sac")},
     **{f"car-{name}-white": tuned(name, CAR, noise_process="gaussian") for name in ("ppo", "sac")},
 }

@@ -234,7 +234,7 @@ def test_discrete_sac_takes_exact_expectations_over_combined_choices():
 def test_discrete_sac_aims_at_a_share_of_the_entropy_of_the_legal_actions():
     run = learn("discretesac", lambda: Masked("info", 40), 700, lr=2e-2, initial_entropy_coef=0.3)
     late = [entropy for _, entropy in run.metrics["policy/entropy"][-30:]]
-    assert np.mean(late) == pytest.approx(0.3 * np.log(3), abs=0.06)
+    assert np.mean(late) == pytest.approx(0.5 * np.log(3), abs=0.06)
 
 
 def test_ddpg_is_td3_without_its_three_additions():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from canter.algorithms.entropy import EntropyCoef
 from canter.algorithms.options import BatchSize, Hidden, LearningRate, Tau
-from canter.algorithms.sac import EntropyOptions, InitialEntropyCoef, improve_actor, squared_errors
+from canter.algorithms.sac import EntropyOptions, improve_actor, squared_errors
 from canter.algorithms.sampling import Sampler
 from canter.algorithms.values import least
 from canter.core.batches import Batch
@@ -33,11 +33,10 @@ class DiscreteSAC(EntropyOptions):
     hidden: Hidden = (128, 128)
     batch_size: BatchSize = 64
     tau: Tau = 0.005
-    initial_entropy_coef: InitialEntropyCoef = 0.2
     target_entropy_share: Annotated[
         float,
         Option("What a learned weight aims at, as a share of the most entropy.", low=0, high=0.99),
-    ] = 0.3
+    ] = 0.5
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DiscreteSACLearner":
         return Engine(seed, **setup).build(DiscreteSACLearner, self, spec)

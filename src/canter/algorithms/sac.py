@@ -41,7 +41,6 @@ Subset = Annotated[
 ActorValue = Annotated[Literal["min", "mean"], Option("What the actor makes of the critics.")]
 CriticDropout = Annotated[float, Option("Dropout in the critics.", low=0, high=0.9)]
 CriticNetwork = Annotated[Style | None, Option("The critics' bodies, if not network.")]
-InitialEntropyCoef = Annotated[float, Option("Where a learned weight starts.", above=0)]
 
 
 @options
@@ -51,7 +50,7 @@ class EntropyOptions(OffPolicyOptions):
     entropy_coef: Annotated[
         Literal["auto"] | Rate, Option("Weight of the entropy bonus; auto learns it.", low=0)
     ] = "auto"
-    initial_entropy_coef: InitialEntropyCoef = 1.0
+    initial_entropy_coef: Annotated[float, Option("Where a learned weight starts.", above=0)] = 1.0
     n_critics: Critics = 2
     critic_hidden: CriticHidden = None
 
