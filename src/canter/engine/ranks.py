@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -86,9 +86,37 @@ def _start(timeout: timedelta) -> None:
     store.set_timeout(timeout)
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
     store = distributed.PrefixStore(f"canter/{_attempt(store, rank, size)}", store)
-    distributed.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timeout
-    )
+    _keep_to_one_core()
+    with _threads_that_wait_their_turn():
+        distributed.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timeout
+        )
+
+
+def _keep_to_one_core() -> None:
+    """With a core for each rank and none to spare, gloo's threads should not use another rank's."""
+    with suppress(AttributeError, OSError, KeyError):
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) == int(os.environ["LOCAL_WORLD_SIZE"]):
+            os.sched_setaffinity(0, {cores[int(os.environ["LOCAL_RANK"])]})
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Threads started inside do not take the core from whoever wakes them.
+
+    Where every core is busy, gloo's otherwise stall an exchange for milliseconds at a time.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # it is Linux's, and only saves time
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _attempt(store: Any, rank: int, size: int) -> int:
