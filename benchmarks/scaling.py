@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -103,7 +104,8 @@ def exchange_times(seeds: list[int]) -> Any:
 
 def on(ranks: int, task: Any, seeds: list[int]) -> Any:
     """What ``task`` returns on rank 0 of that many."""
-    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1".split()
+    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --local-addr 127.0.0.1".split()
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command = [sys.executable, *launcher, __file__, task.__name__, "--seeds", *map(str, seeds)]
     settings = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=settings, stdout=subprocess.PIPE, text=True, check=True)
@@ -112,10 +114,15 @@ def on(ranks: int, task: Any, seeds: list[int]) -> Any:
 
 def ranks(seeds: list[int]) -> None:
     """SAC with 256×256 networks, a batch of 256 on each rank, and one thread each."""
-    pairs = [(on(1, sac_speed, seeds), on(2, sac_speed, seeds)) for _ in seeds]
-    for one, two in pairs:
-        print(f"one rank {one:.0f} steps/s, two {two:.0f}: {two / one:.2f} times")
-    print(f"median: {statistics.median(two / one for one, two in pairs):.2f} times")
+    ratios = []
+    for _ in seeds:
+        one, two = on(1, sac_speed, seeds), on(2, sac_speed, seeds)
+        with ThreadPoolExecutor(2) as pool:  # what two cores give here, with nothing exchanged
+            apart = sum(pool.map(lambda _: on(1, sac_speed, seeds), range(2)))
+        ratios.append(two / one)
+        print(f"one rank {one:.0f} steps/s, two {two:.0f}: {two / one:.2f} times;", end=" ")
+        print(f"two separate runs {apart / one:.2f} times", flush=True)
+    print(f"median: {statistics.median(ratios):.2f} times")
 
 
 def learning(seeds: list[int]) -> None:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from probes import QUIET, BySeed, Masked, Probe, StopAt, assert_same_bits, small
 
 import canter
+from canter.data.reading import gathered
 from canter.testing.comparing import assert_same_files
 
 
@@ -115,8 +116,8 @@ def test_the_lag_is_one_round_and_ppo_knows_who_acted():
     runs = [canter.train(options, Echo, overlap=overlap, **settings) for overlap in (False, True)]
     assert runs[0].metrics["train/return"] == runs[1].metrics["train/return"]
     assert [x for _, x in runs[1].metrics["train/updates"]] == [0, 1, 2, 4]
-    assert max(kl for _, kl in runs[0].metrics["policy/kl"]) < 1e-6
-    kls = [kl for _, kl in runs[1].metrics["policy/kl"]]
+    assert max(kl for run in runs for _, kl in run.metrics["policy/kl"]) < 1e-6
+    kls = [kl for _, kl in runs[1].metrics["policy/lag_kl"]]
     assert kls == pytest.approx([0.005, 0.005, 0.0025], rel=0.4)
 
 
@@ -157,3 +158,19 @@ def test_an_actor_that_fails_ends_the_run_with_the_cause_and_a_checkpoint(fault,
     settings["worker_timeout"] = 3 if fault == "hangs" else 300
     with pytest.raises(canter.EnvError, match=f"(?s){cause}.*checkpoint at step 128 is good"):
         canter.train(small("ppo"), "CartPole-v1", wrappers=[Failing], **settings)
+
+
+def test_ppo_weighs_each_advantage_from_the_policy_that_acted_to_its_own():
+    options = small(
+        "ppo", lr=0, epochs=1, batch_size=8, normalize_advantage=False, normalize_obs=False
+    )
+    with canter.make_envs(Echo, 2, workers=0) as envs:
+        learner, buffer = options.build(envs.spec), canter.RolloutBuffer(envs.spec)
+        canter.Collector(learner.policy, envs, buffer).collect(8)
+    rollout, odds = buffer.rollout(), torch.tensor([0.1, 0.5, 1, 2, 3, 1, 1, 50])
+    now = learner.policy.log_prob(rollout.obs, rollout.action, None, None).detach()
+    buffer.log_probs.extend((now - odds.log()).view(4, 2).numpy())
+    learner.update(buffer)
+    advantage = gathered(learner.minibatches.whole(rollout.alive))["advantage"]
+    expected = -(odds.clamp(max=4) * advantage).mean().item()
+    assert learner.step.latest["loss/actor"] == pytest.approx(expected, rel=1e-4)

@@ -17,6 +17,8 @@ from canter.nets.networks import Architecture, Network
 from canter.policies.policy import Policy
 from canter.policies.rules import Stochastic
 
+MAX_IMPORTANCE = 4.0
+
 
 def make_policy(
     options: PolicyGradientOptions, spec: EnvSpec, engine: Engine, **more: Any
@@ -66,11 +68,21 @@ def outputs(
     return output, critic.head(features, recalled).squeeze(1)
 
 
-def acted_log_prob(policy: Policy, rollout: Rollout) -> Tensor:
-    """Of each action [T * N]. Take it before the statistics move, so that it is what acted."""
-    if rollout.log_prob is not None:
-        return rollout.log_prob
-    return rollout.map(policy.log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
+def log_probs(policy: Policy, rollout: Rollout) -> dict[str, Tensor]:
+    """Each action's ``log_prob`` [T * N], to take before the statistics move.
+
+    Where an older policy acted, ``lag`` is how much that has risen since.
+    """
+    now = rollout.map(policy.log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
+    return {"log_prob": now} | ({} if rollout.log_prob is None else {"lag": now - rollout.log_prob})
+
+
+def lag_corrected(advantage: Tensor, batch: dict[str, Any]) -> Tensor:
+    """Weighted from the policy that acted to the round's first (Hilton et al., 2022).
+
+    The trust region stays around the latter. Around the former, it would halve each step.
+    """
+    return advantage * batch["lag"].exp().clamp(max=MAX_IMPORTANCE) if "lag" in batch else advantage
 
 
 def estimate(learner: Any, rollout: Rollout) -> dict[str, Tensor]:

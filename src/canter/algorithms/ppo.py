@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from torch import Tensor, nn
 
 from canter.algorithms.actor_critic import (
-    acted_log_prob,
     estimate,
+    lag_corrected,
+    log_probs,
     make_critic,
     make_policy,
     outputs,
@@ -93,6 +94,7 @@ class PPOLearner(nn.Module):
         ratio, advantage = log_ratio.where(weight > 0, 0).exp(), batch["advantage"]
         if options.normalize_advantage:
             advantage = standardize(advantage, weight)
+        advantage = lag_corrected(advantage, batch)
         by_sample = {
             "loss/actor": clipped_surrogate(ratio, advantage, self.clip, options.dual_clip),
             "loss/critic": clipped_squared_error(
@@ -102,6 +104,8 @@ class PPOLearner(nn.Module):
             "policy/kl": approximate_kl(log_ratio),
             "policy/clip_fraction": (ratio - 1).abs() > self.clip,
         }
+        if "lag" in batch:
+            by_sample["policy/lag_kl"] = approximate_kl(batch["lag"].where(weight > 0, 0))
         return {name: (weight * values).sum() for name, values in by_sample.items()}
 
     def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
@@ -111,11 +115,11 @@ class PPOLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
-            log_prob = acted_log_prob(self.policy, rollout)
+            before = log_probs(self.policy, rollout)
             self.normalization.follow(rollout)
             estimates = estimate(self, rollout)
         value = estimates["target"] - estimates["advantage"]
-        self.minibatches.load(**rollout.columns, **estimates, log_prob=log_prob, value=value)
+        self.minibatches.load(**rollout.columns, **estimates, **before, value=value)
         length = options.sequence_length if options.memory else 1
         for epoch in range(options.epochs):
             if epoch and options.recompute_advantage:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.actor_critic import (
-    acted_log_prob,
     estimate,
+    lag_corrected,
+    log_probs,
     make_critic,
     make_policy,
     state_value,
@@ -73,6 +74,7 @@ class TRPOLearner(nn.Module):
         new = rule.distribution(self.policy.output(batch["obs"])[0], batch["mask"])
         if self.options.normalize_advantage:
             advantage = standardize(advantage, weight)
+        advantage = lag_corrected(advantage, batch)
         ratio = (new.log_prob(batch["action"]) - batch["log_prob"]).where(weight > 0, 0).exp()
         entropy, kl = new.entropy(), rule.distribution(batch["old"], batch["mask"]).kl(new)
         loss = -ratio * advantage - self.entropy_coef * entropy
@@ -117,10 +119,10 @@ class TRPOLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         rollout = read_round(self, buffer)
         with self.engine.inference():
-            log_prob = acted_log_prob(self.policy, rollout)
+            before = log_probs(self.policy, rollout)
             self.normalization.follow(rollout)
             columns = {**estimate(self, rollout), "old": rollout.map(self._output, rollout.obs)}
-        self.minibatches.load(**rollout.columns, **columns, log_prob=log_prob)
+        self.minibatches.load(**rollout.columns, **columns, **before)
         self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))
         for _ in range(self.options.epochs):
             for batch in self.minibatches.epoch(rollout.alive):
