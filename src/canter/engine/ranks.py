@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ class Ranks:
     def mean_(self, tensor: Tensor) -> Tensor:
         """In place. Every rank gets the same bits."""
         if self.size > 1:
-            _checked(distributed.all_reduce, tensor)
+            pair = self.size == 2 and tensor.is_cpu
+            _checked(partial(_add_other, 1 - self.rank) if pair else distributed.all_reduce, tensor)
             tensor /= self.size
         return tensor
 
@@ -75,6 +77,15 @@ class Ranks:
         longest = int(self.stack(torch.tensor([len(text)])).max())
         rows = self.stack(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in rows]
+
+
+def _add_other(other: int, tensor: Tensor) -> None:
+    """Between two, one swap takes half the time of gloo's ring."""
+    theirs = torch.empty_like(tensor)
+    transfers: list[Any] = [distributed.irecv(theirs, other), distributed.isend(tensor, other)]
+    for transfer in transfers:
+        transfer.wait()
+    tensor += theirs
 
 
 def _start(timeout: timedelta) -> None:
