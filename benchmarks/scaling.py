@@ -88,6 +88,13 @@ def scores(seeds: list[int]) -> Any:
     }
 
 
+def halved_scores(seeds: list[int]) -> Any:
+    """PPO's preset shared out between two ranks, so that each update is the same as on one."""
+    ppo = canter.preset("ppo", "CartPole-v1", rollout_steps=128, batch_size=128)
+    settings = {"steps": 100_000, "n_envs": 4, "eval_episodes": 50, "workers": 0, **QUIET}
+    return [round(canter.train(ppo, "CartPole-v1", seed=x, **settings).score.mean) for x in seeds]
+
+
 def exchange_times(seeds: list[int]) -> Any:
     ranks, times = Ranks.join(300), {}
     for size in (1, 10_000, 100_000, 1_000_000):
@@ -128,6 +135,7 @@ def ranks(seeds: list[int]) -> None:
 def learning(seeds: list[int]) -> None:
     for count in (1, 2):
         print(f"{count} ranks: {on(count, scores, seeds)}", flush=True)
+    print(f"2 ranks, PPO with half of each batch: {on(2, halved_scores, seeds)}")
 
 
 def exchange(seeds: list[int]) -> None:
@@ -135,7 +143,7 @@ def exchange(seeds: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    inner = {task.__name__: task for task in (sac_speed, scores, exchange_times)}
+    inner = {task.__name__: task for task in (sac_speed, scores, halved_scores, exchange_times)}
     tasks = {**{task.__name__: task for task in (overlap, ranks, learning, exchange)}, **inner}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
