@@ -7,6 +7,7 @@ import pytest
 import torch
 from probes import (
     ALL,
+    OFF_POLICY,
     OFFLINE,
     ONLINE,
     QUIET,
@@ -111,7 +112,7 @@ def test_a_compiled_run_with_evaluation_in_the_background_resumes_exactly(tmp_pa
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("name", [name for name in ONLINE if name != "dqn"])
 def test_a_mujoco_run_resumes_exactly(name, tmp_path):
     resumes_exactly(name, tmp_path, env="Hopper-v5")
 
@@ -160,3 +161,12 @@ def test_stopped_three_times_with_no_folder(name):
         for each in (whole, run)
     ]
     assert untimed[0] == untimed[1]
+
+
+@pytest.mark.parametrize("name", ONLINE)
+def test_the_final_observation_is_the_one_that_is_bootstrapped_from(name):
+    replayed = {"compact_replay": True, "n_step": 2, "normalize_reward": True}
+    options = {"lr": Linear(3e-2, 0), **(replayed if name in OFF_POLICY else {})}
+    options |= {"entropy_coef": 0} if name == "sac" else {}
+    run = learn(name, lambda: Chain(action_space(name), 3, first=0), 800, **options)
+    assert [run.learner.value([x]) for x in (-1.0, 1.0)] == pytest.approx([9, 10], abs=0.25)

@@ -169,10 +169,11 @@ def compiles_and_resumes_in_a_new_process(
             Collector(algorithm.build(envs.spec, steps=200).policy, envs, data).collect(64)
     for backend in ("eager", "inductor"):
         learners.append(algorithm.build(envs.spec, compile=backend, steps=200, device=device))
-        while learners[-1].engine.updates < 8:
+        while learners[-1].engine.updates < 20:
             learners[-1].update(data)
         expect(learners[-1].engine.backend == backend, "its update could not be compiled")
-    torch.testing.assert_close(*map(tensors, learners), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(*map(tensors, learners), atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(*(each.engine.metrics() for each in learners), atol=1e-5, rtol=1e-3)
     if device != "cpu":  # bits are promised on the CPU alone
         return
     settings = {**RESUMED, "n_envs": 2, "compile": True}
