@@ -39,8 +39,8 @@ def test_contract(check):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.slow])
-def test_cuda_graphs_agree_with_eager(name):
+@pytest.mark.parametrize("name", CHECKS)
+def test_contract_on_a_gpu(name):
     CHECKS[name](device="cuda")
 
 

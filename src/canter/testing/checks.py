@@ -157,11 +157,9 @@ def resumes_exactly(subject: Subject, folder: Path) -> None:
     assert_same_files(folder / "whole", folder / "parts")
 
 
-def compiles_and_resumes_in_a_new_process(
-    subject: Subject, folder: Path, device: str = "cpu"
-) -> None:
+def compiles_and_resumes_in_a_new_process(subject: Subject, folder: Path) -> None:
     """Inductor agrees with eager, and workers change no bit. One compile serves both."""
-    inputs, learners = subject.inputs(), []
+    inputs, device, learners = subject.inputs(), subject.device, []
     algorithm = subject.small(**STATEFUL, normalize_obs=True, lr=1e-3)
     with make_envs(inputs["env"], 2, workers=0) as envs:
         data = inputs.get("data") or algorithm.make_buffer(envs.spec, device)
@@ -174,8 +172,6 @@ def compiles_and_resumes_in_a_new_process(
         expect(learners[-1].engine.backend == backend, "its update could not be compiled")
     torch.testing.assert_close(*map(tensors, learners), atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(*(each.engine.metrics() for each in learners), atol=1e-5, rtol=1e-3)
-    if device != "cpu":  # bits are promised on the CPU alone
-        return
     settings = {**RESUMED, "n_envs": 2, "compile": True}
     if subject.offline:
         data.save(folder / "data")
@@ -201,9 +197,11 @@ class Check:
     slow: bool = False
     """Whether it compiles, which takes a C++ compiler and about half a minute."""
 
-    def __call__(self, **settings: Any) -> None:
+    def __call__(self, device: str = "cpu") -> None:
+        subject = copy.copy(self._subject)
+        subject.device = device
         with tempfile.TemporaryDirectory() as folder, using_threads(1):
-            self._function(self._subject, Path(folder), **settings)
+            self._function(subject, Path(folder))
 
     def __repr__(self) -> str:
         return self._function.__name__

@@ -55,7 +55,7 @@ class Subject:
             name = type(algorithm).__name__
             raise UsageError(f"give the class and any options apart: contract({name}, option=...).")
         self.options, self.fields = dict(options), declared(self.cls)
-        self.offline = self.cls.family == "offline"
+        self.offline, self.device = self.cls.family == "offline", "cpu"
         self.small()
 
     def small(self, **changes: Any) -> Any:
@@ -101,7 +101,8 @@ class Subject:
 
     def short_run(self, changes: Mapping[str, Any] | None = None, **settings: Any) -> Run:
         options = {"normalize_obs": True, "lr": Linear(1e-3, 1e-4), **(changes or {})}
-        return train(self.small(**options), **{**self.inputs(), **QUIET, "steps": 128, **settings})
+        given = {**self.inputs(), **QUIET, "steps": 128, **settings}
+        return train(self.small(**options), device=self.device, **given)
 
     def budget(self, updates: int) -> int:
         """The steps in which the small settings learn about as much as in that many updates."""
@@ -113,4 +114,4 @@ class Subject:
         self, env: Any, updates: int, settings: Mapping[str, Any] | None = None, **changes: Any
     ) -> Run:
         given = {**QUIET, "steps": self.budget(updates), **(settings or {})}
-        return train(self.small(**changes), env, **given)
+        return train(self.small(**changes), env, device=self.device, **given)
