@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from torch import Tensor
 
 from canter.core.errors import first_line, notice
 from canter.core.stops import STOP_SIGNALS
-from canter.engine import internals
+from canter.engine import internals, rewrites, standalone
 from canter.engine.program import Program
 
 CACHE_ENTRIES = 512
 """The least recently used libraries beyond this many are dropped. Each is about 1 MB."""
+_RECIPE = (internals.__file__, rewrites.__file__, standalone.__file__, *standalone.HEADERS)
 
 
 def missing_compiler() -> str | None:
@@ -60,7 +61,7 @@ def cache_key(program: Program) -> str:
         sys.implementation.cache_tag,
         platform.libc_ver(),
         instruction_set(),
-        Path(internals.__file__).read_text(encoding="utf-8"),  # the compiler's settings
+        [Path(file).read_text(encoding="utf-8") for file in _RECIPE],
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
@@ -72,10 +73,10 @@ def compile_program(program: Program) -> Callable[[], Any]:
         return lambda: compiled(*program.inputs)
     entry = cache_folder() / cache_key(program)
     if (constants := _read(entry)) is not None:
-        return internals.load_library(entry / _library_name(entry), program.inputs + constants)
+        return _load(entry / _library_name(entry), program.inputs + constants)
     with warnings.catch_warnings(), _signals_held():
         warnings.simplefilter("ignore")  # Inductor's imports trip PyTorch's own deprecations
-        library, constants = internals.compile_library(program.as_function(), program.inputs)
+        library, constants = _build(program)
     try:
         _write(entry, library, constants)
     except OSError as error:
@@ -83,7 +84,22 @@ def compile_program(program: Program) -> Callable[[], Any]:
             f"cannot write the compile cache ({first_line(error)}), so the next run compiles "
             "again. Set CANTER_CACHE to a writable folder."
         )
-    return internals.load_library(library, program.inputs + constants)
+    return _load(library, program.inputs + constants)
+
+
+def _build(program: Program) -> tuple[Path, list[Tensor]]:
+    function, inputs = program.as_function(), program.inputs
+    wrapper, constants = internals.generate_wrapper(function, inputs, rewrites.REWRITES)
+    if standalone.suits(program.calls) and (
+        source := standalone.source(wrapper["main_code"], inputs + constants)
+    ):
+        with suppress(RuntimeError):  # a statement that has no stand-in does not compile
+            return internals.build_source(source), constants
+    return internals.build_wrapper(wrapper), constants
+
+
+def _load(library: Path, inputs: list[Tensor]) -> Callable[[], Any]:
+    return standalone.bind(library, inputs) or internals.load_wrapper(library, inputs)
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ENTRY = "inductor_entry_cpp"
+# Probing the instruction set and precompiling headers each take longer than the compile.
+_BUILDING = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
 
 
 class OperatorMode(TorchDispatchMode):
@@ -58,7 +61,10 @@ def unvalidated_distributions() -> Iterator[None]:
 
 
 def _inductor(
-    function: Callable[..., Any], inputs: Sequence[Tensor], settings: dict[str, Any]
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    settings: dict[str, Any],
+    rewrites: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> tuple[Callable[..., Any], Any, int]:
     """The compiled function, Inductor's own record of it, and how many inputs that takes."""
     from torch._functorch import config as autograd_config
@@ -73,7 +79,7 @@ def _inductor(
 
     common = {"fallback_random": True, "size_asserts": False, "compile_threads": 1}
     with torch.no_grad(), autograd_config.patch(enable_autograd_cache=False):
-        graph = make_fx(function, tracing_mode="fake")(*inputs)
+        graph = make_fx(function, rewrites, tracing_mode="fake")(*inputs)
         compiled: Any = compile_fx(
             graph,
             list(inputs),
@@ -88,31 +94,54 @@ def compile_callable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
     return _inductor(function, inputs, {})[0]
 
 
-def compile_library(
-    function: Callable[..., Any], inputs: Sequence[Tensor]
-) -> tuple[Path, list[Tensor]]:
-    """Inductor for the CPU. Returns a shared library, and constants to pass after the inputs."""
-    import sys
+def generate_wrapper(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    rewrites: Mapping[Any, Callable[..., Any]],
+) -> tuple[dict[str, Any], list[Tensor]]:
+    """Inductor's C++ for the CPU, not yet built, and constants to pass after the inputs."""
+    from unittest import mock
+
+    from torch._inductor.codecache import CppWrapperCodeCache, PyCodeCache
 
     settings = {
+        **_BUILDING,
         "cpp_wrapper": True,
         "fx_graph_cache": False,
-        # Probing the instruction set and precompiling headers each take longer than the compile.
-        "cpp.vec_isa_ok": True,
-        "cpp_cache_precompile_headers": False,
+        # Its patterns would move sums into products, in forms that a standalone library lacks.
+        "pattern_matcher": False,
         "cpp.threads": torch.get_num_threads(),
         "cpp.min_chunk_size": 8192,
     }
-    _, record, input_count = _inductor(function, inputs, settings)
+    with (
+        mock.patch.object(CppWrapperCodeCache, "load_pybinding") as build,
+        mock.patch.object(PyCodeCache, "modules_no_attr", {}),
+    ):
+        _, record, input_count = _inductor(function, inputs, settings, rewrites)
     if input_count != len(inputs):
         raise RuntimeError("Inductor changed the graph's inputs")
-    wrapper = record.current_callable.__globals__
-    library = sys.modules[wrapper["inductor_entry"].__self__.__spec__.name].__file__
-    return Path(str(library)), list((record.constants or {}).values())
+    return dict(build.call_args.kwargs), list((record.constants or {}).values())
 
 
-def load_library(path: Path, inputs: Sequence[Tensor]) -> Callable[[], Any]:
-    """Bind a library from ``compile_library`` to its inputs, without importing Inductor."""
+def build_wrapper(wrapper: dict[str, Any]) -> Path:
+    """The shared library of a wrapper, as Inductor wrote it."""
+    from torch._inductor import codecache, config
+
+    with config.patch(_BUILDING):
+        entry = codecache.CppWrapperCodeCache.load_pybinding(**wrapper)
+    return Path(str(sys.modules[entry.__self__.__spec__.name].__file__))
+
+
+def build_source(source: str) -> Path:
+    """A shared library, with the headers and flags that Inductor's kernels need."""
+    from torch._inductor import codecache, config
+
+    with config.patch(_BUILDING):
+        return Path(codecache.CppCodeCache.load(source)._name)
+
+
+def load_wrapper(path: Path, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+    """Bind a library from ``build_wrapper`` to its inputs, without importing Inductor."""
     address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
     spec = importlib.util.spec_from_file_location(f"canter_{path.stem}.{_ENTRY}", path)

@@ -1,0 +1,84 @@
+"""Inductor's kernels as a library that runs without PyTorch's dispatcher or allocator.
+
+Inductor's own wrapper makes a tensor for each buffer and view, and dispatches each product. For
+small networks that takes longer than the arithmetic. Where a step needs nothing else of PyTorch,
+the wrapper's statements are compiled against ``standalone.h`` instead.
+"""
+
+import ctypes
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter.engine.recording import Call, aten
+
+HEADERS = [Path(__file__).with_name(name) for name in ("products.h", "standalone.h")]
+LARGEST_PRODUCT = 2**27
+"""Multiply-adds. Beyond this a BLAS is faster, and the wrapper's own time no longer counts."""
+_PROVIDED = {"aoti_torch_empty_strided", "aoti_torch_cpu_mm_out", "aoti_torch_cpu_addmm_out"}
+_WRAPPER = re.compile(
+    r"#include <torch/csrc/inductor/cpp_wrapper/cpu.h>(?P<declarations>.*?)CACHE_TORCH_.*?"
+    r"auto inputs = [^\n]*\(input_handles, (?P<count>\d+)\);"
+    r"(?P<body>.*)\} // inductor_entry_impl(?P<kernels>.*)",
+    re.DOTALL,
+)
+
+
+def suits(calls: Sequence[Call]) -> bool:
+    """Whether every product is small and in float32."""
+    products = [c for c in calls if c.operator in (aten.mm.default, aten.addmm.default)]
+    return all(
+        call.result.is_cpu_float32
+        and math.prod(call.result.place.shape) * call.args[-1].place.shape[0] <= LARGEST_PRODUCT
+        for call in products
+    )
+
+
+def source(wrapper: str, inputs: Sequence[Tensor]) -> str | None:
+    """The library's C++, unless the wrapper calls on PyTorch for more, such as a convolution."""
+    parts = _WRAPPER.search(wrapper)
+    if parts is None or int(parts["count"]) != len(inputs):
+        return None
+    if not set(re.findall(r"\baoti_torch_\w+", parts["body"])) <= _PROVIDED:
+        return None
+    shapes = [
+        f"static constexpr int64_t {name}{number}[] = {{{', '.join(map(str, (*values, 0)))}}};"
+        for number, x in enumerate(inputs)
+        for name, values in (("sizes", x.shape), ("strides", x.stride()))
+    ]
+    views = [
+        f"{{nullptr, {x.itemsize}, {x.ndim}, sizes{i}, strides{i}}}" for i, x in enumerate(inputs)
+    ]
+    return "\n".join(
+        [
+            "#include <torch/csrc/inductor/cpp_prefix.h>",
+            parts["kernels"],
+            *shapes,
+            f"#define THREADS {torch.get_num_threads()}",
+            f"#define INPUTS {', '.join(views)}",
+            *(header.read_text(encoding="utf-8") for header in HEADERS),
+            "void canter::step(const std::vector<View>& inputs) {",
+            parts["body"].replace("AOTI_TORCH_ERROR_CODE_CHECK", ""),
+            "}",
+        ]
+    )
+
+
+def bind(path: Path, inputs: Sequence[Tensor]) -> Callable[[], None] | None:
+    """The library's step on those tensors, or ``None`` if it has Inductor's own wrapper."""
+    step: Any = getattr(ctypes.CDLL(str(path)), "canter_step", None)
+    if step is None:
+        return None
+    step.restype = ctypes.c_char_p
+    addresses = (ctypes.c_void_p * len(inputs))(*(x.data_ptr() for x in inputs))
+
+    def run(kept_alive: Sequence[Tensor] = tuple(inputs)) -> None:
+        if (failure := step(addresses)) is not None:
+            raise RuntimeError(failure.decode(errors="replace"))
+
+    return run
