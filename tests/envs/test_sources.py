@@ -50,7 +50,7 @@ def test_an_instance_is_stepped_but_copied_first_and_never_closed():
 def test_an_instance_that_cannot_be_copied_is_one_env():
     source = EnvSource(Locked())
     assert (source.repeatable, source.fixed_n_envs) == (False, 1)
-    with make_envs(source, default_n_envs=8) as envs:
+    with make_envs(source, _default_n_envs=8) as envs:
         assert envs.spec.n_envs == 1
     with pytest.raises(UsageError, match="cannot be copied. Pass a function"):
         make_envs(source, 2)

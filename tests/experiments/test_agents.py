@@ -217,7 +217,7 @@ def test_with_three_sides_each_player_takes_each_alone():
 
 def test_the_arena_command_takes_its_env_from_a_run(tmp_path, capsys):
     train(DQN, "games:Nim", steps=4, out=tmp_path, env_kwargs={"stones": 6})
-    assert main(["arena", "games:perfect", str(tmp_path), "--games", "4", "--json"]) == 0
+    assert main(["arena", "games:perfect", str(tmp_path), "--episodes", "4", "--json"]) == 0
     (pair,) = json.loads(capsys.readouterr().out)["pairs"]
     assert pair["by_side"]["player_1"] == {"wins": 2, "draws": 0, "losses": 0}
 

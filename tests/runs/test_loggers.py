@@ -66,7 +66,7 @@ def test_descriptions_survive_toml_and_leave_out_the_api_key():
     assert described == [
         "csv",
         "tensorboard",
-        {"type": "tensorboard", "directory": "tb"},
+        {"type": "tensorboard", "out": "tb"},
         {"type": "wandb", "project": "p", "group": "g", "settings": {"mode": "offline"}},
     ]
     stored = tomllib.loads(tomli_w.dumps({"loggers": described}))["loggers"]
@@ -128,7 +128,7 @@ def test_runs_that_share_a_tensorboard_directory_keep_each_others_files(tmp_path
     shared = TensorBoard(tmp_path / "shared")
     for step, name in enumerate(["a", None, "b"]):
         started(name and RunFolder(tmp_path / name), shared).metrics(step, {"loss": 1.0})
-    assert [step for step, _ in points(read_events(shared.directory), "loss")] == [0, 1, 2]
+    assert [step for step, _ in points(read_events(shared.out), "loss")] == [0, 1, 2]
 
 
 WANDB_RUN = """

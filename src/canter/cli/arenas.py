@@ -10,9 +10,9 @@ from canter.training.settings import MAX_STEPS
 
 _USAGE = "canter arena PLAYER PLAYER... [flags]"
 _FLAGS = {
-    **flag("games", int, "Games for each pair, shared among the sides.", 100, low=2),
+    **flag("episodes", int, "Episodes for each pair, shared among the sides.", 100, low=2),
     **flag("deterministic", bool, "Act greedily, not by sampling.", True),
-    **flag("max_steps", int, "Cap on a game.", MAX_STEPS, low=1),
+    **flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1),
     **flag("workers", int, "Processes that play them.", 0, low=0),
     **flag("json", bool, "Print the results as JSON.", False),
 }
@@ -21,7 +21,7 @@ _FLAGS = {
 def arena_command(arguments: list[str]) -> int:
     line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **_FLAGS})
     if line.wants_help:
-        sections = {"the players": OPENING_FLAGS, "the env": ENV_FLAGS, "the games": _FLAGS}
+        sections = {"the players": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
         closing = (
             "A PLAYER is a run folder, a policy file, module:function or random. The env is that "
             "of the first run folder."

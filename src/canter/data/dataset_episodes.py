@@ -55,5 +55,5 @@ class Episodes:
             mask=None if mask is None else Picked(mask, now),
             next_mask=None if mask is None else Picked(mask, after),
             spec=self.spec,
-            origin=origin,
+            _origin=origin,
         )

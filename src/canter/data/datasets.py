@@ -60,14 +60,14 @@ class Dataset:
         mask: Any = None,
         next_mask: Any = None,
         spec: EnvSpec | None = None,
-        origin: Origin | None = None,
+        _origin: Origin | None = None,
     ) -> "Dataset":
         """One row for each transition. ``obs`` and ``action`` may be dicts or tuples of arrays.
 
         Without ``spec``, or an env in ``train``, the spaces are inferred: integers of one column
         are discrete, and float actions are bounded by their own range.
         """
-        origin = origin or Origin()
+        origin = _origin or Origin()
         found = EnvSpec(checks.infer(obs, "obs"), checks.infer(action, "action"))
         columns: dict[str, Any] = {
             "obs": checks.as_leaves(found.obs, obs, "obs"),
@@ -128,12 +128,12 @@ class Dataset:
 
         return concatenate(list(datasets))
 
-    def save(self, folder: FilePath) -> "Dataset":
+    def save(self, path: FilePath) -> "Dataset":
         """Write a new folder, whole or not at all, and return the dataset as mapped from it."""
         from canter.data.formats.folders import read_folder, write_folder
 
-        write_folder(self, folder)
-        return read_folder(folder)
+        write_folder(self, path)
+        return read_folder(path)
 
     def to_minari(self, dataset_id: str, **metadata: Any) -> Any:
         """Write a local Minari dataset. ``metadata`` goes to ``create_dataset_from_buffers``."""

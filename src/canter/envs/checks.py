@@ -58,7 +58,7 @@ class EnvReport:
 
 
 def check_env(
-    env: Any, env_kwargs: Mapping[str, Any] | None = None, wrappers: Sequence[Any] = ()
+    env: Any, *, env_kwargs: Mapping[str, Any] | None = None, wrappers: Sequence[Any] = ()
 ) -> EnvReport:
     """Play an env with random actions and report on it. Only an env that is not found raises."""
     source, report = as_source(env, env_kwargs, wrappers), EnvReport()

@@ -30,13 +30,13 @@ def make_envs(
     env_seeding: str = "independent",
     info_keys: Sequence[str] = (),
     worker_timeout: float = 300.0,
-    default_n_envs: int = 1,
     steps: int | None = None,
+    _default_n_envs: int = 1,
 ) -> Lockstep | Ready:
     """Envs that step together, already reset. Close them, or use them in a ``with`` block.
 
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
-    ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else ``default_n_envs``.
+    ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else 1.
     ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
     ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
@@ -51,7 +51,7 @@ def make_envs(
         raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
     source = as_source(env, env_kwargs, wrappers, frame_stack)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-    count = int(n_envs or source.fixed_n_envs or default_n_envs)
+    count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     plan = Plan(source, count, Seeding(env_seeding, int(seed)), keys)
     if not source.repeatable and not is_vector(source.instance) and count > 1:
         raise UsageError(

@@ -22,7 +22,7 @@ from canter.training.evaluator import Evaluator
 from canter.training.matches import OUTCOMES, Match
 from canter.training.settings import MAX_STEPS
 
-_GAMES = Declared("games", int, Option("", low=2, high=10**6), 100)
+_EPISODES = Declared("episodes", int, Option("", low=2, high=10**6), 100)
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class Record:
     losses: int
 
     @property
-    def games(self) -> int:
+    def episodes(self) -> int:
         return self.wins + self.draws + self.losses
 
     @property
     def win_rate(self) -> Bounded:
-        return wilson(self.wins, self.games)
+        return wilson(self.wins, self.episodes)
 
     @property
     def loss_rate(self) -> Bounded:
-        return wilson(self.losses, self.games)
+        return wilson(self.losses, self.episodes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +102,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> str:
 def arena(
     players: Iterable[Any] | Mapping[str, Any],
     env: Any,
-    games: int = 100,
+    episodes: int = 100,
     *,
     deterministic: bool = True,
     workers: int = 0,
@@ -112,13 +112,13 @@ def arena(
     best: bool = False,
     allow: Sequence[str] = (),
 ) -> Arena:
-    """Play each pair of ``players`` for ``games`` games, with every seed on every side.
+    """Play each pair of ``players`` for ``episodes`` episodes, with every seed on every side.
 
     A player is a policy, a ``Run``, a run folder or policy file, a function or ``"random"``; give a
     list, or a dict by label. The side with the higher mean return wins. ``best`` and ``allow`` are
     for opening paths, as in ``load``.
     """
-    count, source = _GAMES.convert(games), as_source(env, env_kwargs, wrappers)
+    count, source = _EPISODES.convert(episodes), as_source(env, env_kwargs, wrappers)
     allowed = (allow,) if isinstance(allow, str) else allow
     opened = {
         label: open_player(given, f"the player {label!r}", best=best, allow=allowed)
@@ -132,9 +132,9 @@ def arena(
     # With two sides, one's games on the first are the other's on the second.
     taken = sides[:1] if len(sides) == 2 else sides
     rounds = [(*pair, side) for pair in itertools.permutations(opened, 2) for side in taken]
-    episodes = math.ceil(count / (2 * len(taken)))
+    each = math.ceil(count / (2 * len(taken)))
     settings: dict[str, Any] = {"deterministic": deterministic, "max_steps": max_steps}
-    with Evaluator(source, episodes, workers=workers, **settings) as evaluator:
+    with Evaluator(source, each, workers=workers, **settings) as evaluator:
         for player, opponent, side in rounds:
             evaluator.submit(Match(opened[player], opened[opponent], side))
         scores = dict(zip(rounds, evaluator.wait(), strict=True))
@@ -144,7 +144,7 @@ def arena(
         alone[player, opponent, side] = Record(wins, draws, losses)
         if len(sides) == 2:
             alone[opponent, player, sides[1]] = Record(losses, draws, wins)
-    if deterministic and episodes > 4:
+    if deterministic and each > 4:
         _warn_of_repeats(scores, opened, game)
     return Arena(tuple(opened), sides, alone)
 

@@ -223,7 +223,7 @@ def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
         info_keys=config.recorded_keys,
         worker_timeout=config.worker_timeout,
         steps=config.steps,
-        default_n_envs=usual,
+        _default_n_envs=usual,
     )
 
 

@@ -57,7 +57,7 @@ def record(
         if player.spec.game:
             raise UsageError(
                 f"a dataset holds the steps of one agent, and {source.name} has several. Use "
-                "evaluate(keep_transitions=True) for their joint steps."
+                "evaluate(transitions=True) for their joint steps."
             )
         kept = Episodes(replace(player.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf

@@ -21,12 +21,12 @@ from canter.storage.files import FilePath, remove, write_bytes
 class TensorBoard:
     """Log to TensorBoard. It needs the ``tensorboard`` extra."""
 
-    directory: FilePath | None = None
+    out: FilePath | None = None
     """Where event files go; by default ``tensorboard/`` in the run folder."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.directory, str | os.PathLike | None):
-            raise UsageError(f"TensorBoard's directory is {self.directory!r}. Give a path.")
+        if not isinstance(self.out, str | os.PathLike | None):
+            raise UsageError(f"TensorBoard's out is {self.out!r}. Give a path.")
 
 
 class TensorBoardLogger:
@@ -40,17 +40,17 @@ class TensorBoardLogger:
     def __init__(self, options: TensorBoard, folder: RunFolder | None) -> None:
         self.options = options
         self._folder = folder
-        # Other runs may share a directory that the user names, so there each marks its own files.
-        if options.directory is not None:
-            self._directory = Path(options.directory).expanduser().absolute()
+        # Other runs may share a folder that the user names, so there each marks its own files.
+        if options.out is not None:
+            self._out = Path(options.out).expanduser().absolute()
             identity = os.fsencode(folder.path.resolve()) if folder else os.urandom(16)
             self._owner = "-" + hashlib.blake2b(identity, digest_size=6).hexdigest()
         elif folder is not None:
-            self._directory, self._owner = folder.tensorboard, ""
+            self._out, self._owner = folder.tensorboard, ""
         else:
             raise UsageError(
                 "the tensorboard logger has nowhere to write. Give the run a folder with out=, "
-                "or pass TensorBoard(directory=...)."
+                "or pass TensorBoard(out=...)."
             )
         require("tensorboard", "tensorboard")
         self._event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
@@ -58,11 +58,11 @@ class TensorBoardLogger:
         self._path: Path | None = None
 
     def start(self, config: Mapping[str, Any], step: int) -> None:
-        found = matching(self._directory, EVENTS_NAME)
+        found = matching(self._out, EVENTS_NAME)
         stale = [path for path in found if self._folder and found[path]["owner"] == self._owner]
         # TensorBoard reads files in the order of their names.
         serial = max([int(time.time()), *(int(match["serial"]) + 1 for match in found.values())])
-        path = self._directory / f"events.out.tfevents.{serial}.canter{self._owner}"
+        path = self._out / f"events.out.tfevents.{serial}.canter{self._owner}"
         # Without this version, the reader takes a step that goes backwards for a restart.
         version = self._event(wall_time=time.time(), file_version="brain.Event:2")
         events = itertools.chain([version, self._text("config", config)], self._earlier(stale))

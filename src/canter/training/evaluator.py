@@ -69,13 +69,13 @@ class Evaluator:
         deterministic: bool = True,
         max_steps: int = MAX_STEPS,
         info_keys: Sequence[str] = (),
-        keep_transitions: bool = False,
+        transitions: bool = False,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
         frame_stack: int = 1,
         opponent: Any = None,
         side: str | None = None,
-        timeout: float | None = None,
+        worker_timeout: float | None = None,
     ) -> None:
         self.seeds = _seeds(episodes, seeds)
         if workers < 0 or max_steps < 1:
@@ -85,8 +85,8 @@ class Evaluator:
         self._source = as_source(env, env_kwargs, wrappers, frame_stack).changed(with_state=False)
         self._facing = None if opponent is None and side is None else (snapshot(opponent), side)
         self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        self._settings = (deterministic, max_steps, keep_transitions)
-        self._timeout = timeout
+        self._settings = (deterministic, max_steps, transitions)
+        self._timeout = worker_timeout
         self._player: Player | None = None
         self._pending: deque[tuple[int, list[Future[list[Episode]]]]] = deque()
         self._said: set[str] = set()
@@ -208,7 +208,7 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     """The score of a policy, or of any callable, on seeds that training never sees.
 
     ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,
-    keep_transitions, env_kwargs, wrappers, frame_stack, opponent, side and timeout. A policy that
+    transitions, env_kwargs, wrappers, frame_stack, opponent, side and worker_timeout. A policy that
     was trained on stacked frames gets them without being asked.
     """
     valid = inspect.signature(Evaluator).parameters

@@ -100,9 +100,9 @@ class Scoreboard:
             deterministic=settings.eval_deterministic,
             max_steps=settings.eval_max_steps,
             info_keys=settings.recorded_keys,
-            keep_transitions=settings.eval_transitions,
+            transitions=settings.eval_transitions,
             opponent=settings.eval_opponent,
-            timeout=settings.worker_timeout,
+            worker_timeout=settings.worker_timeout,
         )
         return self._evaluator
 

@@ -15,7 +15,7 @@ def from_log(columns: dict[str, Any], origin: Origin, spec: EnvSpec | None) -> D
     """``columns`` are those of ``from_arrays``, and optionally done, episode and step."""
     columns = dict(columns)
     done, episode, step = (columns.pop(name, None) for name in ("done", "episode", "step"))
-    dataset = Dataset.from_arrays(**columns, spec=spec, origin=origin)
+    dataset = Dataset.from_arrays(**columns, spec=spec, _origin=origin)
     if done is not None:
         dataset = _with_done(dataset, as_flags(as_scalars(done, "done"), "done", origin))
     if episode is not None:
