@@ -5,8 +5,7 @@ from html import escape
 
 from canter.analysis.comparison import Comparison
 from canter.analysis.figures import colour, draw, render
-from canter.analysis.phrases import rounded
-from canter.analysis.reading import printable
+from canter.analysis.phrases import printable, rounded
 from canter.analysis.tables import NUMERIC, Grid, option_grid, result_grid
 
 _STYLE = """

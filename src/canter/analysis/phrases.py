@@ -1,4 +1,4 @@
-"""Numbers and lists as a report words them."""
+"""Numbers, lists and names as a report words them."""
 
 import math
 from collections.abc import Iterable
@@ -24,3 +24,8 @@ def rounded(values: Iterable[float], digits: int = 4) -> list[str]:
         return [f"{number:.{digits - 1}e}" for number in numbers]
     places = max(0, digits - 1 - math.floor(math.log10(max(largest, 1e-4) if largest else 1)))
     return [f"{number:z.{places}f}" for number in numbers]
+
+
+def printable(value: object) -> str:
+    """Text that cannot break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

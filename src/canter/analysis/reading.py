@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.analysis.phrases import printable
 from canter.analysis.statistics import Floats
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.runs import RunFolder
+from canter.runs.folder import CONFIG_VERSION
 from canter.storage import from_cell
 from canter.storage.files import FilePath, read_bytes
 
 EPISODE_METRICS = ("return", "length")
 EVALUATIONS, TRAINING, LOGGED = "evaluation", "training episodes", "logged value"
 
-_CONFIG_VERSION = 1
 _CLOCK = "time/elapsed"
 _NOT_OPTIONS = frozenset(
     (
@@ -145,18 +146,13 @@ def metric_names(path: Path) -> set[str]:
     return {from_cell(name) for (name,) in _rows(RunFolder(path).metrics, "name")}
 
 
-def printable(value: object) -> str:
-    """Text that cannot break a line or steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
-
-
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = tomllib.loads(read_bytes(path).decode())
     except ValueError as error:
         raise StorageError(f"{path} is not valid TOML ({first_line(error)}). Repair it.") from error
-    version = config.get("version", _CONFIG_VERSION)
-    if isinstance(version, int) and version > _CONFIG_VERSION:
+    version = config.get("version", CONFIG_VERSION)
+    if isinstance(version, int) and version > CONFIG_VERSION:
         raise StorageError(f"{path} has version {version}, which is too new. Upgrade Canter.")
     algorithm = config.get("algorithm")
     if not isinstance(algorithm, dict) or "name" not in algorithm:

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from canter.analysis.comparison import Comparison, compare
 from canter.analysis.figures import draw, render
 from canter.analysis.page import as_page
-from canter.analysis.phrases import listed
+from canter.analysis.phrases import listed, printable
 from canter.analysis.reading import (
     EPISODE_METRICS,
     StoredRun,
     find_runs,
     metric_names,
-    printable,
     read_run,
 )
 from canter.analysis.scales import Reference, check_reference

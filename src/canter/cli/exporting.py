@@ -19,7 +19,7 @@ def export_command(arguments: list[str]) -> int:
     opening, own = line.read(OPENING_FLAGS, _FLAGS)
     source, out = line.words
 
-    from canter.analysis.reading import printable
+    from canter.analysis.phrases import printable
     from canter.experiments.loading import load_trusting
     from canter.policies.export import export_policy
     from canter.policies.multi_agent import MultiAgentPolicy

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.analysis.reading import printable
+from canter.analysis.phrases import printable
 from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.training import RUN_FLAGS
 from canter.core.errors import UsageError

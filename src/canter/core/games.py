@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 from canter.core.specs import EnvSpec, Leaves, Space
 
+RANDOM = "random"
+"""The player that picks uniformly among the legal actions."""
+
 
 class Scene(NamedTuple):
     """A joint observation by its parts, as arrays or tensors."""

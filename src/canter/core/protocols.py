@@ -74,13 +74,3 @@ class Learner(Stateful, Protocol):
 
     def value(self, obs: Any, mask: Any = None) -> float:
         """The critic's estimate for one observation, in the env's reward units."""
-
-
-class Algorithm(Protocol):
-    """A frozen dataclass of options that can build its learner."""
-
-    @property
-    def family(self) -> str:
-        """``on_policy``, ``off_policy`` or ``offline``: which trainer runs it."""
-
-    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> Any: ...

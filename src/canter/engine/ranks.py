@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, distributed
 
 from canter.core.errors import CanterError, first_line
+from canter.core.launch import has_other_ranks
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class Ranks:
     @staticmethod
     def join(timeout: float) -> "Ranks":
         """The current ranks, after joining them if torchrun started this process."""
-        launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-        if launched and not distributed.is_initialized():
+        if has_other_ranks() and not distributed.is_initialized():
             _checked(_start, timedelta(seconds=timeout))
             atexit.register(distributed.destroy_process_group)
         return Ranks.current()

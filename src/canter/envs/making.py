@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from canter.core.errors import CanterError, UsageError, notice
+from canter.core.launch import WORKER_TIMEOUT
 from canter.envs.groups import FoundVector, Group, Plan
 from canter.envs.lockstep import Lockstep
 from canter.envs.probing import choose_workers, cores
@@ -29,7 +30,7 @@ def make_envs(
     frame_stack: int = 1,
     env_seeding: str = "independent",
     info_keys: Sequence[str] = (),
-    worker_timeout: float = 300.0,
+    worker_timeout: float = WORKER_TIMEOUT,
     steps: int | None = None,
     _default_n_envs: int = 1,
 ) -> Lockstep | Ready:

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from canter.analysis.phrases import printable
 from canter.analysis.ratings import Bounded, elo_intervals, wilson
-from canter.analysis.reading import printable
 from canter.core.errors import UsageError, notice, unknown
-from canter.core.games import Game
+from canter.core.games import RANDOM, Game
 from canter.core.options import Declared, Option
 from canter.core.scores import Score
 from canter.envs import Player
 from canter.envs.sources import as_source
-from canter.experiments.players import RANDOM, open_player
+from canter.experiments.players import open_player
 from canter.training.evaluator import Evaluator
 from canter.training.matches import OUTCOMES, Match
 from canter.training.settings import MAX_STEPS

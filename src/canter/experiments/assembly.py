@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import UsageError, notice
+from canter.core.games import RANDOM
 from canter.core.options import idle_options
 from canter.core.protocols import History, State
 from canter.core.seeds import rank_seed
@@ -19,7 +20,7 @@ from canter.envs import EnvSource, Player, make_envs
 from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
-from canter.experiments.players import RANDOM, open_player
+from canter.experiments.players import open_player
 from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces

@@ -11,8 +11,9 @@ from typing import Any
 from canter.core.errors import StorageError, UsageError, unknown
 from canter.core.options import Declared, declared
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_writing import VERSION, unnamed_in
+from canter.experiments.config_writing import unnamed_in
 from canter.experiments.registry import algorithm_class
+from canter.runs.folder import CONFIG_VERSION
 
 MAX_BYTES = 10**7
 # TOML itself would want quotes around a count such as 1M.
@@ -108,12 +109,14 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
         ) from None
     file = ConfigFile(path, {}, None, {}, text)
     table = _folded(file, table)
-    version = table.pop("version", VERSION)
+    version = table.pop("version", CONFIG_VERSION)
     if not str(version).strip().isdigit():
-        raise UsageError(f"{file.where('version')}: version must be {VERSION}, not {version!r}.")
-    if int(version) > VERSION:
+        raise UsageError(
+            f"{file.where('version')}: version must be {CONFIG_VERSION}, not {version!r}."
+        )
+    if int(version) > CONFIG_VERSION:
         raise StorageError(
-            f"{path} has version {version}, and this Canter reads up to {VERSION}. Upgrade Canter."
+            f"{path} has version {version}, and this Canter reads up to {CONFIG_VERSION}. Upgrade Canter."
         )
     algorithm = table.pop("algorithm", {})
     file.options = _folded(file, algorithm if isinstance(algorithm, dict) else {"name": algorithm})

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from canter.core.games import RANDOM
 from canter.core.names import import_name
 from canter.core.options import declared
 from canter.core.schedules import Linear
 from canter.experiments.config import Config
-from canter.experiments.players import RANDOM, is_algorithm
+from canter.experiments.players import is_algorithm
 from canter.experiments.registry import algorithm_name
 from canter.runs import describe_logger
+from canter.runs.folder import CONFIG_VERSION
 
-VERSION = 1
 UNNAMED = "<unnamed"
 _CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")
 
@@ -31,7 +32,7 @@ class Lost:
 
 def to_table(config: Config) -> dict[str, Any]:
     """Plain TOML values. What has no name that another process could find is marked so."""
-    table: dict[str, Any] = {"version": VERSION}
+    table: dict[str, Any] = {"version": CONFIG_VERSION}
     for name in sorted(declared(Config), key=lambda name: name not in ("env", "steps", "seed")):
         table[name] = written(name, getattr(config, name))
     # An object is not stored: a run can go on without it, and says so if it had state.

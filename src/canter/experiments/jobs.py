@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.core.errors import CanterError, UsageError, first_line, notice
+from canter.core.launch import has_other_ranks
 from canter.envs import Child, ChildDied
 from canter.experiments.config import Config
 from canter.runs import Progress
@@ -44,7 +45,7 @@ class Job:
 
 
 def refuse_torchrun(command: str) -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+    if has_other_ranks():
         raise UsageError(
             f"{command} cannot run under torchrun, since each of its runs would join as a rank. "
             "Start it by itself, and spread the runs with jobs or an executor."

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.core.errors import UsageError, unknown
+from canter.core.games import RANDOM
 from canter.core.names import resolve
 from canter.experiments.presets import preset
 from canter.experiments.registry import algorithm_class, algorithm_name, check_algorithm
-
-RANDOM = "random"
 
 
 def is_algorithm(thing: Any) -> bool:

@@ -1,7 +1,6 @@
 """The policies of several agents, as one policy that acts for any of them."""
 
 import copy
-import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +16,10 @@ from canter.core.errors import UsageError, unknown
 from canter.core.games import listed
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
+from canter.core.signatures import argument_names
 from canter.core.specs import MASK_KEY, EnvSpec
 from canter.policies.inputs import batch_mask
 from canter.policies.policy import Policy
-
-RANDOM = "random"
-"""The player that picks uniformly among the legal actions."""
 
 
 @dataclass(frozen=True)
@@ -156,10 +153,7 @@ class MultiAgentPolicy(nn.Module):
 
 def with_keywords(function: Callable[..., Any]) -> Callable[[Any, str, Any], Any]:
     """``function(obs)``, which is also given ``agent`` and ``mask`` if it names them."""
-    try:
-        named = set(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        named = set()
+    named = argument_names(function)
 
     def call(obs: Any, agent: str, mask: Any) -> Any:
         offered = {"agent": agent, "mask": mask}

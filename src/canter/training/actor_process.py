@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
+from canter.core.launch import WORKER_TIMEOUT
 from canter.core.scores import Score
 from canter.core.specs import EnvSpec
 from canter.data.tapes import Steps, Tape
@@ -19,7 +20,6 @@ Plan = Sequence[tuple[int, bool]]
 """Stretches of steps, each with whether its actions are uniformly random."""
 ALIVE = "alive"
 """Sent now and then while it steps."""
-TIMEOUT = 300.0
 
 
 class Actor:
@@ -33,7 +33,7 @@ class Actor:
         self.envs: Any = make_envs(source, **settings)
         self._tape = Tape(self.envs.spec, self._show_life)
         self._connection, self._due = connection, 0.0
-        self._timeout = settings.get("worker_timeout", TIMEOUT)
+        self._timeout = settings.get("worker_timeout", WORKER_TIMEOUT)
 
     def _show_life(self) -> None:
         if monotonic() >= self._due:

@@ -8,13 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from canter.core.errors import EnvError, UsageError
+from canter.core.launch import WORKER_TIMEOUT
 from canter.core.options import Declared, Option, check_names
 from canter.core.specs import EnvSpec
 from canter.data.tapes import Steps
 from canter.envs import Child, ChildDied, make_envs
 from canter.envs.sources import as_source
 from canter.policies.policy import Policy
-from canter.training.actor_process import ALIVE, TIMEOUT, Plan
+from canter.training.actor_process import ALIVE, Plan
 from canter.training.evaluator import snapshot
 
 
@@ -131,7 +132,8 @@ class AsyncCollector:
         if not self._busy:
             raise UsageError("nothing is being collected. Call start first.")
         # Its first step may have to wait for a compiler.
-        patience = self._patience and max(self._patience, 0 if self._has_stepped else TIMEOUT)
+        least = 0 if self._has_stepped else WORKER_TIMEOUT
+        patience = self._patience and max(self._patience, least)
         try:
             answer = self._answer(patience)
         except TimeoutError:

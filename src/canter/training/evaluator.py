@@ -13,12 +13,13 @@ import numpy as np
 
 from canter.core.batches import Episode
 from canter.core.errors import EnvError, UsageError, notice
+from canter.core.games import RANDOM
 from canter.core.options import Declared, Option, check_names
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.envs import Child, ChildDied, Player
 from canter.envs.sources import as_source
-from canter.policies.multi_agent import RANDOM, MultiAgentPolicy
+from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
 from canter.training.matches import Match
 from canter.training.playing import SLOTS, Job, play

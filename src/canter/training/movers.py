@@ -7,13 +7,13 @@ import numpy as np
 
 from canter.core.actions import ActionLayout
 from canter.core.errors import UsageError
-from canter.core.games import Game, Scene, listed
+from canter.core.games import RANDOM, Game, Scene, listed
 from canter.core.protocols import State
 from canter.core.seeds import stream
 from canter.core.specs import EnvSpec, Leaves
 from canter.policies.acting import check_spaces
 from canter.policies.behaviour import Behaviour
-from canter.policies.multi_agent import RANDOM, MultiAgentPolicy, Role, with_keywords
+from canter.policies.multi_agent import MultiAgentPolicy, Role, with_keywords
 from canter.policies.policy import Policy
 from canter.training.answers import as_action
 from canter.training.seats import JointAction, Seats

@@ -1,6 +1,5 @@
 """One evaluation job: a policy, or any callable, plays a few seeds. Also the worker's loop."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -11,6 +10,7 @@ import numpy as np
 from canter.core.batches import Episode
 from canter.core.errors import CanterError, EnvError, first_line
 from canter.core.seeds import derive
+from canter.core.signatures import argument_names
 from canter.core.specs import EnvSpec, Leaves
 from canter.envs import EnvSource, Player
 from canter.policies.acting import check_spaces
@@ -76,12 +76,12 @@ def _policy_actor(
 def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
     function = job.policy
     if hasattr(function, "predict"):  # a Stable-Baselines3 model
-        mask_name = "action_masks" if _takes(function.predict, "action_masks") else None
+        mask_name = "action_masks" if "action_masks" in argument_names(function.predict) else None
 
         def function(obs: Any, **masks: Any) -> Any:
             return job.policy.predict(obs, deterministic=job.deterministic, **masks)[0]
     else:
-        mask_name = "mask" if _takes(function, "mask") else None
+        mask_name = "mask" if "mask" in argument_names(function) else None
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
         row = int(active.argmax())
@@ -91,13 +91,6 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
         return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
 
     return act
-
-
-def _takes(function: Any, name: str) -> bool:
-    try:
-        return name in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False
 
 
 def serve(connection: Connection, source: EnvSource, info_keys: Sequence[str]) -> None:

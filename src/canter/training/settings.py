@@ -4,6 +4,7 @@ import math
 from typing import Annotated, Any
 
 from canter.core.errors import UsageError
+from canter.core.launch import WORKER_TIMEOUT
 from canter.core.options import Option, options
 
 MAX_STEPS = 27_000
@@ -50,7 +51,9 @@ class TrainerSettings:
         Count, Option("Steps between checkpoints; 0 for none. By default, about every 20 s.", low=0)
     ] = None
     keep_checkpoints: Annotated[int, Option("How many checkpoints to keep.", low=1)] = 2
-    worker_timeout: Annotated[float, Option("Seconds that a worker may hang.", above=0)] = 300.0
+    worker_timeout: Annotated[float, Option("Seconds that a worker may hang.", above=0)] = (
+        WORKER_TIMEOUT
+    )
     loggers: Annotated[tuple[Any, ...], Option("tensorboard, wandb or logger objects.")] = ()
     callbacks: Annotated[tuple[Any, ...], Option("Callback objects, or import names.")] = ()
     progress: Annotated[bool, Option("Show progress on standard error.")] = True
