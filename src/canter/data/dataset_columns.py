@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from canter.storage.files import write_error
 
+TREES = ("obs", "action", "next_obs")
+ARRAYS = ("reward", "terminated", "truncated", "mask", "next_mask", "cut")
 CHUNK_SCALARS = 2**21
 IN_MEMORY_BYTES = 2**27
 """A column above this size is memory-mapped, from its own file or from a temporary one."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from canter.core.errors import UsageError, notice
 from canter.core.specs import Space
-from canter.data.dataset_columns import chunks, piled
-from canter.data.datasets import TREES, Dataset
+from canter.data.dataset_columns import TREES, chunks, piled
+from canter.data.datasets import Dataset
 
 
 def concatenate(parts: list[Dataset]) -> Dataset:

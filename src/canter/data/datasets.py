@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
-from canter.core.errors import UsageError, notice
-from canter.core.specs import MASK_KEY, EnvSpec, Leaves, Space
+from canter.core.errors import UsageError
+from canter.core.specs import MASK_KEY, EnvSpec, Leaves
 from canter.data import dataset_checks as checks
+from canter.data import dataset_fitting, dataset_rows
 from canter.data.columns import stored_dtype
 from canter.data.dataset_checks import Origin
-from canter.data.dataset_columns import Picked, chunks, piled, spans
+from canter.data.dataset_columns import ARRAYS, TREES, Picked, chunks, spans
 from canter.storage.files import FilePath
 
-TREES = ("obs", "action", "next_obs")
-ARRAYS = ("reward", "terminated", "truncated", "mask", "next_mask", "cut")
 _HASHED_SCALARS = 2**24
 
 
@@ -83,8 +82,8 @@ class Dataset:
                 column = (checks.as_scalars if name in flags else checks.as_column)(value, name)
                 columns[name] = checks.as_flags(column, name, origin)
         dataset = cls(found, **columns, origin=origin)
-        dataset._check_rows()
-        spec = spec or dataset._widened_spec()
+        dataset_fitting.check_rows(dataset)
+        spec = spec or dataset_fitting.widened_spec(dataset)
         if mask is not None and not spec.mask:
             in_obs = spec.obs.kind == "dict" and MASK_KEY in spec.obs.children
             spec = replace(spec, mask="obs" if in_obs else "info")
@@ -157,14 +156,7 @@ class Dataset:
 
     def for_spec(self, spec: EnvSpec) -> "Dataset":
         """The same rows, checked against an env's spaces and laid out in their order."""
-        changes: dict[str, Any] = {"mask": None, "next_mask": None}
-        for name in TREES:
-            if (leaves := getattr(self, name)) is not None:
-                part = "action" if name == "action" else "obs"
-                spaces = getattr(spec, part), getattr(self.spec, part)
-                changes[name] = checks.fit(*spaces, leaves, name, self.origin)
-        fitted = replace(self, spec=spec, **changes)
-        return fitted._with_masks(self.mask, self.next_mask) if spec.mask else fitted
+        return dataset_fitting.fit(self, spec)
 
     def with_next_obs(self) -> "Dataset":
         """Take each row's next observation from the row after it, within its episode.
@@ -172,32 +164,7 @@ class Dataset:
         A terminal row needs none and keeps its own. The last row of any other episode has no
         known successor, so it is dropped and the row before it ends the episode.
         """
-        if self.next_obs is not None:
-            return self
-        terminated, ends = self._flag("terminated"), self.ends
-        rows = np.flatnonzero(terminated | ~ends)
-        where = self.origin.file or "the dataset"
-        if not len(rows):
-            raise UsageError(
-                f"no row of {where} is followed by its next step, so no transition is complete. "
-                "Log the next observations, or check the columns that end an episode."
-            )
-        if dropped := len(self) - len(rows):
-            notice(
-                f"dropped {dropped:,} of the {len(self):,} rows of {where}, whose next observation "
-                "is unknown: each is the last of an episode that did not terminate."
-            )
-        following = rows + ~terminated[rows]
-        now_last = (ends & ~terminated)[following]
-        timed_out = self._flag("truncated")
-        truncated = timed_out[rows] | (now_last & timed_out[following])
-        return replace(
-            self._pick(rows) if dropped else self,
-            next_obs=tuple(Picked(leaf, following) for leaf in self.obs),
-            next_mask=None if self.mask is None else Picked(self.mask, following),
-            truncated=truncated,
-            cut=now_last & ~truncated,
-        )
+        return self if self.next_obs is not None else dataset_rows.paired_with_next(self)
 
     def require_transitions(self, purpose: str = "learning values") -> None:
         """Refuse a dataset that is only good for cloning."""
@@ -259,27 +226,17 @@ class Dataset:
         Neighbouring steps are nearly alike, so whole episodes are held out, unless there are too
         few to come within a factor of two of ``share``. Then one unbroken stretch is.
         """
-        if not 0 < share < 1 or len(self) < 2:
-            raise UsageError(
-                f"cannot hold out a share of {share} from {len(self):,} rows. Give a share "
-                "between 0 and 1, and at least 2 rows."
-            )
-        wanted = min(max(round(share * len(self)), 1), len(self) - 1)
-        lengths = np.diff(np.flatnonzero(self.ends), prepend=-1)
-        order = rng.permutation(len(lengths))
-        count = np.abs(lengths[order].cumsum() - wanted).argmin() + 1
-        held = np.repeat(order.argsort() < count, lengths)
-        rest = len(self) - wanted
-        if not (wanted / 2 <= held.sum() <= wanted * 2 and (~held).sum() >= rest / 2):
-            start = rng.integers(rest + 1)
-            held[:] = False
-            held[start : start + wanted] = True
-        return self._pick(np.flatnonzero(~held)), self._pick(np.flatnonzero(held))
+        return dataset_rows.split(self, share, rng)
+
+    def flag(self, name: str) -> NDArray[np.bool_]:
+        """[D] A column of flags, all false where the dataset has none."""
+        column = getattr(self, name)
+        return np.zeros(len(self), bool) if column is None else np.asarray(column)
 
     @cached_property
     def ends(self) -> NDArray[np.bool_]:
         """[D] Whether the next row, if any, is something other than this episode's next step."""
-        ends = self._flag("terminated") | self._flag("truncated") | self._flag("cut")
+        ends = self.flag("terminated") | self.flag("truncated") | self.flag("cut")
         ends[-1] = True
         # Shuffled or interleaved rows carry no flag, but they do not join up.
         for now, after in zip(self.obs, self.next_obs or (), strict=False):
@@ -298,7 +255,7 @@ class Dataset:
         if self.reward is None:
             raise UsageError("the dataset has no rewards, so it has no returns. Add reward.")
         lasts = np.flatnonzero(self.ends)
-        finished = (self._flag("terminated") | self._flag("truncated"))[lasts]
+        finished = (self.flag("terminated") | self.flag("truncated"))[lasts]
         begun = np.r_[True, finished[:-1]]
         totals = np.add.reduceat(np.asarray(self.reward, np.float64), np.r_[0, lasts[:-1] + 1])
         return totals[finished & begun]
@@ -325,76 +282,3 @@ class Dataset:
     def _read(self, leaves: Leaves, rows: Any) -> Leaves:
         pairs = zip(leaves, self._dtypes, strict=True)
         return tuple(np.asarray(leaf[rows], dtype) for leaf, dtype in pairs)
-
-    def _flag(self, name: str) -> NDArray[np.bool_]:
-        column = getattr(self, name)
-        return np.zeros(len(self), bool) if column is None else np.asarray(column)
-
-    def _pick(self, rows: NDArray[np.intp]) -> "Dataset":
-        """These rows, in rising order. Columns of one scalar a row are small enough to copy."""
-        changes: dict[str, Any] = {}
-        for name in (*TREES, *ARRAYS):
-            if isinstance(column := getattr(self, name), tuple):
-                changes[name] = tuple(Picked(leaf, rows) for leaf in column)
-            elif column is not None:
-                changes[name] = Picked(column, rows) if column.ndim > 1 else column[rows]
-        finished = (self._flag("terminated") | self._flag("truncated"))[rows]
-        changes["cut"] = self._flag("cut")[rows] | (np.r_[np.diff(rows) > 1, False] & ~finished)
-        return replace(self, **changes, origin=self.origin.pick(rows), source=None)
-
-    def _widened_spec(self) -> EnvSpec:
-        """Make room for states that only ``next_obs`` reaches, and for actions never taken."""
-        obs, action = self.spec.obs, self.spec.action
-        if self.next_obs is not None:
-            leaves: list[Space] = [
-                replace(leaf, low=min(leaf.low, np.min(x)), high=max(leaf.high, np.max(x)))
-                if leaf.kind == "discrete"
-                else leaf
-                for leaf, x in zip(obs.leaves, self.next_obs, strict=True)
-            ]
-            obs = obs.with_leaves(leaves) or obs
-        if self.mask is not None and action.kind == "discrete":
-            action = replace(action, high=max(action.high, action.low + self.mask.shape[-1] - 1))
-        return EnvSpec(obs, action)
-
-    def _with_masks(self, mask: Any, next_mask: Any) -> "Dataset":
-        """Fill in the masks that ``spec`` promises, from the observations or the next row."""
-        if self.spec.mask == "obs":
-            mask = self._mask_in(self.obs) if mask is None else mask
-            if next_mask is None and self.next_obs is not None:
-                next_mask = self._mask_in(self.next_obs)
-        if mask is None:
-            notice(
-                "the env has action masks and the dataset has none: every action counts as legal."
-            )
-            mask = np.ones((len(self), self.spec.mask_size), bool)
-        checks.check_mask(self.spec.action, self.action, mask, self.origin)
-        if next_mask is None and self.next_obs is not None:
-            # What was legal after an episode's last step is unknown, so everything is.
-            following = Picked(mask, np.minimum(np.arange(1, len(self) + 1), len(self) - 1))
-            next_mask = piled(following[span] | self.ends[span, None] for span in spans(mask))
-        if next_mask is not None and next_mask.shape != mask.shape:
-            raise UsageError(f"next_mask has shape {next_mask.shape}. Give mask's: {mask.shape}.")
-        return replace(self, mask=mask, next_mask=next_mask)
-
-    def _mask_in(self, obs: Leaves) -> Any:
-        named = zip(self.spec.obs.named_leaves, obs, strict=True)
-        parts = [x for (path, _), x in named if path.partition(".")[0] == MASK_KEY]
-        return piled(
-            np.hstack([x[span].reshape(span.stop - span.start, -1) != 0 for x in parts])
-            for span in spans(*parts)
-        )
-
-    def _check_rows(self) -> None:
-        for key, column in self.columns().items():
-            name, _, leaf = key.partition(".")
-            space = self.spec.action if name == "action" else self.spec.obs
-            if leaf and not space.is_leaf:
-                name = f"{name}.{space.named_leaves[int(leaf)][0]}"
-            if len(column) != len(self):
-                where = f" in {self.origin.file}" if self.origin.file else ""
-                raise UsageError(
-                    f"{name} has {len(column):,} rows{where}, but obs has {len(self):,}. Give one "
-                    "row for each transition."
-                )
-            checks.check_finite(column, name, self.origin)

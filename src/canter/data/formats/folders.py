@@ -12,8 +12,8 @@ import numpy as np
 from canter.core.errors import UsageError, first_line
 from canter.core.specs import EnvSpec
 from canter.data.dataset_checks import Origin
-from canter.data.dataset_columns import chunks
-from canter.data.datasets import ARRAYS, TREES, Dataset
+from canter.data.dataset_columns import ARRAYS, TREES, chunks
+from canter.data.datasets import Dataset
 from canter.storage import load_json, save_json
 from canter.storage.files import TEMPORARY, FilePath, make_folder, write_error
 from canter.storage.formats import damaged
