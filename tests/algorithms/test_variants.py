@@ -373,11 +373,26 @@ def test_what_cannot_work_is_refused(make, message):
         ),
         (canter.DQN(tau=0.1, target_period=9), {}, ["target_period does nothing with tau."]),
         (canter.Rainbow(priority_exponent=1, target_period=9), {}, []),
+        (
+            canter.PPO(log_std=0, action_bound="tanh", noise_theta=0.5),
+            {},
+            [
+                "log_std does nothing without continuous actions.",
+                "action_bound does nothing without continuous actions.",
+                "noise_theta does nothing without noise_process=ou.",
+            ],
+        ),
     ],
 )
 def test_an_option_with_no_effect_is_pointed_out(algorithm, settings, said, notices):
     canter.train(algorithm, "CartPole-v1", steps=8, compile=False, **settings, **QUIET)
     assert [line.removeprefix("canter: ") for line in notices if "nothing" in line] == said
+
+
+def test_options_for_continuous_actions_pass_without_a_word_on_those(notices):
+    algorithm = canter.PPO(log_std=0, action_bound="tanh", noise_process="ou", noise_theta=0.5)
+    canter.train(algorithm, "Pendulum-v1", steps=8, compile=False, **QUIET)
+    assert not [line for line in notices if "nothing" in line]
 
 
 def test_an_option_of_another_algorithm_or_of_an_undecorated_class_says_so():

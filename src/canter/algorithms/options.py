@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
-from canter.core.options import Option, options
+from canter.core.options import CONTINUOUS_ACTIONS, Option, options
 from canter.core.schedules import Linear, Rate
 from canter.core.specs import EnvSpec
 from canter.data.hindsight import check_goal_env
@@ -30,7 +30,12 @@ NormalizeObs = Annotated[bool, Option("Standardise observations by their running
 NormalizeReward = Annotated[bool, Option("Divide rewards by the running deviation of returns.")]
 NormalizeAdvantage = Annotated[bool, Option("Standardise the advantages in each batch.")]
 EntropyCoef = Annotated[Rate, Option("Weight of the entropy bonus.", low=0)]
-LogStd = Annotated[float, Option("Initial log deviation of continuous actions.", low=-20, high=2)]
+LogStd = Annotated[
+    float,
+    Option(
+        "Initial log deviation of continuous actions.", low=-20, high=2, needs=CONTINUOUS_ACTIONS
+    ),
+]
 Tau = Annotated[
     float, Option("Share of the way that targets move at each update.", above=0, high=1)
 ]
@@ -39,7 +44,10 @@ TargetNoise = Annotated[float, Option("Deviation of the target action's noise.",
 NoiseProcess = Annotated[
     Process, Option("Exploration noise: independent, or correlated in time (ou, pink).")
 ]
-NoiseTheta = Annotated[float, Option("Share of ou noise that decays each step.", above=0, high=1)]
+NoiseTheta = Annotated[
+    float,
+    Option("Share of ou noise that decays each step.", above=0, high=1, needs="noise_process=ou"),
+]
 ValueCoef = Annotated[Rate, Option("Weight of the critic's loss.", low=0)]
 GaeLambda = Annotated[float, Option("Trace decay of the λ-return.", low=0, high=1)]
 Epochs = Annotated[int, Option("Passes over each round.", low=1)]
@@ -130,7 +138,9 @@ class PolicyGradientOptions(OnPolicyOptions):
     normalize_advantage: NormalizeAdvantage = True
     entropy_coef: EntropyCoef = 0.0
     log_std: LogStd = -0.5
-    action_bound: Annotated[Bound, Option("How samples are brought within the bounds.")] = "clip"
+    action_bound: Annotated[
+        Bound, Option("How samples are brought within the bounds.", needs=CONTINUOUS_ACTIONS)
+    ] = "clip"
     noise_process: NoiseProcess = "gaussian"
     noise_theta: NoiseTheta = 0.15
 

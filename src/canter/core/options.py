@@ -23,6 +23,7 @@ from canter.core.numbers import parse_count, parse_number
 from canter.core.schedules import Linear
 
 T = TypeVar("T")
+CONTINUOUS_ACTIONS = "continuous actions"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -35,7 +36,8 @@ class Option:
     high: float | None = None
     above: float | None = None
     needs: str | None = None
-    """The option that must be on for this one to do anything; after ``no``, that must be off."""
+    """What it takes for this one to do anything: ``"memory"``, an option that is on; ``"no tau"``,
+    one that is off; ``"noise_process=ou"``, one with that value; or ``"continuous actions"``."""
 
 
 @dataclass(frozen=True)
@@ -121,15 +123,27 @@ def _declared(cls: type) -> dict[str, Declared]:
     return found
 
 
-def idle_options(given: Any) -> list[str]:
-    """A notice for each option that was changed, but that another one leaves with no effect."""
+def idle_options(given: Any, continuous: bool = True) -> list[str]:
+    """A notice for each option that was changed, but that is left with no effect.
+
+    ``continuous`` is whether any part of the env's actions is.
+    """
     lines = []
     for name, item in declared(type(given)).items():
-        off, _, switch = (item.option.needs or "").rpartition(" ")
-        changed = switch and getattr(given, name) != item.default
-        if changed and bool(getattr(given, switch, not off)) == bool(off):
-            lines.append(f"{name} does nothing {'with' if off else 'without'} {switch}.")
+        needs = item.option.needs
+        if needs and getattr(given, name) != item.default and not _holds(needs, given, continuous):
+            cause = f"with {needs[3:]}" if needs.startswith("no ") else f"without {needs}"
+            lines.append(f"{name} does nothing {cause}.")
     return lines
+
+
+def _holds(needs: str, given: Any, continuous: bool) -> bool:
+    if needs == CONTINUOUS_ACTIONS:
+        return continuous
+    if needs.startswith("no "):
+        return not getattr(given, needs.removeprefix("no "), False)
+    name, equals, value = needs.partition("=")
+    return str(getattr(given, name, value)) == value if equals else bool(getattr(given, name, True))
 
 
 def check_names(what: str, given: Iterable[str], valid: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from canter.core.games import RANDOM
 from canter.core.options import idle_options
 from canter.core.protocols import History, State
 from canter.core.seeds import rank_seed
-from canter.core.specs import EnvSpec
+from canter.core.specs import EnvSpec, Space
 from canter.data.datasets import Dataset
 from canter.data.prefill import prefill
 from canter.engine.ranks import Ranks
@@ -95,7 +95,8 @@ class Assembly:
         if config.compile == "auto" and self._past.get("resources", {}).get("acting") == "traced":
             self.resources = dataclasses.replace(self.resources, acting="traced")
         stack.enter_context(using_threads(self.resources.threads))
-        for line in () if past else (*idle_options(config), *idle_options(algorithm)):
+        continuous = any(leaf.kind == "box" for leaf in _action_leaves(spec))
+        for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
             notice(line)
         self._game, self._opponent = spec.game, None
         if self._game:
@@ -203,6 +204,11 @@ class Assembly:
             self.config, self.record, trainer.last_state or {}, histories
         )
         return run
+
+
+def _action_leaves(spec: EnvSpec) -> list[Space]:
+    specs = [group.spec for group in spec.game.groups] if spec.game else [spec]
+    return [leaf for each in specs for leaf in each.action.leaves]
 
 
 def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
