@@ -252,6 +252,14 @@ def test_what_cannot_work_is_refused_in_one_line(algorithm, env, settings, messa
     assert "\n" not in str(error.value)
 
 
+def test_a_state_that_does_not_fit_is_not_blamed_on_the_observation():
+    learner = train(MAPPO, TwoStep, steps=4).learner
+    assert np.isfinite(learner.value(0, state=[1, 0, 0]))
+    for state in ([1, 0], [[1, 0, 0]] * 2, [np.nan, 0, 0]):
+        with pytest.raises(UsageError, match=r"^state is \[.*Box.*env.state\(\)"):
+            learner.value(0, state=state)
+
+
 def test_a_policy_of_several_agents_says_how_to_use_it():
     policy = train(MAPPO, Mixed, steps=4).policy
     for call, message in [

@@ -250,7 +250,7 @@ class JointEnv(gym.Env[Any, Any]):
             return  # Not every env has a state past its end, so the one before stands in.
         with _about("state()"):
             for row, leaf in zip(self._scene.state, values.split(None, space, state), strict=True):
-                row[...] = values.conform(None, "observation", leaf, row.shape, row.dtype)
+                row[...] = values.conform(None, "the state", leaf, row.shape, row.dtype)
 
     def _check(self) -> None:
         for bench in self._benches:

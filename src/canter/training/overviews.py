@@ -1,6 +1,7 @@
 """What a user hands to ``value`` in a game, put together as the critics saw it in training."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from canter.core.errors import UsageError
 from canter.core.games import Game, Scene
 from canter.core.specs import MASK_KEY, Leaves, Space
-from canter.envs.values import filler
+from canter.envs.values import brief, filler
 from canter.policies.inputs import batch_mask, batch_obs
 
 _CPU = torch.device("cpu")
@@ -41,7 +42,7 @@ class Views:
         if with_state and game.state:
             if self._state is None:
                 raise UsageError("this critic sees the game's state. Pass state=env.state().")
-            scene = scene._replace(state=_arrays(game.state, self._state))
+            scene = scene._replace(state=_state(game.state, self._state))
         elif with_state and not self.by_agent:
             raise UsageError("this critic sees all observations. Pass them as a dict by agent.")
         for group, leaves, masks in zip(game.groups, scene.obs, scene.mask, strict=True):
@@ -64,3 +65,13 @@ class Views:
 
 def _arrays(space: Space, value: Any) -> Leaves:
     return tuple(leaf.numpy() for leaf in batch_obs(space, value, _CPU)[0])
+
+
+def _state(space: Space, state: Any) -> Leaves:
+    with suppress(UsageError):  # its words are about an observation
+        if len((leaves := _arrays(space, state))[0]) == 1:
+            return leaves
+    raise UsageError(
+        f"state is {brief(state)}, but the game's is one finite value of {space}. Pass "
+        "state=env.state()."
+    )
