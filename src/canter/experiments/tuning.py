@@ -107,6 +107,11 @@ def tune(
     return Tuning(folder.path, search.study, winner, changes, file, confirmation, number)
 
 
+def _same(key: str, then: Any, now: Any) -> bool:
+    """An option that a later release has added is no change to a stored search."""
+    return then.items() <= now.items() if key == "algorithm" else then == now
+
+
 class _NoLock:
     """The folder's own lock covers the study. Optuna's lock file would outlive a killed process."""
 
@@ -140,7 +145,7 @@ class _Search:
         table = {key: x for key, x in to_table(base).items() if key == "steps" or key not in FREE}
         table["space"] = {name: repr(each) for name, each in space.distributions.items()}
         before = self.study.user_attrs.get("experiment", table)
-        if changed := [key for key in table if before.get(key) != table[key]]:
+        if changed := [key for key in before if not _same(key, before[key], table.get(key))]:
             raise UsageError(
                 f"{path} holds a search that differs in {changed[0]}. Choose another folder."
             )
