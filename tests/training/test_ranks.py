@@ -1,7 +1,9 @@
 """Data-parallel training, on two real ranks under torchrun."""
 
 import csv
+import multiprocessing
 import shutil
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -37,6 +39,37 @@ def test_a_step_that_is_cut_at_each_gradient_gives_the_bits_of_the_whole(algorit
             learners[-1].step(batch_of(torch.rand(B, 2)), torch.randn(2, B, 2), with_actor=True)
     assert len(parts) == 4 and learners[1].engine.backend == "inductor"
     assert_same_bits(*learners)
+
+
+def one_of_three(rank, folder):
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder / 'store'}", timedelta(seconds=60), world_size=3, rank=rank
+    )
+    ranks = Ranks.current()
+    own = torch.randn(1001, generator=torch.Generator().manual_seed(rank))
+    seen = own, ranks.mean_(own.clone()), ranks.take_first_(own.clone()), ranks.gather("x" * rank)
+    torch.save(seen, folder / f"rank-{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_three_ranks_all_get_the_same_bits_of_the_mean(tmp_path, monkeypatch):
+    """Two swap their tensors, and more take ``all_reduce``. Forked, they need not load PyTorch."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=one_of_three, args=(x, tmp_path), daemon=True) for x in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+    assert [rank.exitcode for rank in ranks] == [0, 0, 0]
+    own, means, firsts, gathered = zip(
+        *(torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(3)), strict=True
+    )
+    torch.testing.assert_close(means[0], torch.stack(own).mean(0))
+    assert all(torch.equal(mean, means[0]) for mean in means)
+    assert all(torch.equal(first, own[0]) for first in firsts)
+    assert gathered == (["", "x", "xx"],) * 3
 
 
 def half_batches_give_the_update_of_the_whole(first, second):
