@@ -116,7 +116,8 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
         )
     if int(version) > CONFIG_VERSION:
         raise StorageError(
-            f"{path} has version {version}, and this Canter reads up to {CONFIG_VERSION}. Upgrade Canter."
+            f"{path} has version {version}, and this Canter reads up to {CONFIG_VERSION}. "
+            "Upgrade Canter."
         )
     algorithm = table.pop("algorithm", {})
     file.options = _folded(file, algorithm if isinstance(algorithm, dict) else {"name": algorithm})
