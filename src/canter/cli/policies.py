@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.analysis.phrases import printable
-from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.flags import CommandLine, Flags, flag, print_help
 from canter.cli.training import RUN_FLAGS
 from canter.core.errors import UsageError
 from canter.core.scores import Score
@@ -14,6 +14,9 @@ from canter.experiments.config_reading import read_config
 from canter.experiments.config_writing import unnamed_in
 from canter.runs import RunFolder
 from canter.training.settings import MAX_STEPS
+
+Opened = tuple[Any, dict[str, Any], dict[str, Any]]
+"""A policy, the arguments that make its env, and the command's own flags."""
 
 OPENING_FLAGS = {
     **flag("best", bool, "Take the run's best policy, not its last.", False),
@@ -40,7 +43,7 @@ def eval_command(arguments: list[str]) -> int:
         "info_keys": RUN_FLAGS["info_keys"],
         **flag("json", bool, "Print every episode, as JSON.", False),
     }
-    opened = open_for_playing("eval", arguments, own)
+    opened = _open_for_playing("eval", arguments, own)
     if opened is None:
         return 0
     policy, env, settings = opened
@@ -59,7 +62,7 @@ def play_command(arguments: list[str]) -> int:
         **flag("episodes", int, "How many episodes to play.", 1, low=1),
         **_EPISODE_FLAGS,
     }
-    opened = open_for_playing("play", arguments, own)
+    opened = _open_for_playing("play", arguments, own)
     if opened is None:
         return 0
     policy, env, settings = opened
@@ -93,18 +96,22 @@ def chosen_env(path: str, stored: dict[str, Any], given: dict[str, Any]) -> dict
     return env
 
 
-def open_for_playing(
-    command: str, arguments: list[str], own: dict[str, Any]
-) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
-    """The policy, the arguments that make its env, and the command's own flags."""
+def _open_for_playing(command: str, arguments: list[str], own: Flags) -> Opened | None:
+    """``None`` where the line only asked for help."""
     usage = f"canter {command} FOLDER [flags], or canter {command} POLICY_FILE ENV [flags]"
     line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **own})
     if line.wants_help:
         print_help(usage, {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": own})
         return None
     line.expect(1, 2, usage)
+    if line.words[1:]:
+        line.given["env"] = line.words[1:]
+    return open_with_env(line, own)
+
+
+def open_with_env(line: CommandLine, own: Flags) -> Opened:
+    """The policy that the first word names, with the rest of the line read for it."""
     opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, own)
-    given.update(zip(["env"], line.words[1:], strict=False))
 
     from canter.experiments.loading import load_trusting
     from canter.experiments.players import open_player
@@ -114,7 +121,7 @@ def open_for_playing(
     usual = stored.get("eval_opponent") or ("random" if stored.get("self_play") else None)
     if "opponent" in own and (opponent := settings.pop("opponent", usual)) is not None:
         settings["opponent"] = open_player(opponent, "--opponent", allow=opening.get("allow", ()))
-    if command == "eval":
+    if "info_keys" in own:
         keys = (*stored.get("info_keys", ()), stored.get("score_by", "return"))
         settings.setdefault("info_keys", tuple(key for key in keys if key != "return"))
     return policy, env, settings

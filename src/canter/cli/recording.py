@@ -1,7 +1,7 @@
 """``canter record``."""
 
 from canter.cli.flags import CommandLine, flag, print_help
-from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_for_playing
+from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_with_env
 from canter.training.settings import MAX_STEPS
 
 _USAGE = "canter record RUN_FOLDER OUT [flags], or canter record POLICY_FILE OUT --env ENV [flags]"
@@ -20,13 +20,8 @@ def record_command(arguments: list[str]) -> int:
         sections = {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
         return print_help(_USAGE, sections, "OUT is a new folder, which --data takes in train.")
     line.expect(2, 2, _USAGE)
-    path, out = line.words
-    # Without OUT, the line is one that eval would take.
-    flags = [f"--{name}={word}" for name, words in line.given.items() for word in words]
-    flags += [f"--{name}" for name, words in line.given.items() if not words]
-    opened = open_for_playing("record", [path, *flags], _FLAGS)
-    assert opened is not None
-    policy, env, settings = opened
+    out = line.words[1]
+    policy, env, settings = open_with_env(line, _FLAGS)
 
     from canter.experiments.recording import record
 
