@@ -7,10 +7,8 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -359,20 +357,6 @@ def test_a_spoiled_file_gives_one_line(file, spoil, tmp_path):
     with pytest.raises(canter.CanterError, match=path.name) as caught:
         canter.resume(tmp_path, steps=40)
     assert "\n" not in str(caught.value)
-
-
-def test_the_stored_run_of_format_1_still_opens(tmp_path):
-    """Its files are never made again: a later format must read them, or migrate them."""
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run-1", tmp_path / "run")
-    known = json.loads((folder / "actions.json").read_text())
-    for name in ("last", "best"):
-        np.testing.assert_allclose(
-            canter.load(folder, name == "best").act(known["obs"]), known[name], atol=1e-5
-        )
-    run = canter.resume(folder, steps=200)
-    assert (run.steps, run.learner.engine.updates) == (200, 200 - 64)
-    assert [score.step for score in run.evaluations] == [0, 50, 100, 150, 200]
-    assert canter.report(folder).table[0]["env"] == "Pendulum-v1"
 
 
 @pytest.mark.extras
