@@ -25,6 +25,8 @@ class AsyncCollector:
     It takes the arguments of ``make_envs``. What it returns never depends on when it is asked for.
     """
 
+    spec: EnvSpec
+
     def __init__(self, env: Any, n_envs: int | None = None, **settings: Any) -> None:
         check_names(
             "argument of AsyncCollector:", settings, inspect.signature(make_envs).parameters
@@ -42,7 +44,7 @@ class AsyncCollector:
         """What the process has spent on each."""
         try:
             spec, self._patience = self._request("describe")
-            self.spec: EnvSpec = spec
+            self.spec = spec
         except BaseException:
             self.close()
             raise
