@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.core.errors import UsageError, notice
+from canter.core.games import RANDOM
 from canter.core.options import idle_options
 from canter.core.protocols import History, State
 from canter.core.seeds import rank_seed
-from canter.core.specs import EnvSpec
+from canter.core.specs import EnvSpec, Space
 from canter.data.datasets import Dataset
 from canter.data.prefill import prefill
 from canter.engine.ranks import Ranks
@@ -19,7 +20,7 @@ from canter.envs import EnvSource, Player, make_envs
 from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
-from canter.experiments.players import RANDOM, open_player
+from canter.experiments.players import open_player
 from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
@@ -94,7 +95,8 @@ class Assembly:
         if config.compile == "auto" and self._past.get("resources", {}).get("acting") == "traced":
             self.resources = dataclasses.replace(self.resources, acting="traced")
         stack.enter_context(using_threads(self.resources.threads))
-        for line in () if past else (*idle_options(config), *idle_options(algorithm)):
+        continuous = any(leaf.kind == "box" for leaf in _action_leaves(spec))
+        for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
             notice(line)
         self._game, self._opponent = spec.game, None
         if self._game:
@@ -204,6 +206,11 @@ class Assembly:
         return run
 
 
+def _action_leaves(spec: EnvSpec) -> list[Space]:
+    specs = [group.spec for group in spec.game.groups] if spec.game else [spec]
+    return [leaf for each in specs for leaf in each.action.leaves]
+
+
 def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
     usual = ON_POLICY_ENVS if config.algorithm.family == "on_policy" else 1
     seed = (
@@ -223,7 +230,7 @@ def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
         info_keys=config.recorded_keys,
         worker_timeout=config.worker_timeout,
         steps=config.steps,
-        default_n_envs=usual,
+        _default_n_envs=usual,
     )
 
 
