@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 import canter
-from canter.core.options import Declared, declared
+from canter.core.options import CONTINUOUS_ACTIONS, Declared, declared
 from canter.experiments.config import Config
 from canter.experiments.continuing import FREE
 from canter.experiments.registry import NAMES, algorithm_class
@@ -47,15 +47,20 @@ def default(item: Declared) -> str:
     return f'`"{item.default}"`' if isinstance(item.default, str) else f"`{item.default}`"
 
 
+def meaning(item: Declared) -> str:
+    needs = item.option.needs
+    if needs is None:
+        return item.option.help
+    if needs.startswith("no "):
+        return f"{item.option.help} Only without `{needs.removeprefix('no ')}`."
+    return f"{item.option.help} Only with {needs if needs == CONTINUOUS_ACTIONS else f'`{needs}`'}."
+
+
 def table(kind: str, items: list[Declared], marked: tuple[str, ...] = ()) -> str:
     rows = [f"| {kind} | default | takes | meaning |", "|---|---|---|---|"]
     for item in items:
-        meaning = item.option.help
-        if needs := item.option.needs:
-            off, _, switch = needs.rpartition(" ")
-            meaning += f" Only {'without' if off else 'with'} `{switch}`."
         name = f"`{item.name}`{'&nbsp;†' * (item.name in marked)}"
-        rows.append(f"| {name} | {default(item)} | {takes(item)} | {meaning} |")
+        rows.append(f"| {name} | {default(item)} | {takes(item)} | {meaning(item)} |")
     return "\n".join(rows) + "\n"
 
 
