@@ -20,10 +20,14 @@ class VectorEnv(Stateful, Protocol):
     """Envs that step together and start their next episodes by themselves."""
 
     spec: EnvSpec
-    obs: Leaves
-    """[N, ...] What to act on next. After an episode's end, the first of the new episode."""
-    mask: Any
-    """[N, M] The legal actions at ``obs``, or ``None``."""
+
+    @property
+    def obs(self) -> Leaves:
+        """[N, ...] What to act on next. After an episode's end, the first of the new episode."""
+
+    @property
+    def mask(self) -> Any:
+        """[N, M] The legal actions at ``obs``, or ``None``."""
 
     def reset(self) -> None:
         """Abandon the episodes in progress and begin the next ones."""
