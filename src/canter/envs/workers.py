@@ -10,22 +10,20 @@ import pickle
 import select
 import signal
 import tempfile
-import time
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from canter.core.errors import CanterError, first_line, notice
-from canter.core.specs import EnvSpec, Leaves
+from canter.core.specs import Leaves
 from canter.envs.board import Board
 from canter.envs.faults import Fault
-from canter.envs.groups import Description, Group, Plan, Replayed
+from canter.envs.groups import Description, Plan, Replayed
 from canter.envs.journal import Begun, Call, Script
 from canter.envs.pickling import dumps
 from canter.envs.processes import Child, ChildDied
 from canter.envs.slots import require_alike
+from canter.envs.worker_loop import DONE, MESSAGE, STATUS_WORDS, STEP, serve
 
 MAX_RESTARTS = 2
 """Of one worker, within one step or call."""
@@ -34,11 +32,6 @@ MAX_CRASHES, CRASH_WINDOW = 5, 10_000
 START_TIMEOUT = 120.0
 """The least time that a new worker gets for its imports, however short a step's timeout is."""
 
-_STEP = (b"\0", b"\1")  # By side.
-_MESSAGE, _DONE = b"m", b"."
-_STATUS_WORDS = 16  # A cache line for each worker: the env that it is in, and a heartbeat.
-_SPIN_SECONDS = 0.0005
-_REST_STEPS = 32
 _PAUSE_MS = 100
 
 
@@ -67,81 +60,6 @@ def _share(descriptor: int, size: int) -> mmap.mmap:
     return mmap.mmap(descriptor, size)
 
 
-class _Servant:
-    """The worker's side."""
-
-    def __init__(self, number: int, envs: range, memory: int, status: int) -> None:
-        self._envs, self._memory = envs, memory
-        self._status = memoryview(mmap.mmap(status, 0)).cast("i")[number * _STATUS_WORDS :]
-        self.group: Any = None
-
-    def _watch(self, env: int) -> None:
-        self._status[0] = env
-        self._status[1] = (self._status[1] + 1) & 0xFFFFFFF
-
-    def start(self, plan: bytes) -> Description:
-        self.group = Group(pickle.loads(plan), self._envs)
-        self.group.watch = self._watch
-        return self.group.start()
-
-    def attach(self, spec: EnvSpec, side: int | None) -> None:
-        board = Board(spec, lambda size: mmap.mmap(self._memory, size))
-        self._action = tuple(batch[self._envs.start : self._envs.stop] for batch in board.action)
-        self.group.attach(board, side)
-
-    def answer(self, command: bytes, message: bytes) -> bytes | None:
-        try:
-            if command != _MESSAGE:
-                begun = self.group.step(self._action, command[0])
-                return pickle.dumps((begun, None)) if begun else None
-            name, args = pickle.loads(message)
-            target = self if name in ("start", "attach") else self.group
-            result = getattr(target, name)(*args)
-            return None if result is None else dumps((result, None))
-        except Exception as error:
-            trace = "".join(traceback.format_exception(error.__cause__ or error))
-            if isinstance(error, Fault | CanterError):
-                return pickle.dumps((error, trace))
-            text = f"passing data to or from its worker raised {first_line(error)}. Try workers=0."
-            return pickle.dumps((Fault(self._envs[0], text), trace))
-
-
-def _spin(waiting: Any) -> bool:
-    """Stay awake for a moment: the next step often follows at once, and waking a core takes longer.
-
-    Returns false where other work took the core meanwhile. Then a sleeper gets it back sooner.
-    """
-    start = time.perf_counter()
-    while True:
-        os.sched_yield()
-        spent = time.perf_counter() - start
-        if waiting.poll(0) or spent > _SPIN_SECONDS:
-            return spent < 3 * _SPIN_SECONDS
-
-
-def serve(connection: Connection, number: int, envs: range, memory: int, status: int) -> None:
-    servant, descriptor = _Servant(number, envs, memory, status), connection.fileno()
-    waiting = select.poll()
-    waiting.register(descriptor, select.POLLIN)
-    rest = 0
-    try:
-        while True:
-            if rest:
-                rest -= 1
-            elif not _spin(waiting):
-                rest = _REST_STEPS
-            command = os.read(descriptor, 1)
-            if not command:
-                return
-            reply = servant.answer(command, connection.recv_bytes() if command == _MESSAGE else b"")
-            os.write(descriptor, _DONE if reply is None else _MESSAGE)
-            if reply is not None:
-                connection.send_bytes(reply)
-    finally:
-        if servant.group is not None:
-            servant.group.close()
-
-
 @dataclass
 class _Worker:
     number: int
@@ -165,7 +83,7 @@ class Pool:
         self._steps = 0
         edges = [plan.n_envs * number // workers for number in range(workers + 1)]
         self._workers = [_Worker(k, range(edges[k], edges[k + 1])) for k in range(workers)]
-        self._step_requests = [[request] * workers for request in _STEP]
+        self._step_requests = [[request] * workers for request in STEP]
         self._files: list[int] = []
 
     @property
@@ -174,7 +92,7 @@ class Pool:
 
     def open(self) -> tuple[Description, Board]:
         self._files = [_nameless_file(), _nameless_file()]
-        block = _share(self._files[1], self.workers * _STATUS_WORDS * 4)
+        block = _share(self._files[1], self.workers * STATUS_WORDS * 4)
         self._status = memoryview(block).cast("i")
         for worker in self._workers:
             self._spawn(worker)
@@ -191,15 +109,15 @@ class Pool:
         return descriptions[0], self._board
 
     def _spawn(self, worker: _Worker) -> None:
-        self._status[worker.number * _STATUS_WORDS] = worker.envs[0]
-        target = f"{__name__}:{serve.__name__}"
+        self._status[worker.number * STATUS_WORDS] = worker.envs[0]
+        target = f"{serve.__module__}:{serve.__name__}"
         worker.child = Child(target, worker.number, worker.envs, *self._files, fds=self._files)
         worker.socket, worker.waiting = worker.child.connection.fileno(), select.poll()
         worker.waiting.register(worker.socket, select.POLLIN)
         self._send(worker, dumps(("start", (self._plan,))))
 
     def _culprit(self, worker: _Worker) -> int:
-        return self._status[worker.number * _STATUS_WORDS]
+        return self._status[worker.number * STATUS_WORDS]
 
     def _send(self, worker: _Worker, request: bytes) -> None:
         worker.busy = True
@@ -207,14 +125,14 @@ class Pool:
             if len(request) == 1:
                 os.write(worker.socket, request)
             else:
-                os.write(worker.socket, _MESSAGE)
+                os.write(worker.socket, MESSAGE)
                 worker.child.connection.send_bytes(request)
         except OSError:
             pass  # It is dead, which waiting for its reply will show.
 
     def _wait(self, worker: _Worker, timeout: float) -> None:
         """Wait for a slow reply, for as long as the worker's envs keep making progress."""
-        heartbeat, silent, beat = worker.number * _STATUS_WORDS + 1, 0.0, -1
+        heartbeat, silent, beat = worker.number * STATUS_WORDS + 1, 0.0, -1
         while not worker.waiting.poll(_PAUSE_MS):
             if worker.child.exit_code is not None:
                 raise worker.child.died()
@@ -233,7 +151,7 @@ class Pool:
         if not worker.waiting.poll(_PAUSE_MS):
             self._wait(worker, timeout)
         try:
-            if os.read(worker.socket, 1) == _DONE:
+            if os.read(worker.socket, 1) == DONE:
                 worker.busy = False
                 return ()
             reply = worker.child.connection.recv_bytes()
