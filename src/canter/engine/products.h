@@ -37,6 +37,14 @@ static inline void store(Matrix x, Vector value, int64_t count) {
 
 // The first `width` columns of b, as `depth` rows of COLUMNS numbers.
 static void pack(float* panel, Matrix b, int64_t depth, int64_t width) {
+  if (b.across == 1 && width == COLUMNS) {
+    for (int64_t k = 0; k < depth; ++k) {
+      Vector::loadu(b.at(k, 0)).store(panel + k * COLUMNS);
+      Vector::loadu(b.at(k, LANES)).store(panel + k * COLUMNS + LANES);
+      __builtin_prefetch(b.at(k, COLUMNS), 0, 2);  // the next panel's
+    }
+    return;
+  }
   for (int64_t j = 0; j < width; j += LANES) {
     int64_t k = 0;
     if (b.down == 1 && width - j >= LANES)
@@ -130,7 +138,7 @@ static void multiply(Matrix c, Matrix start, Matrix a, Matrix b, int64_t m, int6
   bool by_rows = m >= n;
 #pragma omp parallel for num_threads(THREADS)
   for (int64_t part = 0; part < THREADS; ++part) {
-    int64_t whole = by_rows ? m : n, share = (whole + THREADS * COLUMNS - 1) / (THREADS * COLUMNS) * COLUMNS;
+    int64_t whole = by_rows ? m : n, share = ((whole - 1) / (THREADS * COLUMNS) + 1) * COLUMNS;
     int64_t first = part * share, count = std::min(share, whole - first);
     if (count <= 0) continue;
     if (by_rows) each(c.from(first, 0), from(start, first, 0), a.from(first, 0), b, count, n, k);
