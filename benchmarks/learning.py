@@ -21,8 +21,8 @@ TASKS = [
 ]
 
 
-def random_score(env: str) -> float:
-    with canter.make_envs(env, 8, seed=0, workers=0) as envs:
+def random_score(env: str, seed: int = 0) -> float:
+    with canter.make_envs(env, 8, seed=seed, workers=0) as envs:
         policy = canter.PPO().build(envs.spec).policy
         return canter.Collector(policy, envs).collect(episodes=100, random=True).mean
 

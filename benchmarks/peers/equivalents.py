@@ -13,8 +13,8 @@ from torch import nn
 import canter
 
 
-def equivalent(ours: Any, env: Any, n_envs: int, steps: int, seed: int) -> Any:
-    """Refuses what the peer cannot do alike."""
+def equivalent(ours: Any, env: Any, n_envs: int, steps: int, seed: int, **more: Any) -> Any:
+    """Refuses what the peer cannot do alike. ``more`` goes to the model's policy."""
     assert not getattr(ours, "prioritized", False)
     name, envs = type(ours).__name__, make_vec_env(env, n_envs, seed=seed)
     if ours.normalize_obs or ours.normalize_reward:
@@ -23,6 +23,7 @@ def equivalent(ours: Any, env: Any, n_envs: int, steps: int, seed: int) -> Any:
     policy: dict[str, Any] = {
         "net_arch": list(ours.hidden),
         "activation_fn": {"tanh": nn.Tanh, "relu": nn.ReLU}[ours.activation],
+        **more,
     }
     settings = {"gamma": ours.gamma, "learning_rate": _schedule(ours.lr), "policy_kwargs": policy}
     kind = "MlpPolicy"
@@ -30,7 +31,8 @@ def equivalent(ours: Any, env: Any, n_envs: int, steps: int, seed: int) -> Any:
         settings |= _on_policy(name, ours, n_envs, policy)
     else:
         settings |= _off_policy(name, ours, n_envs, steps, policy)
-    if name == "DDPG":
+    if name in ("DDPG", "TD3"):
+        assert ours.noise_process == "gaussian"
         zeros = np.zeros(envs.action_space.shape)
         settings["action_noise"] = NormalActionNoise(zeros, zeros + ours.noise)
     if getattr(ours, "hindsight", False):
@@ -97,7 +99,11 @@ def _off_policy(
             "exploration_fraction": (ours.epsilon.steps or steps) / steps,
         }
     policy["net_arch"] = {"pi": list(ours.hidden), "qf": list(ours.critic_hidden or ours.hidden)}
-    if name != "DDPG":
+    if name == "TD3":
+        settings["policy_delay"] = ours.actor_delay
+        settings["target_policy_noise"] = ours.target_noise
+        settings["target_noise_clip"] = ours.target_noise_clip
+    elif name != "DDPG":
         settings["ent_coef"] = f"auto_{ours.initial_entropy_coef}"
     if name == "CrossQ":
         return settings | {"policy_delay": ours.actor_delay}

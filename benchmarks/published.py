@@ -1,0 +1,154 @@
+"""Does Canter reach the scores that others have published?
+
+python benchmarks/published.py [--parts ppo sb3 presets defaults] [--only sac:Hopper-v5 ...]
+
+Trains the runs that the files in --results lack, and prints each part's table. To make them all
+again, name an empty folder there. With --show it trains nothing.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import published_tables as tables
+from learning import random_score
+from published_scores import TIANSHOU_PPO, ZOO
+from records import RESULTS, Records, Row, cpu_seconds, sweep_rows
+
+import canter
+from canter.core.seeds import SELECTION_SEEDS
+
+THREE, FIVE = range(100, 103), range(100, 105)
+"""The seeds that are reported. Tuning keeps to those below 100."""
+
+EQUAL = {"hidden": (64, 64), "batch_size": 128, "lr": 1e-3, "tau": 0.005}
+RANDOM_STEPS = {"sac": 10_000, "td3": 25_000}
+BESIDE = {"steps": 100_000, "n_envs": 1, "eval_every": 10_000, "eval_episodes": 3}
+FINAL_EPISODES = 10
+ONCE = {"eval_every": 0, "eval_episodes": 100}
+UNTUNED = [
+    ("ppo", "InvertedDoublePendulum-v5", 100_000),
+    ("ppo", "Reacher-v5", 100_000),
+    ("ppo", "FrozenLake-v1", 100_000),
+    ("dqn", "FrozenLake-v1", 20_000),
+]
+
+Runs = Iterator[list[Row]]
+
+
+@dataclass
+class Cell:
+    label: str
+    algorithm: Any
+    env: str
+    seeds: range
+    settings: dict[str, Any]
+    train: Callable[..., Runs]
+
+
+def ours(cell: Cell, seeds: Sequence[int], **where: Any) -> Runs:
+    settings = {"episodes": None, **cell.settings, **where}
+    return sweep_rows(cell.label, cell.algorithm, cell.env, seeds, **settings)
+
+
+def peer(cell: Cell, seeds: Sequence[int], **_: Any) -> Runs:
+    """Stable-Baselines3, on the same evaluation seeds, with two switches that make it faster."""
+    import torch
+    from peers.equivalents import Acting, equivalent
+
+    torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    steps, n_envs, every = (cell.settings[name] for name in ("steps", "n_envs", "eval_every"))
+    selection = SELECTION_SEEDS[: cell.settings["eval_episodes"]]
+    for seed in seeds:
+        fused = {"optimizer_kwargs": {"fused": True}}
+        model = equivalent(cell.algorithm, cell.env, n_envs, steps, seed, **fused)
+        acting, rows, seconds = Acting(model), [], 0.0
+        for step in range(0, steps + 1, every):
+            began = cpu_seconds()
+            if step:
+                model.learn(every, reset_num_timesteps=False)
+            seconds += cpu_seconds() - began
+            score = canter.evaluate(acting, cell.env, seeds=selection)
+            rows.append(Row(cell.label, cell.env, seed, "curve", step, score.mean, seconds))
+            print(rows[-1], file=sys.stderr, flush=True)
+        score = canter.evaluate(acting, cell.env, FINAL_EPISODES)
+        yield [*rows, rows[-1]._replace(kind="final", score=score.mean)]
+
+
+def at_random(cell: Cell, seeds: Sequence[int], **_: Any) -> Runs:
+    for seed in seeds:
+        yield [Row(cell.label, cell.env, seed, "final", 0, random_score(cell.env, seed))]
+
+
+def ppo_cells() -> Iterator[Cell]:
+    settings = {"steps": 1_000_000, "eval_every": 100_000, "eval_episodes": 8}
+    for env in TIANSHOU_PPO:
+        yield Cell("ppo", "ppo", env, FIVE, settings, ours)
+
+
+def sb3_cells() -> Iterator[Cell]:
+    for name, wait in RANDOM_STEPS.items():
+        algorithm = canter.preset(name, **EQUAL, random_steps=wait, learning_starts=wait)
+        for env in ("HalfCheetah-v5", "Hopper-v5"):
+            yield Cell(name, algorithm, env, THREE, BESIDE | {"episodes": FINAL_EPISODES}, ours)
+            yield Cell(f"sb3-{name}", algorithm, env, THREE, BESIDE, peer)
+
+
+def preset_cells() -> Iterator[Cell]:
+    for name, env in ZOO:
+        yield Cell(name, name, env, THREE, ONCE, ours)
+
+
+def default_cells() -> Iterator[Cell]:
+    for name, env, steps in UNTUNED:
+        yield Cell(name, canter.preset(name), env, THREE, ONCE | {"steps": steps}, ours)
+        yield Cell("random", None, env, THREE[:1], {}, at_random)
+
+
+PARTS = {
+    "ppo": (ppo_cells, tables.ppo),
+    "sb3": (sb3_cells, tables.sb3),
+    "presets": (preset_cells, tables.presets),
+    "defaults": (default_cells, tables.defaults),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", metavar="LABEL:ENV")
+    parser.add_argument("--seeds", nargs="+", type=int, choices=FIVE, default=FIVE)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the per-seed files")
+    parser.add_argument("--out", type=Path, help="the run folders; by default, under runs/")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="Canter's runs at once")
+    parser.add_argument("--show", action="store_true")
+    parser.add_argument("--figures", type=Path, metavar="FOLDER", help="draw the curves there")
+    arguments = parser.parse_args()
+    cells = {part: list(PARTS[part][0]()) for part in arguments.parts}
+    names = {f"{cell.label}:{cell.env}" for some in cells.values() for cell in some}
+    if strange := set(arguments.only or ()) - names:
+        parser.error(f"there is no {min(strange)}. Choose from {', '.join(sorted(names))}.")
+    out = arguments.out or Path("runs", "published", arguments.results.name)
+    for part, some in cells.items():
+        records = Records(arguments.results / f"published_{part}.csv")
+        where = {"out": out / part, "device": arguments.device, "jobs": arguments.jobs}
+        for cell in () if arguments.show else some:
+            wanted = f"{cell.label}:{cell.env}" in (arguments.only or names)
+            seeds = [seed for seed in cell.seeds if seed in arguments.seeds]
+            if wanted and (seeds := records.missing(cell.label, cell.env, seeds)):
+                for rows in cell.train(cell, seeds, **where):
+                    records.add(rows)
+        print(PARTS[part][1](records, some), end="\n\n")
+        if arguments.figures:
+            from published_figures import draw
+
+            draw(part, records, some, arguments.figures)
+
+
+if __name__ == "__main__":
+    main()

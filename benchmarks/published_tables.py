@@ -1,0 +1,89 @@
+"""The tables of docs/learning.md. A verdict is given only where every seed has been run."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import mean, median, stdev
+from typing import Any
+
+from published_scores import CLEANRL_PPO, TIANSHOU_PPO, ZOO
+from records import Records
+
+STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
+"""By the number of seeds, the standard errors that a 95% interval reaches to each side."""
+
+
+def ppo(records: Records, cells: Sequence[Any]) -> str:
+    lines = []
+    for cell in cells:
+        for kind in ("best", "final", "training"):
+            scores = records.scores(cell.label, cell.env, kind)
+            source, others = (
+                ("Tianshou", TIANSHOU_PPO) if kind == "best" else ("CleanRL", CLEANRL_PPO)
+            )
+            target = others.get(cell.env)
+            beside = ["", ""]
+            if target:
+                reached = _verdict(cell, scores, bool(scores) and mean(scores) >= target)
+                beside = [f"{source} {target:,}", reached]
+            env = cell.env if kind == "best" else ""
+            lines.append([env, kind, _listed(scores), _estimate(scores), *beside])
+    return _table(["env", "score", "seeds", "mean", "published", "reached"], lines)
+
+
+def sb3(records: Records, cells: Sequence[Any]) -> str:
+    lines = []
+    for cell in cells:
+        rows, is_peer = records.rows(cell.label, cell.env), cell.label.startswith("sb3-")
+        scores = [row.score for row in rows]
+        seconds = _number(median(row.seconds for row in rows)) if rows else ""
+        task = ["", "", "SB3"] if is_peer else [cell.label.upper(), cell.env, "Canter"]
+        lines.append([*task, _listed(scores), _estimate(scores), seconds])
+    return _table(["algorithm", "env", "library", "seeds", "mean", "seconds"], lines)
+
+
+def presets(records: Records, cells: Sequence[Any]) -> str:
+    lines = []
+    for cell in cells:
+        rows, (score, steps) = records.rows(cell.label, cell.env), ZOO[cell.label, cell.env]
+        scores, ours = [row.score for row in rows], ["", "not run", ""]
+        if rows:
+            ours = [f"{rows[0].step:,}", _listed(scores, 1), _number(median(scores), 1)]
+        close = bool(rows) and median(scores) >= score - 0.1 * abs(score)
+        zoo = f"{score:g} at {steps:,}".replace("-", "−")
+        lines.append([cell.env, cell.label.upper(), *ours, zoo, _verdict(cell, scores, close)])
+    return _table(["env", "algorithm", "steps", "seeds", "median", "Zoo", "within 10%"], lines)
+
+
+def defaults(records: Records, cells: Sequence[Any]) -> str:
+    lines = []
+    for cell in cells:
+        if cell.label != "random":
+            scores = [_listed(records.scores(x, cell.env), 2) for x in (cell.label, "random")]
+            lines.append([cell.env, cell.label.upper(), f"{cell.settings['steps']:,}", *scores])
+    return _table(["env", "algorithm", "steps", "seeds", "random policy"], lines)
+
+
+def _verdict(cell: Any, scores: Sequence[float], reached: bool) -> str:
+    if len(scores) < len(cell.seeds):
+        return f"{len(scores)} of {len(cell.seeds)} seeds"
+    return "yes" if reached else "no"
+
+
+def _estimate(scores: Sequence[float]) -> str:
+    if len(scores) < 2:
+        return ""
+    reach = STUDENT[len(scores)] * stdev(scores) / math.sqrt(len(scores))
+    return f"{_number(mean(scores))} ± {_number(reach)}"
+
+
+def _number(value: float, places: int = 0) -> str:
+    return f"{value:,.{places if abs(value) < 100 else 0}f}".replace("-", "−")
+
+
+def _listed(scores: Sequence[float], places: int = 0) -> str:
+    return "; ".join(_number(score, places) for score in scores) or "not run"
+
+
+def _table(header: list[str], lines: Iterable[list[str]]) -> str:
+    head = f"| {' | '.join(header)} |\n|{'---|' * len(header)}"
+    return "\n".join([head, *(f"| {' | '.join(line)} |".replace("  ", " ") for line in lines)])
