@@ -10,6 +10,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from peers import workloads
 from peers.workloads import Stopwatch, Workload
@@ -27,23 +28,27 @@ def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
 
 def build(library: ModuleType, workload: Workload) -> Any:
     """The model, from Stable-Baselines3 or a library with its interface."""
-    env = make_vec_env(workload.env, workload.n_envs, seed=0)
+    in_processes = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    heavy = workload.is_atari and workload.n_envs > 1
+    env = make_vec_env(workload.make_env, workload.n_envs, seed=0, **in_processes if heavy else {})
     options: dict[str, Any] = {
         "learning_rate": workloads.LR,
         "batch_size": workload.batch_size,
         "policy_kwargs": {"net_arch": list(workload.hidden)},
     }
+    if workload.is_atari and (library.__name__, workload.algorithm) == ("sbx", "dqn"):
+        options["policy_kwargs"] = {"net_arch": [512]}  # here it names the CNN's last layer
     if workload.algorithm == "ppo":
         options.update(
-            n_steps=workloads.ROLLOUT_STEPS // workload.n_envs,
-            n_epochs=workloads.EPOCHS,
+            n_steps=workload.rollout_steps // workload.n_envs,
+            n_epochs=workload.epochs,
             max_grad_norm=workloads.MAX_GRAD_NORM,
         )
     else:
         options.update(
-            buffer_size=workloads.BUFFER_SIZE,
+            buffer_size=workload.buffer_size,
             learning_starts=workloads.LEARNING_STARTS,
-            train_freq=1,
+            train_freq=workload.update_every,
             gradient_steps=1,
         )
     if workload.algorithm == "dqn":
@@ -56,7 +61,9 @@ def build(library: ModuleType, workload: Workload) -> Any:
         zeros = np.zeros(env.action_space.shape or ())
         options.update(action_noise=NormalActionNoise(zeros, zeros + workloads.ACTION_NOISE))
     algorithm = getattr(library, workload.algorithm.upper())
-    return algorithm("MlpPolicy", env, seed=0, device="cpu", **options)
+    return algorithm(
+        "CnnPolicy" if workload.is_atari else "MlpPolicy", env, seed=0, device="cpu", **options
+    )
 
 
 def learn(model: Any, stopwatch: Stopwatch, count_updates: Callable[[], int]) -> None:

@@ -23,5 +23,7 @@ def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
         name for name in ("qf_state", "vf_state", "actor_state") if hasattr(model.policy, name)
     ]
     with_sb3.learn(model, stopwatch, lambda: int(getattr(model.policy, names[0]).step))
-    weights = jax.tree.leaves([getattr(model.policy, name).params for name in names])
-    return sum(weight.size for weight in weights)
+    trees = [getattr(model.policy, name).params["params"] for name in names]
+    if workload.is_atari and workload.algorithm == "ppo":  # it shares a CNN by copying it over
+        trees[0] = {name: part for name, part in trees[0].items() if "CNN" not in name}
+    return sum(weight.size for weight in jax.tree.leaves(trees))

@@ -15,7 +15,8 @@ from tianshou.algorithm.modelfree.reinforce import ProbabilisticActorPolicy
 from tianshou.algorithm.modelfree.sac import AutoAlpha, SACPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.data import Collector, VectorReplayBuffer
-from tianshou.env import DummyVectorEnv
+from tianshou.env import DummyVectorEnv, SubprocVectorEnv
+from tianshou.env.atari.atari_network import DQNet, ScaledObsInputActionReprNet
 from tianshou.exploration import GaussianNoise
 from tianshou.utils.net.common import Net
 from tianshou.utils.net.continuous import (
@@ -23,7 +24,7 @@ from tianshou.utils.net.continuous import (
     ContinuousActorProbabilistic,
     ContinuousCritic,
 )
-from tianshou.utils.net.discrete import DiscreteActor
+from tianshou.utils.net.discrete import DiscreteActor, DiscreteCritic
 from tianshou.utils.torch_utils import policy_within_training_step
 from torch.distributions import Categorical, Independent, Normal
 
@@ -35,12 +36,13 @@ def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
     """Train until the stopwatch has its reading. Returns the number of trained weights."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    envs = DummyVectorEnv([lambda: gymnasium.make(workload.env)] * workload.n_envs)
+    heavy = workload.is_atari and workload.n_envs > 1
+    envs = (SubprocVectorEnv if heavy else DummyVectorEnv)([workload.make_env] * workload.n_envs)
     envs.seed(0)
     build = {"ppo": _ppo, "dqn": _dqn, "sac": _sac, "td3": _td3}[workload.algorithm]
     algorithm, optimizers = build(workload, envs.observation_space[0].shape, envs.action_space[0])
     on_policy = workload.algorithm == "ppo"
-    size = workloads.ROLLOUT_STEPS if on_policy else workloads.BUFFER_SIZE
+    size = workload.rollout_steps if on_policy else workload.buffer_size
     buffer = VectorReplayBuffer(size, workload.n_envs)
     collector = Collector(algorithm, envs, buffer, exploration_noise=not on_policy)
     collector.reset()
@@ -53,11 +55,11 @@ def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
             collector.collect(n_step=workloads.LEARNING_STARTS, random=True)
         while not stopwatch.finished(collector.collect_step, count_updates):
             if on_policy:
-                collector.collect(n_step=workloads.ROLLOUT_STEPS)
-                algorithm.update(buffer, batch_size=workload.batch_size, repeat=workloads.EPOCHS)
+                collector.collect(n_step=workload.rollout_steps)
+                algorithm.update(buffer, batch_size=workload.batch_size, repeat=workload.epochs)
                 collector.reset_buffer(keep_statistics=True)
             else:
-                collector.collect(n_step=1)
+                collector.collect(n_step=workload.update_every)
                 algorithm.update(buffer, sample_size=workload.batch_size)
     states = [state for each in optimizers for state in each.state_dict()["state"].values()]
     return sum(state["exp_avg"].numel() for state in states)
@@ -67,9 +69,18 @@ def _adam() -> AdamOptimizerFactory:
     return AdamOptimizerFactory(lr=workloads.LR)
 
 
+def _cnn(obs: tuple[int, ...], action: Any, **options: Any) -> Any:
+    return ScaledObsInputActionReprNet(DQNet(*obs, int(action.n), **options))
+
+
 def _ppo(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, list[Any]]:
-    def body() -> Net:
-        return Net(state_shape=obs, hidden_sizes=workload.hidden, activation=torch.nn.Tanh)
+    features = {"features_only": True, "output_dim_added_layer": 512}
+    shared = _cnn(obs, action, **features) if workload.is_atari else None
+
+    def body() -> Any:
+        return shared or Net(
+            state_shape=obs, hidden_sizes=workload.hidden, activation=torch.nn.Tanh
+        )
 
     if isinstance(action, gymnasium.spaces.Discrete):
         policy = ProbabilisticActorPolicy(
@@ -90,23 +101,26 @@ def _ppo(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, li
         )
     algorithm = PPO(
         policy=policy,
-        critic=ContinuousCritic(preprocess_net=body()),
+        critic=(DiscreteCritic if shared else ContinuousCritic)(preprocess_net=body()),
         optim=_adam(),
         ent_coef=0.0,
         max_grad_norm=workloads.MAX_GRAD_NORM,
-        max_batchsize=workloads.ROLLOUT_STEPS,
+        max_batchsize=workload.rollout_steps,
     )
     return algorithm, [algorithm.optim]
 
 
 def _dqn(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, list[Any]]:
-    model = Net(state_shape=obs, action_shape=int(action.n), hidden_sizes=workload.hidden)
+    if workload.is_atari:
+        model = _cnn(obs, action)
+    else:
+        model = Net(state_shape=obs, action_shape=int(action.n), hidden_sizes=workload.hidden)
     algorithm = DQN(
         policy=DiscreteQLearningPolicy(
             model=model, action_space=action, eps_training=workloads.EPSILON
         ),
         optim=_adam(),
-        target_update_freq=workloads.TARGET_PERIOD,
+        target_update_freq=workloads.TARGET_PERIOD // workload.update_every,
         is_double=False,
         huber_loss_delta=1.0,
     )

@@ -3,8 +3,10 @@
 Legend: T time, N envs, B batch, S recurrent state.
 """
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from canter.algorithms.options import PolicyGradientOptions
@@ -68,13 +70,29 @@ def outputs(
     return output, critic.head(features, recalled).squeeze(1)
 
 
-def log_probs(policy: Policy, rollout: Rollout) -> dict[str, Tensor]:
-    """Each action's ``log_prob`` [T * N], to take before the statistics move.
+def assess(learner: Any, rollout: Rollout) -> dict[str, Tensor]:
+    """Take a round into the statistics. Returns ``estimate``'s columns, and ``log_prob`` [T * N].
 
     Where an older policy acted, ``lag`` is how much that has risen since.
     """
-    now = rollout.map(policy.log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
-    return {"log_prob": now} | ({} if rollout.log_prob is None else {"lag": now - rollout.log_prob})
+    policy, seen = learner.policy, []
+    if learner.critic.encoding is policy.network.encoding and not policy.prepare.normalized:
+
+        def value(obs: Leaves, state: Tensor | None) -> Tensor:  # one pass serves the actor too
+            seen.append(outputs(learner, obs, state))
+            return seen[-1][1]
+
+        learner.normalization.follow(rollout)
+        columns = estimate(learner, rollout, value)
+        output = torch.cat([output for output, _ in seen])[: len(rollout.action)]
+        now = policy.rule.distribution(output, rollout.mask).log_prob(rollout.action)
+    else:
+        # The actions were chosen under the statistics as they still are.
+        now = rollout.map(policy.log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
+        learner.normalization.follow(rollout)
+        columns = estimate(learner, rollout)
+    lag = {} if rollout.log_prob is None else {"lag": now - rollout.log_prob}
+    return {**columns, "log_prob": now, **lag}
 
 
 def lag_corrected(advantage: Tensor, batch: dict[str, Any]) -> Tensor:
@@ -85,11 +103,11 @@ def lag_corrected(advantage: Tensor, batch: dict[str, Any]) -> Tensor:
     return advantage * batch["lag"].exp().clamp(max=MAX_IMPORTANCE) if "lag" in batch else advantage
 
 
-def estimate(learner: Any, rollout: Rollout) -> dict[str, Tensor]:
+def estimate(learner: Any, rollout: Rollout, critic: Any = None) -> dict[str, Tensor]:
     """Each step's ``advantage``, and its ``target`` for the critic, both [T * N]."""
-    options = learner.options
+    options, critic = learner.options, critic or partial(_value, learner)
     value, next_value = rollout.values(
-        lambda obs, mask, state: _value(learner, learner.policy.prepare(obs), state)
+        lambda obs, mask, state: critic(learner.policy.prepare(obs), state)
     )
     reward = learner.normalization.scale(rollout.reward)
     advantage = rollout.advantages(reward, value, next_value, options.gamma, options.gae_lambda)

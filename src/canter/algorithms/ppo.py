@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from torch import Tensor, nn
 
 from canter.algorithms.actor_critic import (
+    assess,
     estimate,
     lag_corrected,
-    log_probs,
     make_critic,
     make_policy,
     outputs,
@@ -115,11 +115,9 @@ class PPOLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
-            before = log_probs(self.policy, rollout)
-            self.normalization.follow(rollout)
-            estimates = estimate(self, rollout)
+            estimates = assess(self, rollout)
         value = estimates["target"] - estimates["advantage"]
-        self.minibatches.load(**rollout.columns, **estimates, **before, value=value)
+        self.minibatches.load(**rollout.columns, **estimates, value=value)
         length = options.sequence_length if options.memory else 1
         for epoch in range(options.epochs):
             if epoch and options.recompute_advantage:

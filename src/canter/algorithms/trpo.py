@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.actor_critic import (
-    estimate,
+    assess,
     lag_corrected,
-    log_probs,
     make_critic,
     make_policy,
     state_value,
@@ -119,10 +118,8 @@ class TRPOLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         rollout = read_round(self, buffer)
         with self.engine.inference():
-            before = log_probs(self.policy, rollout)
-            self.normalization.follow(rollout)
-            columns = {**estimate(self, rollout), "old": rollout.map(self._output, rollout.obs)}
-        self.minibatches.load(**rollout.columns, **columns, **before)
+            columns = {**assess(self, rollout), "old": rollout.map(self._output, rollout.obs)}
+        self.minibatches.load(**rollout.columns, **columns)
         self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))
         for _ in range(self.options.epochs):
             for batch in self.minibatches.epoch(rollout.alive):

@@ -81,7 +81,9 @@ class Encoding(nn.Module):
         space = prepared.with_leaves(kept)
         assert space is not None
         self.space = space
-        self._copies = architecture.encoder is not None or architecture.body is not None
+        own_encoder = architecture.encoder is not None
+        self._copies = own_encoder or architecture.body is not None
+        self._layouts = (torch.contiguous_format if own_encoder else torch.preserve_format,)
         if architecture.encoder is None:
             images = [raw.leaves[i].is_image for i in self.chosen]
             self.encoder: nn.Module = LeafEncoder(space, images, architecture.style == "layer_norm")
@@ -94,8 +96,8 @@ class Encoding(nn.Module):
 
     def forward(self, prepared: Leaves) -> Tensor:
         leaves = [prepared[i] for i in self.chosen]
-        # The user's code may work in place, and other networks read the same tensors.
-        leaves = [x.clone() for x in leaves] if self._copies else leaves
+        if self._copies:  # the user's code may take views, or change what other networks read
+            leaves = [x.clone(memory_format=self._layouts[0]) for x in leaves]
         return reduced(self.encoder, self.space.unflatten(leaves))
 
 
