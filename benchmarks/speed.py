@@ -7,7 +7,7 @@ Every library trains on the CPU, on ordinary Gymnasium envs. Each measurement is
 own, and the libraries take turns, so that a slow spell of the machine falls on all of them. The
 clock runs over whole rounds, after start-up, compilation and warm-up. Gradient updates and trained
 weights are counted, and no figure is given unless they are equal. A peer is tried at each thread
-count and repeated at its best; Canter chooses its own. Memory is read from /proc, so this needs Linux.
+count and repeated at its best; Canter chooses its own. Memory is read from Linux's /proc.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from peers.summary import LIBRARIES, Reading, chart, tables
 from peers.workloads import WORKLOADS, Stopwatch, Workload
 
 CLOSE = 0.9
-"""A peer below this share of the fastest in its first readings decides nothing, and is read once."""
+"""A peer below this share of the fastest at first decides nothing, and is not repeated."""
 
 
 def measure_here(library: str, workload: Workload, threads: int, seconds: float) -> Reading:

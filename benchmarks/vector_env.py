@@ -1,6 +1,6 @@
 """PPO on Gymnasium's native vector CartPole with 1,024 envs, against the machine's limit.
 
-    python benchmarks/vector_env.py [--seeds 0 1 2]
+    python benchmarks/vector_env.py [--seeds 0 1 2] [--hidden 64 64]
 
 Each run is timed from the end of its second round to its last, and then plays 100 episodes.
 """
@@ -28,7 +28,7 @@ def make_env() -> Any:
     return gymnasium.make_vec(WORKLOAD.env, N_ENVS, vectorization_mode="vector_entry_point")
 
 
-def train(seed: int) -> tuple[float, float]:
+def train(workload: Workload, seed: int) -> tuple[float, float]:
     """Steps a second, and the score."""
     marks = []
 
@@ -36,7 +36,7 @@ def train(seed: int) -> tuple[float, float]:
         def on_round(self, context: Any) -> None:
             marks.append((time.perf_counter(), context.step))
 
-    algorithm = replace(with_canter.algorithm(WORKLOAD), lr=canter.Linear(2e-3, 0), gamma=0.98)
+    algorithm = replace(with_canter.algorithm(workload), lr=canter.Linear(2e-3, 0), gamma=0.98)
     settings = {"steps": STEPS, "seed": seed, "compile": True, "callbacks": [Timing()]}
     run = canter.train(algorithm, make_env, **with_canter.UNWATCHED, **settings)
     (start, first), (end, last) = marks[1], marks[-2]  # the last round is a short one
@@ -46,8 +46,11 @@ def train(seed: int) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    speeds, scores = zip(*map(train, parser.parse_args().seeds), strict=True)
-    limit = limits.limit(WORKLOAD, make_env())
+    parser.add_argument("--hidden", nargs="+", type=int, default=WORKLOAD.hidden)
+    arguments = parser.parse_args()
+    workload = replace(WORKLOAD, hidden=tuple(arguments.hidden))
+    speeds, scores = zip(*(train(workload, seed) for seed in arguments.seeds), strict=True)
+    limit = limits.limit(workload, make_env())
     share = statistics.median(speeds) / limit["speed"]
     for speed, score in zip(speeds, scores, strict=True):
         print(f"{speed:,.0f} steps/s, score {score:.1f}")

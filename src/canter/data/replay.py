@@ -127,7 +127,10 @@ class ReplayBuffer:
         if "state" in self._layout:
             values.append(t.state[0] if t.state else np.zeros((len(idle), 1), np.float32))
         self._ring.append(len(idle), values)
-        self._first &= idle
+        if t.alive is None:
+            self._first.fill(False)
+        else:
+            self._first &= idle
         self._was_idle = idle
         for episode in t.episodes:
             self._first[episode.env] = True

@@ -6,16 +6,14 @@ from canter.core.errors import UsageError, notice, unknown
 from canter.engine.compiler import missing_compiler
 
 BACKENDS = ("eager", "traced", "inductor")
-COMPILE_FROM = 15_000
-"""Updates from which compiling pays on a cold cache: it takes 15 s and saves 1 ms on each."""
+COMPILE_FROM = 12_000
+"""Small updates from which compiling pays on a cold cache: it takes 15 s and saves 1 ms on each."""
 TRACE_FROM = 200
-"""Updates and acting calls from which tracing pays: it takes a fraction of a second."""
+"""Those from which tracing pays: it takes a fraction of a second."""
 
 
-def choose_backend(
-    compile: bool | str, device: torch.device, updates: float | None = None, calls: float = 0
-) -> str:
-    """The back end for ``compile``, where ``updates`` and acting ``calls`` are expected."""
+def choose_backend(compile: bool | str, device: torch.device, updates: float | None = None) -> str:
+    """The back end for ``compile``, where the work ahead is that of so many small ``updates``."""
     if isinstance(compile, bool):
         backend = "inductor" if compile else "eager"
     elif compile in BACKENDS:
@@ -27,7 +25,7 @@ def choose_backend(
     elif updates >= COMPILE_FROM:
         backend = "inductor"
     else:
-        backend = "traced" if updates + calls / 10 >= TRACE_FROM else "eager"
+        backend = "traced" if updates >= TRACE_FROM else "eager"
     if backend == "inductor" and device.type == "cpu" and (compiler := missing_compiler()):
         notice(
             f"no C++ compiler ({compiler}) is on the path, so updates run traced, which is slower. "

@@ -60,6 +60,13 @@ def unvalidated_distributions() -> Iterator[None]:
         distribution.set_default_validate_args(before)
 
 
+def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """``a * b + c`` as one instruction, in a graph for Inductor."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.fma(a, b, c)
+
+
 def _inductor(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],

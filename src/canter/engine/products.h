@@ -1,9 +1,10 @@
 // Small matrix products. A BLAS spends longer on dispatch and packing than these take.
-// Each element is summed in one fixed order, whatever the number of threads.
+// For one number of threads, each element is summed in one fixed order.
 #include <ATen/cpu/vec/vec.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 namespace canter {
 
@@ -11,7 +12,7 @@ using Vector = at::vec::Vectorized<float>;
 constexpr int64_t LANES = Vector::size();
 constexpr int64_t ROWS = 6, COLUMNS = 2 * LANES;  // of a tile, whose sums stay in 12 registers
 constexpr int64_t DEPTH = 256;                    // of a panel, which stays in the first cache
-constexpr int64_t THREADS_FROM = 1 << 19;         // multiply-adds
+constexpr int64_t THREADS_FROM = 1 << 18;         // multiply-adds
 
 struct Matrix {
   float* data;
@@ -106,9 +107,11 @@ static void tiles(Matrix c, Matrix start, Matrix a, const float* panel, int64_t 
 
 static void by_panels(Matrix c, Matrix start, Matrix a, Matrix b, int64_t m, int64_t n, int64_t k) {
   alignas(64) float panel[DEPTH * COLUMNS];
-  for (int64_t done = 0; done < k; done += DEPTH)
+  // A narrow factor that is read down its columns is reused from the first cache, 64 rows at a time.
+  int64_t most = a.across > 1 && m <= 128 ? 64 : DEPTH;
+  for (int64_t done = 0; done < k; done += most)
     for (int64_t j = 0; j < n; j += COLUMNS) {
-      int64_t depth = std::min(DEPTH, k - done), width = std::min(COLUMNS, n - j);
+      int64_t depth = std::min(most, k - done), width = std::min(COLUMNS, n - j);
       pack(panel, b.from(done, j), depth, width);
       auto each = width > LANES ? tiles<2> : tiles<1>;
       each(c.from(0, j), from(done ? c : start, 0, j), a.from(0, done), panel, m, depth, width);
@@ -130,20 +133,32 @@ static void by_dots(Matrix c, Matrix start, Matrix a, Matrix b, int64_t m, int64
     }
 }
 
-// c [m, n] = start + a [m, k] @ b [k, n]
+// c [m, n] = start + a [m, k] @ b [k, n]. Threads share out the longest axis. That is usually the
+// batch, which the loops around a product share out alike, so its rows stay with one core.
 static void multiply(Matrix c, Matrix start, Matrix a, Matrix b, int64_t m, int64_t n, int64_t k) {
   bool dots = std::min(m, n) < 4 && a.across == 1 && b.down == 1 && k % COLUMNS == 0;
   auto each = dots ? by_dots : by_panels;
-  if (THREADS == 1 || m * std::max(n, LANES) * k < THREADS_FROM) return each(c, start, a, b, m, n, k);
-  bool by_rows = m >= n;
+  if (THREADS == 1 || std::max(m, ROWS) * std::max(n, LANES) * k < THREADS_FROM)
+    return each(c, start, a, b, m, n, k);
+  bool by_sums = k >= 4 * std::max(m, n), by_rows = m >= n;
+  int64_t whole = by_sums ? k : by_rows ? m : n;
+  int64_t share = ((whole - 1) / (THREADS * COLUMNS) + 1) * COLUMNS, parts = (whole - 1) / share + 1;
+  std::vector<float> partial(by_sums ? (parts - 1) * m * n : 0);
 #pragma omp parallel for num_threads(THREADS)
-  for (int64_t part = 0; part < THREADS; ++part) {
-    int64_t whole = by_rows ? m : n, share = ((whole - 1) / (THREADS * COLUMNS) + 1) * COLUMNS;
-    int64_t first = part * share, count = std::min(share, whole - first);
-    if (count <= 0) continue;
-    if (by_rows) each(c.from(first, 0), from(start, first, 0), a.from(first, 0), b, count, n, k);
-    else each(c.from(0, first), from(start, 0, first), a, b.from(0, first), m, count, k);
+  for (int64_t part = 0; part < parts; ++part) {
+    int64_t at = part * share, count = std::min(share, whole - at);
+    if (by_sums && part)
+      each({&partial[(part - 1) * m * n], n, 1}, {}, a.from(0, at), b.from(at, 0), m, n, count);
+    else if (by_sums)
+      each(c, start, a, b, m, n, count);
+    else if (by_rows)
+      each(c.from(at, 0), from(start, at, 0), a.from(at, 0), b, count, n, k);
+    else
+      each(c.from(0, at), from(start, 0, at), a, b.from(0, at), m, count, k);
   }
+  for (const float* sum = partial.data(); sum != partial.data() + partial.size();)
+    for (int64_t i = 0; i < m; ++i)
+      for (int64_t j = 0; j < n; ++j) *c.at(i, j) += *sum++;
 }
 
 }  // namespace canter

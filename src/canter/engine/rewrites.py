@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canter.engine import internals
 from canter.engine.recording import aten
 
 # A minimax fit of tanh(x) / x as a ratio of polynomials in x², highest power first.
 _ABOVE = (1.341982229e-08, 2.066126247e-05, 3.498996055e-03, 1.338398025e-01, 1.0)
 _BELOW = (7.804729417e-07, 3.291038348e-04, 2.589020628e-02, 4.671730173e-01, 1.0)
 _SATURATED = 9.0
+_FEW_CHANNELS = 16
+_BLOCK = 32
 
 
 def tanh(x: Tensor) -> Any:
@@ -24,9 +27,9 @@ def tanh(x: Tensor) -> Any:
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    total = coefficients[0] * x + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
+    total = torch.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = internals.multiply_add(total, x, torch.full_like(x, coefficient))
     return total
 
 
@@ -42,4 +45,29 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float =
     return alpha * (a @ b) + beta * bias if beta else alpha * (a @ b)
 
 
-REWRITES = {aten.tanh.default: tanh, aten.mm.default: mm, aten.addmm.default: addmm}
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """With one index to a row, as in the gradient of a chosen action, no two additions meet."""
+    row = [1 if axis == dim % max(x.ndim, 1) else size for axis, size in enumerate(x.shape)]
+    if not (x.ndim and list(index.shape) == list(source.shape) == row):
+        return NotImplemented
+    columns = torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    return torch.where(columns == index, x + source, x)
+
+
+def clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> Any:
+    """Planes of bytes are interleaved one by one: a loop over few channels does not vectorise."""
+    is_image = x.dtype == torch.uint8 and x.ndim == 4 and x.shape[3] <= _FEW_CHANNELS
+    if is_image and x.stride(3) > 1 and memory_format == torch.contiguous_format:
+        return torch.stack(x.unbind(3), 3)
+    return NotImplemented
+
+
+def sum_rows(x: Tensor, dim: Any, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """A bias's gradient over a tall batch, by blocks of rows that stay in one core's cache."""
+    if x.ndim != 2 or dim != [0] or dtype or len(x) < 8 * _BLOCK or len(x) % _BLOCK:
+        return NotImplemented
+    return x.unflatten(0, (-1, 1, _BLOCK)).sum(2).sum(0 if keepdim else (0, 1))
+
+
+REWRITES = {getattr(aten, f.__name__).default: f for f in (tanh, mm, addmm, scatter_add, clone)}
+REWRITES[aten.sum.dim_IntList] = sum_rows

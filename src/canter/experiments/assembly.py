@@ -92,8 +92,6 @@ class Assembly:
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
         self.resources = choose_resources(_as_before(config, self._past), spec)
         self.config = config.replace(threads=self.resources.threads)
-        if config.compile == "auto" and self._past.get("resources", {}).get("acting") == "traced":
-            self.resources = dataclasses.replace(self.resources, acting="traced")
         stack.enter_context(using_threads(self.resources.threads))
         continuous = any(leaf.kind == "box" for leaf in _action_leaves(spec))
         for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
@@ -122,7 +120,6 @@ class Assembly:
         casting.check_one_agent(config)
         setup = self.resources.setup(config)
         self.learner: Any = algorithm.build(spec, config.seed, steps=config.steps, **setup)
-        self.learner.policy.backend = self.resources.acting
         if config.eval_env is not None and self._eval_source is not None:
             with Player(self._eval_source, 1) as player:
                 check_spaces(self.learner.policy, player.spec)

@@ -114,8 +114,7 @@ def assemble_game(
     config: Config, envs: Any, resources: Resources
 ) -> tuple[MultiAgentLearner, GameCollector]:
     game: Game = envs.spec.game
-    setup: dict[str, Any] = {"acting": resources.acting, "steps": config.steps}
-    setup |= resources.setup(config)
+    setup: dict[str, Any] = {"steps": config.steps, **resources.setup(config)}
     students: list[Student] = []
     fixed: list[Role] = []
     for part in _cast(config, game):

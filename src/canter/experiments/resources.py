@@ -19,8 +19,8 @@ THREADS_FROM = 8e6
 """Multiply-adds in one forward pass of a batch, from which a second thread pays."""
 GPU_FROM = 1.5e7
 MAX_THREADS = 8
-COMPILE_ACTING_FROM = 100_000
-"""Vector steps from which compiling the policy too pays, by saving 80 µs on each."""
+ACTING_CALLS = 10
+"""Compiling saves as much on this many vector steps as on one small update."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,6 @@ class Resources:
     device: str
     threads: int
     backend: str
-    acting: str
-    """The collector's back end."""
 
     def setup(self, config: Config) -> dict[str, Any]:
         """The arguments of an algorithm's ``build``, beside its spec, seed and steps."""
@@ -84,6 +82,8 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     threads = config.threads or min(wanted, own_cores(config), MAX_THREADS)
     acting = 0 if algorithm.family == "offline" else steps / spec.n_envs
     updates = expected_updates(algorithm, steps, agents)
-    backend = choose_backend(config.compile, checked, updates, acting)
-    brief = config.compile == "auto" and backend == "inductor" and acting < COMPILE_ACTING_FROM
-    return Resources(str(checked), threads, backend, "traced" if brief else backend)
+    # Compiling saves more where an actor and its critics learn in turn, and on large networks.
+    size = math.sqrt(max(work / THREADS_FROM, 1)) if checked.type == "cpu" else 1
+    updates *= size * (2 if hasattr(algorithm, "n_critics") else 1)
+    backend = choose_backend(config.compile, checked, updates + acting / ACTING_CALLS)
+    return Resources(str(checked), threads, backend)

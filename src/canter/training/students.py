@@ -36,10 +36,9 @@ class Independent:
         group: Group,
         envs: Any,
         seed: int,
-        acting: str,
         **setup: Any,
     ) -> None:
-        """``acting`` is the policy's back end, and ``setup`` goes to ``algorithm.build``."""
+        """``setup`` goes to ``algorithm.build``."""
         game = envs.spec.game
         self.name, self.algorithm, self.agents = name, algorithm, group.agents
         self._seats = seats = Seats(game, group.agents, envs.spec.n_envs)
@@ -48,7 +47,6 @@ class Independent:
         if self._is_central:
             spec = central.widened(own, game.overview, len(group.agents))
         self.learner = algorithm.build(spec, seed, **setup)
-        self.learner.policy.backend = acting
         spacing, policy = len(game.agents) if game.turn_based else 1, self.learner.policy
         self.buffer = algorithm.make_buffer(spec, setup["device"], None, spacing)
         self.buffer.reserve_state(policy.state_size)
@@ -173,7 +171,6 @@ class Cooperative:
         groups: Mapping[str, Group],
         envs: Any,
         seed: int,
-        acting: str,
         **setup: Any,
     ) -> None:
         game, n_envs = envs.spec.game, envs.spec.n_envs
@@ -190,7 +187,7 @@ class Cooperative:
             for (label, group), policy in zip(groups.items(), self.learner.policies, strict=True)
         ]
         self._behaviours = [
-            Behaviour(role.player, seats.count, derive(seed, role.name), backend=acting)
+            Behaviour(role.player, seats.count, derive(seed, role.name), backend=setup["compile"])
             for role, seats in zip(self.roles, self._seats, strict=True)
         ]
         self._game = game

@@ -1,0 +1,155 @@
+"""What a run costs beside its steady state: starting, compiling, and growing.
+
+    python benchmarks/overheads.py [start] [auto] [growth]
+
+start   Whole processes, to their first compiled update, beside `import torch`.
+auto    `compile="auto"` against the better of True and False, at every length of run. The settings
+        are constant, so a short run is the beginning of a long one: each back end runs once, in a
+        new process, and notes the time at each step. "auto" takes the time of the one it chooses.
+growth  The time for a step with ten times the replay, and ten times as far into a run.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from typing import Any
+
+from peers.workloads import LEARNING_STARTS, WORKLOADS, Workload
+
+PPO, _, DQN, SAC, *_ = WORKLOADS
+LENGTHS = {PPO: 81_920, DQN: 12_500, SAC: 6_500}
+"""A little past the steps from which "auto" compiles. From there on it is the same as True."""
+
+
+def note_times(workload: Workload, steps: int, compile: Any) -> dict[int, float]:
+    from peers import with_canter
+
+    times = {}
+
+    class Noting:
+        def on_round(self, context: Any) -> None:
+            times[context.step] = time.time()
+
+    with_canter.train(workload, steps=steps, compile=compile, callbacks=[Noting()])
+    return times
+
+
+def elapsed(workload: Workload, steps: int, compile: Any, cache: str) -> dict[int, float]:
+    """Seconds from the start of a new process to the end of each of its rounds."""
+    task = json.dumps([WORKLOADS.index(workload), steps, compile])
+    env = {**os.environ, "CANTER_CACHE": cache, "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
+    began = time.time()
+    output = subprocess.check_output([sys.executable, __file__, "--note", task], env=env)
+    return {int(step): then - began for step, then in json.loads(output).items()}
+
+
+def command(*arguments: str) -> float:
+    began = time.time()
+    output = subprocess.check_output([sys.executable, *arguments], text=True)
+    return (float(output) if "-c" in arguments else time.time()) - began
+
+
+def start() -> None:
+    steps, importing = LEARNING_STARTS + 1, "import time, torch; print(time.time())"
+    with tempfile.TemporaryDirectory() as cache:
+        cold = elapsed(DQN, steps, True, cache)[steps]
+        readings = [
+            (
+                command("-m", "canter", "--help"),
+                command("-c", importing),
+                elapsed(DQN, steps, True, cache)[steps],
+            )
+            for _ in range(5)
+        ]
+    helping, torch, warm = map(statistics.median, zip(*readings, strict=True))
+    print(f"canter --help {helping:.2f} s, import torch {torch:.2f} s")
+    print(f"DQN's first update: cold {cold:.1f} s, warm {warm:.2f} s, {warm / torch:.2f}× torch")
+
+
+def auto() -> None:
+    from peers import with_canter
+
+    import canter
+    from canter.experiments.config import make_config
+    from canter.experiments.resources import choose_resources
+
+    for workload, length in LENGTHS.items():
+        with tempfile.TemporaryDirectory() as cache:
+            times = {name: elapsed(workload, length, name, cache) for name in ("eager", "traced")}
+            compiled = {x: elapsed(workload, length, True, cache) for x in ("cold", "warm")}
+        with canter.make_envs(workload.env, workload.n_envs, workers=0) as envs:
+            config = make_config(with_canter.algorithm(workload), workload.env, {"steps": 1})
+            lengths = [*times["eager"]][:: 1 if workload is PPO else 10]
+            chosen = {
+                n: choose_resources(config.replace(steps=n), envs.spec).backend for n in lengths
+            }
+        switch = min(n for n in lengths if chosen[n] == "inductor")
+        for cache, times["inductor"] in compiled.items():
+            ratios = {
+                n: times[chosen[n]][n] / min(times["eager"][n], times["inductor"][n])
+                for n in lengths
+            }
+            worst, over = (
+                max(ratios, key=ratios.__getitem__),
+                [n for n in ratios if ratios[n] > 1.15],
+            )
+            span = f"from {over[0]:,} to {over[-1]:,}" if over else "nowhere"
+            print(
+                f"{workload.name}, compiled from {switch:,} steps, {cache} cache: at worst "
+                f"{ratios[worst]:.2f}× ({times[chosen[worst]][worst]:.1f} s for {worst:,} steps), "
+                f"over 1.15× {span}",
+                flush=True,
+            )
+
+
+def growth() -> None:
+    import gymnasium
+    import torch
+    from peers import with_canter
+
+    import canter
+
+    torch.set_num_threads(1)
+    pairs = []
+    for size in (100_000, 1_000_000):
+        algorithm = with_canter.algorithm(replace(DQN, buffer_size=size))
+        with canter.make_envs(gymnasium.make_vec(DQN.env, 500)) as envs:
+            learner, buffer = (
+                algorithm.build(envs.spec, compile=True),
+                algorithm.make_buffer(envs.spec),
+            )
+            canter.Collector(learner.policy, envs, buffer).collect(size, random=True)
+        learner.update(buffer)
+        pairs.append((learner, buffer, []))
+    for learner, buffer, readings in pairs * 15:
+        began = time.perf_counter()
+        for _ in range(500):
+            learner.update(buffer)
+        readings.append(1e6 * (time.perf_counter() - began) / 500)
+    small, large = (statistics.median(readings) for *_, readings in pairs)
+    print(f"An update from a full replay: {small:.0f} µs at 100,000, {large:.0f} µs at 1,000,000")
+
+    # Its episodes stay equally long, so that resets take the same share throughout.
+    times = note_times(replace(DQN, env="MountainCar-v0"), 101_000, True)
+    early, late = (
+        statistics.median(1e4 * (times[n + 100] - times[n]) for n in range(at, at + 10_000, 100))
+        for at in (1_000, 91_000)
+    )
+    print(f"A step: {early:.0f} µs up to 11,000 steps, {late:.0f} µs from 91,000")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (start, auto, growth)}
+    if sys.argv[1:2] == ["--note"]:
+        index, *settings = json.loads(sys.argv[2])
+        print(json.dumps(note_times(WORKLOADS[index], *settings)))
+    elif set(sys.argv[1:]) - set(parts):
+        sys.exit(__doc__)
+    else:
+        for name in sys.argv[1:] or parts:
+            parts[name]()
