@@ -217,7 +217,7 @@ def test_with_three_sides_each_player_takes_each_alone():
 
 def test_the_arena_command_takes_its_env_from_a_run(tmp_path, capsys):
     train(DQN, "games:Nim", steps=4, out=tmp_path, env_kwargs={"stones": 6})
-    assert main(["arena", "games:perfect", str(tmp_path), "--games", "4", "--json"]) == 0
+    assert main(["arena", "games:perfect", str(tmp_path), "--episodes", "4", "--json"]) == 0
     (pair,) = json.loads(capsys.readouterr().out)["pairs"]
     assert pair["by_side"]["player_1"] == {"wins": 2, "draws": 0, "losses": 0}
 
@@ -250,6 +250,14 @@ def test_what_cannot_work_is_refused_in_one_line(algorithm, env, settings, messa
     with pytest.raises(UsageError, match=message) as error:
         train(algorithm, env, **settings)
     assert "\n" not in str(error.value)
+
+
+def test_a_state_that_does_not_fit_is_not_blamed_on_the_observation():
+    learner = train(MAPPO, TwoStep, steps=4).learner
+    assert np.isfinite(learner.value(0, state=[1, 0, 0]))
+    for state in ([1, 0], [[1, 0, 0]] * 2, [np.nan, 0, 0]):
+        with pytest.raises(UsageError, match=r"^state is \[.*Box.*env.state\(\)"):
+            learner.value(0, state=state)
 
 
 def test_a_policy_of_several_agents_says_how_to_use_it():
