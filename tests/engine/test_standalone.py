@@ -36,10 +36,9 @@ def products(*factors):
     return torch.cat([each.flatten() for each in results])
 
 
-def restated(x, pixels, index):
+def restated(x, index):
     ones = torch.ones(index.shape, dtype=x.dtype)
     parts = [x.tanh(), x[:, :1] @ x[:1], x.scatter_add(1, index, ones), x.sum(0, keepdim=True)]
-    parts.append(pixels.permute(0, 2, 3, 1).contiguous().to(x.dtype))
     return torch.cat([each.flatten() for each in parts])
 
 
@@ -51,8 +50,7 @@ def test_products_and_restated_operators_are_right_and_repeat(libraries, notices
     def draw(dtype):
         torch.manual_seed(0)
         factors = [[torch.randn(s) / 4 for s in ((m, k), (k, n), (n,))] for m, k, n in SHAPES]
-        pixels = torch.randint(256, (2, 4, 5, 3), dtype=torch.uint8)
-        others = (3 * torch.randn(256, 3)).to(dtype), pixels, torch.randint(3, (256, 1))
+        others = (3 * torch.randn(256, 3)).to(dtype), torch.randint(3, (256, 1))
         return [[x.to(dtype) for x in each] for each in factors], *others
 
     with using_threads(2):
@@ -74,6 +72,13 @@ def test_a_kernel_that_fails_raises(libraries):
     assert libraries == [True]
 
 
+@pytest.mark.slow
+def test_a_product_in_float64_is_left_to_pytorch(libraries):
+    a = torch.arange(400, dtype=torch.float64).view(20, 20)
+    assert torch.equal(Engine(compile=True).function(lambda x: x @ x)(a), a @ a)
+    assert libraries == [False]
+
+
 def test_tanh_is_within_its_stated_error(monkeypatch):
     monkeypatch.setattr(rewrites.internals, "multiply_add", lambda a, b, c: a * b + c)
     x = torch.cat([torch.logspace(-30, 30, 2001), torch.linspace(1e-3, 12, 100_001)])
@@ -84,3 +89,10 @@ def test_tanh_is_within_its_stated_error(monkeypatch):
     assert found.abs().max() == 1
     edges = rewrites.tanh(torch.tensor([0, torch.inf, torch.nan]))
     torch.testing.assert_close(edges, torch.tensor([0, 1, torch.nan]), equal_nan=True)
+
+
+def test_planes_are_interleaved_in_order():
+    pixels = torch.arange(120, dtype=torch.uint8).view(2, 4, 5, 3).permute(0, 2, 3, 1)
+    found = rewrites.clone(pixels, memory_format=torch.contiguous_format)
+    assert found.is_contiguous()
+    assert torch.equal(found, pixels)

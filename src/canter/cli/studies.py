@@ -97,7 +97,7 @@ def report_command(arguments: list[str]) -> int:
     flags = {
         **flag("out", tuple[str, ...], "Files to write: .html, .svg, .png, .csv or .tex."),
         **flag("baseline", str, "The group that the others are compared with."),
-        **flag("metric", str, "What to compare: return, or a recorded info key.", "return"),
+        **flag("metric", str, "What to compare: return, length, or any logged metric.", "return"),
         **flag(
             "at", int, "The step to compare at, if not the furthest that all groups reach.", low=0
         ),

@@ -25,7 +25,7 @@ from canter.engine.program import Program
 
 CACHE_ENTRIES = 512
 """The least recently used libraries beyond this many are dropped. Each is about 1 MB."""
-_RECIPE = (internals.__file__, rewrites.__file__, standalone.__file__, *standalone.HEADERS)
+_RECIPE = [Path(str(x.__file__)) for x in (internals, rewrites, standalone)] + standalone.HEADERS
 
 
 def missing_compiler() -> str | None:
@@ -61,7 +61,7 @@ def cache_key(program: Program) -> str:
         sys.implementation.cache_tag,
         platform.libc_ver(),
         instruction_set(),
-        [Path(file).read_text(encoding="utf-8") for file in _RECIPE],
+        [file.read_text(encoding="utf-8") for file in _RECIPE],
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
@@ -88,14 +88,11 @@ def compile_program(program: Program) -> Callable[[], Any]:
 
 
 def _build(program: Program) -> tuple[Path, list[Tensor]]:
-    function, inputs = program.as_function(), program.inputs
-    wrapper, constants = internals.generate_wrapper(function, inputs, rewrites.REWRITES)
-    if standalone.suits(program.calls) and (
-        source := standalone.source(wrapper["main_code"], inputs + constants)
-    ):
+    wrapper = internals.generate_wrapper(program.as_function(), program.inputs, rewrites.REWRITES)
+    if source := standalone.source(wrapper, program.inputs):
         with suppress(RuntimeError):  # a statement that has no stand-in does not compile
-            return internals.build_source(source), constants
-    return internals.build_wrapper(wrapper), constants
+            return internals.build_source(source), wrapper.constants
+    return internals.build_wrapper(wrapper), wrapper.constants
 
 
 def _load(library: Path, inputs: list[Tensor]) -> Callable[[], Any]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,8 +72,8 @@ def _inductor(
     inputs: Sequence[Tensor],
     settings: dict[str, Any],
     rewrites: Mapping[Any, Callable[..., Any]] | None = None,
-) -> tuple[Callable[..., Any], Any, int]:
-    """The compiled function, Inductor's own record of it, and how many inputs that takes."""
+) -> tuple[Callable[..., Any], Any, int, list[list[Tensor]]]:
+    """The compiled function, Inductor's record of it, its input count, and its products' factors."""
     from torch._functorch import config as autograd_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -81,7 +81,11 @@ def _inductor(
     seen = []
 
     def keep(graph: Any, example_inputs: Sequence[Any], **arguments: Any) -> Any:
-        seen.append((compile_fx_inner(graph, example_inputs, **arguments), len(example_inputs)))
+        products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        nodes = [node for node in graph.graph.nodes if node.target in products]
+        factors = [[factor.meta["val"] for factor in node.args[-2:]] for node in nodes]
+        record = compile_fx_inner(graph, example_inputs, **arguments)
+        seen.append((record, len(example_inputs), factors))
         return seen[-1][0]
 
     common = {"fallback_random": True, "size_asserts": False, "compile_threads": 1}
@@ -101,12 +105,25 @@ def compile_callable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
     return _inductor(function, inputs, {})[0]
 
 
+class Wrapper(NamedTuple):
+    """Inductor's C++ for the CPU, not yet built."""
+
+    recipe: dict[str, Any]
+    constants: list[Tensor]
+    """To pass after the inputs."""
+    factors: list[list[Tensor]]
+    """The two of each matrix product, without their values."""
+
+    @property
+    def source(self) -> str:
+        return self.recipe["main_code"]
+
+
 def generate_wrapper(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
     rewrites: Mapping[Any, Callable[..., Any]],
-) -> tuple[dict[str, Any], list[Tensor]]:
-    """Inductor's C++ for the CPU, not yet built, and constants to pass after the inputs."""
+) -> Wrapper:
     from unittest import mock
 
     from torch._inductor.codecache import CppWrapperCodeCache, PyCodeCache
@@ -124,18 +141,18 @@ def generate_wrapper(
         mock.patch.object(CppWrapperCodeCache, "load_pybinding") as build,
         mock.patch.object(PyCodeCache, "modules_no_attr", {}),
     ):
-        _, record, input_count = _inductor(function, inputs, settings, rewrites)
+        _, record, input_count, factors = _inductor(function, inputs, settings, rewrites)
     if input_count != len(inputs):
         raise RuntimeError("Inductor changed the graph's inputs")
-    return dict(build.call_args.kwargs), list((record.constants or {}).values())
+    return Wrapper(dict(build.call_args.kwargs), list((record.constants or {}).values()), factors)
 
 
-def build_wrapper(wrapper: dict[str, Any]) -> Path:
+def build_wrapper(wrapper: Wrapper) -> Path:
     """The shared library of a wrapper, as Inductor wrote it."""
     from torch._inductor import codecache, config
 
     with config.patch(_BUILDING):
-        entry = codecache.CppWrapperCodeCache.load_pybinding(**wrapper)
+        entry = codecache.CppWrapperCodeCache.load_pybinding(**wrapper.recipe)
     return Path(str(sys.modules[entry.__self__.__spec__.name].__file__))
 
 

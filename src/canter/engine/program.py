@@ -30,12 +30,12 @@ class Program:
         self._graph, self.is_random = graph, graph.is_random
         # An operator that reshapes a tensor in place makes every alias matter.
         self._shapes_fixed = not any(torch.Tag.inplace_view in c.operator.tags for c in graph.calls)
-        self.calls = _live(_without_detach(graph.calls) if self._shapes_fixed else graph.calls)
-        used = {value for call in self.calls for value in values_in([call.args, call.kwargs])}
+        self._calls = _live(_without_detach(graph.calls) if self._shapes_fixed else graph.calls)
+        used = {value for call in self._calls for value in values_in([call.args, call.kwargs])}
         self._names = [value for value in graph.inputs if value in used]
         self._constants = graph.constants
         self.inputs: list[Tensor] = [graph.inputs[value] for value in self._names]
-        lines = [_line(call, f"torch.ops.{call.operator}") for call in self.calls]
+        lines = [_line(call, f"torch.ops.{call.operator}") for call in self._calls]
         self.source = _function("step", self._names, [*lines, "return ()"])
 
     def same_as(self, other: "Program") -> bool:
@@ -47,11 +47,11 @@ class Program:
 
     def parts(self) -> list[tuple["Program", Tensor | None]]:
         """Programs that never talk to another rank, each with the tensor to average after it."""
-        if not any(call.operator is AVERAGE for call in self.calls):
+        if not any(call.operator is AVERAGE for call in self._calls):
             return [(self, None)]
         if not self._shapes_fixed:
             raise UntraceableError("it reshapes a tensor in place")
-        return [(Program(graph), after) for graph, after in split(self._graph, self.calls)]
+        return [(Program(graph), after) for graph, after in split(self._graph, self._calls)]
 
     def as_function(self) -> Callable[..., Any]:
         """A function of the inputs, for a compiler."""
@@ -63,7 +63,7 @@ class Program:
         scope.update((name.name, x) for name, x in zip(self._names, self.inputs, strict=True))
         fixed = set(self._names)
         once, each_time = [], []
-        for number, call in enumerate(self.calls):
+        for number, call in enumerate(self._calls):
             scope[f"f{number}"] = _fastest(call)
             if _takes_a_number(call):
                 # PyTorch would make the number a tensor, and convert its dtype, at every call.

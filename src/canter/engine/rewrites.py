@@ -69,5 +69,11 @@ def sum_rows(x: Tensor, dim: Any, keepdim: bool = False, *, dtype: Any = None) -
     return x.unflatten(0, (-1, 1, _BLOCK)).sum(2).sum(0 if keepdim else (0, 1))
 
 
-REWRITES = {getattr(aten, f.__name__).default: f for f in (tanh, mm, addmm, scatter_add, clone)}
-REWRITES[aten.sum.dim_IntList] = sum_rows
+REWRITES: dict[Any, Any] = {
+    aten.tanh.default: tanh,
+    aten.mm.default: mm,
+    aten.addmm.default: addmm,
+    aten.scatter_add.default: scatter_add,
+    aten.clone.default: clone,
+    aten.sum.dim_IntList: sum_rows,
+}

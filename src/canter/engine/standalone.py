@@ -6,7 +6,6 @@ the wrapper's statements are compiled against ``standalone.h`` instead.
 """
 
 import ctypes
-import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,33 +14,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter.engine.recording import Call, aten
+from canter.engine.internals import Wrapper
 
 HEADERS = [Path(__file__).with_name(name) for name in ("products.h", "standalone.h")]
 LARGEST_PRODUCT = 2**27
 """Multiply-adds. Beyond this a BLAS is faster, and the wrapper's own time no longer counts."""
 _PROVIDED = {"aoti_torch_empty_strided", "aoti_torch_cpu_mm_out", "aoti_torch_cpu_addmm_out"}
 _WRAPPER = re.compile(
-    r"#include <torch/csrc/inductor/cpp_wrapper/cpu.h>(?P<declarations>.*?)CACHE_TORCH_.*?"
     r"auto inputs = [^\n]*\(input_handles, (?P<count>\d+)\);"
     r"(?P<body>.*)\} // inductor_entry_impl(?P<kernels>.*)",
     re.DOTALL,
 )
 
 
-def suits(calls: Sequence[Call]) -> bool:
-    """Whether every product is small and in float32."""
-    products = [c for c in calls if c.operator in (aten.mm.default, aten.addmm.default)]
-    return all(
-        call.result.is_cpu_float32
-        and math.prod(call.result.place.shape) * call.args[-1].place.shape[0] <= LARGEST_PRODUCT
-        for call in products
-    )
-
-
-def source(wrapper: str, inputs: Sequence[Tensor]) -> str | None:
+def source(wrapper: Wrapper, inputs: Sequence[Tensor]) -> str | None:
     """The library's C++, unless the wrapper calls on PyTorch for more, such as a convolution."""
-    parts = _WRAPPER.search(wrapper)
+    for a, b in wrapper.factors:
+        if a.dtype != torch.float32 or a.numel() * b.shape[1] > LARGEST_PRODUCT:
+            return None
+    parts, inputs = _WRAPPER.search(wrapper.source), [*inputs, *wrapper.constants]
     if parts is None or int(parts["count"]) != len(inputs):
         return None
     if not set(re.findall(r"\baoti_torch_\w+", parts["body"])) <= _PROVIDED:
