@@ -67,7 +67,9 @@ def compare(workload: Workload, arguments: argparse.Namespace) -> list[Reading]:
         measure("canter", workload, None, 0.01)  # compiling would count towards its memory
     readings: list[Reading] = []
     for library in arguments.libraries:
-        counts = [None] if library == "canter" else arguments.threads
+        # A CNN is all arithmetic, and a reading on one thread can take minutes.
+        counts = [max(arguments.threads)] if workload.is_atari else arguments.threads
+        counts = [None] if library == "canter" else counts
         tried = [measure(library, workload, threads, arguments.seconds) for threads in counts]
         readings.append(max(tried, key=lambda reading: reading["speed"]))
     if len({reading["weights"] for reading in readings}) > 1:

@@ -40,7 +40,8 @@ def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
     envs = (SubprocVectorEnv if heavy else DummyVectorEnv)([workload.make_env] * workload.n_envs)
     envs.seed(0)
     build = {"ppo": _ppo, "dqn": _dqn, "sac": _sac, "td3": _td3}[workload.algorithm]
-    algorithm, optimizers = build(workload, envs.observation_space[0].shape, envs.action_space[0])
+    wrapped = workload.make_env()  # its vector envs report the spaces from under the wrappers
+    algorithm, optimizers = build(workload, wrapped.observation_space.shape, wrapped.action_space)
     on_policy = workload.algorithm == "ppo"
     size = workload.rollout_steps if on_policy else workload.buffer_size
     buffer = VectorReplayBuffer(size, workload.n_envs)

@@ -73,7 +73,7 @@ def _inductor(
     settings: dict[str, Any],
     rewrites: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> tuple[Callable[..., Any], Any, int, list[list[Tensor]]]:
-    """The compiled function, Inductor's record of it, its input count, and its products' factors."""
+    """The compiled function, Inductor's record of it, its input count and its factors."""
     from torch._functorch import config as autograd_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch.fx.experimental.proxy_tensor import make_fx
