@@ -1,15 +1,45 @@
 """Notice the Python state that a graph would freeze."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-_FROZEN = (bool, int, float, str, np.generic, Tensor)
-Guard = tuple[dict[str, Any], str, Any, str]
-"""An object's ``__dict__``, an attribute's name, the value that was read, and the class's name."""
+_PLAIN = (bool, int, float, str, np.generic)
+_FROZEN = (*_PLAIN, Tensor)
+_INTERNAL = frozenset(vars(nn.Module()))
+Guard = tuple[Callable[[str], Any], str, Any, str]
+"""How to look an attribute up, its name, the value that was read, and the class's name."""
+
+
+def _is_the_users(thing: object) -> bool:
+    return type(thing).__module__.partition(".")[0] not in ("torch", "canter")
+
+
+def _numbers(value: Any) -> Any:
+    """A copy of the plain values in nested dicts and lists, with ``None`` for all else."""
+    if isinstance(value, dict):
+        return {key: _numbers(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_numbers(part) for part in value]
+    return value if isinstance(value, _PLAIN) else None
+
+
+def _guard(thing: object, name: str, value: Any) -> Guard | None:
+    own, kind = object.__getattribute__(thing, "__dict__"), type(thing)
+    find: Callable[[str], Any] = own.get
+    if name not in own:
+        if not _is_the_users(thing) or getattr(kind, name, None) is not value:
+            return None  # a property, say, whose own reads are watched
+        find = partial(getattr, thing)
+    if isinstance(value, _FROZEN):
+        return find, name, value, kind.__name__
+    if _is_the_users(thing) and isinstance(value, dict | list | tuple) and name not in _INTERNAL:
+        return lambda name: _numbers(find(name)), name, _numbers(value), kind.__name__
+    return None
 
 
 @contextmanager
@@ -28,11 +58,10 @@ def watching_reads(objects: Iterable[object]) -> Iterator[list[Guard]]:
 
     def spy(self: object, name: str) -> Any:
         value = object.__getattribute__(self, name)
-        if id(self) in watched and name != "training" and isinstance(value, _FROZEN):
-            attributes = object.__getattribute__(self, "__dict__")
-            if name in attributes and (id(self), name) not in seen:
-                seen.add((id(self), name))
-                guards.append((attributes, name, value, type(self).__name__))
+        if id(self) in watched and name != "training" and (id(self), name) not in seen:
+            seen.add((id(self), name))
+            if guard := _guard(self, name, value):
+                guards.append(guard)
         return value
 
     classes: list[Any] = [
@@ -51,8 +80,8 @@ def watching_reads(objects: Iterable[object]) -> Iterator[list[Guard]]:
 
 def broken(guards: list[Guard]) -> str | None:
     """The first attribute that is no longer what the graph saw."""
-    for attributes, name, value, owner in guards:
-        now = attributes.get(name)
+    for find, name, value, owner in guards:
+        now = find(name)
         if now is not value and (
             isinstance(value, Tensor) or isinstance(now, Tensor) or now != value
         ):
@@ -61,13 +90,19 @@ def broken(guards: list[Guard]) -> str | None:
 
 
 @contextmanager
-def attributes_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
+def attributes_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Undo any attribute or buffer that a module rebinds inside the block."""
     tables = [table for module in modules for table in (vars(module), vars(module)["_buffers"])]
-    copies = [dict(table) for table in tables]
+    tables += [
+        value
+        for module in filter(_is_the_users, modules)
+        for name, value in vars(module).items()
+        if type(value) in (dict, list) and name not in _INTERNAL
+    ]
+    copies = [table.copy() for table in tables]
     try:
         yield
     finally:
         for table, copy in zip(tables, copies, strict=True):
             table.clear()
-            table.update(copy)
+            (table.update if isinstance(table, dict) else table.extend)(copy)
