@@ -178,11 +178,10 @@ class Assembly:
         reasons = trainer.load_state_dict(checkpoint.state)
         checkpoint.restore(trainer.histories)
         reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
-        for name, then in self._past.get("resources", {}).items():
-            now = getattr(self.resources, name)
-            if (
-                str(then).partition(":")[0] != str(now).partition(":")[0]
-            ):  # any GPU's number will do
+        for name, now in dataclasses.asdict(self.resources).items():
+            then = self._past.get("resources", {}).get(name, now)
+            # Any GPU's number will do.
+            if str(then).partition(":")[0] != str(now).partition(":")[0]:
                 reasons.append(f"{name} was {then} and is now {now}")
         if self._past.get("data") not in (None, self.record.get("data")):
             reasons.append("the dataset has changed")
