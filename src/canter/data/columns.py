@@ -41,13 +41,23 @@ def free_memory(device: torch.device) -> int:
 
 
 class Columns:
-    """``on_host`` names the columns, always given as NumPy, that the host reads as well."""
+    """``on_host`` names the columns, always given as NumPy, that the host reads as well.
+
+    ``pinned`` columns are on the CPU, in memory that a GPU can read directly.
+    """
 
     def __init__(
-        self, layout: Layout, rows: int, device: torch.device, on_host: Collection[str] = ()
+        self,
+        layout: Layout,
+        rows: int,
+        device: torch.device,
+        on_host: Collection[str] = (),
+        pinned: bool = False,
     ) -> None:
         self.rows = rows
         self.tensors = {name: _zeros((rows, *s), t, device) for name, (s, t) in layout.items()}
+        if pinned:
+            self.tensors = {name: x.pin_memory() for name, x in self.tensors.items()}
         self.host: dict[str, Any] = {
             name: x.numpy() if x.is_cpu else np.zeros(x.shape, layout[name][1])
             for name, x in self.tensors.items()

@@ -16,6 +16,7 @@ from canter.data.columns import Columns, stored_dtype
 from canter.ops.returns import generalized_advantages
 
 _CHUNK_SCALARS = 2**23
+_GPU_CHUNK_SCALARS = 2**26
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Rollout:
 
     def map(self, function: Callable[..., Tensor], obs: Leaves, *others: Tensor | None) -> Tensor:
         """``function(obs, *others)`` over many rows, in chunks that bound the memory taken."""
-        chunk = max(_CHUNK_SCALARS // max(sum(leaf[0].numel() for leaf in obs), 256), 1)
+        scalars = _GPU_CHUNK_SCALARS if obs[0].is_cuda else _CHUNK_SCALARS
+        chunk = max(scalars // max(sum(leaf[0].numel() for leaf in obs), 256), 1)
         results = []
         for start in range(0, len(obs[0]), chunk):
             rows = slice(start, start + chunk)
@@ -96,6 +98,7 @@ class RolloutBuffer:
         self._allocate()
 
     def _allocate(self) -> None:
+        self._pinned = False  # until a GPU first asks for a round
         self._layout = {
             "action": ((self.spec.action.size,), "float32"),
             "reward": ((), "float32"),
@@ -164,9 +167,7 @@ class RolloutBuffer:
         """The contents. On the buffer's own device they are views, valid until it is cleared."""
         if not self._count:
             raise UsageError("the rollout buffer is empty. Collect some steps before updating.")
-        steps, finals = (
-            {name: x.to(device) for name, x in part.items()} for part in self._contents()
-        )
+        steps, finals = self._contents_on(torch.device(device))
         by_time = ("reward", "terminated", "truncated", "first", "alive")
         return Rollout(
             obs=tuple(steps[name] for name in self._obs_layout),
@@ -213,6 +214,20 @@ class RolloutBuffer:
             {name: x[:finals] for name, x in self._finals.tensors.items()},
         )
 
+    def _contents_on(self, device: torch.device) -> list[dict[str, Tensor]]:
+        uploads = self._device.type == "cpu" and device.type == "cuda"
+        if uploads and not self._pinned:
+            self._pinned = True
+            self._steps = self._filled(self._steps.tensors, self._layout, 0)
+            self._finals = self._filled(self._finals.tensors, self._final_layout, 0)
+        parts = [
+            {name: x.to(device, non_blocking=uploads) for name, x in part.items()}
+            for part in self._contents()
+        ]
+        if uploads:  # the next step that is added overwrites what is being read
+            torch.cuda.current_stream(device).synchronize()
+        return parts
+
     def _keep_final(self, env: int, row_start: int) -> None:
         """Keep what followed that env's latest row, since the next row will not show it."""
         slot = len(self._first) + len(self._final_at)
@@ -224,6 +239,6 @@ class RolloutBuffer:
 
     def _filled(self, contents: dict[str, Any], layout: Any, rows: int) -> Columns:
         values = [contents[name] for name in layout]
-        columns = Columns(layout, max(rows, len(values[0])), self._device)
+        columns = Columns(layout, max(rows, len(values[0])), self._device, pinned=self._pinned)
         columns.put(slice(0, len(values[0])), values)
         return columns

@@ -1,27 +1,57 @@
-"""A CUDA graph around a traced or compiled step. This file has not yet run on a GPU."""
+"""A CUDA graph around a traced or compiled step."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from canter.engine.recording import Undo
 
+WARM_UPS = 3
+
+
+class _Neighbours(list[torch.cuda.CUDAGraph]):
+    """The graphs that were captured on one stream, which must be freed together.
+
+    PyTorch hands out 32 streams in turn. The graphs of one share its cuBLAS workspace, and freeing
+    any of them frees that.
+    """
+
+
+_neighbours: WeakValueDictionary[torch.cuda.Stream, _Neighbours] = WeakValueDictionary()
+
 
 def as_cuda_graph(run: Callable[[], Any], undo: Undo, device: torch.device) -> Callable[[], None]:
     """Capture ``run``, whose tensors never move. The warm-up that capture needs is undone."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), _no_garbage_collection():
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
+        neighbours = _neighbours.setdefault(side, _Neighbours())
+        neighbours.append(graph)
         try:
             with torch.cuda.stream(side):
-                for _ in range(3):
+                for _ in range(WARM_UPS):
                     run()
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph, stream=side):
-                run()
+                with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                    run()
         finally:
             torch.cuda.synchronize()
             undo.restore()
-    return graph.replay
+    place = len(neighbours) - 1
+    return lambda: neighbours[place].replay()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier learner's graph would spoil the capture in progress."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

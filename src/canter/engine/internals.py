@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from canter.engine.precision import gpu_rewrites
 
 _ENTRY = "inductor_entry_cpp"
 # Probing the instruction set and precompiling headers each take longer than the compile.
@@ -91,7 +94,16 @@ def _inductor(
 
 def compile_callable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """Inductor with its Python wrapper, for a CUDA graph to capture."""
-    return _inductor(function, inputs, {})[0]
+    settings = {
+        # Kernels that are chosen by timing them add in another order from one run to the next.
+        "deterministic": True,
+        "triton.autotune_pointwise": False,
+        "shape_padding": False,
+        "online_softmax": False,
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # its advice, such as to use TF32, is for torch.compile
+        return _inductor(function, inputs, settings, gpu_rewrites())[0]
 
 
 def generate_wrapper(
