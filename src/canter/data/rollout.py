@@ -13,6 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.protocols import History, State
 from canter.core.specs import EnvSpec, Leaves
 from canter.data.columns import Columns, stored_dtype
+from canter.engine.precision import using_precision
 from canter.ops.returns import generalized_advantages
 
 _CHUNK_SCALARS = 2**23
@@ -50,10 +51,11 @@ class Rollout:
         scalars = _GPU_CHUNK_SCALARS if obs[0].is_cuda else _CHUNK_SCALARS
         chunk = max(scalars // max(sum(leaf[0].numel() for leaf in obs), 256), 1)
         results = []
-        for start in range(0, len(obs[0]), chunk):
-            rows = slice(start, start + chunk)
-            rest = [None if other is None else other[rows] for other in others]
-            results.append(function(tuple(leaf[rows].clone() for leaf in obs), *rest))
+        with using_precision("float32", obs[0].device):  # cuDNN's own default is TF32
+            for start in range(0, len(obs[0]), chunk):
+                rows = slice(start, start + chunk)
+                rest = [None if other is None else other[rows] for other in others]
+                results.append(function(tuple(leaf[rows].clone() for leaf in obs), *rest))
         return torch.cat(results)
 
     def values(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
