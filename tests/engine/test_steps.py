@@ -221,6 +221,14 @@ def test_inductor_agrees_on_other_layers(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["lstm", "gru", "convolution", "spectral norm"])
+def test_a_layer_learns_on_a_gpu_as_on_the_cpu(name, notices):
+    found, wanted = (fitted(TRACEABLE[name], "traced", device=x) for x in ("cuda", "cpu"))
+    assert (found.engine.backend, notices) == ("traced", [])
+    torch.testing.assert_close(tensors(found), tensors(wanted), check_device=False)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["traced", "inductor"])
 def test_a_cuda_graph_agrees_with_eager(backend, notices):
     graphed, eager = (fitted(TRACEABLE["layer norm"], b, 50, "cuda") for b in (backend, "eager"))

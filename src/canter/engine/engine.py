@@ -74,9 +74,10 @@ class Engine(nn.Module):
 
     def build(self, learner: Callable[..., M], *args: Any) -> M:
         """``learner(*args, engine)``, with its initial weights drawn from the seed."""
-        with seeded(derive(self._shared_seed, "weights"), self.device):
-            built = learner(*args, self)
-        self.serve(built.to(self.device).eval())
+        with _without_cudnn():
+            with seeded(derive(self._shared_seed, "weights"), self.device):
+                built = learner(*args, self)
+            self.serve(built.to(self.device).eval())
         self.align()  # ranks may have been given different seeds
         return built
 
@@ -228,6 +229,10 @@ class Engine(nn.Module):
                     setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled
                 )
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            if self.device.type == "cuda" and any(
+                isinstance(module, nn.RNNBase) for module in self.root.modules()
+            ):
+                stack.enter_context(_without_cudnn())
             stack.enter_context(using_precision(self.precision, self.device))
             stack.callback(self.root.eval)
             self.root.train()
@@ -295,6 +300,17 @@ class Engine(nn.Module):
             unused = stream(self.seed, name).bit_generator.state
             self.stream(name).bit_generator.state = state["streams"].get(name, unused)
         self.diagnostics.load_state_dict(state["diagnostics"])
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """It takes an RNN's weights out of their optimiser's vector, and its RNNs cannot be traced."""
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.enabled = cudnn.enabled, False
+    try:
+        yield
+    finally:
+        cudnn.enabled = before
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from canter.engine.precision import gpu_rewrites
+from canter.engine.convolutions import gpu_rewrites
 
 _ENTRY = "inductor_entry_cpp"
 # Probing the instruction set and precompiling headers each take longer than the compile.

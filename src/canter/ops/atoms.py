@@ -11,6 +11,9 @@ def project(values: Tensor, probs: Tensor, low: float, high: float) -> Tensor:
     """
     count = probs.shape[1]
     place = (values.clamp(low, high) - low) * ((count - 1) / (high - low))
+    if probs.is_cuda:  # where scatter_add adds in no fixed order
+        distance = (place[:, :, None] - torch.arange(count, device=probs.device)).abs()
+        return (probs[:, :, None] * (1 - distance).clamp(min=0)).sum(1)
     below = place.floor().clamp(0, count - 2)
     upward = probs * (place - below)
     index = below.long()
