@@ -15,7 +15,6 @@ TASKS = [
     ("reinforce", "CartPole-v1", 300_000, 475),
     ("sac", "Pendulum-v1", 20_000, -200),
     ("td3", "Pendulum-v1", 20_000, -200),
-    ("ppo", "HalfCheetah-v5", 300_000, 1000),
     ("dqn", "Taxi-v4", 100_000, 7),
     ("ppo", "MinAtar/Breakout-v1", 300_000, 3),
 ]

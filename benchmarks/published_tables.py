@@ -15,7 +15,8 @@ STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
 def ppo(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
-        for kind in ("best", "final", "training"):
+        ran = records.rows(cell.label, cell.env)
+        for kind in ("best", "final", "training") if ran else ("best",):
             scores = records.scores(cell.label, cell.env, kind)
             source, others = (
                 ("Tianshou", TIANSHOU_PPO) if kind == "best" else ("CleanRL", CLEANRL_PPO)
