@@ -23,7 +23,8 @@ def _ppo(records: Records, cells: Sequence[Any]) -> Figure:
     figure = Figure((11, 2.8), layout="constrained")
     for axes, cell in zip(figure.subplots(1, len(cells)), cells, strict=True):
         _curves(axes, records, cell.label, cell.env, "step", "Canter", OURS)
-        axes.axhline(TIANSHOU_PPO[cell.env], color=THEIRS, ls="--", label="Tianshou's best, v3")
+        if axes.lines:
+            axes.axhline(TIANSHOU_PPO[cell.env], color=THEIRS, ls="--", label="Tianshou's best, v3")
         _finish(axes, cell.env, "steps")
     return figure
 
@@ -58,5 +59,8 @@ def _finish(axes: Any, title: str, x_label: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_subplotspec().is_first_col():
         axes.set_ylabel("return")
-    if title and axes.lines:
+    if not axes.lines:
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "not run", ha="center", color="grey")
+    elif title:
         axes.legend(frameon=False, fontsize="small")
