@@ -75,7 +75,7 @@ def flipping(hindsight: bool) -> Case:
         batch_size=128,
         double=False,
         updates_per_step=0.125,
-        target_period=1000,
+        target_every=1000,
         epsilon=Linear(1, 0.1, steps=5000),
         hindsight=hindsight,
     )

@@ -42,7 +42,15 @@ class Recorder:
 def make_data(folder: Path) -> None:
     recorder = Recorder()
     settings = {"stop_at": MEDIUM, "eval_every": 8192, "workers": 0}
-    run = canter.train("ppo", ENV, seed=100, callbacks=[recorder], progress=False, **settings)
+    ppo = canter.PPO(
+        lr=canter.Linear(3e-4, 0),
+        value_coef=0.25,
+        recompute_advantage=True,
+        normalize_advantage=False,
+    )
+    run = canter.train(
+        ppo, ENV, steps=1_000_000, seed=100, callbacks=[recorder], progress=False, **settings
+    )
     run.policy.save(folder / "medium.safetensors")
     canter.record(run.policy, ENV, out=folder / "medium", steps=100_000)
     canter.Dataset.concatenate(recorder.stages).save(folder / "mix")

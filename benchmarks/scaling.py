@@ -46,7 +46,12 @@ def overlap(seeds: list[int]) -> None:
             speed = Speed(8192)
             steps = 40_960 if name == "2 workers" else 204_800  # workers change no score
             run = canter.train(
-                "ppo",
+                canter.PPO(
+                    lr=canter.Linear(3e-4, 0),
+                    value_coef=0.25,
+                    recompute_advantage=True,
+                    normalize_advantage=False,
+                ),
                 "HalfCheetah-v5",
                 steps=steps,
                 seed=seed,

@@ -92,6 +92,10 @@ def measure_all(arguments: argparse.Namespace) -> dict[str, Any]:
             record["versions"][package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             sys.exit(f"{package} is not installed. Install it, or leave it out of --libraries.")
+    if arguments.json and arguments.json.exists():
+        again = {workload.name for workload in arguments.workloads}
+        earlier = json.loads(arguments.json.read_text())["readings"]
+        record["readings"] = [reading for reading in earlier if reading["workload"] not in again]
     for workload in arguments.workloads:
         record["readings"] += compare(workload, arguments)
         if arguments.json:
@@ -109,7 +113,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=int, default=1, help="readings to take the median of")
     add("--seconds", type=float, default=4.0, help="the least steady state in one reading")
     add("--threads", type=int, nargs="+", default=[1, 2], help="counts to try for each peer")
-    add("--json", type=Path, metavar="FILE", help="also write the readings, versions and hardware")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="keep the readings here, beside those of other workloads",
+    )
     add("--chart", type=Path, metavar="FILE", help="also draw the speeds")
     add("--warm", action="store_true", help="Canter has compiled these workloads here before")
     add("--show", type=Path, metavar="FILE", help="measure nothing, and show what --json wrote")

@@ -93,7 +93,7 @@ def _off_policy(
             policy |= {"n_quantiles": ours.quantiles, "optimizer_kwargs": {"eps": 1e-8}}
         return settings | {
             "max_grad_norm": ours.max_grad_norm,
-            "target_update_interval": ours.target_period,
+            "target_update_interval": ours.target_every,
             "exploration_initial_eps": ours.epsilon.start,
             "exploration_final_eps": ours.epsilon.end,
             "exploration_fraction": (ours.epsilon.steps or steps) / steps,

@@ -36,7 +36,7 @@ def algorithm(workload: Workload) -> Any:
             double=False,
             dueling=False,
             epsilon=workloads.EPSILON,
-            target_period=workloads.TARGET_PERIOD,
+            target_every=workloads.TARGET_EVERY,
         )
     if workload.algorithm == "td3":
         options.update(noise=workloads.ACTION_NOISE)

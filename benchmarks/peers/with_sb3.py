@@ -55,7 +55,7 @@ def build(library: ModuleType, workload: Workload) -> Any:
         options.update(
             exploration_initial_eps=workloads.EPSILON,
             exploration_final_eps=workloads.EPSILON,
-            target_update_interval=workloads.TARGET_PERIOD,
+            target_update_interval=workloads.TARGET_EVERY,
         )
     if workload.algorithm == "td3":
         zeros = np.zeros(env.action_space.shape or ())

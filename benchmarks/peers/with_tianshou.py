@@ -121,7 +121,7 @@ def _dqn(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, li
             model=model, action_space=action, eps_training=workloads.EPSILON
         ),
         optim=_adam(),
-        target_update_freq=workloads.TARGET_PERIOD // workload.update_every,
+        target_update_freq=workloads.TARGET_EVERY // workload.update_every,
         is_double=False,
         huber_loss_delta=1.0,
     )

@@ -14,7 +14,7 @@ MAX_GRAD_NORM = 0.5
 LEARNING_STARTS = 300
 EPSILON = 0.05
 """Constant, since a random action costs some libraries no forward pass."""
-TARGET_PERIOD = 500
+TARGET_EVERY = 500
 ACTION_NOISE = 0.1
 
 

@@ -230,7 +230,7 @@ def test_recomputed_advantages_are_fresh_in_the_last_epoch():
         )
 
 
-def test_the_target_period_counts_env_steps_whatever_the_update_period():
+def test_the_target_every_counts_env_steps_whatever_the_update_period():
     class Watch:
         moves, last = [], None
 
@@ -239,7 +239,7 @@ def test_the_target_period_counts_env_steps_whatever_the_update_period():
             self.moves += [context.step] if self.last not in (None, now) else []
             self.last = now
 
-    options = small("dqn", tau=None, target_period=501, update_every=10, updates_per_step=0.1)
+    options = small("dqn", tau=None, target_every=501, update_every=10, updates_per_step=0.1)
     run = canter.train(options, "CartPole-v1", steps=2100, callbacks=[Watch()], **QUIET)
     assert Watch.moves == [510, 1010, 1510, 2010]
     assert run.learner.engine.updates == (2100 - 64) // 10

@@ -164,7 +164,7 @@ def test_with_no_env_a_held_out_loss_shows_overfitting():
     run = learn(
         "bc", None, 600, {"data": data, "eval_every": 100, "eval_episodes": 10}, hidden=(64,)
     )
-    assert [step for step, _ in run.metrics["held_out/loss/actor"]] == [
+    assert [step for step, _ in run.metrics["holdout/loss/actor"]] == [
         100,
         200,
         300,
@@ -173,7 +173,7 @@ def test_with_no_env_a_held_out_loss_shows_overfitting():
         600,
         664,
     ]
-    assert run.metrics["held_out/loss/actor"][-1][1] > 10 * run.metrics["loss/actor"][-1][1]
+    assert run.metrics["holdout/loss/actor"][-1][1] > 10 * run.metrics["loss/actor"][-1][1]
 
 
 @pytest.mark.parametrize("name", OFFLINE)
@@ -183,7 +183,7 @@ def test_measuring_the_held_out_loss_teaches_nothing(name):
         for every in (0, 7)
     ]
     assert_same_bits(runs[0].learner, runs[1].learner)
-    assert len(runs[1].metrics["held_out/loss/actor"]) == 10
+    assert len(runs[1].metrics["holdout/loss/actor"]) == 10
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)

@@ -67,7 +67,7 @@ def test_a_policy_can_be_copied_and_called_as_a_module(name):
 
 
 SCHEDULES = {
-    "dqn": {"epsilon": Linear(1, 0.1), "tau": None, "target_period": 50, "n_step": 2},
+    "dqn": {"epsilon": Linear(1, 0.1), "tau": None, "target_every": 50, "n_step": 2},
     "td3": {"noise": Linear(0.5, 0.1), "noise_process": "ou", "normalize_reward": True},
     "sac": {"buffer_size": 100, "compact_replay": True},
     "ppo": {"entropy_coef": Linear(0.1, 0), "encoder": Encoder},

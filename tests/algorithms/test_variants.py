@@ -371,8 +371,8 @@ def test_what_cannot_work_is_refused(make, message):
             {"pool_size": 2},
             ["pool_size does nothing without self_play."],
         ),
-        (canter.DQN(tau=0.1, target_period=9), {}, ["target_period does nothing with tau."]),
-        (canter.Rainbow(priority_exponent=1, target_period=9), {}, []),
+        (canter.DQN(tau=0.1, target_every=9), {}, ["target_every does nothing with tau."]),
+        (canter.Rainbow(priority_exponent=1, target_every=9), {}, []),
         (
             canter.PPO(log_std=0, action_bound="tanh", noise_theta=0.5),
             {},

@@ -18,7 +18,7 @@ OFF_POLICY = {
     "updates_per_step": 0.25,
     "learning_starts": 96,
     "random_steps": 96,
-    "target_period": 32,
+    "target_every": 32,
     "loss": "squared",
 }
 

@@ -50,7 +50,7 @@ class QOptions(OffPolicyOptions):
     max_grad_norm: MaxGradNorm = 10.0
     double: Annotated[bool, Option("Choose the next action with the online network.")] = True
     dueling: Dueling = False
-    target_period: Annotated[
+    target_every: Annotated[
         int, Option("Env steps between copies to the target.", low=1, needs="no tau")
     ] = 250
     tau: Annotated[
@@ -171,7 +171,7 @@ class QLearner(nn.Module):
         self.replay = Sampler(self)
         self.optimizer = engine.optimizer(policy, **options.optimizer_settings)
         self.target = engine.target(policy.network)
-        self.target_is_due = engine.every(options.target_period)
+        self.target_is_due = engine.every(options.target_every)
         self.step = engine.update(self._step)
 
     def losses(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:

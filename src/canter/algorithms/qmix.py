@@ -126,7 +126,7 @@ class TeamLearner(nn.Module):
         self.target: Any = engine.target(
             nn.ModuleList([*(policy.network for policy in policies), self.mixer])
         )
-        self.target_is_due = engine.every(options.target_period)
+        self.target_is_due = engine.every(options.target_every)
         self.step = engine.update(self._step)
 
     @property

@@ -16,7 +16,7 @@ _ELSEWHERE = {
     "net_arch": "hidden",
     "train_freq": "update_every",
     "gradient_steps": "updates_per_step",
-    "target_update_interval": "target_period",
+    "target_update_interval": "target_every",
 }
 """Other libraries' names for our options, where spelling would not lead from one to the other."""
 _ONLY = {

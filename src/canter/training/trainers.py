@@ -131,7 +131,7 @@ class OfflineTrainer(Trainer):
                 update = partial(self.learner.update, self.held_out)
                 means = self.learner.engine.rehearse(update, HELD_OUT_BATCHES)
             self._log(
-                self.step, {f"held_out/{k}": x for k, x in means.items() if k.startswith("loss/")}
+                self.step, {f"holdout/{k}": x for k, x in means.items() if k.startswith("loss/")}
             )
         super()._evaluate()
 
