@@ -64,11 +64,14 @@ def test_products_and_restated_operators_are_right_and_repeat(libraries, notices
 
 
 @pytest.mark.slow
-def test_a_kernel_that_fails_raises(libraries):
-    pick = Engine(compile=True).function(lambda x, rows: x[rows])
-    assert pick(np.arange(4.0), np.array([3, 1])).tolist() == [3, 1]
+def test_a_moved_storage_is_followed_and_a_failing_kernel_raises(libraries):
+    table = torch.arange(4.0)
+    pick = Engine(compile=True).function(lambda rows: table[rows])
+    assert pick(np.array([3, 1])).tolist() == [3, 1]
+    table.share_memory_().add_(10)
+    assert pick(np.array([3, 1])).tolist() == [13, 11]
     with pytest.raises(RuntimeError, match="out of bounds"):
-        pick(np.arange(4.0), np.array([3, 9]))
+        pick(np.array([3, 9]))
     assert libraries == [True]
 
 

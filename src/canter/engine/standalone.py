@@ -66,9 +66,12 @@ def bind(path: Path, inputs: Sequence[Tensor]) -> Callable[[], None] | None:
     if step is None:
         return None
     step.restype = ctypes.c_char_p
-    addresses = (ctypes.c_void_p * len(inputs))(*(x.data_ptr() for x in inputs))
+    addresses, known = (ctypes.c_void_p * len(inputs))(), [0]
 
-    def run(kept_alive: Sequence[Tensor] = tuple(inputs)) -> None:
+    def run() -> None:
+        # A storage can move, as it does when someone puts a network into shared memory.
+        if (now := [*map(Tensor.data_ptr, inputs)]) != known:
+            addresses[:] = known[:] = now
         if (failure := step(addresses)) is not None:
             raise RuntimeError(failure.decode(errors="replace"))
 
