@@ -81,9 +81,8 @@ class Encoding(nn.Module):
         space = prepared.with_leaves(kept)
         assert space is not None
         self.space = space
-        own_encoder = architecture.encoder is not None
-        self._copies = own_encoder or architecture.body is not None
-        self._layouts = (torch.contiguous_format if own_encoder else torch.preserve_format,)
+        self._own_encoder = architecture.encoder is not None
+        self._copies = self._own_encoder or architecture.body is not None
         if architecture.encoder is None:
             images = [raw.leaves[i].is_image for i in self.chosen]
             self.encoder: nn.Module = LeafEncoder(space, images, architecture.style == "layer_norm")
@@ -97,7 +96,8 @@ class Encoding(nn.Module):
     def forward(self, prepared: Leaves) -> Tensor:
         leaves = [prepared[i] for i in self.chosen]
         if self._copies:  # the user's code may take views, or change what other networks read
-            leaves = [x.clone(memory_format=self._layouts[0]) for x in leaves]
+            layout = torch.contiguous_format if self._own_encoder else torch.preserve_format
+            leaves = [x.clone(memory_format=layout) for x in leaves]
         return reduced(self.encoder, self.space.unflatten(leaves))
 
 
