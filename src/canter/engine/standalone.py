@@ -66,7 +66,8 @@ def bind(path: Path, inputs: Sequence[Tensor]) -> Callable[[], None] | None:
     if step is None:
         return None
     step.restype = ctypes.c_char_p
-    addresses, known = (ctypes.c_void_p * len(inputs))(), [0]
+    addresses: Any = (ctypes.c_void_p * len(inputs))()
+    known: list[int] = []
 
     def run() -> None:
         # A storage can move, as it does when someone puts a network into shared memory.
