@@ -9,7 +9,7 @@ BACKENDS = ("eager", "traced", "inductor")
 COMPILE_FROM = 12_000
 """Small updates from which compiling pays on a cold cache: it takes 15 s and saves 1 ms on each."""
 TRACE_FROM = 200
-"""Those from which tracing pays: it takes a fraction of a second."""
+"""Small updates from which tracing pays: it takes a fraction of a second."""
 
 
 def choose_backend(compile: bool | str, device: torch.device, updates: float | None = None) -> str:

@@ -18,7 +18,7 @@ _BLOCK = 32
 
 
 def tanh(x: Tensor) -> Any:
-    """Within a relative 4e-7, in a fifth of the time that the library's call takes."""
+    """Within a relative 4e-7, and with no call into a library from inside a loop."""
     if x.dtype != torch.float32:
         return NotImplemented
     x = x.clamp(-_SATURATED, _SATURATED)
