@@ -88,3 +88,9 @@ def python(*arguments, check=True, cwd=None, **changes):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def torchrun(*arguments, restarts=0, check=True):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", restarts]
+    here = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return python(*launcher, *here, *arguments, check=check, GLOO_SOCKET_IFNAME="lo")

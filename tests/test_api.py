@@ -33,6 +33,7 @@ from canter.experiments.registry import NAMES, algorithm_class
 from canter.experiments.sweeping import Outcome, Sweep
 from canter.experiments.tuning import Tuning
 from canter.nets.distributions import Gaussian
+from canter.nets.layers import cnn
 from canter.training.callbacks import HOOKS, Context
 from canter.training.results import Interval
 
@@ -185,6 +186,12 @@ def checkpoints():
                 for key in algorithm.build(spec, compile=False).state_dict():
                     words = itertools.takewhile(lambda x: not x.isdigit(), key.split(".")[:2])
                     yield f"{name} {'.'.join(words)}"
+    for size, norm in itertools.product((8, 32, 84, 200), (False, True)):
+        layers = cnn(3, size, size, layer_norm=norm).named_children()
+        sizes = ("out_channels", "kernel_size", "stride", "padding", "out_features", "num_groups")
+        for number, layer in layers:
+            known = [getattr(layer, x) for x in sizes if hasattr(layer, x)]
+            yield f"cnn {size} {'normed ' * norm}{number} {type(layer).__name__} {known}"
 
 
 SECTIONS = {x.__name__: x for x in (names, members, options, flags, metrics, checkpoints)}

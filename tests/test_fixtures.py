@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from probes import torchrun
 
 import canter
 from canter import parts
@@ -52,6 +53,16 @@ def test_a_stored_game_goes_on_with_its_snapshots(tmp_path):
     assert run.metrics["train/updates"] == [(32, 2), (64, 4), (96, 6), (128, 8)]
     snapshots = dict(run.metrics["self_play/snapshots"])
     assert snapshots[96] > snapshots[64] == 3
+
+
+@pytest.mark.slow
+def test_a_stored_run_of_two_ranks_goes_on_with_its_frames_and_priorities(tmp_path):
+    folder = shutil.copytree(FIXTURES / "ranks-1", tmp_path / "run")
+    stored = (folder / "metrics.csv").read_text()
+    torchrun("-m", "canter", "resume", folder)
+    now = (folder / "metrics.csv").read_text()
+    assert now.startswith(stored)  # its timings too, so it did not begin again
+    assert "96,train/updates,40.0" in now.removeprefix(stored)
 
 
 @pytest.mark.parametrize("name", ACTIONS)

@@ -368,8 +368,8 @@ def test_what_cannot_work_is_refused(make, message):
         (canter.PPO(memory_size=8), {}, ["memory_size does nothing without memory."]),
         (
             canter.PPO(memory="gru", memory_size=8),
-            {"pool_size": 2},
-            ["pool_size does nothing without self_play."],
+            {"keep_snapshots": 2},
+            ["keep_snapshots does nothing without self_play."],
         ),
         (canter.DQN(tau=0.1, target_every=9), {}, ["target_every does nothing with tau."]),
         (canter.Rainbow(priority_exponent=1, target_every=9), {}, []),

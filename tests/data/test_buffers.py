@@ -124,7 +124,7 @@ def with_pauses(steps, seed, longest):
 def test_pauses_within_an_episode_change_no_return(seed, n_step, compact):
     spec, found = EnvSpec(Space("box", (1,)), ACTION), []
     for longest in (0, 2):
-        replay, buffer = ReplayBuffer(spec, 200, compact=compact, spacing=3), RolloutBuffer(spec)
+        replay, buffer = ReplayBuffer(spec, 200, compact=compact, _spacing=3), RolloutBuffer(spec)
         for step, action in with_pauses(stream_of_steps(1, 25, seed), seed, longest):
             replay.add(step, action)
             buffer.add(step, action)

@@ -24,7 +24,7 @@ QMIX = canter.QMIX(
     hidden=(8,), learning_starts=32, random_steps=16, updates_per_step=0.25, n_step=2
 )
 DQN = small("dqn", updates_per_step=0.25, n_step=2)
-SELF_PLAY = {"self_play": True, "snapshot_every": 20, "pool_size": 3}
+SELF_PLAY = {"self_play": True, "snapshot_every": 20, "keep_snapshots": 3}
 
 
 def train(algorithm, env, **settings):

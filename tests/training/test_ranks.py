@@ -10,19 +10,13 @@ import pytest
 import ranked
 import torch
 from naive import CONTINUOUS, B, batch_of
-from probes import python
+from probes import torchrun
 
 import canter
 from canter.engine import steps
 from canter.engine.program import Program
 from canter.engine.ranks import Ranks
 from canter.testing.comparing import assert_same_bits, assert_same_files
-
-
-def torchrun(*arguments, restarts=0, check=True):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", restarts]
-    here = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    return python(*launcher, *here, *arguments, check=check, GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.parametrize("algorithm", [canter.SAC, canter.TQC, canter.CrossQ, canter.DroQ])
@@ -32,7 +26,7 @@ def test_a_step_that_is_cut_at_each_gradient_gives_the_bits_of_the_whole(algorit
     monkeypatch.setattr(steps, "compile_program", lambda x: parts.append(x) or Program.bind(x))
     monkeypatch.setattr(Ranks, "take_first_", lambda self, x: x)  # the second rank is not there
     options, learners = algorithm(hidden=(8,), critic_hidden=None), []
-    for setup in ({"compile": False}, {"compile": True, "ranks": Ranks(0, 2)}):
+    for setup in ({"compile": False}, {"compile": True, "_ranks": Ranks(0, 2)}):
         learners.append(options.build(CONTINUOUS, **setup))
         torch.manual_seed(0)
         for _ in range(3):

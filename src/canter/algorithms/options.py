@@ -128,7 +128,7 @@ class OnPolicyOptions(NetworkOptions):
     rollout_steps: RolloutSteps = 2048
 
     def make_buffer(
-        self, spec: EnvSpec, device: str = "cpu", env: Any = None, spacing: int = 1
+        self, spec: EnvSpec, device: str = "cpu", env: Any = None, _spacing: int = 1
     ) -> RolloutBuffer:
         return RolloutBuffer(spec)
 
@@ -173,7 +173,7 @@ class OffPolicyOptions(NetworkOptions):
     ] = 0.8
 
     def make_buffer(
-        self, spec: EnvSpec, device: str = "cpu", env: Any = None, spacing: int = 1
+        self, spec: EnvSpec, device: str = "cpu", env: Any = None, _spacing: int = 1
     ) -> ReplayBuffer:
         """The replay that these options describe. For hindsight, ``env`` is made once more."""
         goals = None
@@ -183,7 +183,7 @@ class OffPolicyOptions(NetworkOptions):
             check_goal_env(goals)
         size, compact = self.buffer_size, self.compact_replay
         return ReplayBuffer(
-            spec, size, device=device, compact=compact, spacing=spacing, goals=goals
+            spec, size, device=device, compact=compact, _spacing=_spacing, _goals=goals
         )
 
 

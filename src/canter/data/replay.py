@@ -28,8 +28,8 @@ class ReplayBuffer:
     """The last ``size`` transitions of all envs, preallocated on ``device``.
 
     With ``compact``, each observation or stacked frame is stored once; by default images are.
-    ``spacing`` says that only about one row in that many is alive, as where agents take turns.
-    ``goals`` is an env whose ``compute_reward`` hindsight replay may call.
+    ``_spacing`` says that only about one row in that many is alive, as where agents take turns.
+    ``_goals`` is an env whose ``compute_reward`` hindsight replay may call.
     """
 
     def __init__(
@@ -39,20 +39,20 @@ class ReplayBuffer:
         *,
         device: str | torch.device = "cpu",
         compact: bool | None = None,
-        spacing: int = 1,
-        goals: Any = None,
+        _spacing: int = 1,
+        _goals: Any = None,
     ) -> None:
         if size < 1:
             raise UsageError(f"a replay buffer's size must be at least 1, not {size}.")
-        self.spec, self.device, self.goals = spec, torch.device(device), goals
+        self.spec, self.device, self.goals = spec, torch.device(device), _goals
         self._size = size
-        self.rows = math.ceil(size * spacing / spec.n_envs) * spec.n_envs
+        self.rows = math.ceil(size * _spacing / spec.n_envs) * spec.n_envs
         self._frames = {
             i: Frames(leaf, spec.n_envs, self.rows)
             for i, leaf in enumerate(spec.obs.leaves)
             if (leaf.is_image and not spec.tensor_device if compact is None else compact)
         }
-        self.reader = Reader(spec, self.rows, self._frames, spacing)
+        self.reader = Reader(spec, self.rows, self._frames, _spacing)
         self._layout: dict[str, tuple[tuple[int, ...], str]] = {}
         layout = self._layout
         for name in ("obs", "next_obs"):

@@ -46,13 +46,13 @@ class Engine(nn.Module):
         compile: bool | str = "auto",
         steps: int | None = None,
         precision: Precision = "float32",
-        ranks: Ranks | None = None,
-        quiet: bool = False,
+        _ranks: Ranks | None = None,
+        _quiet: bool = False,
     ) -> None:
         super().__init__()
-        self.ranks = ranks or Ranks.current()
+        self.ranks = _ranks or Ranks.current()
         self._shared_seed, self.seed = seed, rank_seed(seed, self.ranks.rank)
-        self.quiet = quiet
+        self._quiet = _quiet
         if precision not in get_args(Precision):
             raise unknown("precision", precision, get_args(Precision))
         self.precision = precision
@@ -74,7 +74,7 @@ class Engine(nn.Module):
 
     def build(self, learner: Callable[..., M], *args: Any) -> M:
         """``learner(*args, engine)``, with its initial weights drawn from the seed."""
-        with _without_cudnn():
+        with _switched_off(torch.backends.cudnn):  # it would move an RNN's weights off their vector
             with seeded(derive(self._shared_seed, "weights"), self.device):
                 built = learner(*args, self)
             self.serve(built.to(self.device).eval())
@@ -225,14 +225,12 @@ class Engine(nn.Module):
         with ExitStack() as stack:
             if any(isinstance(module, nn.LSTM) for module in self.root.modules()):
                 # oneDNN's LSTM keeps a workspace that a graph cannot carry to the backward pass.
-                stack.callback(
-                    setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled
-                )
-                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+                stack.enter_context(_switched_off(torch.backends.mkldnn))
             if self.device.type == "cuda" and any(
                 isinstance(module, nn.RNNBase) for module in self.root.modules()
             ):
-                stack.enter_context(_without_cudnn())
+                # cuDNN's RNNs cannot be traced.
+                stack.enter_context(_switched_off(torch.backends.cudnn))
             stack.enter_context(using_precision(self.precision, self.device))
             stack.callback(self.root.eval)
             self.root.train()
@@ -278,7 +276,7 @@ class Engine(nn.Module):
         self.say_once(message, message)
 
     def say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said and not (self.quiet and topic == "eager"):
+        if topic not in self._said and not (self._quiet and topic == "eager"):
             self._said.add(topic)
             notice(message)
 
@@ -303,14 +301,12 @@ class Engine(nn.Module):
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """It takes an RNN's weights out of their optimiser's vector, and its RNNs cannot be traced."""
-    cudnn: Any = torch.backends.cudnn
-    before, cudnn.enabled = cudnn.enabled, False
+def _switched_off(library: Any) -> Iterator[None]:
+    before, library.enabled = library.enabled, False
     try:
         yield
     finally:
-        cudnn.enabled = before
+        library.enabled = before
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:

@@ -25,10 +25,11 @@ from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, differences, provenance
-from canter.training.async_collector import AsyncCollector, Overlap
+from canter.training.async_collector import AsyncCollector
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
 from canter.training.matches import Match, seat
+from canter.training.overlap import Overlap
 from canter.training.results import Run
 from canter.training.threads import using_threads
 from canter.training.trainer import Trainer

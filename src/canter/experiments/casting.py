@@ -146,7 +146,7 @@ def assemble_game(
             game,
             envs.spec.n_envs,
             derive(config.seed, "self_play"),
-            size=config.pool_size,
+            size=config.keep_snapshots,
             every=config.snapshot_every,
             share=config.snapshot_share,
         )

@@ -54,7 +54,7 @@ class Config(TrainerSettings):
             needs="self_play",
         ),
     ] = 0.5
-    pool_size: Annotated[
+    keep_snapshots: Annotated[
         int, Option("How many snapshots self-play keeps.", low=1, high=1000, needs="self_play")
     ] = 8
     data: Annotated[

@@ -36,7 +36,11 @@ class Behaviour:
         backend = backend or policy.backend
         # Whatever stops this from tracing stops the learner's update too, which says so.
         self.engine = Engine(
-            derive(seed, "acting"), device=policy.device, compile=backend, ranks=Ranks(), quiet=True
+            derive(seed, "acting"),
+            device=policy.device,
+            compile=backend,
+            _ranks=Ranks(),
+            _quiet=True,
         )
         self.engine.serve(policy)
         self._forward = self.engine.function(self._action_and_state)

@@ -1,7 +1,6 @@
 """Collecting in another process, while this one learns. Legend: N envs."""
 
 import inspect
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -84,7 +83,7 @@ class AsyncCollector:
             raise UsageError("start takes steps= or episodes=, one of them.")
         name, given = ("episodes", episodes) if steps is None else ("steps", steps)
         count = Declared(name, int, Option("", low=1), None).convert(given)
-        self._begin([(count, random)], steps is None)
+        self.start_plan([(count, random)], steps is None)
 
     def poll(self) -> Steps | None:
         """The steps, if they are all there. It does not wait for them."""
@@ -101,13 +100,13 @@ class AsyncCollector:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each env, or read an attribute."""
-        return self._ask("envs", "call", name, *args, **kwargs)
+        return self.ask("envs", "call", name, *args, **kwargs)
 
     def set_attr(self, name: str, value: Any) -> None:
-        self._ask("envs", "set_attr", name, value)
+        self.ask("envs", "set_attr", name, value)
 
     def seeds_used(self, seeds: Sequence[int]) -> list[int]:
-        return self._ask("envs", "seeds_used", seeds)
+        return self.ask("envs", "seeds_used", seeds)
 
     def close(self) -> None:
         """End the process. Steps that were not waited for are given up."""
@@ -126,7 +125,7 @@ class AsyncCollector:
             raise UsageError("this collector has no policy yet. Call push(learner.policy) first.")
         return self._policy
 
-    def _begin(self, plan: Plan, episodes: bool = False) -> None:
+    def start_plan(self, plan: Plan, episodes: bool = False) -> None:
         self._send("play", self._weights, dict(vars(self._pushed().clock)), plan, episodes)
         self._weights = None
 
@@ -152,7 +151,7 @@ class AsyncCollector:
             self.seconds[name] += spent
         return steps
 
-    def _ask(self, whom: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def ask(self, whom: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._request("ask", whom, method, args, kwargs)
 
     def _request(self, method: str, *arguments: Any) -> Any:
@@ -189,53 +188,3 @@ def _died(error: ChildDied) -> EnvError:
         f"the collecting process ended: {error}. If an env crashed it, set workers=1, so that the "
         "env has a process of its own that is restarted."
     )
-
-
-class Overlap:
-    """An ``AsyncCollector`` in a trainer's hands. Between rounds it is always at rest."""
-
-    def __init__(self, policy: Policy, envs: AsyncCollector, buffer: Any) -> None:
-        self.policy, self.envs, self.buffer = policy, envs, buffer
-        self.stride = envs.spec.n_envs * policy.clock.ranks
-        self.on_episodes: Any = None
-        self.paused = False
-        """Not heeded: a round that has begun is finished."""
-        buffer.reserve_state(policy.state_size)
-        envs.push(policy)
-
-    @property
-    def seconds(self) -> dict[str, float]:
-        return self.envs.seconds
-
-    @seconds.setter
-    def seconds(self, seconds: dict[str, float]) -> None:
-        self.envs.seconds = seconds
-
-    def start(self, ends: Sequence[tuple[int, bool]]) -> None:
-        """Set off for each of those steps in turn, some at random."""
-        step, plan = self.policy.clock.step, []
-        for end, random in ends:
-            if step < end:
-                plan.append((end - step, random))
-                step += math.ceil((end - step) / self.stride) * self.stride
-        self.envs.push(self.policy)
-        self.envs._begin(plan)
-
-    def finish(self) -> None:
-        clock = self.policy.clock
-        began, steps = clock.step, self.envs.wait()
-        steps.add_to(self.buffer)
-        for row, episodes in enumerate(steps.endings or (), 1):
-            if episodes:
-                self.on_episodes(episodes, began + row * self.stride)
-
-    def metrics(self) -> dict[str, float]:
-        return self.envs._ask("collector", "metrics")
-
-    def state_dict(self) -> dict[str, Any]:
-        actor = self.envs._ask("collector", "state_dict")
-        return {"actor": actor, "buffer": self.buffer.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        self.buffer.load_state_dict(state["buffer"])
-        return self.envs._ask("collector", "load_state_dict", state["actor"])

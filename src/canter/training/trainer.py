@@ -16,11 +16,11 @@ from canter.core.errors import CanterError, DivergedError, EnvError, UsageError,
 from canter.core.protocols import History, Learner, State
 from canter.core.scores import Score
 from canter.runs import Progress, RunFolder, RunLog, make_loggers
-from canter.training.async_collector import Overlap
 from canter.training.callbacks import Callbacks, Context
 from canter.training.collector import Collector
 from canter.training.keeper import Keeper
 from canter.training.meter import Meter
+from canter.training.overlap import Overlap
 from canter.training.ranks import MEET_EVERY, Pool, vote
 from canter.training.results import Interval, Run, Status
 from canter.training.scoreboard import Scoreboard, episode_metrics

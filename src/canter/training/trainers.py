@@ -11,8 +11,8 @@ from canter.core.seeds import stream
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
-from canter.training.async_collector import Overlap
 from canter.training.collector import Collector
+from canter.training.overlap import Overlap
 from canter.training.trainer import Trainer
 
 HOLDOUT = 0.1
