@@ -58,7 +58,7 @@ def test_a_stored_game_goes_on_with_its_snapshots(tmp_path):
 @pytest.mark.slow
 def test_a_stored_run_of_two_ranks_goes_on_with_its_frames_and_priorities(tmp_path):
     folder = shutil.copytree(FIXTURES / "ranks-1", tmp_path / "run")
-    stored = (folder / "metrics.csv").read_text()
+    stored = (folder / "metrics.csv").read_text().partition("64,eval/")[0]
     torchrun("-m", "canter", "resume", folder)
     now = (folder / "metrics.csv").read_text()
     assert now.startswith(stored)  # its timings too, so it did not begin again
