@@ -86,6 +86,8 @@ def names():
             else:
                 yield from signature(name, thing)
     yield from (f"a callback has {hook}" for hook in HOOKS)
+    learner = canter.train(small("ppo"), "CartPole-v1", **{**QUIET, "steps": 8}).learner
+    yield from (f"PPO's batch has {key}" for key in learner.minibatches.whole())
 
 
 def members():
@@ -120,7 +122,7 @@ def members():
         "an optimiser": ppo.optimizer,
         "a target": parts.Engine().target(ppo.critic),
         "a network": ppo.critic,
-        "a batch": Batch,
+        "a batch from replay": Batch,
         "a rollout": Rollout,
         "a distribution": Gaussian,
         "PPOLearner": ppo,

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from probes import QUIET, BySeed, small
 
+import canter
 from canter.analysis import report
 from canter.core.errors import UsageError
 from canter.storage import from_cell
@@ -147,3 +149,41 @@ found.save("page.html")
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert b"t.csv t.tex" in done.stdout
     assert b"'report' extra" in done.stderr.splitlines()[-1]
+
+
+def test_groups_are_chosen_ordered_and_renamed(ablation, write_run):
+    write_run("other", env="A")
+    found = report(ablation, groups={"alt": "Ours", "base": "PPO"})
+    assert [row["group"] for row in found.table] == ["Ours", "PPO"] * 3
+    assert found.scores["A"] == {"Ours": {0: 15, 1: 40}, "PPO": {0: 10, 1: 20}}
+    against = report(ablation, groups={"alt": "Ours", "base": "PPO"}, baseline="base")
+    assert rows(against)["A", "Ours"]["baseline"] == "PPO"
+    with pytest.raises(UsageError, match="Did you mean 'base'"):
+        report(ablation, groups=["bsae"])
+
+
+def test_the_curves_numbers_and_the_protocol_are_given(ablation):
+    found = report(ablation)
+    curve = found.curves["A"]["base"]
+    assert (curve["step"], curve["iqm"]) == ([0, 250, 500, 750, 1000], [0, 3.5, 7, 10.5, 14])
+    assert (curve["iqm_low"][-1], curve["iqm_high"][-1]) == (9, 19)
+    assert "last policy, played greedily for 2 episodes" in " ".join(repr(found).split())
+
+
+def test_an_info_key_is_scored_on_the_held_out_episodes(tmp_path):
+    settings = {**QUIET, "steps": 32, "eval_every": 32, "eval_episodes": 7, "compile": False}
+    run = canter.train(small("ppo"), BySeed, info_keys=["shortfall"], out=tmp_path, **settings)
+    for key in ("is_success", "shortfall"):
+        assert run.score.value(key) != run.evaluations[-1].value(key)
+        (row,) = report(run, metric=key).table
+        assert (row["iqm"], row["source"]) == (pytest.approx(run.score.value(key)), "held-out")
+
+
+@pytest.mark.extras
+def test_a_figure_is_saved_as_pdf_shows_in_a_notebook_and_names_its_lines(ablation, tmp_path):
+    found = report(ablation)
+    first, second = (found.save(tmp_path / name).read_bytes() for name in ("a.pdf", "b.pdf"))
+    assert first.startswith(b"%PDF") and first == second and b"/Type3" not in first
+    figure = found.plot()
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    assert {line.get_label() for line in figure.axes[0].lines} == {"base", "alt"}

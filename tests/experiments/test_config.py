@@ -7,7 +7,7 @@ import pytest
 from probes import ALL, QUIET, Encoder, assert_same_bits, small
 
 import canter
-from canter import Linear, UsageError
+from canter import Linear, UsageError, parts
 from canter.cli.main import main
 from canter.experiments.config import make_config
 from canter.experiments.config_reading import read_config
@@ -192,3 +192,21 @@ def test_wrong_usage_is_refused_before_anything_is_written(arguments, message, t
             **{"algorithm": "ppo", "env": "CartPole-v1", "out": tmp_path / "run", **arguments}
         )
     assert not (tmp_path / "run").exists()
+
+
+def test_a_subclass_has_its_parents_preset_but_for_its_own_defaults():
+    @parts.options
+    class Mine(canter.PPO):
+        epochs: int = 3
+        extra: float = 1.0
+
+    tuned = vars(canter.preset("ppo", "CartPole-v1"))
+    assert tuned["gamma"] != canter.PPO().gamma and tuned["epochs"] != 3
+    assert vars(canter.preset(Mine, "CartPole-v1", extra=2)) == tuned | {"epochs": 3, "extra": 2}
+    assert canter.preset("redq", "Hopper-v5") == canter.REDQ()
+
+
+@pytest.mark.parametrize("body", [{"gamma": 0.5}, {"__annotations__": {"extra": float}}])
+def test_a_subclass_whose_options_would_be_ignored_is_refused(body):
+    with pytest.raises(canter.UsageError, match="Put @parts.options above it"):
+        type("Mine", (canter.PPO,), body)()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from probes import ONLINE, QUIET, Encoder, classic_env, python, small
+from stored_envs import Corridor
 
 import canter
 from canter import storage
@@ -132,3 +133,23 @@ def test_what_is_missing_or_too_new_is_named(folder, tmp_path):
 def test_act_names_what_is_wrong_with_its_input(folder, obs, mask, message):
     with pytest.raises(canter.UsageError, match=message):
         canter.load(folder, allow="probes").act(obs, mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mask": [-np.inf, 0, 0]}, "negative entries"),
+        ({"mask": [-(10**9), 0, 0]}, "negative entries"),
+        ({"mask": Corridor().action_masks}, "Call it"),
+        ({"deterministic": [0, 1, 1]}, "goes by name"),
+        ({"deterministic": np.ones(3)}, "goes by name"),
+        ({"obs": np.full((5, 5, 1), 0.5)}, "holds fractions"),
+    ],
+)
+def test_act_refuses_what_it_would_misread(change, message):
+    with canter.make_envs(Corridor, 1) as envs:
+        policy = small("ppo").build(envs.spec, compile=False).policy
+    sound = {"obs": np.full((5, 5, 1), 255.0), "mask": [0, 0, 1]}
+    assert policy.act(**sound) == 2
+    with pytest.raises(canter.UsageError, match=message):
+        policy.act(**sound | change)

@@ -142,7 +142,7 @@ def test_stop_at_and_score_by(workers):
         env=make, steps=5000, eval_every=64, score_by="gain", stop_at=10, eval_workers=workers
     )
     assert (run.status, run.steps, run.evaluations[-1].info["gain"].mean()) == ("stopped", 64, 10)
-    with pytest.raises(canter.UsageError, match="score_by is 'gian'"):
+    with pytest.raises(canter.UsageError, match="no episode has 'gian'"):
         run_of(env=make, score_by="gian")
 
 

@@ -83,6 +83,11 @@ class PPOLearner(nn.Module):
         self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
         self.step = engine.update(self._step)
 
+    def actor_loss(self, log_ratio: Tensor, advantage: Tensor) -> dict[str, Tensor]:
+        """For each sample [B]. ``log_ratio`` is its new log-probability less the old."""
+        ratio, dual_clip = log_ratio.exp(), self.options.dual_clip
+        return {"loss/actor": clipped_surrogate(ratio, advantage, self.clip, dual_clip)}
+
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         options, weight, window = self.options, batch["weight"], None
         if options.memory:
@@ -91,18 +96,17 @@ class PPOLearner(nn.Module):
         output, value = outputs(self, self.policy.prepare(batch["obs"]), window)
         distribution = self.policy.rule.distribution(output, batch["mask"])
         log_ratio = distribution.log_prob(batch["action"]) - batch["log_prob"]
-        ratio, advantage = log_ratio.where(weight > 0, 0).exp(), batch["advantage"]
+        log_ratio, advantage = log_ratio.where(weight > 0, 0), batch["advantage"]
         if options.normalize_advantage:
             advantage = standardize(advantage, weight)
-        advantage = lag_corrected(advantage, batch)
         by_sample = {
-            "loss/actor": clipped_surrogate(ratio, advantage, self.clip, options.dual_clip),
+            **self.actor_loss(log_ratio, lag_corrected(advantage, batch)),
             "loss/critic": clipped_squared_error(
                 value, batch["target"], batch["value"], options.value_clip
             ),
             "policy/entropy": distribution.entropy(),
             "policy/kl": approximate_kl(log_ratio),
-            "policy/clip_fraction": (ratio - 1).abs() > self.clip,
+            "policy/clip_fraction": (log_ratio.exp() - 1).abs() > self.clip,
         }
         if "lag" in batch:
             by_sample["policy/lag_kl"] = approximate_kl(batch["lag"].where(weight > 0, 0))

@@ -93,7 +93,8 @@ def _left_out(
         if results.get(run) is not None:
             return "its score is not finite"
         if not run.held_out and not len(run.curve.steps):
-            return f"{run.status}, never evaluated"
+            lack = "did not log this metric" if run.source == LOGGED else "never evaluated"
+            return f"{run.status}, {lack}"
         return f"{run.status}, scored up to step {run.reach:,}" if run.reach else run.status
 
     message = (
@@ -127,6 +128,11 @@ def _caveats(env: str, scored: list[Scored], step: int, at: int | None, best: bo
         caveats.append(
             f"{counted(len(early), 'run')} on {env} met stop_at, the first at step {min(early):,}. "
             "The score at the stop stands for the whole budget."
+        )
+    if best and (untrained := [run for run in runs if run.best_step == 0]):
+        caveats.append(
+            f"In {len(untrained)} of {counted(len(runs), 'run')} on {env}, the best policy is the "
+            "untrained one."
         )
     for source in sorted({s.source for s in scored} - {HELD_OUT, LOGGED}):
         fallen = [s.run for s in scored if s.source == source]

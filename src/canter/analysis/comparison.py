@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.analysis.budgets import HELD_OUT, Contest, score_env
-from canter.analysis.groups import Difference, differences, group_runs, natural
+from canter.analysis.groups import Difference, Groups, differences, group_runs, natural
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
 from canter.analysis.scales import Scale, find_scales
@@ -21,7 +21,7 @@ from canter.analysis.statistics import (
     estimate_iqm,
     estimate_profile,
 )
-from canter.core.errors import unknown
+from canter.core.errors import UsageError, unknown
 
 ALL_ENVS = "all envs"
 BAND_RESAMPLES = 2000
@@ -46,6 +46,8 @@ class Comparison:
     best: bool
     groups: list[str]
     """The baseline comes first."""
+    palette: list[str]
+    """Those groups and any with no score, so that each keeps its colour from metric to metric."""
     contests: dict[str, Contest]
     shared: list[str]
     """The envs on which every group has a score."""
@@ -84,12 +86,9 @@ class Comparison:
     @property
     def method(self) -> list[str]:
         """How to read the table."""
-        policy = "best" if self.best else "last"
-        held_out = any(HELD_OUT in result.source for result in self.results)
         lines = [
             f"IQM is the interquartile mean of {self.metric} over training seeds, with a 95% "
-            "bootstrap interval."
-            + (f" Held-out scores are those of each run's {policy} policy." if held_out else "")
+            f"bootstrap interval.{self._protocol()}"
         ]
         if len(self.groups) > 1:
             lines.append(
@@ -123,6 +122,20 @@ class Comparison:
         resamples = min(self.resamples, BAND_RESAMPLES)
         return {g: estimate_profile(s, thresholds, resamples, self.seed) for g, s in strata.items()}
 
+    def _protocol(self) -> str:
+        scored = (s for c in self.contests.values() for group in c.groups.values() for s in group)
+        if not (runs := [s.run for s in scored if s.source == HELD_OUT]):
+            return ""
+        counts = " to ".join(
+            dict.fromkeys(str(f(run.episodes for run in runs)) for f in (min, max))
+        )
+        greedy = {run.options.get("eval_deterministic") != "False" for run in runs}
+        how = " or ".join("greedily" if each else "with exploration" for each in sorted(greedy))
+        return (
+            f" Held-out scores are those of each run's {'best' if self.best else 'last'} policy, "
+            f"played {how} for {counts} episode{'s' * (counts != '1')}."
+        )
+
     def _normalised(self, group: str, envs: Sequence[str]) -> list[Floats]:
         return [self.scales[env](self.contests[env].scores(group)) for env in envs]
 
@@ -145,6 +158,7 @@ def compare(
     *,
     metric: str,
     baseline: str | None,
+    chosen: Mapping[str, str] | None,
     best: bool,
     at: int | None,
     reference: Mapping[str, Scale],
@@ -152,6 +166,10 @@ def compare(
     seed: int,
 ) -> Comparison:
     grouped = group_runs(runs, warnings)
+    if chosen is not None:
+        grouped = _renamed(grouped, chosen)
+        baseline = baseline and chosen.get(baseline, baseline)
+        runs = [run for members in grouped.values() for group in members.values() for run in group]
     contests: dict[str, Contest] = {}
     for env, members in grouped.items():
         if contest := score_env(env, members, best=best, at=at, warnings=warnings):
@@ -159,12 +177,11 @@ def compare(
     known = {name for members in grouped.values() for name in members}
     if baseline is not None and baseline not in known:
         raise unknown("baseline", baseline, sorted(known, key=natural))
-    groups = sorted(
-        {name for contest in contests.values() for name in contest.groups},
-        key=lambda name: (name != baseline, name not in ("base", "baseline"), natural(name)),
-    )
-    if groups and baseline not in (None, groups[0]):
-        warnings.append(f"The baseline {baseline} has no score, so {groups[0]} takes its place.")
+    order = sorted(known, key=_usual_place) if chosen is None else list(chosen.values())
+    palette = sorted(order, key=lambda name: name != baseline)
+    groups = [name for name in palette if any(name in c.groups for c in contests.values())]
+    if groups and groups[0] != palette[0]:
+        warnings.append(f"The baseline {palette[0]} has no score, so {groups[0]} takes its place.")
     shared = [env for env, contest in contests.items() if len(contest.groups) == len(groups)]
     if partial := [env for env in contests if env not in shared]:
         gaps = (f"{g} on {e}" for e in partial for g in groups if g not in contests[e].groups)
@@ -183,6 +200,7 @@ def compare(
         metric=metric,
         best=best,
         groups=groups,
+        palette=palette,
         contests=contests,
         shared=shared,
         scales=scales,
@@ -192,3 +210,22 @@ def compare(
         resamples=resamples,
         seed=seed,
     )
+
+
+def _usual_place(name: str) -> tuple[bool, bool, list[str | int]]:
+    """A built-in algorithm comes before a user's, which is named ``module:Class``."""
+    return name not in ("base", "baseline"), ":" in name.partition(" ")[0], natural(name)
+
+
+def _renamed(grouped: Groups, chosen: Mapping[str, str]) -> Groups:
+    known = sorted({name for members in grouped.values() for name in members}, key=natural)
+    for name in chosen:
+        if name not in known:
+            raise unknown("group", name, known)
+    if not chosen or len(set(chosen.values())) < len(chosen):
+        raise UsageError(f"groups needs one or more of {listed(known)}, each under its own name.")
+    renamed = {
+        env: {shown: members[name] for name, shown in chosen.items() if name in members}
+        for env, members in grouped.items()
+    }
+    return {env: members for env, members in renamed.items() if members}

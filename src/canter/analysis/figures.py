@@ -1,5 +1,6 @@
 """A comparison's figures. They are built without pyplot, so they need no display."""
 
+import functools
 import io
 import math
 import warnings
@@ -22,30 +23,35 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("-", "--", ":", "-.")
 _INK, _FAINT, _GRID = "#1f2933", "#66717e", "#e6e9ed"
 # A user's text is neither mathtext nor TeX.
-_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False, "color": _INK, "fontsize": 9}
+_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False, "color": _INK, "fontsize": "small"}
 _WIDTH = 10.0
+_VARYING = {"svg": ("Date", "Creator", "Format", "Type"), "pdf": ("CreationDate",)}
 
 
 def colour(comparison: Comparison, group: str) -> str:
-    return _COLOURS[comparison.groups.index(group) % len(_COLOURS)]
+    return _COLOURS[comparison.palette.index(group) % len(_COLOURS)]
 
 
 def draw(comparison: Comparison, kind: str) -> "Figure":
     if kind not in _KINDS:
         raise unknown("figure", kind, _KINDS)
-    return _KINDS[kind](comparison)
+    figure: Any = _KINDS[kind](comparison)
+    # A notebook knows how to show a figure only once pyplot has been used.
+    figure._repr_png_ = functools.partial(render, figure, "png", 100)
+    return figure
 
 
-def render(figure: "Figure", extension: str) -> bytes:
-    """An SVG or a PNG, with no date or random id, so that the same runs give the same bytes."""
+def render(figure: "Figure", extension: str, dpi: int = 150) -> bytes:
+    """With no date or random id, so that the same runs give the same bytes."""
     file, svg = io.BytesIO(), extension == "svg"
-    metadata = dict.fromkeys(("Date", "Creator", "Format", "Type")) if svg else None
-    settings = {"svg.fonttype": "none", "svg.hashsalt": "canter"}
+    metadata = dict.fromkeys(_VARYING.get(extension, ()))
+    # Journals refuse matplotlib's default, Type 3 fonts.
+    settings = {"svg.fonttype": "none", "svg.hashsalt": "canter", "pdf.fonttype": 42}
     with require("matplotlib", "report").rc_context(settings), warnings.catch_warnings():
         if svg:
             # The text stays text, and the viewer finds a font for it.
             warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(file, format=extension, dpi=150, metadata=metadata)
+        figure.savefig(file, format=extension, dpi=dpi, metadata=metadata)
     return file.getvalue()
 
 
@@ -138,10 +144,10 @@ def _panels(titles: Sequence[str], height: float) -> tuple["Figure", list["Axes"
     figure.get_layout_engine().set(wspace=0.04, hspace=0.06)
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for axes, title in zip(panels, titles, strict=False):
-        axes.set_title(title, loc="left", fontweight="bold", **(_TEXT | {"fontsize": 10}))
+        axes.set_title(title, loc="left", fontweight="bold", **(_TEXT | {"fontsize": "medium"}))
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color("#b8c0c9")
-        axes.tick_params(color="#b8c0c9", labelcolor=_FAINT, labelsize=8)
+        axes.tick_params(color="#b8c0c9", labelcolor=_FAINT, labelsize="small")
         axes.locator_params(nbins=5)
         axes.grid(color=_GRID, linewidth=0.8)
         axes.set_axisbelow(True)
@@ -156,7 +162,7 @@ def _say_empty(axes: "Axes") -> None:
 
 
 def _line_style(comparison: Comparison, group: str) -> dict[str, Any]:
-    dashes = _DASHES[comparison.groups.index(group) // len(_COLOURS) % len(_DASHES)]
+    dashes = _DASHES[comparison.palette.index(group) // len(_COLOURS) % len(_DASHES)]
     return {"color": colour(comparison, group), "linestyle": dashes, "linewidth": 1.8}
 
 
@@ -174,7 +180,7 @@ def _bands(
         shade: dict[str, Any] = {"color": style["color"], "step": "post" if stairs else None}
         axes.fill_between(x, low, high, alpha=0.16, linewidth=0, **shade)
         drawstyle, marker = "steps-post" if stairs else "default", "o" if len(x) == 1 else ""
-        axes.plot(x, value, drawstyle=drawstyle, marker=marker, **style)
+        axes.plot(x, value, drawstyle=drawstyle, marker=marker, label=group, **style)
     axes.set_xlabel(xlabel, **_TEXT)
     axes.set_ylabel(ylabel, **_TEXT)
     axes.margins(x=0.01)

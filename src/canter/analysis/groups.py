@@ -39,6 +39,8 @@ def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
                     f"{where} mixes runs that differ in {listed(mixed)}. They count as seeds of "
                     "one experiment; if they are not, give them different labels."
                 )
+            if edited := _varied(run.code for run in members[name] if run.code):
+                warnings.append(f"{where} mixes runs whose code differs in its {listed(edited)}.")
             groups[env][name] = _one_per_seed(members[name], where, warnings)
         settings = [_settings(run) for group in groups[env].values() for run in group]
         if unlike := [k for k in _varied(settings) if k.startswith(("env_kwargs.", *_PROTOCOL))]:

@@ -77,8 +77,9 @@ def _figures(comparison: Comparison) -> list[tuple[str, str, str]]:
             True,
             "curves",
             "Learning curves",
-            "The interquartile mean over seeds, with a 95% interval at each point. Where curves "
-            "go on past the step that the table compares, a dotted line marks it.",
+            "The interquartile mean over seeds, with a 95% interval at each point. Periodic "
+            "evaluations play other episodes than the held-out ones. Where curves go on past the "
+            "step that the table compares, a dotted line marks it.",
         ),
         (
             any(len(run.clock.steps) for run in comparison.runs),

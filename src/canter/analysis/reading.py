@@ -61,6 +61,11 @@ class StoredRun:
     """Where the curve comes from."""
     held_out: dict[str, float]
     """The final score of the ``"last"`` and ``"best"`` policies, where there is one."""
+    episodes: int
+    """How many held-out episodes each of those is over."""
+    best_step: int | None
+    code: dict[str, str]
+    """A digest of each part that the user wrote."""
     clock: Series
     met_target: bool
     """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
@@ -113,6 +118,8 @@ def read_run(path: Path, metric: str) -> StoredRun:
     if metric in EPISODE_METRICS:
         curve, source = _episode_curve(folder, metric)
         held_out = _held_out(folder.scores, metric)
+    elif len((curve := _logged(folder.metrics, f"eval/{metric}")).steps):
+        source, held_out = EVALUATIONS, _held_out_info(folder.scores, metric)
     else:
         curve, source = _logged(folder.metrics, metric), LOGGED
     algorithm, label = dict(config["algorithm"]), config.get("label", "none")
@@ -120,6 +127,10 @@ def read_run(path: Path, metric: str) -> StoredRun:
     options = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
     if record.get("ranks", 1) != 1:  # each has the config's batch, so it is another experiment
         options["ranks"] = record["ranks"]
+    if stretched := record.get("stretched"):  # its schedules took another course
+        options["schedules stretched at step"] = stretched
+    finals = [row for row in _rows(folder.scores, "policy", "step") if row[1].isdigit()]
+    code = record.get("code")
     # A user's algorithm may have an option that is named like one of the run's.
     options |= {f"algorithm.{k}" if k in config else k: v for k, v in algorithm.items()}
     return StoredRun(
@@ -136,14 +147,18 @@ def read_run(path: Path, metric: str) -> StoredRun:
         curve=curve,
         source=source,
         held_out=held_out,
+        episodes=sum(policy == "last" for policy, _ in finals),
+        best_step=next((int(step) for policy, step in finals if policy == "best"), None),
+        code=_flatten(code) if isinstance(code, dict) else {},
         clock=_logged(folder.metrics, _CLOCK),
         met_target=record.get("status") == "stopped" and _met_target(folder, config),
     )
 
 
 def metric_names(path: Path) -> set[str]:
-    """What a run has logged."""
-    return {from_cell(name) for (name,) in _rows(RunFolder(path).metrics, "name")}
+    """What a run has logged, and what its evaluations have recorded."""
+    logged = {from_cell(name) for (name,) in _rows(RunFolder(path).metrics, "name")}
+    return logged | {name.removeprefix("eval/") for name in logged}
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -265,10 +280,18 @@ def _met_target(folder: RunFolder, config: Mapping[str, Any]) -> bool:
     return bool(((scores >= target) | np.isclose(scores, target, rtol=1e-9, atol=0)).any())
 
 
-def _held_out(path: Path, metric: str) -> dict[str, float]:
+def _held_out_info(path: Path, key: str) -> dict[str, float]:
+    try:
+        # Many envs report success only when there is one.
+        return _held_out(path, key, "0" if key == "is_success" else "")
+    except StorageError:  # something else that is logged under eval/, with no column
+        return {}
+
+
+def _held_out(path: Path, metric: str, blank: str = "") -> dict[str, float]:
     values: dict[str, list[float]] = {}
     for policy, value in _rows(path, "policy", metric):
         with suppress(ValueError):
-            number = float(value)
+            number = float(value or blank)
             values.setdefault(policy, []).append(number)
     return {policy: sum(numbers) / len(numbers) for policy, numbers in values.items()}

@@ -1,17 +1,19 @@
 """``report``: from run folders to a table, figures and a page."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from canter.analysis.comparison import Comparison, compare
+from canter.analysis.curves import env_curves
 from canter.analysis.figures import draw, render
 from canter.analysis.page import as_page
 from canter.analysis.phrases import listed, printable
 from canter.analysis.reading import (
     EPISODE_METRICS,
+    LOGGED,
     StoredRun,
     find_runs,
     metric_names,
@@ -28,7 +30,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DOCUMENTS = {"html": as_page, "csv": as_csv, "tex": as_latex}
-_IMAGES = ("svg", "png")
+_CURVE_COLUMNS = ("step", "iqm", "iqm_low", "iqm_high")
+_IMAGES = ("svg", "png", "pdf")
 
 
 class Report:
@@ -51,6 +54,17 @@ class Report:
         }
 
     @property
+    def curves(self) -> dict[str, dict[str, dict[str, list[float]]]]:
+        """The numbers behind the learning curves, by env, group and column."""
+        return {
+            env: {
+                group: {name: x.tolist() for name, x in zip(_CURVE_COLUMNS, band, strict=True)}
+                for group, band in env_curves(self._comparison, env).items()
+            }
+            for env in self._comparison.contests
+        }
+
+    @property
     def options(self) -> list[dict[str, Any]]:
         """Each ``option`` that differs between groups, on which ``envs``, and its ``values``."""
         return [
@@ -67,7 +81,7 @@ class Report:
         return draw(self._comparison, kind)
 
     def save(self, path: FilePath, kind: str | None = None) -> Path:
-        """Write the page (.html), one ``kind`` of figure (.svg, .png) or the table (.csv, .tex)."""
+        """Write the page (.html), a ``kind`` of figure (.svg, .png, .pdf) or the table."""
         path = Path(os.path.expanduser(path))
         extension = path.suffix.lower().removeprefix(".")
         if extension in _IMAGES:
@@ -76,7 +90,7 @@ class Report:
             endings = ", ".join(f".{ending}" for ending in (*_DOCUMENTS, *_IMAGES))
             raise UsageError(f"cannot tell a format from {path}. End the name in one of {endings}.")
         elif kind is not None:
-            raise UsageError(f"{path} is not one figure. Drop kind, or save as .svg or .png.")
+            raise UsageError(f"{path} is not one figure. Drop kind, or save as .svg, .png or .pdf.")
         else:
             data = _DOCUMENTS[extension](self._comparison).encode()
         write_bytes(path, data)
@@ -87,8 +101,9 @@ class Report:
 
 
 def report(
-    *paths: FilePath,
+    *paths: Any,
     baseline: str | None = None,
+    groups: Sequence[str] | Mapping[str, str] | None = None,
     metric: str = "return",
     best: bool = False,
     at: int | None = None,
@@ -96,35 +111,40 @@ def report(
     resamples: int = RESAMPLES,
     seed: int = 0,
 ) -> Report:
-    """Compare the runs at or under ``paths``.
+    """Compare the runs at or under ``paths``. A run or a sweep stands for its folder.
 
     Args:
         baseline: The group that the others are set against. By default it is the one named
             ``base`` or ``baseline``, or else the first by name.
-        metric: ``"return"``, ``"length"`` or a name in ``metrics.csv``. Higher counts as better.
+        groups: Those to show, in order, or a dict that also gives each a new name.
+        metric: ``"return"``, ``"length"``, a recorded ``info`` key or a name in ``metrics.csv``.
+            Higher counts as better.
         best: Score each run's best policy, not its last.
         at: The step to compare at. By default, the furthest that half of each group has reached.
         reference: For each env, the scores that count as 0 and 1 when envs are taken together.
         resamples: The size of the bootstrap.
         seed: The bootstrap's seed.
     """
+    paths = tuple(x if isinstance(x, os.PathLike) else getattr(x, "path", None) or x for x in paths)
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError(f"report got {listed(map(repr, paths)) or 'no path'}. Name each folder.")
     for name, value, least in (("at", at or 0, 0), ("resamples", resamples, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:
             raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    if best and metric not in EPISODE_METRICS:
-        raise UsageError(
-            f"the best policy has no {metric!r} of its own. Drop best, or report return or length."
-        )
     scales = check_reference({} if reference is None else reference)
     warnings: list[str] = []
     runs = _read_all(paths, metric, warnings)
+    if best and all(run.source == LOGGED for run in runs):
+        raise UsageError(
+            f"the best policy has no {metric!r} of its own. Drop best, or report return, length "
+            "or an info key."
+        )
     comparison = compare(
         runs,
         warnings,
         metric=metric,
         baseline=baseline,
+        chosen=None if groups is None else _shown_as(groups),
         best=best,
         at=at,
         reference=scales,
@@ -133,6 +153,12 @@ def report(
     )
     warnings[:] = map(printable, warnings)
     return Report(comparison)
+
+
+def _shown_as(groups: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(groups, Mapping):
+        groups = {name: name for name in ([groups] if isinstance(groups, str) else groups)}
+    return {printable(name): printable(shown) for name, shown in groups.items()}
 
 
 def _read_all(paths: Sequence[FilePath], metric: str, warnings: list[str]) -> list[StoredRun]:

@@ -84,7 +84,7 @@ def as_text(comparison: Comparison) -> str:
         blocks = [comparison.headline, _align(result_grid(comparison), NUMERIC)]
         blocks.append("\n".join(map(_wrap, comparison.method)))
     else:
-        blocks = ["No run has a score yet."]
+        blocks = ["No run has a score to compare."]
     if comparison.differences:
         blocks.append(f"Options that differ:\n{_align(option_grid(comparison))}")
     if comparison.warnings:

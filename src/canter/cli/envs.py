@@ -2,7 +2,7 @@
 
 from canter.cli.flags import CommandLine, print_help
 from canter.cli.training import RUN_FLAGS
-from canter.envs import check_env
+from canter.envs import Finding, check_env
 from canter.experiments.suitability import suitable_algorithms
 
 
@@ -14,10 +14,9 @@ def check_command(arguments: list[str]) -> int:
         return print_help(usage, {"the env": flags}, "Exits with 1 if training could not go ahead.")
     line.expect(1, 1, usage)
     report = check_env(line.words[0], **line.read(flags)[0])
-    for finding in report.findings:
-        print(f"{finding.level:8}{finding.topic + ':':14}{finding.message}")
+    print(report)
     if report.spec is not None and report.ok:
         advice = f"{report.workers} workers suit 8 envs on this machine"
-        print(f"{'ok':8}{'speed:':14}{report.steps_per_second:,.0f} steps/s; {advice}")
-        print(f"{'ok':8}{'algorithms:':14}{', '.join(suitable_algorithms(report.spec))}")
+        print(Finding("ok", "speed", f"{report.steps_per_second:,.0f} steps/s; {advice}"))
+        print(Finding("ok", "algorithms", ", ".join(suitable_algorithms(report.spec))))
     return 0 if report.ok else 1

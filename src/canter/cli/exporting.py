@@ -3,6 +3,7 @@
 from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.policies import OPENING_FLAGS
 from canter.core.errors import UsageError
+from canter.core.specs import MASK_KEY
 
 USAGE = "canter export FOLDER_OR_POLICY_FILE OUT.onnx|OUT.pt2 [flags]"
 _FLAGS = flag("agent", str, "In a game, whose policy. By default, one file for each policy.")
@@ -34,8 +35,12 @@ def export_command(arguments: list[str]) -> int:
         roles = [role for role in policy.roles if role.player is each] if several else []
         whose = "".join(f" for {printable(', '.join(role.agents))}" for role in roles)
         print(f"wrote {file}, which gives the policy's actions{whose}")
+        observed = list(signature.inputs)[: len(each.spec.obs.leaves)]
+        seen = [observed[index] for index in each.network.encoding.chosen]
+        hidden = [x for x in observed if x not in seen and not x.startswith(MASK_KEY)]
         for side, leaves in (("input", signature.inputs), ("output", signature.outputs)):
             for name, leaf in leaves.items():
                 shape = ", ".join(map(str, ("batch", *leaf.shape)))
-                print(f"  {side:7}{name}: {leaf.dtype} [{shape}]")
+                note = ", which the actor does not see: pass zeros" * (name in hidden)
+                print(f"  {side:7}{name}: {leaf.dtype} [{shape}]{note}")
     return 0

@@ -24,25 +24,26 @@ def sweep_command(arguments: list[str]) -> int:
         **flag("seeds", tuple[int, ...], "How many seeds, or several seeds.", (5,), low=0),
         **flag("jobs", int, "Runs at once. By default 1, or all with --slurm.", low=1),
         **_SLURM,
-        **flag(
-            "vary", tuple[str, ...], "OPTION=VALUE ...: a further group for each, beside the base."
-        ),
+        **flag("vary", tuple[str, ...], "A further group for each OPTION=VALUE: clip=0.1 clip=0.3"),
     }
     run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in ("seed", *_LABELS)}
     line = CommandLine.split(arguments, {**own, **run_flags})
     if line.wants_help:
-        more = "An algorithm's own flags, such as --lr, apply to every group."
+        more = "An algorithm's own flags, such as --lr, apply to every group that has them."
         return print_help(usage, {"the sweep": own, "each run": run_flags}, f"{more} {FORMS}")
     line.expect(1 if "data" in line.given else 2, None, usage)
     names = line.words[0].split(",")
     varied = line.given.pop("vary", [])
     groups: dict[str, Any] = {}
+    known = {key: x for name in names for key, x in declared(algorithm_class(name)).items()}
     for name in names:
         valid = declared(algorithm_class(name))
-        chosen, settings, options = line.read(own, run_flags, valid)
+        others = {key: item for key, item in known.items() if key not in valid}
+        chosen, settings, options, _ = line.read(own, run_flags, valid, others)
         groups[name] = (name, options)
         for text in varied:
-            groups[f"{name} {text}"] = (name, {**options, **_changes(text, valid)})
+            if (changes := _changes(text, known | valid)).keys() <= valid.keys():
+                groups[f"{name} {text}"] = (name, options | changes)
     _need_out(chosen, usage)
     _choose_executor(chosen)
     seeds = chosen.pop("seeds", (5,))
@@ -95,9 +96,12 @@ def tune_command(arguments: list[str]) -> int:
 def report_command(arguments: list[str]) -> int:
     usage = "canter report FOLDER [FOLDER ...] [flags]"
     flags = {
-        **flag("out", tuple[str, ...], "Files to write: .html, .svg, .png, .csv or .tex."),
+        **flag("out", tuple[str, ...], "Files to write: .html, .svg, .png, .pdf, .csv, .tex."),
+        **flag("groups", tuple[str, ...], "The groups to show, in order."),
         **flag("baseline", str, "The group that the others are compared with."),
-        **flag("metric", str, "What to compare: return, length, or any logged metric.", "return"),
+        **flag(
+            "metric", str, "What to compare: return, length, an info key or a metric.", "return"
+        ),
         **flag(
             "at", int, "The step to compare at, if not the furthest that all groups reach.", low=0
         ),
@@ -108,11 +112,12 @@ def report_command(arguments: list[str]) -> int:
         return print_help(usage, {"the report": flags})
     line.expect(1, None, usage)
     files = line.given.pop("out", [])
+    groups = line.given.pop("groups", None)  # a label may hold a comma
     (settings,) = line.read(flags)
 
     from canter.analysis import report
 
-    made = report(*line.words, **settings)
+    made = report(*line.words, groups=groups, **settings)
     for file in files:
         made.save(file)
     print(made)

@@ -97,6 +97,8 @@ def _finish(run: Any) -> int:
     if run.score:
         count = len(run.score.episodes)
         print(f"score: {run.score.mean:.6g} ± {run.score.std:.3g} over {count} episodes")
+        for key in run.score.info:
+            print(f"{key}: {run.score.value(key):.6g}")
     if run.path:
         print(f"folder: {run.path}")
     return status

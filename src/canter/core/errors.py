@@ -17,8 +17,14 @@ _ELSEWHERE = {
     "train_freq": "update_every",
     "gradient_steps": "updates_per_step",
     "target_update_interval": "target_every",
+    "policy_kwargs": "hidden",
+    "eval_env_kwargs": "eval_env",
+    "maskableppo": "ppo",
+    "recurrentppo": "ppo",
+    "on_step": "on_round",
+    "on_rollout_end": "on_round",
 }
-"""Other libraries' names for our options, where spelling would not lead from one to the other."""
+"""Other libraries' names for ours, where spelling would not lead from one to the other."""
 _ONLY = {
     **dict.fromkeys(("memory", "memory_size"), "PPO and DQN; frame_stack serves every algorithm"),
     **dict.fromkeys(("hindsight", "prioritized"), "off-policy algorithms, such as DQN and SAC"),
@@ -64,7 +70,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:
         return UsageError(f"{message} It is an option of {owners}.")
     few = len(by_folded) <= 12
     near = difflib.get_close_matches(str(name).lower(), by_folded, 1, 0.4 if few else 0.6)
-    alias = _ELSEWHERE.get(str(name).lstrip("-").replace("-", "_"), "")
+    alias = _ELSEWHERE.get(str(name).lower().lstrip("-_").replace("-", "_"), "")
     near = [x for x in by_folded if x.lstrip("-").replace("-", "_") == alias] or near
     if near:
         message += f" Did you mean {by_folded[near[0]]!r}?"

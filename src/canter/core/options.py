@@ -173,13 +173,23 @@ def options(cls: type[T]) -> type[T]:
     def checked_init(self: Any, *unnamed: Any, **given: Any) -> None:
         if unnamed:
             raise UsageError(f"{cls.__name__} takes options by name only. The env goes to train.")
-        if given.keys() & inspect.get_annotations(type(self)).keys() - declared(cls).keys():
-            raise UsageError(f"{type(self).__name__} has new options. Put @parts.options above it.")
+        for kind in type(self).__mro__[: type(self).__mro__.index(cls)]:
+            if _has_options(kind, declared(cls)) and not _is_dataclass_itself(kind):
+                raise UsageError(f"{kind.__name__} sets options. Put @parts.options above it.")
         check_names(f"{cls.__name__} option", given, declared(cls))
         generated(self, **given)
 
     cls.__init__ = checked_init  # type: ignore[method-assign]
     return cls
+
+
+def _has_options(kind: type, inherited: Iterable[str]) -> bool:
+    annotated = (x for x in inspect.get_annotations(kind).values() if "ClassVar" not in str(x))
+    return any(annotated) or any(name in vars(kind) for name in inherited)
+
+
+def _is_dataclass_itself(kind: type) -> bool:
+    return "__dataclass_fields__" in vars(kind)
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:

@@ -58,16 +58,16 @@ class Score:
         return [{"seed": e.seed, **e.transitions} for e in self.episodes if e.transitions]
 
     def value(self, key: str = "return") -> float:
-        """The mean of the return, or of an ``info`` entry."""
-        if key == "return":
+        """The mean of the return, or of an ``info`` entry. NaN with no episodes."""
+        if key == "return" or not self.episodes:
             return self.mean
         # Many envs report success only when there is one.
         if key == "is_success":
             return float(np.mean([episode.info.get(key, 0.0) for episode in self.episodes]))
         if key not in self.info:
             raise UsageError(
-                f"score_by is {key!r}, but no evaluation episode ended with that in its info. "
-                "Have the env report it, or use score_by='return'."
+                f"no episode has {key!r} to score by. The env must give it in its last info, and "
+                "info_keys or score_by must name it."
             )
         return float(np.nanmean(self.info[key]))
 
@@ -83,7 +83,7 @@ class Score:
         return cls(episodes, stored["step"], stored["steps"])
 
     def __repr__(self) -> str:
-        count = len(self.episodes)
-        return (
-            f"Score(mean={self.mean:.6g}, std={self.std:.4g}, episodes={count}, step={self.step})"
-        )
+        parts = [f"mean={self.mean:.6g}", f"std={self.std:.4g}"]
+        parts += [f"{key}={self.value(key):.4g}" for key in self.info]
+        parts += [f"episodes={len(self.episodes)}", *[f"step={self.step}"] * bool(self.step)]
+        return f"Score({', '.join(parts)})"

@@ -172,13 +172,22 @@ class Space:
         if self.kind == "tuple":
             return f"Tuple({', '.join(map(repr, self.children.values()))})"
         if self.kind == "box":
-            return f"Box({self.low.min():g}, {self.high.max():g}, {self.shape}, {self.dtype})"
+            low, high = _shown(self.low, min), _shown(self.high, max)
+            return f"Box({low}, {high}, {self.shape}, {self.dtype})"
         if self.kind == "multi_binary":
             return f"MultiBinary({self.shape})"
         start = f", start={self.low.astype(int).tolist()}" if self.low.any() else ""
         if self.kind == "discrete":
             return f"Discrete({self.choices[0]}{start})"
         return f"MultiDiscrete({list(self.choices)}{start})"
+
+
+def _shown(bound: Any, widest: Any) -> str:
+    """A few bounds that differ are listed. Of many, the widest stands for all."""
+    values = bound.ravel().tolist()
+    if len(values) <= 8 and len(set(values)) > 1:
+        return f"[{', '.join(f'{x:g}' for x in values)}]"
+    return f"{widest(values):g}"
 
 
 def _compact(bound: Any) -> Any:

@@ -38,8 +38,11 @@ class Finding:
     topic: str
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.level:8}{self.topic + ':':14}{self.message}"
 
-@dataclass
+
+@dataclass(repr=False)
 class EnvReport:
     spec: EnvSpec | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -55,6 +58,9 @@ class EnvReport:
 
     def add(self, topic: str, warning: str | None, fine: str) -> None:
         self.findings.append(Finding("warning" if warning else "ok", topic, warning or fine))
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.findings))
 
 
 def check_env(
@@ -139,7 +145,10 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
     places = {"method": "action_masks()", "info": "info['action_mask']", "obs": "the observation"}
     specs = [group.spec for group in game.groups] if game else [spec]
     found = dict.fromkeys(places[each.mask] for each in specs if each.mask)
-    report.add("masks", None, f"read from {' and '.join(found)}" if found else "none")
+    none = "none"
+    if any(each.action.choices for each in specs):
+        none += f" in {', '.join(places.values())}"
+    report.add("masks", None, f"read from {' and '.join(found)}" if found else none)
 
 
 def _random_action(space: Space, mask: Any, count: int, rng: np.random.Generator) -> Leaves:

@@ -59,7 +59,7 @@ class MaskReader:
                 f"the action mask {found}, but {self._action} needs {self._size} entries at "
                 "every step, one for each choice.",
             )
-        if flat.dtype.kind == "f" and not (flat >= 0).all():
+        if flat.dtype.kind in "fi" and not (flat >= 0).all():
             raise Fault(env, f"the action mask is {brief(value)}. Use 1 for legal and 0 for not.")
         row[:] = flat
         possible = np.logical_or.reduceat(row, self._starts)

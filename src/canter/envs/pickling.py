@@ -4,9 +4,13 @@ import functools
 import io
 import sys
 import types
+import weakref
 from typing import Any
 
 import cloudpickle
+
+_SENT: "weakref.WeakSet[type]" = weakref.WeakSet()
+"""The classes that this process has sent by value."""
 
 
 @functools.cache
@@ -46,7 +50,22 @@ class _Pickler(cloudpickle.Pickler):
             ):
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            _SENT.add(obj)
+            make, arguments, state, _, _, fill = reduced
+            return make, arguments, (fill, state), None, None, _fill_unless_sent
+        return reduced
+
+
+def _fill_unless_sent(cls: type, how: tuple[Any, Any]) -> None:
+    """A class that comes back is found again, and must keep its own methods.
+
+    cloudpickle would put copies in their place, which no longer see the notebook's globals.
+    """
+    fill, state = how
+    if cls not in _SENT:
+        fill(cls, state)
 
 
 def dumps(obj: Any) -> bytes:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -220,6 +221,16 @@ class EnvSource:
     def recipe(self) -> tuple[Any, ...]:
         """The user's code and arguments from which envs are made."""
         return self._registration, self._factory, self._kwargs, self._wrappers
+
+    @property
+    def code(self) -> list[Any]:
+        """The functions and classes that make an env."""
+        entry = self._registration and self._registration.entry_point
+        if isinstance(entry, str):  # it is loaded, unless only workers have made the env
+            module, _, name = entry.partition(":")
+            entry = getattr(sys.modules.get(module), name, None)
+        made = () if self.instance is None else map(type, layers(self.instance))
+        return [entry, self._factory, *made, *self._wrappers]
 
     def send(self, message: Any) -> bytes:
         """Serialise something that holds this source, for a child process."""

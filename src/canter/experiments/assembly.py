@@ -20,6 +20,7 @@ from canter.envs import EnvSource, Player, make_envs
 from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
+from canter.experiments.continuing import callback_objects, check_edits, code_of, stretches, way_on
 from canter.experiments.players import open_player
 from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
@@ -111,6 +112,8 @@ class Assembly:
             "ranks": self.ranks.size,
             "provenance": provenance(),
             "config": to_table(self.config),
+            "code": code_of(config, source),
+            "callbacks": callback_objects(config),
         }
         if algorithm.family == "offline":
             self.record["data"] = self._data.fingerprint()
@@ -162,6 +165,7 @@ class Assembly:
         trainer = kind(self.learner, self._data, out=folder, **settings)
         trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
         trainer.config, trainer.record = self.record["config"], self.record
+        trainer.way_on = way_on(self.config, self.record, trainer.path)
         return trainer
 
     def restored(self, folder: RunFolder | None, find: Callable[[Any], Any]) -> Trainer:
@@ -176,7 +180,8 @@ class Assembly:
             raise UsageError(
                 f"the run is at step {step:,} already. steps is the new total: give more."
             )
-        reasons = trainer.load_state_dict(checkpoint.state)
+        edits = check_edits(self._past, self.record, is_done=step >= trainer.budget)
+        reasons = trainer.load_state_dict(checkpoint.state) + edits
         checkpoint.restore(trainer.histories)
         reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
         for name, now in dataclasses.asdict(self.resources).items():
@@ -191,6 +196,7 @@ class Assembly:
             notice(
                 f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}."
             )
+        self.record["stretched"] = stretches(self._past, self.config, step)
         self.record["inexact"] = [*self._past.get("inexact", []), *reasons]
         return trainer
 

@@ -97,7 +97,7 @@ def make_config(
 ) -> Config:
     """A name takes the env's preset, with ``changes``. An object is used as given."""
     settings = dict(settings)
-    if isinstance(algorithm, str):
+    if isinstance(algorithm, str) or changes is not None:
         cls = algorithm_class(algorithm)
         given = {name: value for name, value in settings.items() if value is not None}
         settings = {**settings, **run_defaults(algorithm, env, given.get("steps")), **given}

@@ -61,7 +61,7 @@ class ConfigFile:
             for key, value in self.options.items():
                 if key not in (options or {}):
                     changes[key] = self.checked(key, value, valid)
-        return make_config(algorithm, env, merged, changes)
+        return make_config(algorithm, env, merged, changes if named else None)
 
     def lacking(self, names: list[str]) -> UsageError:
         return UsageError(

@@ -2,16 +2,21 @@
 
 import dataclasses
 import difflib
+import shlex
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from canter.core.errors import StorageError, UsageError, unknown
+from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.names import resolve
 from canter.core.options import declared
+from canter.core.schedules import Linear
+from canter.envs import EnvSource
 from canter.experiments.config import Config
 from canter.experiments.config_reading import ConfigFile, read_config
-from canter.experiments.config_writing import UNNAMED, to_table, written
+from canter.experiments.config_writing import UNNAMED, to_table, unnamed_in, written
 from canter.experiments.registry import algorithm_name
-from canter.runs import RunFolder
+from canter.runs import RunFolder, code_digest
 from canter.training.settings import default_intervals
 
 FREE = (
@@ -75,6 +80,76 @@ def check_unedited(file: ConfigFile, folder: RunFolder) -> None:
             f"{file.path} was edited or cut short: the run's {changed}. Restore it from the copy "
             "in run.json. To change the experiment, start a new run with init."
         )
+
+
+def used_once(config: Config) -> tuple[str, ...]:
+    """What only the start of a run reads, since from then on it is in the checkpoints."""
+    return ("init",) if config.algorithm.family == "offline" else ("init", "data")
+
+
+def to_pass_again(config: Config) -> list[str]:
+    return [name for name in unnamed_in(to_table(config)) if name not in used_once(config)]
+
+
+def callback_objects(config: Config) -> dict[str, bool]:
+    """Those that a config cannot hold, by class name, and whether each has state."""
+    objects = [each for each in config.callbacks if not isinstance(each, str)]
+    own = [each for each in objects if not type(each).__module__.startswith("canter.")]
+    return {type(each).__name__: hasattr(each, "state_dict") for each in own}
+
+
+def check_callbacks_left_out(folder: RunFolder) -> None:
+    """For a resume that names none."""
+    had = folder.read_record().get("callbacks", {}) if folder.record.exists() else {}
+    if stateful := [name for name, has_state in had.items() if has_state]:
+        raise UsageError(
+            f"the run has the callback {', '.join(stateful)}, whose state would be lost. Pass it "
+            "again in callbacks, or an empty list to go on without it."
+        )
+    if had:
+        notice(f"the run had the callback {', '.join(had)}, and goes on without.")
+
+
+def way_on(config: Config, record: dict[str, Any], path: Path | None) -> str:
+    if path is None:
+        return "canter.resume(run)"
+    if again := [*to_pass_again(config), *["callbacks"] * bool(record["callbacks"])]:
+        return f"canter.resume({str(path)!r}, {', '.join(f'{name}=...' for name in again)})"
+    command = "torchrun ... -m canter" if record["ranks"] > 1 else "canter"
+    return f"{command} resume {shlex.quote(str(path))}"
+
+
+def code_of(config: Config, source: EnvSource | None) -> dict[str, str]:
+    """A digest of each part that the user wrote."""
+    factories = (getattr(config.algorithm, name, None) for name in FACTORIES)
+    digests = {
+        "env": source and code_digest(*source.code),
+        "algorithm": code_digest(config.algorithm),
+        "networks": code_digest(*(resolve(x) if isinstance(x, str) else x for x in factories)),
+    }
+    return {part: digest for part, digest in digests.items() if digest}
+
+
+def check_edits(past: dict[str, Any], now: dict[str, Any], is_done: bool) -> list[str]:
+    """Compare two records of a run. Returns the reasons why it cannot go on exactly."""
+    versions = [record.get("provenance", {}).get("versions", {}) for record in (past, now)]
+    comparable = len({(x.get("python"), x.get("canter")) for x in versions}) == 1
+    before = past.get("code", {}) if comparable else {}  # a digest is of bytecode
+    edited = [part for part, then in before.items() if now["code"].get(part, then) != then]
+    if edited and is_done:
+        raise UsageError(
+            f"the run has finished, and the code of its {edited[0]} has changed since. Choose "
+            "another folder, set if_exists to 'overwrite', or give it more steps."
+        )
+    return [f"the code of its {part} has changed" for part in edited]
+
+
+def stretches(past: dict[str, Any], config: Config, step: int) -> list[int]:
+    """The steps at which a new budget has stretched the run's schedules."""
+    rates = vars(config.algorithm).values()
+    spans = any(isinstance(rate, Linear) and rate.steps is None for rate in rates)
+    changed = past.get("config", {}).get("steps", config.steps) != config.steps
+    return [*past.get("stretched", []), *[step] * bool(spans and changed and step)]
 
 
 def _as_table(file: ConfigFile) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
 
-from canter.experiments.registry import algorithm_class, algorithm_name
+from canter.core.options import declared
+from canter.experiments.registry import NAMES, algorithm_class, algorithm_name
 
 
 @functools.cache
@@ -19,17 +20,24 @@ def _presets() -> dict[str, list[dict[str, Any]]]:
     return merged
 
 
-def _entry(algorithm: str, env: Any) -> dict[str, Any]:
-    entries = _presets().get(algorithm_name(algorithm_class(algorithm)) or "", [])
+def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
+    """A user's subclass has its parent's, but for the options that it gives new defaults."""
+    cls = algorithm_class(algorithm)
+    parent = next((kind for kind in cls.__mro__ if algorithm_name(kind) in NAMES), None)
+    if parent is None:
+        return {}
+    ours, theirs = declared(cls), declared(parent)
+    own = {name for name in theirs if ours[name].default != theirs[name].default}
+    entries = _presets().get(algorithm_name(parent) or "", [])
     name = env if isinstance(env, str) else str(getattr(getattr(env, "spec", None), "id", ""))
     names = (name, name.rpartition(":")[2])  # module:callable is matched whole, and an id alone
     matching = (
         e for e in entries if any(fnmatchcase(n, each) for n in names for each in e["envs"])
     )
-    return next(matching, {})
+    return {key: value for key, value in next(matching, {}).items() if key not in own}
 
 
-def preset(algorithm: str, env: Any = None, **changes: Any) -> Any:
+def preset(algorithm: str | type, env: Any = None, **changes: Any) -> Any:
     """The algorithm as tuned for the env with that id, or with its defaults, and ``changes``."""
     tuned = {
         key: value for key, value in _entry(algorithm, env).items() if key not in ("envs", "run")
@@ -37,7 +45,7 @@ def preset(algorithm: str, env: Any = None, **changes: Any) -> Any:
     return algorithm_class(algorithm)(**{**tuned, **changes})
 
 
-def run_defaults(algorithm: str, env: Any, steps: Any = None) -> dict[str, Any]:
+def run_defaults(algorithm: str | type, env: Any, steps: Any = None) -> dict[str, Any]:
     """The arguments of ``train`` that go with a preset, for a run of ``steps``."""
     defaults = dict(_entry(algorithm, env).get("run", {}))
     if not isinstance(env, str):  # an env that is already made may allow only one number of copies

@@ -40,8 +40,12 @@ NAMES = ALGORITHMS | GAME_ALGORITHMS
 FAMILIES = ("on_policy", "off_policy", "offline")
 
 
-def algorithm_class(name: str) -> Any:
-    """A built-in algorithm by its name, or the user's by ``module:Class``."""
+def algorithm_class(name: str | type) -> Any:
+    """A built-in algorithm by its name, or the user's by ``module:Class`` or as the class."""
+    if isinstance(name, type):
+        return check_algorithm(name)
+    if not isinstance(name, str):
+        raise UsageError(f"a preset goes by a name or a class, not by {name!r:.60}.")
     if ":" not in name:
         short = re.sub(r"[\W_]", "", name.lower())
         if short not in NAMES:

@@ -16,9 +16,12 @@ from canter.experiments.config_reading import is_stored_config, read_config
 from canter.experiments.config_writing import Lost, to_text, unnamed_in
 from canter.experiments.continuing import (
     FACTORIES,
+    check_callbacks_left_out,
     check_changes,
     check_same_experiment,
     check_unedited,
+    to_pass_again,
+    used_once,
 )
 from canter.experiments.warm_starts import fitted_to_init
 from canter.runs import RunFolder, new_folder
@@ -79,12 +82,13 @@ def start(
                 _claim(folder, if_exists, stack)
             folder.clear()
             storage.write_bytes(folder.config, to_text(parts.config).encode())
-            if unnamed := [n for n in unnamed_in(trainer.config) if n not in _used_once(config)]:
+            if unnamed := to_pass_again(parts.config):
                 again = ", ".join(f"{name}=" for name in unnamed)
                 loading = ", ".join(f"{name}=" for name in unnamed if name in FACTORIES)
                 notice(
-                    f"what has no import name is not stored. To resume this run, pass {again} "
-                    f"again{f'; to load its policy, {loading}' if loading else ''}."
+                    f"the folder cannot name this run's {' or '.join(unnamed)}, which has no "
+                    f"import name. To resume it, pass {again} again"
+                    f"{f'; to load its policy, {loading}' if loading else ''}."
                 )
         return parts.run(trainer)
 
@@ -133,11 +137,6 @@ def _lock(folder: RunFolder, stack: ExitStack) -> None:
         stack.callback(folder.unlock)
 
 
-def _used_once(config: Config) -> tuple[str, ...]:
-    """What only the start of a run reads, since from then on it is in the checkpoints."""
-    return ("init",) if config.algorithm.family == "offline" else ("init", "data")
-
-
 def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[str, Any]) -> Config:
     file = read_config(folder.config)
     check_unedited(file, folder)
@@ -147,8 +146,10 @@ def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[s
         {**changes, **{name: Lost(str(text)) for name, text in lost.items()}}, factories
     )
     for name in lost:
-        if name not in _used_once(config) or not matching(folder.checkpoints, CHECKPOINT_NAME):
+        if name not in used_once(config) or not matching(folder.checkpoints, CHECKPOINT_NAME):
             raise file.lacking([name])
+    if "callbacks" not in changes:
+        check_callbacks_left_out(folder)
     return config
 
 

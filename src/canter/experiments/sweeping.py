@@ -62,9 +62,9 @@ def sweep(
     """Train every algorithm in every env with every seed, in ``out/label/env/seed-n``.
 
     ``algorithms`` and ``envs`` are each one, a list, or a dict by label. An algorithm is an object,
-    a name, which takes each env's preset, or ``(name, {option: value})`` for the preset with
-    changes. ``seeds`` is a count or the seeds. ``settings`` go to ``train``. Called again, this
-    finishes what is left. ``jobs`` runs go at once, and it changes no result. By default that
+    a name, which takes each env's preset, or ``(name or class, {option: value})`` for the preset
+    with changes. ``seeds`` is a count or the seeds. ``settings`` go to ``train``. Called again,
+    this finishes what is left. ``jobs`` runs go at once, and it changes no result. By default that
     is one, or all with an ``executor``: a ``concurrent.futures.Executor``, or one of submitit's.
     """
     refuse_torchrun("sweep")
@@ -147,7 +147,7 @@ def _algorithm_label(algorithm: Any) -> str:
     return (
         algorithm
         if isinstance(algorithm, str)
-        else algorithm_name(algorithm) or type(algorithm).__name__
+        else algorithm_name(algorithm) or getattr(algorithm, "__name__", type(algorithm).__name__)
     )
 
 

@@ -89,7 +89,13 @@ class Encoding(nn.Module):
             if architecture.last_gain is not None:
                 initialize_orthogonally(self.encoder)
         else:
-            self.encoder = _make("encoder", architecture.encoder, "obs_spec", space)
+            try:
+                self.encoder = _make("encoder", architecture.encoder, "obs_spec", space)
+            except KeyError as error:
+                raise UsageError(
+                    f"the encoder asks for {error}, but the {architecture.role} sees {space}. "
+                    "Each network calls it with its own parts: go by obs_spec.children."
+                ) from error
         example = space.unflatten([torch.zeros(2, *leaf.shape) for leaf in space.leaves])
         self.size = _output_size("encoder", self.encoder, example, f"a batch of {space}")
 

@@ -58,6 +58,11 @@ def batch_obs(
             )
         if x.is_floating_point() and not x.isfinite().all():
             raise UsageError(f"{name} holds NaN or infinity, so no action follows from it.")
+        if x.is_floating_point() and np.dtype(leaf.dtype).kind != "f" and x.frac().any():
+            raise UsageError(
+                f"{name} holds fractions, but the env's is {leaf}. Pass it as the env gives it: "
+                "the policy does its own scaling."
+            )
         if leaf.kind in ("discrete", "multi_discrete"):
             codes = x.cpu().numpy()
             if ((codes < leaf.low) | (codes > leaf.high)).any():
@@ -72,9 +77,15 @@ def batch_obs(
 
 def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Tensor:
     """[B, M] bool. A mask for several choices may come flat, or as one array for each."""
-    if isinstance(mask, tuple | list) and np.ndim(mask[0]) == 1:
-        mask = np.concatenate([np.asarray(part) for part in mask])
-    tensor, size = _tensor(mask, device), sum(space.choices)
+    try:
+        if isinstance(mask, tuple | list) and np.ndim(mask[0]) == 1:
+            mask = np.concatenate([np.asarray(part) for part in mask])
+        tensor, size = _tensor(mask, device), sum(space.choices)
+    except (IndexError, TypeError, ValueError):
+        remedy = "Call it" if callable(mask) else "Give 1 for each legal choice, and 0 for the rest"
+        raise UsageError(f"the mask is {mask!r:.60}, not an array. {remedy}.") from None
+    if tensor.dtype != torch.bool and not (tensor.double() >= 0).all():
+        raise UsageError("the mask has negative entries or NaN. Use 1 for legal and 0 for not.")
     if tensor.numel() != count * size:
         raise UsageError(
             f"the mask has {tensor.numel()} entries, but {space} takes {size} for each observation."

@@ -189,6 +189,11 @@ class Policy(nn.Module):
         A state is ``state_size`` numbers for each observation, and zeros are a fresh one. A policy
         with no memory returns ``None`` for it.
         """
+        if not isinstance(deterministic, int | np.bool_):
+            raise UsageError(
+                f"deterministic is true or false, not {deterministic!r:.40}. A mask goes by name: "
+                "mask=..."
+            )
         leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
         count = len(leaves[0])
         if mask is None and self.spec.mask and not self._warned:

@@ -1,6 +1,7 @@
 """The run folder: checkpoints, logs, loggers and the progress display. Loads without PyTorch."""
 
 from canter.runs.checkpoints import Checkpoint, Checkpoints
+from canter.runs.code import code_digest
 from canter.runs.folder import RunFolder, new_folder
 from canter.runs.log import RunLog
 from canter.runs.loggers import describe_logger, make_loggers
@@ -17,6 +18,7 @@ __all__ = [
     "RunLog",
     "TensorBoard",
     "WandB",
+    "code_digest",
     "describe_logger",
     "differences",
     "make_loggers",

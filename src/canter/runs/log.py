@@ -38,12 +38,13 @@ class RunLog:
         self._memory: dict[str, tuple[array[int], array[float]]] = {}
         self._tables: dict[str, Table] = {}
         if folder is not None:
-            extra = [f"info/{key}" if key in _EPISODE_COLUMNS else key for key in self._info_keys]
+            taken = ("policy", *_SCORE_COLUMNS, *_EPISODE_COLUMNS)
+            extra = [f"info/{key}" if key in taken else key for key in self._info_keys]
             self._tables = {
                 "metrics": Table(folder.metrics, ("step", "name", "value")),
                 "episodes": Table(folder.episodes, (*_EPISODE_COLUMNS, *extra)),
                 "evaluations": Table(folder.evaluations, _SCORE_COLUMNS),
-                "scores": Table(folder.scores, ("policy", *_SCORE_COLUMNS)),
+                "scores": Table(folder.scores, ("policy", *_SCORE_COLUMNS, *extra)),
             }
 
     def start(self, config: dict[str, Any], step: int) -> None:
@@ -68,12 +69,7 @@ class RunLog:
             return
         table, keys = self._tables["episodes"], self._info_keys
         for episode in episodes:
-            info = episode.info
-            extra = (
-                "".join(f",{float(info[key])!r}" if key in info else "," for key in keys)
-                if info
-                else "," * len(keys)
-            )
+            extra = _info_cells(episode, keys)
             table.pending.append(
                 f"{step},{episode.env},{float(episode.total_reward)!r},{episode.length}{extra}\n"
             )
@@ -90,7 +86,10 @@ class RunLog:
         """Record a held-out score. That of the last policy replaces all earlier ones."""
         if not self._tables:
             return
-        table, lines = self._tables["scores"], [f"{policy},{line}" for line in _score_lines(score)]
+        table, lines = (
+            self._tables["scores"],
+            [f"{policy},{line}" for line in _score_lines(score, self._info_keys)],
+        )
         if policy == "last":
             table.replace(lines)
         else:
@@ -172,8 +171,15 @@ class RunLog:
         return True
 
 
-def _score_lines(score: Score) -> list[str]:
+def _info_cells(episode: Episode, keys: Sequence[str]) -> str:
+    if not (info := episode.info):
+        return "," * len(keys)
+    return "".join(f",{float(info[key])!r}" if key in info else "," for key in keys)
+
+
+def _score_lines(score: Score, keys: Sequence[str] = ()) -> list[str]:
     return [
-        f"{score.step},{'' if e.seed is None else e.seed},{float(e.total_reward)!r},{e.length}\n"
+        f"{score.step},{'' if e.seed is None else e.seed},{float(e.total_reward)!r},{e.length}"
+        f"{_info_cells(e, keys)}\n"
         for e in score.episodes
     ]

@@ -33,6 +33,11 @@ class Context:
         return self._trainer.step
 
     @property
+    def train_score(self) -> Score:
+        """The training episodes of this rank that ended in the latest round."""
+        return Score(tuple(self._trainer.ended), self.step)
+
+    @property
     def path(self) -> Path | None:
         return self._trainer.path
 
@@ -84,22 +89,19 @@ class Callbacks:
             raise UsageError(f"a callback's state_dict() cannot be saved: {error}") from None
         return state
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: State) -> list[str]:
+        """Returns the reasons, if any, why the run cannot go on exactly."""
         present = self._stateful()
-        for name, stored in state.items():
-            if name in present:
-                present[name].load_state_dict(stored)
-            else:
-                notice(
-                    f"the run had the callback {name}, and goes on without. Pass it in callbacks=."
-                )
+        for name in state.keys() & present.keys():
+            present[name].load_state_dict(state[name])
+        return [f"it is without its callback {name}" for name in state if name not in present]
 
     def _stateful(self) -> dict[str, Any]:
         """By class name, with a number from the second of a class on."""
         seen: Counter[str] = Counter()
         found = {}
         for callback in self._callbacks:
-            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+            if hasattr(callback, "state_dict"):
                 name = type(callback).__name__
                 seen[name] += 1
                 found[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
@@ -113,6 +115,11 @@ def _made(callback: Any) -> Any:
     if isinstance(callback, type):
         raise UsageError(
             f"the callback {callback.__name__} is a class. Pass {callback.__name__}()."
+        )
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise UsageError(
+            f"the callback {type(callback).__name__} needs both state_dict() and "
+            "load_state_dict(state), or a resumed run would lack its state."
         )
     if not any(hasattr(callback, hook) for hook in HOOKS):
         for name in dir(callback):

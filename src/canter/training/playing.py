@@ -81,7 +81,8 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
         def function(obs: Any, **masks: Any) -> Any:
             return job.policy.predict(obs, deterministic=job.deterministic, **masks)[0]
     else:
-        mask_name = "mask" if "mask" in argument_names(function) else None
+        named = argument_names(function)
+        mask_name = next((name for name in ("mask", "action_masks") if name in named), None)
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
         row = int(active.argmax())

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import shlex
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -75,6 +74,10 @@ class Trainer:
         """What loggers are told about the run."""
         self.record: dict[str, Any] = {}
         """What ``run.json`` holds beside the run's status."""
+        self.way_on = "call the trainer's run() again"
+        """What an interrupted run tells its user to do."""
+        self.ended: list[Episode] = []
+        """The training episodes that have ended in this round."""
         self.status: Status = "running"
         self.last_state: State | None = None
         """With no folder, the state from which the run can go on, once it has ended."""
@@ -153,6 +156,7 @@ class Trainer:
             "collector": self.collector and self.collector.state_dict(),
             "scoreboard": self.scoreboard and self.scoreboard.state_dict(),
             "callbacks": self._callbacks.state_dict(),
+            "ended": Score(tuple(self.ended)).to_json(),
             "meter": self.meter.state_dict(),
             "pool": self._pool and self._pool.state_dict(),
             "log": self.log.state_dict(),
@@ -178,7 +182,8 @@ class Trainer:
         if self.scoreboard and state["scoreboard"]:
             self.scoreboard.load_state_dict(state["scoreboard"])
             self._context.score = (self.scoreboard.scores or [None])[-1]  # type: ignore[list-item]
-        self._callbacks.load_state_dict(state["callbacks"])
+        reasons = [*reasons, *self._callbacks.load_state_dict(state["callbacks"])]
+        self.ended = list(Score.from_json(state["ended"]).episodes)
         self.meter.load_state_dict(state["meter"], self.step)
         if self._pool:
             self._pool.load_state_dict(state["pool"])
@@ -246,6 +251,7 @@ class Trainer:
             self._write_metrics()
         if reports := last or passed(self._eval_every):
             self._evaluate()
+        self.ended.clear()
         period = self.settings.checkpoint_every
         due = self.path is not None and self.keeper.is_due if period is None else passed(period)
         if self.ranks.size > 1:
@@ -287,10 +293,8 @@ class Trainer:
         self._callbacks.fire("on_end")
         self._write_record()
         if self._signal and not done and not self.ranks.rank:
-            command = "torchrun ... -m canter" if self.ranks.size > 1 else "canter"
-            again = f"{command} resume {shlex.quote(str(self.path))}"
-            again = again if self.path else "canter.resume(run)"
-            notice(f"{signal.Signals(self._signal).name} at step {self.step:,}. To go on: {again}")
+            name = signal.Signals(self._signal).name
+            notice(f"{name} at step {self.step:,}. To go on: {self.way_on}")
 
     def _interrupt(self, number: int) -> None:
         self._wishes[1] = number
@@ -300,6 +304,7 @@ class Trainer:
                 self.collector.paused = True
 
     def _on_episodes(self, episodes: Sequence[Episode], step: int | None = None) -> None:
+        self.ended += episodes
         (self._pool.hold if self._pool else self._count)(step or self.step, episodes)
 
     def _count(self, step: int, episodes: Sequence[Episode]) -> None:

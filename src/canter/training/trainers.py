@@ -5,8 +5,9 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, notice
 from canter.core.protocols import Learner, State
+from canter.core.schedules import Linear
 from canter.core.seeds import stream
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
@@ -60,6 +61,12 @@ class OnPolicyTrainer(Trainer):
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
         _require(learner, "on_policy", collector.buffer, RolloutBuffer)
         super().__init__(learner, collector, **settings)
+        lr, first = learner.options.lr, learner.options.rollout_steps * self.ranks.size
+        if isinstance(lr, Linear) and not lr.at(first, self.budget) and not self.step:
+            notice(
+                f"lr is {lr}, and so 0 by the first update, at step {min(first, self.budget):,}. "
+                "Nothing will be learned: raise steps, or lower rollout_steps."
+            )
 
     def _round(self) -> bool:
         held = 0 if isinstance(self.collector, Overlap) else self.collector.buffer.steps
