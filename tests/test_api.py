@@ -86,8 +86,11 @@ def names():
             else:
                 yield from signature(name, thing)
     yield from (f"a callback has {hook}" for hook in HOOKS)
-    learner = canter.train(small("ppo"), "CartPole-v1", **{**QUIET, "steps": 8}).learner
-    yield from (f"PPO's batch has {key}" for key in learner.minibatches.whole())
+    losses = parts.PPOLearner.losses
+    with mock.patch.object(parts.PPOLearner, "losses", autospec=True, side_effect=losses) as spy:
+        canter.train(small("ppo"), "CartPole-v1", **{**QUIET, "steps": 8, "compile": False})
+    promised = ("obs", "action", "mask", "advantage", "target", "log_prob", "value", "weight")
+    yield from (f"PPO's batch has {key}" for key in promised if key in spy.call_args.args[1])
 
 
 def members():

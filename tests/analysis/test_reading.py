@@ -42,7 +42,7 @@ def test_a_run_with_only_a_config_has_no_score_yet(write_run, runs):
     for path in set(folder.path.iterdir()) - {folder.config}:
         path.unlink()
     assert report(runs).table == []
-    assert "No run has a score yet" in str(report(runs))
+    assert "No run has a score to compare" in str(report(runs))
 
 
 @pytest.mark.parametrize(

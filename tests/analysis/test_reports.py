@@ -171,7 +171,8 @@ def test_the_curves_numbers_and_the_protocol_are_given(ablation):
 
 
 def test_an_info_key_is_scored_on_the_held_out_episodes(tmp_path):
-    settings = {**QUIET, "steps": 32, "eval_every": 32, "eval_episodes": 7, "compile": False}
+    settings = {**QUIET, "steps": 32, "eval_every": 32, "eval_episodes": 4, "compile": False}
+    settings["eval_seeds"] = [0, 2, 4, 6]
     run = canter.train(small("ppo"), BySeed, info_keys=["shortfall"], out=tmp_path, **settings)
     for key in ("is_success", "shortfall"):
         assert run.score.value(key) != run.evaluations[-1].value(key)

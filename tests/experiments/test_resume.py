@@ -92,7 +92,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, notic
     newest = max((tmp_path / "checkpoints").glob("step-*"))
     newest.write_bytes(newest.read_bytes()[:-9])
     assert_same_bits(canter.resume(tmp_path).learner, train().learner)
-    assert len(notices) == 1 and "step 200" in notices[0]
+    assert len(notices) == 2 and "callback Crash" in notices[0] and "step 200" in notices[1]
 
 
 def test_a_crash_before_the_first_checkpoint_starts_again(tmp_path):

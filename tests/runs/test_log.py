@@ -43,7 +43,8 @@ def test_the_files_hold_exactly_these_rows(folder):
         "episodes.csv": "step,env,return,length,is_success,'=cost,info/length\n"
         "8,1,-1.5,3,1.0,,9.0\n9,0,2.0,4,,,\n",
         "evaluations.csv": "step,seed,return,length\n4,0,1.0,5\n4,1,1e-20,5\n",
-        "scores.csv": "policy,step,seed,return,length\nlast,9,0,3.0,5\nbest,4,0,4.0,5\n",
+        "scores.csv": "policy,step,seed,return,length,is_success,'=cost,info/length\n"
+        "last,9,0,3.0,5,,,\nbest,4,0,4.0,5,,,\n",
     }
 
 
