@@ -1,6 +1,6 @@
-"""Does each algorithm learn with its preset? Prints a table of scores over 100 episodes.
+"""Do the presets that have no published score learn? Prints scores over 100 episodes.
 
-python benchmarks/learning.py [--only ppo:CartPole-v1 ...] [--seeds 0 1 2]
+python benchmarks/learning.py [--only dqn:Taxi-v4 ...] [--seeds 0 1 2]
 """
 
 import argparse
@@ -10,11 +10,7 @@ import canter
 
 TASKS = [
     # algorithm, env, steps, the least that each seed must score
-    ("ppo", "CartPole-v1", 100_000, 475),
-    ("dqn", "CartPole-v1", 100_000, 475),
     ("reinforce", "CartPole-v1", 300_000, 475),
-    ("sac", "Pendulum-v1", 20_000, -200),
-    ("td3", "Pendulum-v1", 20_000, -200),
     ("dqn", "Taxi-v4", 100_000, 7),
     ("ppo", "MinAtar/Breakout-v1", 300_000, 3),
 ]

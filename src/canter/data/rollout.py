@@ -59,7 +59,10 @@ class Rollout:
         return torch.cat(results)
 
     def values(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-        """``critic(obs, mask, state)`` at each obs and each next_obs, both [T, N]."""
+        """``critic(obs, mask, state)`` at each obs and each next_obs, both [T, N].
+
+        It is called on the round's rows in their order, and then on the final observations.
+        """
         n_envs = self.reward.shape[1]
         value = self.map(critic, self.obs, self.mask, self.state)
         final = self.map(critic, self.final_obs, self.final_mask, self.final_state)
