@@ -185,6 +185,8 @@ def test_a_figure_is_saved_as_pdf_shows_in_a_notebook_and_names_its_lines(ablati
     found = report(ablation)
     first, second = (found.save(tmp_path / name).read_bytes() for name in ("a.pdf", "b.pdf"))
     assert first.startswith(b"%PDF") and first == second and b"/Type3" not in first
-    figure = found.plot()
+    figure = found.plot(size=(2, 3))
+    assert figure.get_size_inches().tolist() == [2, 3]
+    assert figure.legends[0].get_window_extent().width < figure.bbox.width
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert {line.get_label() for line in figure.axes[0].lines} == {"base", "alt"}

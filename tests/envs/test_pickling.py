@@ -4,7 +4,7 @@ import canter
 from canter.envs.pickling import dumps
 
 CELL = """
-import gymnasium as gym, numpy as np
+import functools, gymnasium as gym, numpy as np
 
 COST = 1.0
 
@@ -21,6 +21,7 @@ class Toll(gym.Env):
     def step(self, action):
         return np.zeros(1, np.float32), -COST, True, False, {}
 
+    @functools.cached_property
     def receipt(self):
         return Receipt()
 """

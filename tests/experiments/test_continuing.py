@@ -136,3 +136,12 @@ def test_a_schedule_that_is_spent_by_the_only_update_is_pointed_out(notices):
     assert not notices
     train(algorithm=annealed, steps=32)
     assert "Nothing will be learned" in notices[0]
+
+
+@pytest.mark.slow
+def test_a_sweep_says_when_its_finished_runs_have_other_code(tmp_path, notices):
+    settings = {"out": tmp_path, "seeds": 1, "steps": 8, "eval_episodes": 0, "progress": False}
+    for env in (coin(), coin()):
+        assert not canter.sweep(small("ppo"), env, **settings).failed and not notices
+    canter.sweep(small("ppo"), coin(prize=2.0), **settings)
+    assert "though the code of their env has changed" in notices[0]

@@ -10,7 +10,7 @@ from stored_envs import Corridor
 
 import canter
 from canter import storage
-from canter.core.specs import Space
+from canter.core.specs import EnvSpec, Space
 from canter.policies.normalizers import Moments, Normalization, Preparation
 
 
@@ -126,7 +126,7 @@ def test_what_is_missing_or_too_new_is_named(folder, tmp_path):
         ((np.zeros(4), {}), None, r"\(obs, info\)"),
         ("left", None, "does not fit"),
         (np.array([0, np.nan, 0, 0]), None, "NaN"),
-        (np.zeros(4), [1, 1, 1], "has 3 entries"),
+        (np.zeros(4), [1, 1, 1], r"has shape \[3\]"),
         (np.zeros(4), [0, 0], "allows no action"),
     ],
 )
@@ -143,6 +143,7 @@ def test_act_names_what_is_wrong_with_its_input(folder, obs, mask, message):
         ({"mask": Corridor().action_masks}, "Call it"),
         ({"deterministic": [0, 1, 1]}, "goes by name"),
         ({"deterministic": np.ones(3)}, "goes by name"),
+        ({"obs": np.zeros((2, 5, 5, 1)), "mask": np.ones((3, 2))}, r"takes \[2, 3\] for this"),
         ({"obs": np.full((5, 5, 1), 0.5)}, "holds fractions"),
     ],
 )
@@ -153,3 +154,13 @@ def test_act_refuses_what_it_would_misread(change, message):
     assert policy.act(**sound) == 2
     with pytest.raises(canter.UsageError, match=message):
         policy.act(**sound | change)
+
+
+def test_act_points_out_bytes_in_an_image_of_fractions_once(notices):
+    spec = EnvSpec(Space("box", (5, 5, 1), low=0, high=1), Space("box", (1,), low=-1, high=1))
+    policy = small("ppo").build(spec, compile=False).policy
+    policy.act(np.full((5, 5, 1), 1.1))
+    assert not notices
+    for _ in range(2):
+        policy.act(np.full((5, 5, 1), 255, np.uint8))
+    assert len(notices) == 1 and "holds 255" in notices[0]

@@ -32,10 +32,14 @@ def colour(comparison: Comparison, group: str) -> str:
     return _COLOURS[comparison.palette.index(group) % len(_COLOURS)]
 
 
-def draw(comparison: Comparison, kind: str) -> "Figure":
+def draw(comparison: Comparison, kind: str, size: tuple[float, float] | None = None) -> "Figure":
     if kind not in _KINDS:
         raise unknown("figure", kind, _KINDS)
     figure: Any = _KINDS[kind](comparison)
+    if size is not None:
+        figure.set_size_inches(size)
+    if kind in ("curves", "time", "profiles"):
+        _add_legend(figure, comparison, grow=size is None)
     # A notebook knows how to show a figure only once pyplot has been used.
     figure._repr_png_ = functools.partial(render, figure, "png", 100)
     return figure
@@ -67,7 +71,7 @@ def _curves(comparison: Comparison) -> "Figure":
     if overall:
         label = f"normalised {comparison.metric}"
         _bands(panels[-1], comparison, overall_curves(comparison), "share of the budget", label)
-    return _with_legend(figure, comparison)
+    return figure
 
 
 def _time(comparison: Comparison) -> "Figure":
@@ -80,7 +84,7 @@ def _time(comparison: Comparison) -> "Figure":
             unit, size = "seconds", 1
         bands = {group: band._replace(x=band.x / size) for group, band in bands.items()}
         _bands(axes, comparison, bands, f"wall-clock {unit}", _curve_label(comparison, env))
-    return _with_legend(figure, comparison)
+    return figure
 
 
 def _intervals(comparison: Comparison) -> "Figure":
@@ -117,7 +121,7 @@ def _profiles(comparison: Comparison) -> "Figure":
     labels = (f"normalised {comparison.metric}", "share of runs above it")
     _bands(axes, comparison, comparison.profiles(), *labels, stairs=True)
     axes.set_ylim(-0.03, 1.03)
-    return _with_legend(figure, comparison)
+    return figure
 
 
 _KINDS: dict[str, Callable[[Comparison], "Figure"]] = {
@@ -205,17 +209,19 @@ def _bars(
     axes.grid(False, axis="y")
 
 
-def _with_legend(figure: "Figure", comparison: Comparison) -> "Figure":
+def _add_legend(figure: "Figure", comparison: Comparison, grow: bool) -> None:
     if not (groups := comparison.groups):
-        return figure
+        return
     line = require("matplotlib.lines", "report").Line2D
     handles = [line([], [], **_line_style(comparison, group)) for group in groups]
     fitting = int(figure.get_figwidth() / (0.7 + 0.08 * max(map(len, groups))))
     columns = max(1, min(len(groups), fitting))
-    figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(groups) / columns) - 1))
+    if grow:
+        figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(groups) / columns) - 1))
     # The names go in afterwards: some versions of matplotlib drop one with a leading underscore.
     blanks = ["group"] * len(groups)
-    legend = figure.legend(handles, blanks, loc="outside upper left", ncols=columns, frameon=False)
+    legend = figure.legend(
+        handles, blanks, loc="outside upper left", ncols=columns, frameon=False, fontsize="small"
+    )
     for text, group in zip(legend.get_texts(), groups, strict=True):
         text.set(text=group, **_TEXT)
-    return figure

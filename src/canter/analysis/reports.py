@@ -76,9 +76,12 @@ class Report:
     def warnings(self) -> list[str]:
         return list(self._comparison.warnings)
 
-    def plot(self, kind: str = "curves") -> "Figure":
-        """``"curves"``, ``"time"``, ``"intervals"``, ``"improvement"`` or ``"profiles"``."""
-        return draw(self._comparison, kind)
+    def plot(self, kind: str = "curves", *, size: tuple[float, float] | None = None) -> "Figure":
+        """``"curves"``, ``"time"``, ``"intervals"``, ``"improvement"`` or ``"profiles"``.
+
+        ``size`` is the width and the height, in inches.
+        """
+        return draw(self._comparison, kind, size)
 
     def save(self, path: FilePath, kind: str | None = None) -> Path:
         """Write the page (.html), a ``kind`` of figure (.svg, .png, .pdf) or the table."""

@@ -38,6 +38,8 @@ class _Pickler(cloudpickle.Pickler):
         self.by_value: list[types.ModuleType] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is functools.cached_property:  # before Python 3.12 it holds a lock
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         if isinstance(obj, type | types.FunctionType):
             name = obj.__module__
             module = sys.modules.get(name)

@@ -222,16 +222,6 @@ class EnvSource:
         """The user's code and arguments from which envs are made."""
         return self._registration, self._factory, self._kwargs, self._wrappers
 
-    @property
-    def code(self) -> list[Any]:
-        """The functions and classes that make an env."""
-        entry = self._registration and self._registration.entry_point
-        if isinstance(entry, str):  # it is loaded, unless only workers have made the env
-            module, _, name = entry.partition(":")
-            entry = getattr(sys.modules.get(module), name, None)
-        made = () if self.instance is None else map(type, layers(self.instance))
-        return [entry, self._factory, *made, *self._wrappers]
-
     def send(self, message: Any) -> bytes:
         """Serialise something that holds this source, for a child process."""
         try:
@@ -266,6 +256,22 @@ def as_source(
             "give env_kwargs, wrappers and frame_stack to the EnvSource, not beside it."
         )
     return env
+
+
+def code_behind(env: Any) -> list[Any]:
+    """The functions and classes that make ``env``, found without making it."""
+    if _is_env(env):
+        return [type(layer) for layer in layers(env)]
+    if not isinstance(env, str):
+        return [env]
+    if registry.find_game(env):
+        return []
+    if (registration := registry.find(env)) is None:
+        return code_behind(resolve(env))
+    if isinstance(entry := registration.entry_point, str):  # loading it could take long
+        module, _, name = entry.partition(":")
+        entry = getattr(sys.modules.get(module), name, None)
+    return [entry]
 
 
 def _display_name(thing: Any) -> str:

@@ -112,7 +112,7 @@ class Assembly:
             "ranks": self.ranks.size,
             "provenance": provenance(),
             "config": to_table(self.config),
-            "code": code_of(config, source),
+            "code": code_of(config),
             "callbacks": callback_objects(config),
         }
         if algorithm.family == "offline":
@@ -180,7 +180,7 @@ class Assembly:
             raise UsageError(
                 f"the run is at step {step:,} already. steps is the new total: give more."
             )
-        edits = check_edits(self._past, self.record, is_done=step >= trainer.budget)
+        edits = check_edits(self._past, self.config, is_done=step >= trainer.budget)
         reasons = trainer.load_state_dict(checkpoint.state) + edits
         checkpoint.restore(trainer.histories)
         reasons += differences(self._past.get("provenance", {}), self.record["provenance"])

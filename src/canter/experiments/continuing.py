@@ -11,12 +11,13 @@ from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import resolve
 from canter.core.options import declared
 from canter.core.schedules import Linear
-from canter.envs import EnvSource
+from canter.envs.sources import code_behind
 from canter.experiments.config import Config
 from canter.experiments.config_reading import ConfigFile, read_config
 from canter.experiments.config_writing import UNNAMED, to_table, unnamed_in, written
 from canter.experiments.registry import algorithm_name
 from canter.runs import RunFolder, code_digest
+from canter.runs.origins import versions
 from canter.training.settings import default_intervals
 
 FREE = (
@@ -104,7 +105,8 @@ def check_callbacks_left_out(folder: RunFolder) -> None:
     if stateful := [name for name, has_state in had.items() if has_state]:
         raise UsageError(
             f"the run has the callback {', '.join(stateful)}, whose state would be lost. Pass it "
-            "again in callbacks, or an empty list to go on without it."
+            "again, as callbacks=[...] or --callbacks MODULE:NAME. To go on without it, pass "
+            "callbacks=[] or --callbacks ''."
         )
     if had:
         notice(f"the run had the callback {', '.join(had)}, and goes on without.")
@@ -119,27 +121,36 @@ def way_on(config: Config, record: dict[str, Any], path: Path | None) -> str:
     return f"{command} resume {shlex.quote(str(path))}"
 
 
-def code_of(config: Config, source: EnvSource | None) -> dict[str, str]:
+def code_of(config: Config) -> dict[str, str]:
     """A digest of each part that the user wrote."""
-    factories = (getattr(config.algorithm, name, None) for name in FACTORIES)
-    digests = {
-        "env": source and code_digest(*source.code),
-        "algorithm": code_digest(config.algorithm),
-        "networks": code_digest(*(resolve(x) if isinstance(x, str) else x for x in factories)),
+    envs = {"env": config.env, "evaluation env": config.eval_env}
+    parts = {
+        name: [*code_behind(env), *config.wrappers] for name, env in envs.items() if env is not None
     }
-    return {part: digest for part, digest in digests.items() if digest}
+    parts["networks"] = [getattr(config.algorithm, name, None) for name in FACTORIES]
+    parts["algorithm"] = [config.algorithm]
+    digests = {
+        name: code_digest(*(resolve(x) if isinstance(x, str) else x for x in things))
+        for name, things in parts.items()
+    }
+    return {name: digest for name, digest in digests.items() if digest}
 
 
-def check_edits(past: dict[str, Any], now: dict[str, Any], is_done: bool) -> list[str]:
-    """Compare two records of a run. Returns the reasons why it cannot go on exactly."""
-    versions = [record.get("provenance", {}).get("versions", {}) for record in (past, now)]
-    comparable = len({(x.get("python"), x.get("canter")) for x in versions}) == 1
-    before = past.get("code", {}) if comparable else {}  # a digest is of bytecode
-    edited = [part for part, then in before.items() if now["code"].get(part, then) != then]
-    if edited and is_done:
+def edited_parts(past: dict[str, Any], config: Config) -> list[str]:
+    """Those whose code differs from what a run's record says."""
+    then, now = past.get("provenance", {}).get("versions", {}), versions(["canter"])
+    # A digest is of bytecode.
+    if not past.get("code") or any(then.get(name) != x for name, x in now.items()):
+        return []
+    return [part for part, x in code_of(config).items() if past["code"].get(part, x) != x]
+
+
+def check_edits(past: dict[str, Any], config: Config, is_done: bool) -> list[str]:
+    """Returns the reasons why the run cannot go on exactly."""
+    if (edited := edited_parts(past, config)) and is_done:
         raise UsageError(
-            f"the run has finished, and the code of its {edited[0]} has changed since. Choose "
-            "another folder, set if_exists to 'overwrite', or give it more steps."
+            f"the run has finished, and the code of its {edited[0]} has changed since. Start a "
+            "new run, in another folder or with if_exists='overwrite', or give this more steps."
         )
     return [f"the code of its {part} has changed" for part in edited]
 

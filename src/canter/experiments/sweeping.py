@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from canter.core.errors import StorageError, UsageError, notice
+from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.experiments.config import Config, make_config
-from canter.experiments.continuing import check_same_experiment
+from canter.experiments.continuing import check_same_experiment, edited_parts
 from canter.experiments.executors import check_executor, submit_jobs
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.registry import algorithm_name
@@ -103,6 +103,7 @@ def run_sweep(
     ]
     for job in jobs:
         job.status = _earlier_status(job)
+    _point_out_edits([job for job in jobs if job.status != "waiting"])
     waiting = [job for job in jobs if job.status == "waiting"]
     total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
     display = Progress(total, "sweep", progress and bool(waiting))
@@ -136,6 +137,16 @@ def _earlier_status(job: Job) -> str:
             ):
                 return record["status"]
     return "waiting"
+
+
+def _point_out_edits(done: list[Job]) -> None:
+    for job in {(job.config.label, job.config.env_label): job for job in done}.values():
+        with suppress(CanterError):  # with an executor, the env need not be installed here
+            if parts := edited_parts(RunFolder(job.path).read_record(), job.config):
+                notice(
+                    f"the finished runs in {job.path.parent} are kept, though the code of their "
+                    f"{parts[0]} has changed. Remove that folder to make them again."
+                )
 
 
 def _has_changes(item: Any) -> bool:

@@ -75,6 +75,16 @@ def batch_obs(
     return tuple(leaves), bool(leading)
 
 
+def misscaled_image(space: Space, leaves: Leaves) -> str | None:
+    """A notice for an image that lies far outside its bounds, as bytes do for one from 0 to 1."""
+    for (path, leaf), x in zip(space.named_leaves, leaves, strict=True):
+        if leaf.is_image and not (x.dtype == torch.uint8 and leaf.dtype == "uint8"):
+            low, high = leaf.low.min(), leaf.high.max()
+            if (largest := float(x.float().max())) > high + (high - low):
+                return f"{path or 'the image'} holds {largest:g}, but the env's is {leaf}."
+    return None
+
+
 def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Tensor:
     """[B, M] bool. A mask for several choices may come flat, or as one array for each."""
     try:
@@ -86,10 +96,9 @@ def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Ten
         raise UsageError(f"the mask is {mask!r:.60}, not an array. {remedy}.") from None
     if tensor.dtype != torch.bool and not (tensor.double() >= 0).all():
         raise UsageError("the mask has negative entries or NaN. Use 1 for legal and 0 for not.")
-    if tensor.numel() != count * size:
-        raise UsageError(
-            f"the mask has {tensor.numel()} entries, but {space} takes {size} for each observation."
-        )
+    if tensor.numel() != count * size or (count > 1 < tensor.ndim and len(tensor) != count):
+        wanted = f"[{count}, {size}] for this batch" if count > 1 else f"{size} entries"
+        raise UsageError(f"the mask has shape {list(tensor.shape)}, but {space} takes {wanted}.")
     tensor = tensor.reshape(count, size) != 0
     if not all(group.any(1).all() for group in tensor.split(list(space.choices), 1)):
         raise UsageError("the mask allows no action. At least one entry must be true.")

@@ -20,7 +20,7 @@ from canter.engine.arguments import tensors_in
 from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
 from canter.policies.exploration import Exploration
-from canter.policies.inputs import batch_mask, batch_obs, batch_state
+from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image
 from canter.policies.normalizers import Preparation
 from canter.policies.rules import RULES, check_fit
 
@@ -53,7 +53,8 @@ class Policy(nn.Module):
         self.rule = RULES[description.rule](self.layout, **description.settings)
         self.network = self.make_network(description.architecture, self.rule.outputs)
         self._noise_size = self.network.noise_size
-        self._rng, self._warned = stream(seed, "act"), False
+        self._rng = stream(seed, "act")
+        self._said: set[str] = set()
         self.eval()
 
     @classmethod
@@ -196,9 +197,11 @@ class Policy(nn.Module):
             )
         leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
         count = len(leaves[0])
-        if mask is None and self.spec.mask and not self._warned:
-            self._warned = True
-            notice("this policy learned with action masks. Without mask=, it may act illegally.")
+        if mask is None and self.spec.mask:
+            risk = "Without mask=, it may act illegally."
+            self._say_once("mask", f"this policy learned with action masks. {risk}")
+        if "scale" not in self._said and (found := misscaled_image(self.spec.obs, leaves)):
+            self._say_once("scale", f"{found} Pass it as the env gives it.")
         state = batch_state(self.state_size, state, count, self.device)
         drawn = () if deterministic else self.draw_noise(self.rule.exploration(count), self._rng)
         noise = [None if x is None else torch.tensor(x, device=self.device) for x in drawn]
@@ -212,6 +215,11 @@ class Policy(nn.Module):
             parts = tuple(x[0] if leaf.kind == "discrete" else x[0, ...] for x, leaf in pairs)
             state = None if state is None else state[0]
         return self.spec.action.unflatten(parts), state
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            notice(message)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that ``canter.load`` opens."""

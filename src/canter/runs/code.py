@@ -1,10 +1,12 @@
 """A digest of the user's code, by which a resumed run notices an edit."""
 
+import dis
 import functools
 import hashlib
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -14,7 +16,8 @@ _INSTALLED = ("site-packages", "dist-packages")
 def code_digest(*things: Any) -> str | None:
     """Of these functions and classes, and of those in their modules that they name.
 
-    Comments, layout, data and installed packages do not count. ``None`` if that leaves nothing.
+    Comments, layout, variables and installed packages do not count. ``None`` if that leaves
+    nothing.
     """
     seen: set[int] = set()
     parts = [part for thing in things for part in _parts(thing, seen)]
@@ -22,26 +25,49 @@ def code_digest(*things: Any) -> str | None:
 
 
 def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:
-    while isinstance(thing, functools.partial):
-        thing = thing.func
-    if not isinstance(thing, type | FunctionType):
+    if not isinstance(thing := _bare(thing), type | FunctionType):
         thing = type(thing)
-    if id(thing) in seen or not _is_the_users(thing.__module__):
-        return
-    seen.add(id(thing))
-    if isinstance(thing, type):
-        for _, member in sorted(vars(thing).items()):
-            member = getattr(member, "__func__", None) or getattr(member, "fget", member)
-            if isinstance(member, FunctionType):
-                yield from _parts(inspect.unwrap(member), seen)
-        for base in thing.__bases__:
-            yield from _parts(base, seen)
-        return
-    for code in _nested(thing.__code__):
-        yield code.co_code, code.co_names, [*map(_text, code.co_consts)]
-        for named in map(thing.__globals__.get, code.co_names):
-            if isinstance(named, type | FunctionType) and named.__module__ == thing.__module__:
-                yield from _parts(named, seen)
+    if id(thing) not in seen and _is_the_users(thing.__module__):
+        seen.add(id(thing))
+        yield from (_of_class if isinstance(thing, type) else _of_function)(thing, seen)
+
+
+def _of_class(cls: Any, seen: set[int]) -> Iterator[Any]:
+    for name, member in sorted(vars(cls).items()):
+        if isinstance(_bare(member), FunctionType):
+            yield from _parts(member, seen)
+        elif name.isupper():  # any other attribute may change as the run goes
+            yield name, _text(member)
+    for base in cls.__bases__:
+        yield from _parts(base, seen)
+
+
+def _of_function(function: Any, seen: set[int]) -> Iterator[Any]:
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    yield _text(defaults)
+    named: list[Any] = []
+    for code in _nested(function.__code__):
+        yield code.co_code, code.co_names, _text(code.co_consts)
+        loads = (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+        named += map(function.__globals__.get, loads)
+    for cell in function.__closure__ or ():  # where a decorator keeps what it wraps
+        with suppress(ValueError):
+            named.append(cell.cell_contents)
+    for each in map(_bare, named):
+        if isinstance(each, type | FunctionType) and each.__module__ == function.__module__:
+            yield from _parts(each, seen)
+
+
+def _bare(thing: Any) -> Any:
+    """The function inside a partial, a property or a decorator."""
+    if isinstance(thing, functools.partial | functools.cached_property):
+        return _bare(thing.func)
+    if isinstance(thing, property):
+        return _bare(thing.fget)
+    if isinstance(thing, classmethod | staticmethod) or inspect.ismethod(thing):
+        return _bare(thing.__func__)
+    inner = None if isinstance(thing, type) else inspect.getattr_static(thing, "__wrapped__", None)
+    return _bare(inner) if isinstance(inner, FunctionType) else thing
 
 
 def _is_the_users(module: str | None) -> bool:
@@ -58,7 +84,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _text(constant: Any) -> str:
-    if isinstance(constant, frozenset):  # its order differs from process to process
-        return repr(sorted(map(repr, constant)))
-    return "code" if isinstance(constant, CodeType) else repr(constant)
+def _text(value: Any) -> str:
+    """Only a literal reads the same in every process."""
+    if isinstance(value, tuple):
+        return repr([*map(_text, value)])
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_text, value)))
+    return repr(value) if isinstance(value, int | float | str | bytes | None) else ""

@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -29,11 +29,15 @@ _MACHINE_TYPE = {
 
 def provenance() -> dict[str, Any]:
     """``versions``, ``hardware`` and ``git``, as JSON values. It imports none of the packages."""
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    return {"versions": versions(), "hardware": _hardware(), "git": _git()}
+
+
+def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in packages:
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return {"versions": versions, "hardware": _hardware(), "git": _git()}
+            found[package] = metadata.version(package)
+    return found
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

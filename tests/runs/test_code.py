@@ -1,0 +1,60 @@
+import pytest
+from probes import python
+
+from canter.runs import code_digest
+
+CELL = """
+import dataclasses, functools, numpy as np
+
+def logged(function):
+    return lambda *arguments: function(*arguments)
+
+@functools.cache
+def cached():
+    return 101
+
+@logged
+def decorated():
+    return 102
+
+@dataclasses.dataclass
+class Base:
+    size: int = 103
+
+class Env(Base):
+    COST, made = 104, 201
+
+    def step(self, gain=105, *, bias=106, rng=object()):
+        return np.mean([cached(), decorated(), 107]) in {"a", "b", "c"}  # 202
+
+    @property
+    def wear(self):
+        return [108 for _ in range(2)]
+
+def mean():
+    return 203
+
+def make():
+    return Env()
+"""
+
+
+def digest(text):
+    scope = {"__name__": "__main__"}
+    exec(text, scope)
+    return code_digest(scope["make"])
+
+
+@pytest.mark.parametrize("number", [*range(101, 109), *range(201, 204)])
+def test_an_edit_counts_only_in_code_that_the_factory_reaches(number):
+    assert str(number) in CELL
+    assert (digest(CELL.replace(str(number), "9")) != digest(CELL)) == (number < 200)
+
+
+def test_it_is_the_same_in_another_process():
+    script = f"{CELL}\nfrom canter.runs import code_digest\nprint(code_digest(make))"
+    assert python("-c", script, PYTHONHASHSEED="1").stdout.strip() == digest(CELL)
+
+
+def test_installed_code_has_none():
+    assert code_digest(pytest.approx, dict, None, code_digest) is None
