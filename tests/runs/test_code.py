@@ -1,7 +1,7 @@
 import pytest
 from probes import python
 
-from canter.runs import code_digest
+from canter.runs import code_digest, differing_parts
 
 CELL = """
 import dataclasses, functools, numpy as np
@@ -58,3 +58,9 @@ def test_it_is_the_same_in_another_process():
 
 def test_installed_code_has_none():
     assert code_digest(pytest.approx, dict, None, code_digest) is None
+
+
+def test_digests_of_other_versions_are_not_compared():
+    ours = {"env": "3.11.7/0.1.0:aa", "networks": "3.11.7/0.1.0:bb"}
+    assert differing_parts([ours, {"env": "3.12.1/0.1.0:cc"}, {}]) == []
+    assert differing_parts([ours, {**ours, "env": "3.11.7/0.1.0:cc"}]) == ["env"]

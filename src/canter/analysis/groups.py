@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
+from canter.runs import differing_parts
 
 Groups = dict[str, dict[str, list[StoredRun]]]
 """Runs by env, then by group."""
@@ -39,7 +40,7 @@ def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
                     f"{where} mixes runs that differ in {listed(mixed)}. They count as seeds of "
                     "one experiment; if they are not, give them different labels."
                 )
-            if edited := _varied(run.code for run in members[name] if run.code):
+            if edited := differing_parts(run.code for run in members[name]):
                 warnings.append(f"{where} mixes runs whose code differs in its {listed(edited)}.")
             groups[env][name] = _one_per_seed(members[name], where, warnings)
         settings = [_settings(run) for group in groups[env].values() for run in group]

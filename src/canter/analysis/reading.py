@@ -17,7 +17,8 @@ from canter.analysis.statistics import Floats
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.runs import RunFolder
 from canter.runs.folder import CONFIG_VERSION
-from canter.storage import from_cell
+from canter.runs.log import info_column
+from canter.storage import as_cell, from_cell
 from canter.storage.files import FilePath, read_bytes
 
 EPISODE_METRICS = ("return", "length")
@@ -283,7 +284,7 @@ def _met_target(folder: RunFolder, config: Mapping[str, Any]) -> bool:
 def _held_out_info(path: Path, key: str) -> dict[str, float]:
     try:
         # Many envs report success only when there is one.
-        return _held_out(path, key, "0" if key == "is_success" else "")
+        return _held_out(path, as_cell(info_column(key)), "0" if key == "is_success" else "")
     except StorageError:  # something else that is logged under eval/, with no column
         return {}
 

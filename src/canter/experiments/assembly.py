@@ -20,7 +20,8 @@ from canter.envs import EnvSource, Player, make_envs
 from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
-from canter.experiments.continuing import callback_objects, check_edits, code_of, stretches, way_on
+from canter.experiments.continuing import callback_objects, stretches, way_on
+from canter.experiments.edits import check_edits, code_of
 from canter.experiments.players import open_player
 from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart

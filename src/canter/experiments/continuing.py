@@ -8,16 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from canter.core.errors import StorageError, UsageError, notice, unknown
-from canter.core.names import resolve
 from canter.core.options import declared
 from canter.core.schedules import Linear
-from canter.envs.sources import code_behind
 from canter.experiments.config import Config
 from canter.experiments.config_reading import ConfigFile, read_config
 from canter.experiments.config_writing import UNNAMED, to_table, unnamed_in, written
 from canter.experiments.registry import algorithm_name
-from canter.runs import RunFolder, code_digest
-from canter.runs.origins import versions
+from canter.runs import RunFolder
 from canter.training.settings import default_intervals
 
 FREE = (
@@ -119,40 +116,6 @@ def way_on(config: Config, record: dict[str, Any], path: Path | None) -> str:
         return f"canter.resume({str(path)!r}, {', '.join(f'{name}=...' for name in again)})"
     command = "torchrun ... -m canter" if record["ranks"] > 1 else "canter"
     return f"{command} resume {shlex.quote(str(path))}"
-
-
-def code_of(config: Config) -> dict[str, str]:
-    """A digest of each part that the user wrote."""
-    envs = {"env": config.env, "evaluation env": config.eval_env}
-    parts = {
-        name: [*code_behind(env), *config.wrappers] for name, env in envs.items() if env is not None
-    }
-    parts["networks"] = [getattr(config.algorithm, name, None) for name in FACTORIES]
-    parts["algorithm"] = [config.algorithm]
-    digests = {
-        name: code_digest(*(resolve(x) if isinstance(x, str) else x for x in things))
-        for name, things in parts.items()
-    }
-    return {name: digest for name, digest in digests.items() if digest}
-
-
-def edited_parts(past: dict[str, Any], config: Config) -> list[str]:
-    """Those whose code differs from what a run's record says."""
-    then, now = past.get("provenance", {}).get("versions", {}), versions(["canter"])
-    # A digest is of bytecode.
-    if not past.get("code") or any(then.get(name) != x for name, x in now.items()):
-        return []
-    return [part for part, x in code_of(config).items() if past["code"].get(part, x) != x]
-
-
-def check_edits(past: dict[str, Any], config: Config, is_done: bool) -> list[str]:
-    """Returns the reasons why the run cannot go on exactly."""
-    if (edited := edited_parts(past, config)) and is_done:
-        raise UsageError(
-            f"the run has finished, and the code of its {edited[0]} has changed since. Start a "
-            "new run, in another folder or with if_exists='overwrite', or give this more steps."
-        )
-    return [f"the code of its {part} has changed" for part in edited]
 
 
 def stretches(past: dict[str, Any], config: Config, step: int) -> list[int]:

@@ -13,7 +13,8 @@ from typing import Any
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.experiments.config import Config, make_config
-from canter.experiments.continuing import check_same_experiment, edited_parts
+from canter.experiments.continuing import check_same_experiment
+from canter.experiments.edits import edited_parts
 from canter.experiments.executors import check_executor, submit_jobs
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.registry import algorithm_name

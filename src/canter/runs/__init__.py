@@ -1,7 +1,7 @@
 """The run folder: checkpoints, logs, loggers and the progress display. Loads without PyTorch."""
 
 from canter.runs.checkpoints import Checkpoint, Checkpoints
-from canter.runs.code import code_digest
+from canter.runs.code import code_digest, differing_parts
 from canter.runs.folder import RunFolder, new_folder
 from canter.runs.log import RunLog
 from canter.runs.loggers import describe_logger, make_loggers
@@ -21,6 +21,7 @@ __all__ = [
     "code_digest",
     "describe_logger",
     "differences",
+    "differing_parts",
     "make_loggers",
     "new_folder",
     "provenance",

@@ -5,10 +5,13 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
+
+from canter.runs.origins import versions
 
 _INSTALLED = ("site-packages", "dist-packages")
 
@@ -21,7 +24,20 @@ def code_digest(*things: Any) -> str | None:
     """
     seen: set[int] = set()
     parts = [part for thing in things for part in _parts(thing, seen)]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
+    if not parts:
+        return None
+    # Bytecode goes with Python's version, and a subclass's generated methods with Canter's.
+    made_by = "/".join(versions(["canter"]).values())
+    return f"{made_by}:{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
+
+
+def differing_parts(codes: Iterable[Mapping[str, str]]) -> list[str]:
+    """Of digests by part, the parts that are known to differ."""
+    found = defaultdict(set)
+    for code in codes:
+        for part, digest in code.items():
+            found[part, digest.rpartition(":")[0]].add(digest)
+    return sorted({part for (part, _), digests in found.items() if len(digests) > 1})
 
 
 def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:

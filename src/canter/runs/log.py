@@ -38,8 +38,7 @@ class RunLog:
         self._memory: dict[str, tuple[array[int], array[float]]] = {}
         self._tables: dict[str, Table] = {}
         if folder is not None:
-            taken = ("policy", *_SCORE_COLUMNS, *_EPISODE_COLUMNS)
-            extra = [f"info/{key}" if key in taken else key for key in self._info_keys]
+            extra = [*map(info_column, self._info_keys)]
             self._tables = {
                 "metrics": Table(folder.metrics, ("step", "name", "value")),
                 "episodes": Table(folder.episodes, (*_EPISODE_COLUMNS, *extra)),
@@ -169,6 +168,10 @@ class RunLog:
                 )
             return False
         return True
+
+
+def info_column(key: str) -> str:
+    return f"info/{key}" if key in ("policy", *_SCORE_COLUMNS, *_EPISODE_COLUMNS) else key
 
 
 def _info_cells(episode: Episode, keys: Sequence[str]) -> str:
