@@ -21,7 +21,7 @@ from records import RESULTS, Records, Row, cpu_seconds, sweep_rows
 import canter
 from canter.core.seeds import SELECTION_SEEDS
 
-THREE, FIVE = range(100, 103), range(100, 105)
+THREE, FIVE, TEN = range(100, 103), range(100, 105), range(100, 110)
 """The seeds that are reported. Tuning keeps to those below 100."""
 
 EQUAL = {"hidden": (64, 64), "batch_size": 128, "lr": 1e-3, "tau": 0.005}
@@ -94,8 +94,9 @@ def sb3_cells() -> Iterator[Cell]:
     for name, wait in RANDOM_STEPS.items():
         algorithm = canter.preset(name, **EQUAL, random_steps=wait, learning_starts=wait)
         for env in ("HalfCheetah-v5", "Hopper-v5"):
-            yield Cell(name, algorithm, env, THREE, BESIDE | {"episodes": FINAL_EPISODES}, ours)
-            yield Cell(f"sb3-{name}", algorithm, env, THREE, BESIDE, peer)
+            seeds = TEN if (name, env) == ("td3", "Hopper-v5") else THREE  # its seeds differ most
+            yield Cell(name, algorithm, env, seeds, BESIDE | {"episodes": FINAL_EPISODES}, ours)
+            yield Cell(f"sb3-{name}", algorithm, env, seeds, BESIDE, peer)
 
 
 def preset_cells() -> Iterator[Cell]:
@@ -121,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--only", nargs="+", metavar="LABEL:ENV")
-    parser.add_argument("--seeds", nargs="+", type=int, choices=FIVE, default=FIVE)
+    parser.add_argument("--seeds", nargs="+", type=int, choices=TEN, default=TEN)
     parser.add_argument("--results", type=Path, default=RESULTS, help="the per-seed files")
     parser.add_argument("--out", type=Path, help="the run folders; by default, under runs/")
     parser.add_argument("--device", default="cpu")

@@ -8,7 +8,7 @@ from typing import Any
 from published_scores import CLEANRL_PPO, TIANSHOU_PPO, ZOO
 from records import Records
 
-STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
+STUDENT = dict(enumerate((12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262), 2))
 """By the number of seeds, the standard errors that a 95% interval reaches to each side."""
 
 
