@@ -92,8 +92,9 @@ class Callbacks:
     def load_state_dict(self, state: State) -> list[str]:
         """Returns the reasons, if any, why the run cannot go on exactly."""
         present = self._stateful()
-        for name in state.keys() & present.keys():
-            present[name].load_state_dict(state[name])
+        for name, callback in present.items():
+            if name in state:
+                callback.load_state_dict(state[name])
         return [f"it is without its callback {name}" for name in state if name not in present]
 
     def _stateful(self) -> dict[str, Any]:
