@@ -46,6 +46,20 @@ def test_a_sweep_outlives_failures_and_finishes_what_is_left(tmp_path, notices):
         canter.sweep({"base": small("ppo", clip=0.3)}, envs, seeds=[3], out=tmp_path / "s", **SHORT)
 
 
+@pytest.mark.parametrize(
+    ("second", "settings", "message"),
+    [
+        ("Acrobat-v1", {}, "Did you mean 'Acrobot-v1'"),
+        ("probes:Bandid", {}, "Bandid"),
+        ("Acrobot-v1", {"eval_env": "CartPol-v1"}, "Did you mean 'CartPole-v1'"),
+    ],
+)
+def test_a_mistyped_env_is_refused_before_any_run(tmp_path, second, settings, message):
+    with pytest.raises(canter.UsageError, match=message):
+        canter.sweep("ppo", ["CartPole-v1", second], out=tmp_path / "s", **SHORT, **settings)
+    assert not (tmp_path / "s").exists()
+
+
 @pytest.mark.slow
 def test_from_an_idea_to_a_table_in_two_commands_with_an_interrupt(tmp_path, capsys):
     command = [

@@ -106,6 +106,8 @@ def run_sweep(
         job.status = _earlier_status(job)
     _point_out_edits([job for job in jobs if job.status != "waiting"])
     waiting = [job for job in jobs if job.status == "waiting"]
+    if executor is None:  # with one, the envs need not be installed here
+        _look_up_envs([job.config for job in waiting])
     total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
     display = Progress(total, "sweep", progress and bool(waiting))
     watching = display, lambda job: None, total - left
@@ -138,6 +140,14 @@ def _earlier_status(job: Job) -> str:
             ):
                 return record["status"]
     return "waiting"
+
+
+def _look_up_envs(configs: list[Config]) -> None:
+    """So that a mistyped name is found now, and not hours on, when its turn comes."""
+    for config in {config.env_label: config for config in configs}.values():
+        for env in (config.env, config.eval_env):
+            if isinstance(env, str):
+                EnvSource(env, wrappers=config.wrappers)
 
 
 def _point_out_edits(done: list[Job]) -> None:
