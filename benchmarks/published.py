@@ -3,13 +3,14 @@
 python benchmarks/published.py [--parts ppo sb3 presets defaults] [--only sac:Hopper-v5 ...]
 
 Trains the runs that the files in --results lack, and prints each part's table. To make them all
-again, name an empty folder there. With --show it trains nothing.
+again, name an empty folder there.
 """
 
 import argparse
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,10 @@ class Cell:
     seeds: range
     settings: dict[str, Any]
     train: Callable[..., Runs]
+
+    @property
+    def name(self) -> str:
+        return f"{self.label}:{self.env}"
 
 
 def ours(cell: Cell, seeds: Sequence[int], **where: Any) -> Runs:
@@ -107,6 +112,7 @@ def preset_cells() -> Iterator[Cell]:
 def default_cells() -> Iterator[Cell]:
     for name, env, steps in UNTUNED:
         yield Cell(name, canter.preset(name), env, THREE, ONCE | {"steps": steps}, ours)
+    for env in dict.fromkeys(env for _, env, _ in UNTUNED):
         yield Cell("random", None, env, THREE[:1], {}, at_random)
 
 
@@ -118,37 +124,71 @@ PARTS = {
 }
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--only", nargs="+", metavar="LABEL:ENV")
-    parser.add_argument("--seeds", nargs="+", type=int, choices=TEN, default=TEN)
-    parser.add_argument("--results", type=Path, default=RESULTS, help="the per-seed files")
-    parser.add_argument("--out", type=Path, help="the run folders; by default, under runs/")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--jobs", type=int, default=1, help="Canter's runs at once")
-    parser.add_argument("--show", action="store_true")
-    parser.add_argument("--figures", type=Path, metavar="FOLDER", help="draw the curves there")
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the tables to make")
+    add("--only", nargs="+", metavar="LABEL:ENV", help="the rows to make, as sb3-sac:Hopper-v5")
+    add("--seeds", nargs="+", type=int, choices=TEN, default=TEN, help="the seeds to train")
+    add("--results", type=Path, default=RESULTS, help="the folder of per-seed files")
+    add("--out", type=Path, help="the run folders; by default runs/published, or in --results")
+    add("--device", default="cpu")
+    add("--jobs", type=int, default=1, help="Canter's runs at once")
+    add("--show", action="store_true", help="train nothing")
+    add("--figures", type=Path, metavar="FOLDER", help="draw the curves there")
     arguments = parser.parse_args()
-    cells = {part: list(PARTS[part][0]()) for part in arguments.parts}
-    names = {f"{cell.label}:{cell.env}" for some in cells.values() for cell in some}
+    names = {cell.name for part in arguments.parts for cell in PARTS[part][0]()}
     if strange := set(arguments.only or ()) - names:
         parser.error(f"there is no {min(strange)}. Choose from {', '.join(sorted(names))}.")
-    out = arguments.out or Path("runs", "published", arguments.results.name)
-    for part, some in cells.items():
-        records = Records(arguments.results / f"published_{part}.csv")
-        where = {"out": out / part, "device": arguments.device, "jobs": arguments.jobs}
-        for cell in () if arguments.show else some:
-            wanted = f"{cell.label}:{cell.env}" in (arguments.only or names)
-            seeds = [seed for seed in cell.seeds if seed in arguments.seeds]
-            if wanted and (seeds := records.missing(cell.label, cell.env, seeds)):
-                for rows in cell.train(cell, seeds, **where):
-                    records.add(rows)
-        print(PARTS[part][1](records, some), end="\n\n")
-        if arguments.figures:
+    if arguments.show and not any(arguments.results.glob("published_*.csv")):
+        parser.error(f"{arguments.results} holds no results. Leave out --show to make them.")
+    # A sweep reuses the runs that it finds, so each folder of results has runs of its own.
+    is_stored = arguments.results.resolve() == RESULTS.resolve()
+    arguments.out = arguments.out or Path("runs/published" if is_stored else arguments.results)
+    return arguments
+
+
+def check_installed(cells: Sequence[Cell], figures: bool) -> None:
+    """What is missing ends the command now, and not after hours of other runs."""
+    if any(cell.train is peer for cell in cells) and not find_spec("stable_baselines3"):
+        sys.exit("The peer's runs need: pip install stable-baselines3")
+    if figures and not find_spec("matplotlib"):
+        sys.exit('--figures needs: pip install ".[report]"')
+    for env in sorted({cell.env for cell in cells}):
+        try:
+            canter.make_envs(env, 1).close()
+        except canter.CanterError as error:
+            sys.exit(str(error))
+
+
+def main() -> None:
+    arguments = parse()
+    files = {part: Records(arguments.results / f"published_{part}.csv") for part in arguments.parts}
+    cells = {
+        part: [cell for cell in PARTS[part][0]() if cell.name in (arguments.only or [cell.name])]
+        for part in files
+    }
+    lacking = []
+    for part, records in () if arguments.show else files.items():
+        for cell in cells[part]:
+            wanted = [seed for seed in cell.seeds if seed in arguments.seeds]
+            if seeds := records.missing(cell.label, cell.env, wanted):
+                lacking.append((part, cell, seeds))
+    check_installed([cell for _, cell, _ in lacking], bool(arguments.figures))
+    if not (lacking or arguments.show):
+        print(f"{arguments.results} lacks none of these runs. --results NEW makes them again.\n")
+    for part, cell, seeds in lacking:
+        where = {"out": arguments.out / part, "device": arguments.device, "jobs": arguments.jobs}
+        for rows in cell.train(cell, seeds, **where):
+            files[part].add(rows)
+    for part, records in files.items():
+        all_cells, table = PARTS[part]
+        if cells[part]:
+            print(f"{part}:\n\n{table(records, cells[part])}\n")
+        if arguments.figures and records.path.exists():
             from published_figures import draw
 
-            draw(part, records, some, arguments.figures)
+            draw(part, records, list(all_cells()), arguments.figures)
 
 
 if __name__ == "__main__":

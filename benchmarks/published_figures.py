@@ -24,7 +24,7 @@ def _ppo(records: Records, cells: Sequence[Any]) -> Figure:
     for axes, cell in zip(figure.subplots(1, len(cells)), cells, strict=True):
         _curves(axes, records, cell.label, cell.env, "step", "Canter", OURS)
         if axes.lines:
-            axes.axhline(TIANSHOU_PPO[cell.env], color=THEIRS, ls="--", label="Tianshou's best, v3")
+            axes.axhline(TIANSHOU_PPO[cell.env], color=THEIRS, ls="--", label="Tianshou's peak, v3")
         _finish(axes, cell.env, "steps")
     return figure
 
@@ -63,4 +63,7 @@ def _finish(axes: Any, title: str, x_label: str) -> None:
         axes.set(xticks=[], yticks=[])
         axes.text(0.5, 0.5, "not run", ha="center", color="grey")
     elif title:
-        axes.legend(frameon=False, fontsize="small")
+        axes.margins(y=0)
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, high + 0.25 * (high - low))  # room for the legend
+        axes.legend(frameon=False, fontsize="small", loc="upper left")

@@ -1,7 +1,7 @@
 """Scores that others have published, by algorithm and by the version of the env that we run."""
 
 TIANSHOU_PPO = {"HalfCheetah-v5": 5784, "Hopper-v5": 2609, "Walker2d-v5": 3589, "Ant-v5": 3258}
-"""Tianshou's examples/mujoco/README.md: the best checkpoint of 1M steps, 10 seeds, v3 tasks."""
+"""Tianshou's examples/mujoco/README.md: the peak within 1M steps of 10 seeds' mean, v3 tasks."""
 
 CLEANRL_PPO = {"HalfCheetah-v5": 1443, "Hopper-v5": 2383, "Walker2d-v5": 2288}
 """CleanRL's docs/benchmark: the training return at 1M steps, 3 seeds, v4 tasks."""

@@ -6,21 +6,26 @@ from statistics import mean, median, stdev
 from typing import Any
 
 from published_scores import CLEANRL_PPO, TIANSHOU_PPO, ZOO
-from records import Records
+from records import Records, Row
 
 STUDENT = dict(enumerate((12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262), 2))
 """By the number of seeds, the standard errors that a 95% interval reaches to each side."""
+
+PPO_SCORES = {
+    **dict.fromkeys(("best", "peak"), ("Tianshou", TIANSHOU_PPO)),
+    **dict.fromkeys(("final", "training"), ("CleanRL", CLEANRL_PPO)),
+}
 
 
 def ppo(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
         ran = records.rows(cell.label, cell.env)
-        for kind in ("best", "final", "training") if ran else ("best",):
+        for kind in PPO_SCORES if ran else ("best",):
             scores = records.scores(cell.label, cell.env, kind)
-            source, others = (
-                ("Tianshou", TIANSHOU_PPO) if kind == "best" else ("CleanRL", CLEANRL_PPO)
-            )
+            if kind == "peak":
+                scores = _at_peak(records.rows(cell.label, cell.env, "curve"))
+            source, others = PPO_SCORES[kind]
             target = others.get(cell.env)
             beside = ["", ""]
             if target:
@@ -28,7 +33,7 @@ def ppo(records: Records, cells: Sequence[Any]) -> str:
                 beside = [f"{source} {target:,}", reached]
             env = cell.env if kind == "best" else ""
             lines.append([env, kind, _listed(scores), _estimate(scores), *beside])
-    return _table(["env", "score", "seeds", "mean", "published", "reached"], lines)
+    return _table(["env", "score", "by seed", "mean", "published", "reached"], lines)
 
 
 def sb3(records: Records, cells: Sequence[Any]) -> str:
@@ -39,7 +44,7 @@ def sb3(records: Records, cells: Sequence[Any]) -> str:
         seconds = _number(median(row.seconds for row in rows)) if rows else ""
         task = ["", "", "SB3"] if is_peer else [cell.label.upper(), cell.env, "Canter"]
         lines.append([*task, _listed(scores), _estimate(scores), seconds])
-    return _table(["algorithm", "env", "library", "seeds", "mean", "seconds"], lines)
+    return _table(["algorithm", "env", "library", "by seed", "mean", "seconds"], lines)
 
 
 def presets(records: Records, cells: Sequence[Any]) -> str:
@@ -52,7 +57,7 @@ def presets(records: Records, cells: Sequence[Any]) -> str:
         close = bool(rows) and median(scores) >= score - 0.1 * abs(score)
         zoo = f"{score:g} at {steps:,}".replace("-", "−")
         lines.append([cell.env, cell.label.upper(), *ours, zoo, _verdict(cell, scores, close)])
-    return _table(["env", "algorithm", "steps", "seeds", "median", "Zoo", "within 10%"], lines)
+    return _table(["env", "algorithm", "steps", "by seed", "median", "Zoo", "reached"], lines)
 
 
 def defaults(records: Records, cells: Sequence[Any]) -> str:
@@ -61,7 +66,13 @@ def defaults(records: Records, cells: Sequence[Any]) -> str:
         if cell.label != "random":
             scores = [_listed(records.scores(x, cell.env), 2) for x in (cell.label, "random")]
             lines.append([cell.env, cell.label.upper(), f"{cell.settings['steps']:,}", *scores])
-    return _table(["env", "algorithm", "steps", "seeds", "random policy"], lines)
+    return _table(["env", "algorithm", "steps", "by seed", "random policy"], lines)
+
+
+def _at_peak(curves: Sequence[Row]) -> list[float]:
+    """The seeds' scores at the step where their mean is highest."""
+    steps = sorted({row.step for row in curves})
+    return max(([row.score for row in curves if row.step == step] for step in steps), key=mean)
 
 
 def _verdict(cell: Any, scores: Sequence[float], reached: bool) -> str:
