@@ -20,6 +20,7 @@ from published_scores import TIANSHOU_PPO, ZOO
 from records import RESULTS, Records, Row, cpu_seconds, sweep_rows
 
 import canter
+from canter.core.errors import require
 from canter.core.seeds import SELECTION_SEEDS
 
 THREE, FIVE, TEN = range(100, 103), range(100, 105), range(100, 110)
@@ -99,7 +100,8 @@ def sb3_cells() -> Iterator[Cell]:
     for name, wait in RANDOM_STEPS.items():
         algorithm = canter.preset(name, **EQUAL, random_steps=wait, learning_starts=wait)
         for env in ("HalfCheetah-v5", "Hopper-v5"):
-            seeds = TEN if (name, env) == ("td3", "Hopper-v5") else THREE  # its seeds differ most
+            # There the first three seeds favour SB3, and are too few to tell that from noise.
+            seeds = TEN if (name, env) == ("td3", "Hopper-v5") else THREE
             yield Cell(name, algorithm, env, seeds, BESIDE | {"episodes": FINAL_EPISODES}, ours)
             yield Cell(f"sb3-{name}", algorithm, env, seeds, BESIDE, peer)
 
@@ -152,13 +154,13 @@ def check_installed(cells: Sequence[Cell], figures: bool) -> None:
     """What is missing ends the command now, and not after hours of other runs."""
     if any(cell.train is peer for cell in cells) and not find_spec("stable_baselines3"):
         sys.exit("The peer's runs need: pip install stable-baselines3")
-    if figures and not find_spec("matplotlib"):
-        sys.exit('--figures needs: pip install ".[report]"')
-    for env in sorted({cell.env for cell in cells}):
-        try:
+    try:
+        if figures:
+            require("matplotlib", "report")
+        for env in sorted({cell.env for cell in cells}):
             canter.make_envs(env, 1).close()
-        except canter.CanterError as error:
-            sys.exit(str(error))
+    except canter.CanterError as error:
+        sys.exit(str(error))
 
 
 def main() -> None:
