@@ -145,3 +145,25 @@ def test_a_sweep_says_when_its_finished_runs_have_other_code(tmp_path, notices):
         assert not canter.sweep(small("ppo"), env, **settings).failed and not notices
     canter.sweep(small("ppo"), coin(prize=2.0), **settings)
     assert "though the code of their env has changed" in notices[0]
+
+
+def test_callbacks_are_restored_in_the_order_given(tmp_path):
+    restored = []
+
+    class Noted:
+        def __init__(self, number):
+            self.number = number
+
+        def on_round(self, context):
+            pass
+
+        def state_dict(self):
+            return {"number": self.number}
+
+        def load_state_dict(self, state):
+            restored.append(state["number"])
+
+    callbacks = [Noted(number) for number in range(12)]
+    canter.train(small("ppo"), "CartPole-v1", steps=64, out=tmp_path, callbacks=callbacks, **QUIET)
+    canter.resume(tmp_path, steps=128, callbacks=callbacks)
+    assert restored == list(range(12))
