@@ -26,6 +26,9 @@ from canter.core.seeds import SELECTION_SEEDS
 THREE, FIVE, TEN = range(100, 103), range(100, 105), range(100, 110)
 """The seeds that are reported. Tuning keeps to those below 100."""
 
+SEEN = {("ppo", "HalfCheetah-v5"), ("ppo", "LunarLander-v3"), ("sac", "BipedalWalker-v3")}
+"""Those seeds had a part in choosing these presets, which are scored from seed 200 instead."""
+
 EQUAL = {"hidden": (64, 64), "batch_size": 128, "lr": 1e-3, "tau": 0.005}
 RANDOM_STEPS = {"sac": 10_000, "td3": 25_000}
 BESIDE = {"steps": 100_000, "n_envs": 1, "eval_every": 10_000, "eval_episodes": 3}
@@ -90,10 +93,14 @@ def at_random(cell: Cell, seeds: Sequence[int], **_: Any) -> Runs:
         yield [Row(cell.label, cell.env, seed, "final", 0, random_score(cell.env, seed))]
 
 
+def unseen(seeds: range, name: str, env: str) -> range:
+    return range(200, 200 + len(seeds)) if (name, env) in SEEN else seeds
+
+
 def ppo_cells() -> Iterator[Cell]:
     settings = {"steps": 1_000_000, "eval_every": 100_000, "eval_episodes": 8}
     for env in TIANSHOU_PPO:
-        yield Cell("ppo", "ppo", env, FIVE, settings, ours)
+        yield Cell("ppo", "ppo", env, unseen(FIVE, "ppo", env), settings, ours)
 
 
 def sb3_cells() -> Iterator[Cell]:
@@ -108,7 +115,7 @@ def sb3_cells() -> Iterator[Cell]:
 
 def preset_cells() -> Iterator[Cell]:
     for name, env in ZOO:
-        yield Cell(name, name, env, THREE, ONCE, ours)
+        yield Cell(name, name, env, unseen(THREE, name, env), ONCE, ours)
 
 
 def default_cells() -> Iterator[Cell]:
@@ -131,7 +138,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the tables to make")
     add("--only", nargs="+", metavar="LABEL:ENV", help="the rows to make, as sb3-sac:Hopper-v5")
-    add("--seeds", nargs="+", type=int, choices=TEN, default=TEN, help="the seeds to train")
+    add("--seeds", nargs="+", type=int, help="train only these of a row's seeds")
     add("--results", type=Path, default=RESULTS, help="the folder of per-seed files")
     add("--out", type=Path, help="the run folders; by default runs/published, or in --results")
     add("--device", default="cpu")
@@ -173,7 +180,7 @@ def main() -> None:
     lacking = []
     for part, records in () if arguments.show else files.items():
         for cell in cells[part]:
-            wanted = [seed for seed in cell.seeds if seed in arguments.seeds]
+            wanted = [seed for seed in cell.seeds if seed in (arguments.seeds or cell.seeds)]
             if seeds := records.missing(cell.label, cell.env, wanted):
                 lacking.append((part, cell, seeds))
     check_installed([cell for _, cell, _ in lacking], bool(arguments.figures))
