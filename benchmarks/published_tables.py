@@ -36,6 +36,16 @@ def ppo(records: Records, cells: Sequence[Any]) -> str:
     return _table(["env", "score", "by seed", "mean", "published", "reached"], lines)
 
 
+def ant(records: Records, cells: Sequence[Any]) -> str:
+    lines = []
+    for cell in cells:
+        library = "Tianshou" if cell.label.startswith("tianshou-") else "Canter"
+        peaks = _at_peak(records.rows(cell.label, cell.env, "curve"))
+        final = _estimate(records.scores(cell.label, cell.env))
+        lines.append([cell.env, library, _listed(peaks), _estimate(peaks), final])
+    return _table(["env", "library", "peak, by seed", "peak", "final"], lines)
+
+
 def sb3(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
@@ -72,7 +82,8 @@ def defaults(records: Records, cells: Sequence[Any]) -> str:
 def _at_peak(curves: Sequence[Row]) -> list[float]:
     """The seeds' scores at the step where their mean is highest."""
     steps = sorted({row.step for row in curves})
-    return max(([row.score for row in curves if row.step == step] for step in steps), key=mean)
+    by_step = ([row.score for row in curves if row.step == step] for step in steps)
+    return max(by_step, key=mean, default=[])
 
 
 def _verdict(cell: Any, scores: Sequence[float], reached: bool) -> str:

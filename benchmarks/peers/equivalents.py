@@ -1,9 +1,9 @@
 """The Stable-Baselines3 or sb3-contrib model with the settings of a Canter algorithm."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
@@ -44,7 +44,7 @@ def equivalent(ours: Any, env: Any, n_envs: int, steps: int, seed: int, **more: 
         name, kind = "RecurrentPPO", "MlpLstmPolicy"
         # Its own default, a second LSTM for the critic. A shared one gets no gradient from it.
         policy["lstm_hidden_size"] = ours.memory_size
-    algorithm = getattr(sb3, name, None) or getattr(sb3_contrib, name)
+    algorithm = getattr(sb3, name, None) or getattr(import_module("sb3_contrib"), name)
     return algorithm(kind, envs, seed=seed, device="cpu", **settings)
 
 
