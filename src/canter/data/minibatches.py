@@ -1,6 +1,7 @@
 """Shuffled minibatches of one fixed size, so that one graph serves every round."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -44,22 +45,21 @@ class Minibatches:
         With a ``length``, a batch is whole sequences of that many steps: all of their first rows,
         then all of their second, and so on.
         """
-        steps, n_envs = len(alive), alive[0].numel()
+        flags = alive.cpu().numpy().astype(bool, copy=False)
+        rows, counts = _sequences(flags.tobytes(), len(flags), length, self._count)
         size = max(min(self._batch_size or self._capacity, self._capacity) // length, 1)
-        counts = np.zeros((-(-steps // length), length, n_envs), np.float32)
-        counts.reshape(-1, n_envs)[:steps] = alive.reshape(steps, n_envs).cpu().numpy()
-        block, env = np.nonzero(counts.any(1))
-        order = self._rng.permutation(len(env))
-        # Idle rows leave some ranks fewer batches. They go round again, to keep in step.
-        batches = max(self._ranks.gather(-(-len(order) // size)))
-        if batches * size >= len(order) + size:
+        order = self._rng.permutation(rows.shape[1])
+        found, batches = len(order), max(self._ranks.gather(-(-len(order) // size)))
+        padding = batches * size - found
+        if padding:
             order = np.resize(order, batches * size)
-        padded = np.resize(order, batches * size)
-        rows = (block * length * n_envs + env)[padded] + n_envs * np.arange(length)[:, None]
-        weights = counts[block[padded], :, env[padded]].T * (np.arange(len(padded)) < len(order))
+        rows, weights = rows.take(order, 1), counts.take(order, 1)
+        # Idle rows leave some ranks fewer batches. They go round again, to keep in step.
+        if 0 < padding < size:
+            weights[:, found:] = 0
         rows, weights = (
             x.reshape(length, -1, size).swapaxes(0, 1).reshape(-1, length * size)
-            for x in (np.where(rows < self._count, rows, rows[0]), weights)
+            for x in (rows, weights)
         )
         for batch in zip(rows, weights / weights.sum(1, keepdims=True), strict=True):
             yield Draw(self._source, batch)
@@ -72,6 +72,18 @@ class Minibatches:
 
     def _allocate(self, like: Tensor) -> Tensor:
         return torch.zeros((self._capacity, *like.shape[1:]), dtype=like.dtype, device=like.device)
+
+
+@lru_cache(maxsize=1)  # a round's epochs all ask the same
+def _sequences(alive: bytes, steps: int, length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows [length, S] of the sequences with a live step, and 1 for each row that is live."""
+    flags = np.frombuffer(alive, bool).reshape(steps, -1)
+    n_envs = flags.shape[1]
+    counts = np.zeros((-(-steps // length), length, n_envs), np.float32)
+    counts.reshape(-1, n_envs)[:steps] = flags
+    block, env = np.nonzero(counts.any(1))
+    rows = block * length * n_envs + env + n_envs * np.arange(length)[:, None]
+    return np.where(rows < count, rows, rows[0]), np.ascontiguousarray(counts[block, :, env].T)
 
 
 def _parts(column: Any) -> tuple[Tensor, ...]:

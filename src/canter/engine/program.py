@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canter.engine import internals
+from canter.engine.planning import WRITERS, Plan, plan
 from canter.engine.ranks import AVERAGE
 from canter.engine.recording import Call, Graph, UntraceableError, Value, aten, values_in
 from canter.engine.splitting import split
@@ -58,24 +59,25 @@ class Program:
         return _define(self.source, {})["step"]
 
     def bind(self) -> Callable[[], None]:
-        """The traced back end. The inputs never move, so their views are taken once, here."""
-        scope: dict[str, Any] = {"guard": internals.inference_guard}
-        scope.update((name.name, x) for name, x in zip(self._names, self.inputs, strict=True))
-        fixed = set(self._names)
-        once, each_time = [], []
-        for number, call in enumerate(self._calls):
-            scope[f"f{number}"] = _fastest(call)
+        """The traced back end."""
+        with internals.inference_guard():  # writing to such buffers counts no versions
+            made = (
+                plan(self._calls, self._names) if self._shapes_fixed else Plan({}, [], self._calls)
+            )
+        tensors = dict(zip(self._names, self.inputs, strict=True)) | made.buffers
+        scope: dict[str, Any] = {value.name: tensor for value, tensor in tensors.items()}
+        scope["guard"] = internals.inference_guard
+        lines = []
+        for number, call in enumerate([*made.once, *made.each_time]):
+            in_buffer = isinstance(call.result, Value) and call.result in made.buffers
+            scope[f"f{number}"] = WRITERS[call.operator] if in_buffer else _fastest(call)
             if _takes_a_number(call):
                 # PyTorch would make the number a tensor, and convert its dtype, at every call.
                 scope[f"c{number}"] = torch.tensor(call.args[1], dtype=torch.float32)
                 call = replace(call, args=[call.args[0], Value(f"c{number}"), *call.args[2:]])
-            line = _line(call, f"f{number}")
-            if self._shapes_fixed and call.operator.is_view and fixed >= set(values_in(call.args)):
-                fixed.update(values_in(call.result))
-                once.append(line)
-            else:
-                each_time.append(f"    {line}")
-        body = _function("step", [], ["with guard():", *each_time, "    pass"])
+            lines.append(_line(replace(call, result=None) if in_buffer else call, f"f{number}"))
+        once, each_time = lines[: len(made.once)], lines[len(made.once) :]
+        body = _function("step", [], ["with guard():", *(f"    {x}" for x in [*each_time, "pass"])])
         return _define("\n".join([*once, body]), scope)["step"]
 
 
