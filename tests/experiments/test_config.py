@@ -147,6 +147,21 @@ def test_a_made_env_takes_its_preset_too():
         assert (config.algorithm, config.n_envs) == (canter.preset("ppo", "CartPole-v1"), None)
 
 
+@pytest.mark.parametrize("env", ["Pendulum", "gymnasium:Pendulum", "gymnasium:Pendulum-v1"])
+def test_an_id_takes_its_preset_however_it_is_written(env):
+    config, usual = (make_config("sac", each, {}) for each in (env, "Pendulum-v1"))
+    assert (config.algorithm, config.steps) == (usual.algorithm, usual.steps)
+    assert config.algorithm != canter.SAC()
+
+
+def test_a_preset_for_a_mistyped_env_says_so(notices):
+    for env in ("Hopper-v4", "Reacher-v5", "Mine-v0", "ALE/Pong-v5", "mine:Hoper-v5"):
+        canter.preset("ppo", env)
+    assert notices == []
+    assert canter.preset("ppo", "Hoper-v5") == canter.PPO()
+    assert len(notices) == 1 and "Did you mean 'Hopper-v5'" in notices[0]
+
+
 def test_a_presets_interval_goes_with_its_own_budget():
     configs = [make_config("ppo", "CartPole-v1", {"steps": n}) for n in (None, 100_000, 500)]
     assert [config.eval_every for config in configs] == [25_000, 25_000, 50]

@@ -7,7 +7,8 @@ from canter.cli.flags import CommandLine, Flags, flag, print_help, shown
 from canter.cli.training import FORMS, RUN_FLAGS
 from canter.core.errors import UsageError
 from canter.core.options import check_names, declared
-from canter.experiments.presets import preset
+from canter.experiments.config import refuse_settings
+from canter.experiments.presets import tuned
 from canter.experiments.registry import algorithm_class
 
 _OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
@@ -84,7 +85,7 @@ def tune_command(arguments: list[str]) -> int:
     from canter.experiments.tuning import tune
 
     settings = {**run_defaults(name, env, settings.get("steps")), **settings}
-    result = tune(preset(name, env, **options), env, space=space, **chosen, **settings)
+    result = tune(tuned(name, env, **options), env, space=space, **chosen, **settings)
     if result.changes:
         print("winner:", *(f"{key}={shown(value)}" for key, value in result.changes.items()))
         print(f"config: {result.config}")
@@ -139,6 +140,7 @@ def _choose_executor(chosen: dict[str, Any]) -> None:
 def _changes(text: str, valid: Flags) -> dict[str, Any]:
     """``clip=0.1``, or several at once: ``clip=0.1,hidden=32,32``."""
     changes = dict(_pair(part) for part in re.split(r",(?=[a-z_-]+=)(?!steps=)", text))
+    refuse_settings(changes, valid)
     check_names("option", changes, valid)
     return {name: valid[name].convert(value) for name, value in changes.items()}
 

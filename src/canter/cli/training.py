@@ -9,7 +9,7 @@ from canter.core.options import declared
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_reading import read_config
 from canter.experiments.continuing import FREE, check_changes
-from canter.experiments.presets import preset, run_defaults
+from canter.experiments.presets import run_defaults, tuned
 from canter.experiments.registry import NAMES, algorithm_class
 
 RUN_FLAGS = {
@@ -76,7 +76,7 @@ def _train_help(usage: str, words: list[str]) -> int:
         )
         return print_help(usage, sections, f"{more} {FORMS}")
     env = words[1] if words[1:] else None
-    algorithm = preset(words[0], env)
+    algorithm = tuned(words[0], env)
     sections["the run"] = _with_defaults(RUN_FLAGS, run_defaults(words[0], env))
     sections[type(algorithm).__name__] = _with_defaults(declared(type(algorithm)), vars(algorithm))
     return print_help(usage, sections, FORMS)

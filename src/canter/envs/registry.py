@@ -24,7 +24,8 @@ _EXTRAS = {
 }
 
 
-def _lookup(name: str) -> Registration | None:
+def lookup(name: str) -> Registration | None:
+    """Among the ids that are registered by now. One with no version means the latest."""
     if name in gym.registry:
         return gym.registry[name]
     versions = [entry for key, entry in gym.registry.items() if key.rpartition("-v")[0] == name]
@@ -60,12 +61,12 @@ def find(text: str) -> Registration | None:
                 "package, or run from the folder that holds it."
             ) from error
         if re.fullmatch(r"[\w.]+", name) and (
-            hasattr(imported, name.partition(".")[0]) or _lookup(name) is None
+            hasattr(imported, name.partition(".")[0]) or lookup(name) is None
         ):
             return None
-    if _lookup(name) is None:
+    if lookup(name) is None:
         _register_suite(name)
-    entry = _lookup(name)
+    entry = lookup(name)
     if entry is None:
         raise unknown("env", name, gym.registry)
     for prefix, (needed, extra) in _EXTRAS.items():

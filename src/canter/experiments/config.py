@@ -1,13 +1,13 @@
 """Everything that defines a run. Loads without PyTorch."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
 from canter.experiments.players import with_algorithms
-from canter.experiments.presets import preset, run_defaults
+from canter.experiments.presets import run_defaults, tuned
 from canter.experiments.registry import algorithm_class, check_algorithm
 from canter.training.settings import TrainerSettings, default_intervals
 
@@ -99,9 +99,10 @@ def make_config(
     settings = dict(settings)
     if isinstance(algorithm, str) or changes is not None:
         cls = algorithm_class(algorithm)
+        refuse_settings(changes or {}, declared(cls))
         given = {name: value for name, value in settings.items() if value is not None}
         settings = {**settings, **run_defaults(algorithm, env, given.get("steps")), **given}
-        algorithm = preset(algorithm, env, **(changes or {}))
+        algorithm = tuned(algorithm, env, **(changes or {}))
     else:
         if isinstance(check_algorithm(algorithm), type):
             raise UsageError(f"the algorithm is a class. Pass {algorithm.__name__}().")
@@ -122,6 +123,16 @@ def make_config(
     unset = {k: x for k, x in default_intervals(steps).items() if getattr(config, k) is None}
     policies = with_algorithms(config.policies, algorithm, env)
     return config.replace(steps=steps, policies=policies, **unset)
+
+
+def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:
+    """A sweep's groups differ in their algorithms alone."""
+    for name in changes:
+        if name in declared(Config) and name not in options:
+            raise UsageError(
+                f"{name} is a setting of the run, which a sweep's groups share. For each value, "
+                "call canter.sweep with the same folder and a label of its own."
+            )
 
 
 def _check_inputs(config: Config) -> None:

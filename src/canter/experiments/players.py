@@ -9,7 +9,7 @@ from typing import Any
 from canter.core.errors import UsageError, unknown
 from canter.core.games import RANDOM
 from canter.core.names import resolve
-from canter.experiments.presets import preset
+from canter.experiments.presets import tuned
 from canter.experiments.registry import algorithm_class, algorithm_name, check_algorithm
 
 
@@ -46,7 +46,7 @@ def _as_algorithm(key: str, given: Any, main: Any, env: Any) -> Any:
 def _named(name: str, main: Any, env: Any, changes: Mapping[str, Any]) -> Any:
     if algorithm_name(algorithm_class(name)) == algorithm_name(main):
         return dataclasses.replace(main, **changes)
-    return preset(name, env, **changes)
+    return tuned(name, env, **changes)
 
 
 def _names_algorithm(text: str) -> bool:

@@ -1,12 +1,17 @@
 """Tuned settings for known envs, read from ``presets.toml`` and ``game_presets.toml``."""
 
+import difflib
 import functools
 import tomllib
 from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
 
+import gymnasium
+
+from canter.core.errors import notice
 from canter.core.options import declared
+from canter.envs.registry import lookup
 from canter.experiments.registry import NAMES, algorithm_class, algorithm_name
 
 
@@ -30,7 +35,8 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     own = {name for name in theirs if ours[name].default != theirs[name].default}
     entries = _presets().get(algorithm_name(parent) or "", [])
     name = env if isinstance(env, str) else str(getattr(getattr(env, "spec", None), "id", ""))
-    names = (name, name.rpartition(":")[2])  # module:callable is matched whole, and an id alone
+    alone = name.rpartition(":")[2]
+    names = (name, getattr(lookup(alone), "id", alone))  # module:callable is matched whole
     matching = (
         e for e in entries if any(fnmatchcase(n, each) for n in names for each in e["envs"])
     )
@@ -39,10 +45,19 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
 
 def preset(algorithm: str | type, env: Any = None, **changes: Any) -> Any:
     """The algorithm as tuned for the env with that id, or with its defaults, and ``changes``."""
-    tuned = {
+    if isinstance(env, str) and not (":" in env or lookup(env) or _entry(algorithm, env)):
+        near = difflib.get_close_matches(env, gymnasium.registry, 1, 0.7)
+        if near and _entry(algorithm, near[0]):
+            notice(f"no env is named {env!r}, so these are the defaults. Did you mean {near[0]!r}?")
+    return tuned(algorithm, env, **changes)
+
+
+def tuned(algorithm: str | type, env: Any, **changes: Any) -> Any:
+    """``preset``, for a caller that goes on to make the env, and so finds a mistyped one itself."""
+    options = {
         key: value for key, value in _entry(algorithm, env).items() if key not in ("envs", "run")
     }
-    return algorithm_class(algorithm)(**{**tuned, **changes})
+    return algorithm_class(algorithm)(**{**options, **changes})
 
 
 def run_defaults(algorithm: str | type, env: Any, steps: Any = None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from canter.core.protocols import Learner
 from canter.core.specs import EnvSpec
 from canter.experiments.config import Config
 from canter.experiments.loading import load_trusting, policy_file
-from canter.experiments.presets import preset
+from canter.experiments.presets import tuned
 from canter.experiments.registry import algorithm_name
 from canter.policies.files import describe, load_matching, read_policy
 from canter.policies.multi_agent import MultiAgentPolicy
@@ -72,7 +72,7 @@ class WarmStart:
         if EnvSpec.from_json(description["spec"]).action.size > len(self._choices):
             needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
         fields, name = declared(type(algorithm)), algorithm_name(algorithm)
-        usual = preset(name, env) if name and ":" not in name else None
+        usual = tuned(name, env) if name and ":" not in name else None
         changes = {k: x for k, x in needed.items() if k in fields and getattr(algorithm, k) != x}
         for key, value in changes.items():
             if getattr(algorithm, key) not in (fields[key].default, getattr(usual, key, None)):
