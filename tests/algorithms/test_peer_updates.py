@@ -1,11 +1,15 @@
 """Given the same weights, batches and noise, an update moves as Stable-Baselines3's does."""
 
+import dataclasses
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TimeLimit
 
 import canter
-from canter.core.batches import Batch
+from canter.core.batches import Batch, Episode, Transition
 from canter.core.specs import EnvSpec, Space
 
 pytestmark = pytest.mark.extras
@@ -74,3 +78,77 @@ def test_every_weight_follows_the_peers(name):
 )
 def test_another_update_does_not(name, change):
     assert gap_after_updates(name, **change) > 1e-3
+
+
+def ppo_gap_after_rounds(**changes):
+    """The peer plays and learns as it always does, and we are handed its steps."""
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+
+    envs = make_vec_env(
+        "Hopper-v5", 4, seed=0, wrapper_class=partial(TimeLimit, max_episode_steps=20)
+    )
+    shared = {"batch_size": 128, "normalize_advantage": False}  # a whole round, so in any order
+    peer = stable_baselines3.PPO(
+        "MlpPolicy",
+        envs,
+        3e-3,
+        32,
+        ent_coef=0.01,
+        policy_kwargs={"net_arch": [16, 16]},
+        seed=0,
+        **shared,
+    )
+    plain = {"normalize_obs": False, "normalize_reward": False}
+    options = canter.PPO(hidden=(16, 16), lr=3e-3, entropy_coef=0.01, **shared | plain | changes)
+    spec = dataclasses.replace(SPEC, n_envs=4)
+    learner, buffer, net = (
+        options.build(spec, compile=False),
+        canter.RolloutBuffer(spec),
+        peer.policy,
+    )
+    layers = [
+        net.mlp_extractor.policy_net,
+        net.action_net,
+        net.mlp_extractor.value_net,
+        net.value_net,
+    ]
+    theirs = [net.log_std, *(each for layer in layers for each in layer.parameters())]
+    pairs = list(zip(theirs, learner.parameters(), strict=True))
+    with torch.no_grad():
+        for source, ours in pairs:
+            ours.copy_(source)
+    ends = []
+
+    def hand_over(step, _):
+        infos, done = step["infos"], step["dones"]
+        after = [
+            x.get("terminal_observation", obs)
+            for x, obs in zip(infos, step["new_obs"], strict=True)
+        ]
+        truncated = np.array([info["TimeLimit.truncated"] for info in infos])
+        before, after = step["obs_tensor"].float().numpy(), np.array(after, np.float32)
+        reward = step["rewards"].copy()
+        sent, fell = (step["clipped_actions"],), done & ~truncated
+        ended = [Episode(env, 0.0, 0) for env in np.flatnonzero(done)]
+        seen = Transition((before,), sent, reward, (after,), fell, truncated, episodes=ended)
+        buffer.add(seen, step["actions"])
+        ends.extend(truncated[done])
+        if step["n_steps"] == 31:
+            learner.update(buffer)
+            buffer.clear()
+        return True
+
+    peer.learn(4 * 128, callback=hand_over)
+    assert set(ends) == {False, True}  # falls, and time limits
+    assert learner.engine.metrics()["policy/clip_fraction"] > 0.01
+    return np.max([(source - ours).abs().max().item() for source, ours in pairs])
+
+
+def test_every_weight_of_ppo_follows_the_peers():
+    assert ppo_gap_after_rounds() < 1e-5
+
+
+@pytest.mark.parametrize("change", [{"gae_lambda": 0.9}, {"clip": 0.25}])
+def test_another_ppo_does_not(change):
+    assert ppo_gap_after_rounds(**change) > 1e-3
