@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from envs_zoo import Echo, Locked, Masked, Reusing, Spoiled, TensorWalks, Unseeded, Walk
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from canter.envs import check_env, checks
 
@@ -23,6 +24,11 @@ class Narrow(Walk):
     observation_space = spaces.Box(0, 1, (3,))
 
 
+class Misnamed(CartPoleEnv):
+    def action_mask(self):
+        return [True, False]
+
+
 @pytest.mark.parametrize(
     ("env", "problems"),
     [
@@ -31,6 +37,7 @@ class Narrow(Walk):
         (partial(Masked, "method"), {}),
         (lambda: gym.make_vec("CartPole-v1", 2), {}),
         (partial(TensorWalks, 2), {"replay": "warning"}),
+        (Misnamed, {"masks": "warning"}),
         (Reusing, {"arrays": "warning"}),
         (Narrow, {"bounds": "warning"}),
         (partial(Spoiled, 1, obs=np.zeros(3)), {"dtypes": "warning"}),

@@ -60,6 +60,18 @@ def test_a_mistyped_env_is_refused_before_any_run(tmp_path, second, settings, me
     assert not (tmp_path / "s").exists()
 
 
+def test_seeds_with_other_callbacks_are_not_pooled_in_silence(tmp_path, notices):
+    class Curriculum:
+        def on_start(self, context):
+            context.envs.set_attr("force_mag", 5.0)
+
+    settings = {"out": tmp_path, **SHORT}
+    canter.sweep(small("ppo"), "CartPole-v1", seeds=1, **settings)
+    canter.sweep(small("ppo"), "CartPole-v1", seeds=2, callbacks=[Curriculum()], **settings)
+    assert any("callbacks were [], not ['Curriculum']" in line for line in notices)
+    assert any("differ in callbacks" in line for line in canter.report(tmp_path).warnings)
+
+
 def test_a_runs_setting_cannot_be_varied_and_the_error_says_what_to_do(tmp_path, capsys):
     with pytest.raises(canter.UsageError, match="n_envs is a setting of the run"):
         canter.sweep({"few": ("ppo", {"n_envs": 2})}, "CartPole-v1", out=tmp_path)

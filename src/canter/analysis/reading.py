@@ -130,6 +130,8 @@ def read_run(path: Path, metric: str) -> StoredRun:
         options["ranks"] = record["ranks"]
     if stretched := record.get("stretched"):  # its schedules took another course
         options["schedules stretched at step"] = stretched
+    if isinstance(objects := record.get("callbacks"), dict):  # a config holds only import names
+        options["callbacks"] = [*options.get("callbacks", ()), *objects]
     finals = [row for row in _rows(folder.scores, "policy", "step") if row[1].isdigit()]
     code = record.get("code")
     # A user's algorithm may have an option that is named like one of the run's.

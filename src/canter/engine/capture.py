@@ -8,7 +8,14 @@ from torch import nn
 
 from canter.engine import internals
 from canter.engine.arguments import Arguments
-from canter.engine.guards import Guard, attributes_restored, broken, watching_reads
+from canter.engine.guards import (
+    REMEDY,
+    Guard,
+    attributes_restored,
+    broken,
+    buffer_guards,
+    watching_reads,
+)
 from canter.engine.program import Program
 from canter.engine.randomness import seeded
 from canter.engine.ranks import alone
@@ -58,7 +65,7 @@ def capture(
     def record_once() -> None:
         programs.append(Program(record(body, undo)))
         if name := broken(guards):
-            raise UntraceableError(f"it changes the Python attribute {name}; keep that in a buffer")
+            raise UntraceableError(f"it changes {name}; {REMEDY}")
 
     with watching_reads([*modules, *watched]) as guards:
         trials(record_once)
@@ -74,4 +81,4 @@ def capture(
         # Some CUDA kernels add in no fixed order, so there even eager differs from itself.
         if device.type == "cpu" and not torch.equal(eager, replayed):
             raise UntraceableError("its graph does not give the same bits as the code itself")
-    return Captured(program, traced, guards, undo)
+    return Captured(program, traced, guards + buffer_guards(modules), undo)

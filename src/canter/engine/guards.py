@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,32 @@ from torch import Tensor, nn
 
 _PLAIN = (bool, int, float, str, np.generic)
 _FROZEN = (*_PLAIN, Tensor)
+_HOLDERS = (dict, list, tuple, np.ndarray)
 _INTERNAL = frozenset(vars(nn.Module()))
 Guard = tuple[Callable[[str], Any], str, Any, str]
-"""How to look an attribute up, its name, the value that was read, and the class's name."""
+"""How to look an attribute up, its name, the value that was read, and what to call it."""
+REMEDY = "keep it in a buffer and change that in place, since only tensors are saved"
 
 
 def _is_the_users(thing: object) -> bool:
     return type(thing).__module__.partition(".")[0] not in ("torch", "canter")
 
 
+def _is_record(value: object) -> bool:
+    """Whether it is an object that holds settings which can change, as a namespace does."""
+    is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+    is_code = callable(value) or isinstance(value, ModuleType)
+    return _is_the_users(value) and hasattr(value, "__dict__") and not (is_frozen or is_code)
+
+
+def _contents(value: Any) -> Any:
+    return _numbers(value if isinstance(value, _HOLDERS) else getattr(value, "__dict__", value))
+
+
 def _numbers(value: Any) -> Any:
-    """A copy of the plain values in nested dicts and lists, with ``None`` for all else."""
+    """A copy of the plain values and arrays in nested dicts and lists. All else is ``None``."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
     if isinstance(value, dict):
         return {key: _numbers(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
@@ -35,11 +51,26 @@ def _guard(thing: object, name: str, value: Any) -> Guard | None:
         if not _is_the_users(thing) or getattr(kind, name, None) is not value:
             return None  # a property, say, whose own reads are watched
         find = partial(getattr, thing)
+    label = f"the Python attribute {kind.__name__}.{name}"
     if isinstance(value, _FROZEN):
-        return find, name, value, kind.__name__
-    if _is_the_users(thing) and isinstance(value, dict | list | tuple) and name not in _INTERNAL:
-        return lambda name: _numbers(find(name)), name, _numbers(value), kind.__name__
-    return None
+        return find, name, value, label
+    if not _is_the_users(thing) or name in _INTERNAL:
+        return None
+    # A tensor that takes the place of None is a cache, which the graph has already read.
+    if value is None or isinstance(value, _HOLDERS) or _is_record(value):
+        return lambda name: _contents(find(name)), name, _contents(value), label
+    return lambda name: find(name) is value, name, True, label
+
+
+def buffer_guards(modules: Iterable[nn.Module]) -> list[Guard]:
+    """A graph reads a buffer's memory, and so would miss one that is bound to a new tensor."""
+    return [
+        (table.get, name, value, f"the tensor that {type(module).__name__}.{name} is bound to")
+        for module in modules
+        if not type(module).__module__.startswith("canter.")
+        for table in [vars(module)["_buffers"]]
+        for name, value in table.items()
+    ]
 
 
 @contextmanager
@@ -80,12 +111,12 @@ def watching_reads(objects: Iterable[object]) -> Iterator[list[Guard]]:
 
 def broken(guards: list[Guard]) -> str | None:
     """The first attribute that is no longer what the graph saw."""
-    for find, name, value, owner in guards:
+    for find, name, value, label in guards:
         now = find(name)
         if now is not value and (
             isinstance(value, Tensor) or isinstance(now, Tensor) or now != value
         ):
-            return f"{owner}.{name}"
+            return label
     return None
 
 
@@ -93,12 +124,14 @@ def broken(guards: list[Guard]) -> str | None:
 def attributes_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Undo any attribute or buffer that a module rebinds inside the block."""
     tables = [table for module in modules for table in (vars(module), vars(module)["_buffers"])]
-    tables += [
-        value
+    held = [
+        vars(value) if _is_record(value) else value
         for module in filter(_is_the_users, modules)
         for name, value in vars(module).items()
-        if type(value) in (dict, list) and name not in _INTERNAL
+        if name not in _INTERNAL
     ]
+    tables += [value for value in held if type(value) in (dict, list)]
+    arrays = [(x, x.copy()) for x in held if isinstance(x, np.ndarray) and x.flags.writeable]
     copies = [table.copy() for table in tables]
     try:
         yield
@@ -106,3 +139,5 @@ def attributes_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
         for table, copy in zip(tables, copies, strict=True):
             table.clear()
             (table.update if isinstance(table, dict) else table.extend)(copy)
+        for array, before in arrays:
+            array[...] = before

@@ -6,8 +6,10 @@ are a single input, and nothing has to be swapped into the modules.
 """
 
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -195,13 +197,26 @@ def values_in(tree: Any) -> Iterator[Value]:
 
 def _refuse_value_dependence(operator: Any, args: Sequence[Any]) -> None:
     if torch.Tag.data_dependent_output in operator.tags:
-        raise UntraceableError("it turns a tensor into a Python value (.item(), float() or an if)")
+        raise UntraceableError(
+            f"it turns a tensor into a Python value{_place_in_code()} (.item(), float(), an if, or "
+            "a function that checks values, as one_hot does)"
+        )
     if torch.Tag.dynamic_output_shape in operator.tags:
         by_position = operator is aten.index.Tensor and all(
             index is None or index.dtype not in (torch.bool, torch.uint8) for index in args[1]
         )
         if not by_position:
-            raise UntraceableError(f"the shape of {operator}'s result depends on the data")
+            raise UntraceableError(
+                f"the shape of {operator}'s result{_place_in_code()} depends on the data"
+            )
+
+
+def _place_in_code() -> str:
+    """The innermost line that is not PyTorch's or the engine's."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "canter.engine.")):
+            return f" at {Path(frame.f_code.co_filename).name}:{line}"
+    return ""
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -16,7 +16,7 @@ from canter.engine.capture import Captured, capture
 from canter.engine.compiler import compile_program
 from canter.engine.cuda_graphs import as_cuda_graph
 from canter.engine.diagnostics import Tally
-from canter.engine.guards import Guard, broken
+from canter.engine.guards import REMEDY, Guard, broken
 from canter.engine.precision import using_precision
 from canter.engine.program import Program
 from canter.engine.ranks import AVERAGE
@@ -62,7 +62,7 @@ class Step:
             variant = self._add_variant(key, args, keywords, leaves)
         variant.arguments.fill(leaves)
         if variant.guards and (name := broken(variant.guards)):
-            self._give_up(f"the Python attribute {name} changed; keep that in a buffer")
+            self._give_up(f"{name} changed; {REMEDY}")
         engine = self.engine
         if variant.run is None:
             with engine.own_randomness():

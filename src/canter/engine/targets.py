@@ -24,7 +24,7 @@ class Target(nn.Module):
         self.network = copy.deepcopy(source, memo).eval()
         learned = [parameter for parameter in source.parameters() if parameter.requires_grad]
         self._weights = (flatten([memo[id(parameter)] for parameter in learned]), learned)
-        self._buffers_to_copy = list(zip(self.network.buffers(), source.buffers(), strict=True))
+        self._source = (source,)  # in a tuple, so that it is not a submodule
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.network(*args, **kwargs)
@@ -42,5 +42,5 @@ class Target(nn.Module):
             flat.lerp_(as_vector(learned), tau)
         else:
             flat.copy_(as_vector(learned))
-        for ours, theirs in self._buffers_to_copy:
+        for ours, theirs in zip(self.network.buffers(), self._source[0].buffers(), strict=True):
             ours.copy_(theirs)

@@ -16,6 +16,7 @@ from canter.core.seeds import episode_seed, stream
 from canter.core.specs import EnvSpec, Leaves, Space
 from canter.envs import values
 from canter.envs.faults import Fault
+from canter.envs.layers import layers
 from canter.envs.lockstep import Lockstep
 from canter.envs.making import make_envs
 from canter.envs.masks import joint_action
@@ -214,12 +215,20 @@ def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list
     return tape, seen
 
 
+def _check_mask_names(env: Any, spec: EnvSpec, report: EnvReport) -> None:
+    names = sorted({name for layer in layers(env) for name in dir(layer) if name[0] != "_"})
+    near = [name for name in names if "action" in name.lower() and "mask" in name.lower()]
+    if near and spec.action.choices and not spec.mask:
+        report.add("masks", f"{near[0]} is not read. If it masks, name it action_masks.", "")
+
+
 def _check_raw_values(
     source: EnvSource, spec: EnvSpec, tape: list[Leaves], report: EnvReport
 ) -> None:
     """Look at what the env returns before Canter has copied and converted it."""
     env, actions = source.make(original=True), values.ActionGuard(spec.action)
     try:
+        _check_mask_names(env, spec, report)
         observations = [spec.obs.flatten(Slot(env, 0).reset(episode_seed(0, 0, 0))[0])]
         # An env that does not repeat itself may refuse the taped actions. Seeding is checked later.
         with contextlib.suppress(Exception):

@@ -13,7 +13,7 @@ from typing import Any
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.experiments.config import Config, make_config
-from canter.experiments.continuing import check_same_experiment
+from canter.experiments.continuing import callback_objects, check_same_experiment
 from canter.experiments.edits import edited_parts
 from canter.experiments.executors import check_executor, submit_jobs
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
@@ -153,7 +153,15 @@ def _look_up_envs(configs: list[Config]) -> None:
 def _point_out_edits(done: list[Job]) -> None:
     for job in {(job.config.label, job.config.env_label): job for job in done}.values():
         with suppress(CanterError):  # with an executor, the env need not be installed here
-            if parts := edited_parts(RunFolder(job.path).read_record(), job.config):
+            record = RunFolder(job.path).read_record()
+            had = [*record["config"].get("callbacks", ()), *record.get("callbacks", ())]
+            named = [each for each in job.config.callbacks if isinstance(each, str)]
+            if had != (now := [*named, *callback_objects(job.config)]):
+                notice(
+                    f"the finished runs in {job.path.parent} are kept, though their callbacks were "
+                    f"{had}, not {now}. If that changes what is learned, use another label."
+                )
+            if parts := edited_parts(record, job.config):
                 notice(
                     f"the finished runs in {job.path.parent} are kept, though the code of their "
                     f"{parts[0]} has changed. Remove that folder to make them again."

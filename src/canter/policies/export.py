@@ -22,7 +22,7 @@ from canter.policies.policy import Policy
 
 REMEDY = (
     "In eval mode, your own networks must be tensor operations for any batch size, with no "
-    "randomness, state, NumPy or Python branch on a tensor's value."
+    "randomness, state, NumPy or Python branch on a tensor's value, and with x.shape[0] for len(x)."
 )
 
 

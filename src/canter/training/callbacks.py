@@ -11,6 +11,7 @@ from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import resolve
 from canter.core.protocols import State
 from canter.core.scores import Score
+from canter.engine.wiring import Wiring
 from canter.storage import check_storable
 
 if TYPE_CHECKING:
@@ -75,11 +76,14 @@ class Callbacks:
             hook: [getattr(each, hook) for each in self._callbacks if hasattr(each, hook)]
             for hook in HOOKS
         }
+        self._wiring = Wiring(context.learner)
         self.state_dict()  # so that state which cannot be saved is refused before training
 
     def fire(self, hook: str) -> None:
         for method in self._hooks[hook]:
             method(self._context)
+        if self._hooks[hook] and hook != "on_end":
+            self._wiring.check()
 
     def state_dict(self) -> State:
         state = {name: callback.state_dict() for name, callback in self._stateful().items()}
