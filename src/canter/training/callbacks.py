@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import resolve
@@ -15,6 +15,8 @@ from canter.engine.wiring import Wiring
 from canter.storage import check_storable
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from canter.training.trainer import Trainer
 
 HOOKS = ("on_start", "on_round", "on_evaluation", "on_checkpoint", "on_end")
@@ -76,7 +78,7 @@ class Callbacks:
             hook: [getattr(each, hook) for each in self._callbacks if hasattr(each, hook)]
             for hook in HOOKS
         }
-        self._wiring = Wiring(context.learner)
+        self._wiring = Wiring(cast("nn.Module", context.learner))
         self.state_dict()  # so that state which cannot be saved is refused before training
 
     def fire(self, hook: str) -> None:
