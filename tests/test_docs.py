@@ -4,6 +4,7 @@ import functools
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -199,3 +200,10 @@ def test_snake_case_names_are_in_the_code(page):
     known = set(re.findall(r"\w+", source() + "".join(text for _, text in blocks(page))))
     named = {code.partition("=")[0] for code in inline_code(page)}
     assert {name for name in named if re.fullmatch(r"[a-z]+(_[a-z]+)+", name)} - known == set()
+
+
+def test_the_tables_of_scores_are_those_of_the_stored_runs():
+    command = [sys.executable, str(ROOT / "benchmarks" / "published.py"), "--show"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    printed, written = (re.findall(r"(?m)^\|.*", x) for x in (shown, read(DOCS / "learning.md")))
+    assert len(printed) > 40 and set(printed) <= set(written)
