@@ -35,7 +35,7 @@ class TianshouPPO:
                 actor=actor,
                 dist_fn=lambda mean_and_std: Independent(Normal(*mean_and_std), 1),
                 action_space=action,
-                action_bound_method=ours.action_bound or "clip",
+                action_bound_method=ours.action_bound,
                 deterministic_eval=True,
             ),
             critic=critic,

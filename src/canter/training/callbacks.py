@@ -78,13 +78,15 @@ class Callbacks:
             hook: [getattr(each, hook) for each in self._callbacks if hasattr(each, hook)]
             for hook in HOOKS
         }
-        self._wiring = Wiring(cast("nn.Module", context.learner))
+        # A sweep's own callback hears every round, and never touches the learner.
+        any_users = any(not type(each).__module__.startswith("canter.") for each in self._callbacks)
+        self._wiring = Wiring(cast("nn.Module", context.learner)) if any_users else None
         self.state_dict()  # so that state which cannot be saved is refused before training
 
     def fire(self, hook: str) -> None:
         for method in self._hooks[hook]:
             method(self._context)
-        if self._hooks[hook] and hook != "on_end":
+        if self._wiring and self._hooks[hook] and hook != "on_end":
             self._wiring.check()
 
     def state_dict(self) -> State:
