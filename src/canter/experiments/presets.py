@@ -7,11 +7,8 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
 
-import gymnasium
-
 from canter.core.errors import notice
 from canter.core.options import declared
-from canter.envs.registry import lookup
 from canter.experiments.registry import NAMES, algorithm_class, algorithm_name
 
 
@@ -27,6 +24,8 @@ def _presets() -> dict[str, list[dict[str, Any]]]:
 
 def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     """A user's subclass has its parent's, but for the options that it gives new defaults."""
+    from canter.envs.registry import lookup  # here, so that --help loads no Gymnasium
+
     cls = algorithm_class(algorithm)
     parent = next((kind for kind in cls.__mro__ if algorithm_name(kind) in NAMES), None)
     if parent is None:
@@ -45,6 +44,10 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
 
 def preset(algorithm: str | type, env: Any = None, **changes: Any) -> Any:
     """The algorithm as tuned for the env with that id, or with its defaults, and ``changes``."""
+    import gymnasium
+
+    from canter.envs.registry import lookup
+
     if isinstance(env, str) and not (":" in env or lookup(env) or _entry(algorithm, env)):
         near = difflib.get_close_matches(env, gymnasium.registry, 1, 0.7)
         if near and _entry(algorithm, near[0]):
