@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.core.errors import UsageError
+from canter.core.names import package_of
 from canter.core.specs import Space
 
 _REMEDIES = {
@@ -39,7 +40,7 @@ def to_space(space: Any, where: str = "the space", frames: int = 1) -> Space:
         children = {key: to_space(part, f"{where}[{key!r}]", frames) for key, part in parts.items()}
         return Space("dict" if keyed else "tuple", children=children)
     kind = type(space).__name__
-    if type(space).__module__.partition(".")[0] == "gym":
+    if package_of(space) == "gym":
         raise UsageError(f"{where} is a {kind} of the old gym package. Use gymnasium.spaces.")
     remedy = _REMEDIES.get(
         kind, "Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"

@@ -21,6 +21,11 @@ def import_name(thing: Any) -> str | None:
     return f"{module}:{name}" if found == thing else None
 
 
+def package_of(thing: object) -> str:
+    """The top-level package that defines the class of ``thing``."""
+    return type(thing).__module__.partition(".")[0]
+
+
 def resolve(name: str) -> Any:
     """Import ``module:attribute``, looking in the current folder last."""
     module_name, colon, attribute = name.partition(":")

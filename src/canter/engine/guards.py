@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from canter.core.names import package_of
+
 _PLAIN = (bool, int, float, str, np.generic)
 _FROZEN = (*_PLAIN, Tensor)
 _HOLDERS = (dict, list, tuple, np.ndarray)
@@ -19,7 +21,7 @@ REMEDY = "keep it in a buffer and change that in place, since only tensors are s
 
 
 def _is_the_users(thing: object) -> bool:
-    return type(thing).__module__.partition(".")[0] not in ("torch", "canter")
+    return package_of(thing) not in ("torch", "canter")
 
 
 def _is_record(value: object) -> bool:
@@ -67,7 +69,7 @@ def buffer_guards(modules: Iterable[nn.Module]) -> list[Guard]:
     return [
         (table.get, name, value, f"the tensor that {type(module).__name__}.{name} is bound to")
         for module in modules
-        if not type(module).__module__.startswith("canter.")
+        if package_of(module) != "canter"
         for table in [vars(module)["_buffers"]]
         for name, value in table.items()
     ]
@@ -82,7 +84,7 @@ def watching_reads(objects: Iterable[object]) -> Iterator[list[Guard]]:
     watched = {
         id(thing): thing
         for thing in objects
-        if not type(thing).__module__.startswith("torch.") or isinstance(thing, nn.Dropout)
+        if package_of(thing) != "torch" or isinstance(thing, nn.Dropout)
     }
     guards: list[Guard] = []
     seen: set[tuple[int, str]] = set()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.names import package_of
 from canter.core.options import declared
 from canter.core.schedules import Linear
 from canter.experiments.config import Config
@@ -92,7 +93,7 @@ def to_pass_again(config: Config) -> list[str]:
 def callback_objects(config: Config) -> dict[str, bool]:
     """Those that a config cannot hold, by class name, and whether each has state."""
     objects = [each for each in config.callbacks if not isinstance(each, str)]
-    own = [each for each in objects if not type(each).__module__.startswith("canter.")]
+    own = [each for each in objects if package_of(each) != "canter"]
     return {type(each).__name__: hasattr(each, "state_dict") for each in own}
 
 
