@@ -1,9 +1,13 @@
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch.distributions import Categorical, Normal, kl_divergence
+from torch.utils.flop_counter import FlopCounterMode
 
+from canter.core.gym_spaces import to_space
 from canter.nets.distributions import Categoricals, Gaussian, Mixed
-from canter.nets.layers import BatchRenorm, mlp
+from canter.nets.layers import BatchRenorm, cnn, mlp, multiply_adds
 
 
 def test_batch_renorm_is_batch_norm_at_first_and_then_its_running_statistics():
@@ -40,3 +44,18 @@ def test_kl_divergences_match_pytorchs_under_a_mask():
         theirs.append([Normal(mean, log_std.exp()), *choices])
     expected = sum(kl_divergence(*pair).sum(1) for pair in zip(*theirs, strict=True))
     torch.testing.assert_close(ours[0].kl(ours[1]), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "hidden", "style", "network"),
+    [
+        ((17,), (256, 256), "mlp", lambda: mlp(17, (256, 256), 1, "relu")),
+        ((17,), (128, 128), "simba", lambda: mlp(17, (128, 128), 1, "relu", "simba")),
+        ((4, 84, 84), (), "mlp", lambda: cnn(4, 84, 84)),
+    ],
+)
+def test_the_estimate_of_work_is_near_pytorchs_count(shape, hidden, style, network):
+    with FlopCounterMode(display=False) as counter:
+        network()(torch.zeros(1, *shape))
+    obs = to_space(spaces.Box(0, 255, shape, np.uint8))
+    assert multiply_adds(obs, hidden, style) == pytest.approx(counter.get_total_flops() / 2, 0.1)

@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from canter.engine.backends import check_device, choose_backend
 from canter.engine.ranks import Ranks
 from canter.envs.probing import cores
 from canter.experiments.config import Config
+from canter.nets.layers import multiply_adds
 
 THREADS_FROM = 8e6
 """Multiply-adds in one forward pass of a batch, from which a second thread pays."""
@@ -36,12 +36,8 @@ class Resources:
 
 def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
     """A rough count of the multiply-adds in one forward pass, for the default networks."""
-    images = sum(leaf.size for leaf in spec.obs.leaves if leaf.is_image)
     hidden = getattr(algorithm, "critic_hidden", None) or getattr(algorithm, "hidden", ())
-    widths = [spec.obs.size - images + sum(spec.obs.choices), *hidden]
-    one = 330 * images + sum(a * b for a, b in pairwise(widths))
-    if getattr(algorithm, "network", None) == "simba":  # two layers, four times as wide inside
-        one += sum(8 * width**2 for width in hidden)
+    one = multiply_adds(spec.obs, hidden, getattr(algorithm, "network", "mlp"))
     return one * getattr(algorithm, "batch_size", getattr(algorithm, "rollout_steps", 256))
 
 

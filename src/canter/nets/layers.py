@@ -9,6 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from canter.core.specs import Space
+
 Activation = Literal[
     "tanh",
     "relu",
@@ -38,6 +40,9 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 Style = Literal["mlp", "layer_norm", "simba", "batch_norm"]
+_WIDENING = 4
+_WORK_OF_A_PIXEL = 330
+"""The Nature CNN's multiply-adds on 4×84×84, over the size of that input."""
 
 
 def mlp(
@@ -64,6 +69,14 @@ def mlp(
     return nn.Sequential(*layers, nn.Linear(sizes[-1], outputs))
 
 
+def multiply_adds(obs: Space, hidden: Sequence[int], style: str) -> int:
+    """Roughly, for one observation through the default encoder and ``mlp``, but its last layer."""
+    pixels = sum(leaf.size for leaf in obs.leaves if leaf.is_image)
+    widths = [obs.size - pixels + sum(obs.choices), *hidden]
+    blocks = sum(2 * _WIDENING * width**2 for width in hidden) if style == "simba" else 0
+    return _WORK_OF_A_PIXEL * pixels + sum(a * b for a, b in pairwise(widths)) + blocks
+
+
 class Dropout(nn.Dropout):
     """Dropout that stays on in a target network, as DroQ's does (Hiraoka et al., 2022)."""
 
@@ -75,7 +88,7 @@ class ResidualBlock(nn.Module):
 
     def __init__(self, width: int, activation: str, dropout: float = 0.0) -> None:
         super().__init__()
-        inner = mlp(width, [4 * width], width, activation, dropout=dropout)
+        inner = mlp(width, [_WIDENING * width], width, activation, dropout=dropout)
         self.branch = nn.Sequential(nn.LayerNorm(width), *inner)
 
     def forward(self, x: Tensor) -> Tensor:
