@@ -1,10 +1,12 @@
 """Wherever a module keeps a Python number that changes, a traced run ends like an eager one."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from games import Nim
 from probes import QUIET
 
 import canter
@@ -98,19 +100,71 @@ def test_a_buffer_that_is_bound_anew_acts_like_one_changed_in_place(notices):
     assert len(notices) == 1 and "Gated.gate" in notices[0]
 
 
-@pytest.mark.parametrize(
+UNSEEN = pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: setattr(m, "layer", torch.nn.Linear(4, 4)), r"replaced .*layer, .*in place"),
-        (lambda m: setattr(m.layer, "bias", torch.nn.Parameter(m.idle + 1)), r"replaced .*bias,"),
-        (lambda m: setattr(m.layer.bias, "data", m.layer.bias * 0.5), r"replaced .*bias\.data"),
-        (lambda m: m.layer.requires_grad_(False), r"callback froze .*layer\.weight.*init"),
-        (lambda m: m.idle.requires_grad_(True), r"unfroze .*idle.*init"),
+        (lambda m: setattr(m, "layer", torch.nn.Linear(4, 4)), r"layer was replaced.*in place"),
+        (lambda m: setattr(m.layer, "bias", torch.nn.Parameter(m.idle + 1)), r"bias was replaced"),
+        (lambda m: setattr(m.layer.bias, "data", m.layer.bias * 0.5), r"bias\.data was replaced"),
+        (lambda m: m.layer.requires_grad_(False), r"layer\.weight was frozen.*init"),
+        (lambda m: m.idle.requires_grad_(True), r"idle was unfrozen.*init"),
     ],
 )
+
+
+@UNSEEN
 def test_a_change_that_no_update_would_see_is_refused(change, message):
     with pytest.raises(canter.UsageError, match=message):
         changed(change, "traced")
+
+
+@pytest.fixture
+def by_hand():
+    """A maker of like learners, and a replay for them."""
+    with canter.make_envs("CartPole-v1", n_envs=2) as envs:
+
+        def build():
+            algorithm = canter.DQN(encoder=Gated, hidden=(4,), batch_size=4)
+            return algorithm.build(envs.spec, compile="traced")
+
+        replay = canter.ReplayBuffer(envs.spec, 100)
+        canter.Collector(build().policy, envs, replay).collect(steps=20, random=True)
+        yield build, replay
+
+
+@UNSEEN
+@pytest.mark.parametrize(("before", "allowed"), [(0, 0), (1, 63)])
+def test_a_loop_by_hand_is_refused_it_too(change, message, before, allowed, by_hand):
+    build, replay = by_hand
+    learner = build()
+    for _ in range(before):
+        learner.update(replay)
+    change(learner.policy.network.encoding.encoder)
+    with pytest.raises(canter.UsageError, match=message):
+        for _ in range(64):
+            learner.update(replay)
+    assert learner.engine.updates == before + allowed
+
+
+def test_a_learner_is_copied_through_its_state(by_hand):
+    build, replay = by_hand
+    learner, twin = build(), build()
+    with pytest.raises(canter.UsageError, match="build another and load"):
+        copy.deepcopy(learner).update(replay)
+    learner.update(replay)
+    twin.load_state_dict(learner.state_dict())
+    for each in (learner, twin):
+        each.update(replay)
+    assert_same_bits(twin, learner, "a learner and its copy")
+
+
+def test_a_callback_is_refused_it_in_a_game():
+    class Freezing:
+        def on_start(self, context):
+            context.learner.members[0].policy.requires_grad_(False)
+
+    with pytest.raises(canter.UsageError, match="was frozen"):
+        canter.train(canter.DQN(hidden=(4,)), Nim, steps=8, callbacks=[Freezing()], **QUIET)
 
 
 def test_a_second_run_unfreezes_an_encoder():

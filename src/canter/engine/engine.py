@@ -21,6 +21,7 @@ from canter.engine.randomness import seeded
 from canter.engine.ranks import Ranks
 from canter.engine.steps import Estimate, Function, Update
 from canter.engine.targets import Target
+from canter.engine.wiring import Wiring
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -63,6 +64,7 @@ class Engine(nn.Module):
         self.diagnostics = Diagnostics(self.device)
         self._root: list[nn.Module] = [self]  # in a list, so that it is not a submodule
         self._frozen: list[nn.Module] = []
+        self._wiring: Wiring | None = None
         self._streams: dict[str, np.random.Generator] = {}
         self._schedules: list[tuple[Linear, Tensor]] = []
         self._rates: dict[str, Rate] = {}
@@ -77,7 +79,7 @@ class Engine(nn.Module):
         with _switched_off(torch.backends.cudnn):  # it would move an RNN's weights off their vector
             with seeded(derive(self._shared_seed, "weights"), self.device):
                 built = learner(*args, self)
-            self.serve(built.to(self.device).eval())
+            self._wiring = Wiring(self.serve(built.to(self.device).eval()))
         self.align()  # ranks may have been given different seeds
         return built
 
@@ -271,6 +273,11 @@ class Engine(nn.Module):
         for name, parameter in self.root.named_parameters():
             if not parameter.isfinite().all():
                 raise DivergedError(f"{name} is no longer finite. Lower the learning rate.")
+
+    def check_wiring(self) -> None:
+        """Raise if a part of the learner has been replaced, frozen or unfrozen since ``build``."""
+        if self._wiring is not None:
+            self._wiring.check()
 
     def say(self, message: str) -> None:
         self.say_once(message, message)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from canter.engine.engine import Engine
 
 MAX_GRAPHS = 16
+CHECK_WIRING_EVERY = 64
+"""Updates. A check visits every parameter, which is too dear to do before each small update."""
 
 
 class _Variant:
@@ -145,6 +147,8 @@ class Update(Step):
     _tally: Tally
 
     def __call__(self, *args: Any, **keywords: Any) -> None:
+        if not self.engine.counts.updates % CHECK_WIRING_EVERY:
+            self.engine.check_wiring()
         self.engine.refresh_schedules()
         self._tally = self._run(args, keywords)
         self.engine.counts.updates += 1

@@ -22,17 +22,16 @@ class Wiring:
     def check(self) -> None:
         for table, name, part, path in self._parts:
             if table.get(name) is not part:
-                raise UsageError(
-                    f"a callback replaced {path}, which updates would not see. {_IN_PLACE}"
-                )
+                raise UsageError(f"{path} was replaced, which updates would not see. {_IN_PLACE}")
         for weight, memory, learns, path in self._weights:
             if not weight.is_set_to(memory):
                 raise UsageError(
-                    f"a callback replaced {path}.data, which updates would not see. {_IN_PLACE}"
+                    f"{path}.data was replaced, which updates would not see. {_IN_PLACE} To copy "
+                    "or move a learner, build another and load this one's state_dict into it."
                 )
             if weight.requires_grad is not learns:
                 raise UsageError(
-                    f"a callback {'froze' if learns else 'unfroze'} {path}, but what learns is "
-                    "fixed when a run starts. Let the network's factory set requires_grad, and "
-                    "start a second run with init."
+                    f"{path} was {'frozen' if learns else 'unfrozen'}, but what learns is fixed "
+                    "when a learner is built. Let the network's factory set requires_grad. To "
+                    "change it part way, start a second run with init."
                 )

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import StorageError, UsageError, notice, unknown
-from canter.core.names import resolve
+from canter.core.names import package_of, resolve
 from canter.core.protocols import State
 from canter.core.scores import Score
-from canter.engine.wiring import Wiring
 from canter.storage import check_storable
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from canter.training.trainer import Trainer
 
 HOOKS = ("on_start", "on_round", "on_evaluation", "on_checkpoint", "on_end")
@@ -79,15 +76,14 @@ class Callbacks:
             for hook in HOOKS
         }
         # A sweep's own callback hears every round, and never touches the learner.
-        any_users = any(not type(each).__module__.startswith("canter.") for each in self._callbacks)
-        self._wiring = Wiring(cast("nn.Module", context.learner)) if any_users else None
+        self._any_users = any(package_of(each) != "canter" for each in self._callbacks)
         self.state_dict()  # so that state which cannot be saved is refused before training
 
     def fire(self, hook: str) -> None:
         for method in self._hooks[hook]:
             method(self._context)
-        if self._wiring and self._hooks[hook] and hook != "on_end":
-            self._wiring.check()
+        if self._any_users and self._hooks[hook] and hook != "on_end":
+            self._context.learner.engine.check_wiring()
 
     def state_dict(self) -> State:
         state = {name: callback.state_dict() for name, callback in self._stateful().items()}

@@ -52,6 +52,10 @@ class Engines(Engine):
         for engine in self._engines.values():
             engine.check_finite()
 
+    def check_wiring(self) -> None:
+        for engine in self._engines.values():
+            engine.check_wiring()
+
 
 class MultiAgentLearner(nn.Module):
     """``learner[agent]`` is that agent's own learner."""
