@@ -1,6 +1,6 @@
 """What overlap and a second rank bring, on an idle machine with two cores.
 
-python benchmarks/scaling.py overlap|ranks|learning|exchange [--seeds 0 1 2]
+python benchmarks/scaling.py overlap|ranks|learning|exchange [--seeds 0 1 2] [--epochs 20]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,8 +38,8 @@ class Speed:
         return (self.last[1] - self.first[1]) / (self.last[0] - self.first[0])
 
 
-def overlap(seeds: list[int]) -> None:
-    """PPO on HalfCheetah, where a round's updates take about as long as its steps."""
+def overlap(seeds: list[int], epochs: int) -> None:
+    """PPO on HalfCheetah. With 20 epochs, a round's updates take about as long as its steps."""
     ways = {"in line": {"workers": 0}, "2 workers": {"workers": 2}, "overlap": {"overlap": True}}
     rates: dict[str, list[float]] = {name: [] for name in ways}
     for seed in seeds:
@@ -48,6 +49,7 @@ def overlap(seeds: list[int]) -> None:
             run = canter.train(
                 canter.PPO(
                     lr=canter.Linear(3e-4, 0),
+                    epochs=epochs,
                     value_coef=0.25,
                     recompute_advantage=True,
                     normalize_advantage=False,
@@ -153,7 +155,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--epochs", type=int, default=20, help="PPO's, for overlap")
     arguments = parser.parse_args()
+    tasks["overlap"] = partial(overlap, epochs=arguments.epochs)
     result = tasks[arguments.task](arguments.seeds)
     if arguments.task in inner and os.environ.get("RANK", "0") == "0":
         print(json.dumps(result))
