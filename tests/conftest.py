@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from canter.engine import standalone
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -31,3 +33,16 @@ def notices():
     logging.getLogger("canter").addHandler(handler)
     yield said
     logging.getLogger("canter").removeHandler(handler)
+
+
+@pytest.fixture
+def libraries(monkeypatch):
+    """Whether each library that is loaded stands alone."""
+    found, bind = [], standalone.bind
+
+    def spy(*arguments):
+        found.append((run := bind(*arguments)) is not None)
+        return run
+
+    monkeypatch.setattr(standalone, "bind", spy)
+    return found

@@ -29,12 +29,17 @@ CHECKS = {
 }
 
 
+# Sorting, dropout and recurrent layers need Inductor's own, slower wrapper.
+WRAPPED = ("tqc-", "droq-", "ppo-gru-", "dqn-lstm-")
+
+
 @pytest.mark.parametrize(
-    "check",
-    [pytest.param(x, id=name, marks=[pytest.mark.slow] * x.slow) for name, x in CHECKS.items()],
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * x.slow) for name, x in CHECKS.items()]
 )
-def test_contract(check):
-    check()
+def test_contract(name, libraries):
+    CHECKS[name]()
+    assert bool(libraries) == CHECKS[name].slow
+    assert all(libraries) or name.startswith(WRAPPED)
 
 
 @pytest.mark.gpu

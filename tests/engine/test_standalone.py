@@ -6,25 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from canter.engine import Engine, rewrites, standalone
+from canter.engine import Engine, rewrites
 from canter.training.threads import using_threads
 
 # m, k, n: one row, few columns, ragged tiles, several panels deep, and each way to share out.
 SHAPES = [(1, 32, 5), (7, 3, 19), (64, 64, 2), (13, 300, 33), (300, 70, 40), (20, 70, 300)]
 SHAPES += [(3, 4096, 3), (17, 1100, 21), (8, 5, 1)]
-
-
-@pytest.fixture
-def libraries(monkeypatch):
-    """Whether each library that is loaded stands alone."""
-    found, bind = [], standalone.bind
-
-    def spy(*arguments):
-        found.append((run := bind(*arguments)) is not None)
-        return run
-
-    monkeypatch.setattr(standalone, "bind", spy)
-    return found
 
 
 def products(*factors):
@@ -39,6 +26,7 @@ def products(*factors):
 def restated(x, index):
     ones = torch.ones(index.shape, dtype=x.dtype)
     parts = [x.tanh(), x[:, :1] @ x[:1], x.scatter_add(1, index, ones), x.sum(0, keepdim=True)]
+    parts += [(x > 0).cumsum(1), index.view(8, -1).cumsum(0)]
     return torch.cat([each.flatten() for each in parts])
 
 
@@ -99,3 +87,10 @@ def test_planes_are_interleaved_in_order():
     found = rewrites.clone(pixels, memory_format=torch.contiguous_format)
     assert found.is_contiguous()
     assert torch.equal(found, pixels)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_short_running_counts_are_pytorchs(dtype, dim):
+    x = torch.randint(-2, 3, (16, 1, 5), generator=torch.Generator().manual_seed(0)).to(dtype)
+    torch.testing.assert_close(rewrites.cumsum(x, dim), x.cumsum(dim))

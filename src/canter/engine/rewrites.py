@@ -15,6 +15,7 @@ _BELOW = (7.804729417e-07, 3.291038348e-04, 2.589020628e-02, 4.671730173e-01, 1.
 _SATURATED = 9.0
 _FEW_CHANNELS = 16
 _BLOCK = 32
+_FEW_TERMS = 16
 
 
 def tanh(x: Tensor) -> Any:
@@ -69,6 +70,15 @@ def sum_rows(x: Tensor, dim: Any, keepdim: bool = False, *, dtype: Any = None) -
     return x.unflatten(0, (-1, 1, _BLOCK)).sum(2).sum(0 if keepdim else (0, 1))
 
 
+def cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Any:
+    """A running count over a few steps, as in an n-step return, by masked sums. It is exact."""
+    if dtype or x.dtype not in (torch.bool, torch.int64) or not x.ndim or x.shape[dim] > _FEW_TERMS:
+        return NotImplemented
+    places = torch.arange(x.shape[dim])
+    terms = x.movedim(dim, -1)[..., None, :] * (places <= places[:, None])
+    return terms.sum(-1).movedim(-1, dim).contiguous()
+
+
 REWRITES: dict[Any, Any] = {
     aten.tanh.default: tanh,
     aten.mm.default: mm,
@@ -76,4 +86,5 @@ REWRITES: dict[Any, Any] = {
     aten.scatter_add.default: scatter_add,
     aten.clone.default: clone,
     aten.sum.dim_IntList: sum_rows,
+    aten.cumsum.default: cumsum,
 }

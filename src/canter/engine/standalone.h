@@ -46,6 +46,7 @@ static inline View reinterpret_tensor_wrapper(
 }
 
 static inline View wrap_with_raii_handle_if_needed(View view) { return view; }
+static inline void aoti_torch_new_tensor_handle(View view, View* out) { *out = view; }
 
 static void aoti_torch_cpu_mm_out(View c, View a, View b) {
   multiply(c.matrix(), {}, a.matrix(), b.matrix(), c.sizes[0], c.sizes[1], a.sizes[1]);

@@ -19,7 +19,10 @@ from canter.engine.internals import Wrapper
 HEADERS = [Path(__file__).with_name(name) for name in ("products.h", "standalone.h")]
 LARGEST_PRODUCT = 2**27
 """Multiply-adds. Beyond this a BLAS is faster, and the wrapper's own time no longer counts."""
-_PROVIDED = {"aoti_torch_empty_strided", "aoti_torch_cpu_mm_out", "aoti_torch_cpu_addmm_out"}
+_PROVIDED = {
+    f"aoti_torch_{name}"
+    for name in ("empty_strided", "new_tensor_handle", "cpu_mm_out", "cpu_addmm_out")
+}
 _WRAPPER = re.compile(
     r"auto inputs = [^\n]*\(input_handles, (?P<count>\d+)\);"
     r"(?P<body>.*)\} // inductor_entry_impl(?P<kernels>.*)",
