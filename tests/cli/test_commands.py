@@ -160,7 +160,7 @@ def test_a_wheel_installs_outside_the_checkout_and_trains(tmp_path, pytestconfig
 def test_a_sweeps_option_goes_to_the_algorithms_that_have_it(capsys, monkeypatch, tmp_path):
     swept = []
     monkeypatch.setattr("canter.experiments.sweeping.run_jobs", lambda jobs, *_: swept.extend(jobs))
-    line = "sweep ppo,dqn CartPole-v1 --seeds 1 --epochs 2 --vary n_step=2 lr=0.5 --out"
+    line = "sweep ppo,dqn CartPole-v1 --seeds 1 --epochs 2 --vary n-step=2 lr=0.5 --out"
     assert run(capsys, line, tmp_path)[0] == 0
     groups = {job.config.label: job.config.algorithm for job in swept}
     assert list(groups) == ["ppo", "ppo lr=0.5", "dqn", "dqn n_step=2", "dqn lr=0.5"]

@@ -44,7 +44,7 @@ def sweep_command(arguments: list[str]) -> int:
         groups[name] = (name, options)
         for text in varied:
             if (changes := _changes(text, known | valid)).keys() <= valid.keys():
-                groups[f"{name} {text}"] = (name, options | changes)
+                groups[f"{name} {_label(text)}"] = (name, options | changes)
     _need_out(chosen, usage)
     _choose_executor(chosen)
     seeds = chosen.pop("seeds", (5,))
@@ -143,6 +143,11 @@ def _changes(text: str, valid: Flags) -> dict[str, Any]:
     refuse_settings(changes, valid)
     check_names("option", changes, valid)
     return {name: valid[name].convert(value) for name, value in changes.items()}
+
+
+def _label(text: str) -> str:
+    """``gae-lambda=0.5`` is the same group as ``gae_lambda=0.5``."""
+    return re.sub(r"(?:^|,)[a-z_-]+=", lambda name: name[0].replace("-", "_"), text)
 
 
 def _pair(text: str) -> tuple[str, str]:
