@@ -182,6 +182,8 @@ class Dataset:
                 f"{purpose} needs. Add them, or use BC, which needs only obs and action."
                 + " If a table's episodes never terminate, load it with terminated=False."
                 * (self.terminated is None)
+                + " If its rows are in order, with_next_obs() takes each from the next."
+                * (self.next_obs is None)
             )
 
     def sample(

@@ -64,10 +64,11 @@ class ConfigFile:
         return make_config(algorithm, env, merged, changes if named else None)
 
     def lacking(self, names: list[str]) -> UsageError:
+        saved = names[0] in ("data", "init")
+        way = "save it and give its path" if saved else "put it in a module and give module:name"
         return UsageError(
             f"{self.path} could not store {', '.join(names)}, which had no import name. Pass it "
-            f"again, as in canter.resume(folder, {names[0]}=...), or put it in a module and name "
-            "it as module:name."
+            f"again, as in canter.resume(folder, {names[0]}=...), or {way}."
         )
 
     def checked(self, key: str, value: Any, valid: Mapping[str, Declared]) -> Any:
