@@ -54,8 +54,7 @@ def write_run(tmp_path, monkeypatch):
             log.episodes(step, [Episode(0, score * step / steps - 5, 10)])
             log.metrics(step, {"time/elapsed": step / 100, "loss/actor": step / 10})
         if status in ("finished", "stopped") if held_out is None else held_out:
-            log.final("last", played(until, score + 1))
-            log.final("best", played(until, score + 2))
+            log.final(played(until, score + 1), played(until, score + 2))
         log.close()
         return folder
 

@@ -1,6 +1,7 @@
 """Wherever a module keeps a Python number that changes, a traced run ends like an eager one."""
 
 import copy
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -106,6 +107,8 @@ UNSEEN = pytest.mark.parametrize(
         (lambda m: setattr(m, "layer", torch.nn.Linear(4, 4)), r"layer was replaced.*in place"),
         (lambda m: setattr(m.layer, "bias", torch.nn.Parameter(m.idle + 1)), r"bias was replaced"),
         (lambda m: setattr(m.layer.bias, "data", m.layer.bias * 0.5), r"bias\.data was replaced"),
+        (lambda m: m.add_module("more", torch.nn.Tanh()), r"more was added.*factory"),
+        (lambda m: m.register_parameter("more", m.idle), r"more was added"),
         (lambda m: m.layer.requires_grad_(False), r"layer\.weight was frozen.*init"),
         (lambda m: m.idle.requires_grad_(True), r"idle was unfrozen.*init"),
     ],
@@ -143,14 +146,15 @@ def test_a_loop_by_hand_is_refused_it_too(change, message, before, allowed, by_h
     with pytest.raises(canter.UsageError, match=message):
         for _ in range(64):
             learner.update(replay)
-    assert learner.engine.updates == before + allowed
+    assert learner.engine.updates == before + (0 if "frozen" in message else allowed)
 
 
 def test_a_learner_is_copied_through_its_state(by_hand):
     build, replay = by_hand
     learner, twin = build(), build()
-    with pytest.raises(canter.UsageError, match="build another and load"):
-        copy.deepcopy(learner).update(replay)
+    for copier in (copy.deepcopy, pickle.dumps):
+        with pytest.raises(canter.UsageError, match="build another learner and load"):
+            copier(learner)
     learner.update(replay)
     twin.load_state_dict(learner.state_dict())
     for each in (learner, twin):

@@ -118,6 +118,23 @@ def test_with_constant_rates_a_longer_budget_is_the_longer_run(tmp_path):
     assert_same_bits(longer.learner, train(small("sac"), "Pendulum-v1", steps=150).learner)
 
 
+def test_a_finished_run_keeps_its_scores_when_the_env_has_changed(tmp_path, notices):
+    def again(scale, steps=64):
+        def env():
+            return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: r * scale)
+
+        settings = {"steps": steps, "eval_episodes": 2, "progress": False, "workers": 0}
+        notices.clear()
+        canter.train(small("ppo"), env, out=tmp_path, if_exists="resume", **settings)
+        return (tmp_path / "scores.csv").read_text(), any("is kept" in line for line in notices)
+
+    first, _ = again(1)
+    assert again(1) == (first, False)
+    assert again(10) == (first, True)
+    longer, said = again(10, steps=128)
+    assert "last,128," in longer and "last,64," not in longer and not said
+
+
 def test_if_exists(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     crashed(tmp_path)

@@ -164,3 +164,12 @@ def test_act_points_out_bytes_in_an_image_of_fractions_once(notices):
     for _ in range(2):
         policy.act(np.full((5, 5, 1), 255, np.uint8))
     assert len(notices) == 1 and "holds 255" in notices[0]
+
+
+@pytest.mark.parametrize("change", [lambda x: x.append(x[1]), lambda x: x.add_module("1", x[0])])
+def test_a_policy_whose_layers_changed_is_not_saved_as_another(change, tmp_path):
+    spec = EnvSpec(Space("box", (2,)), Space("box", (1,), low=-1, high=1))
+    policy = small("ppo").build(spec, compile=False).policy
+    change(policy.network.body)
+    with pytest.raises(canter.UsageError, match=r"network\.body\.\d is not the layer"):
+        policy.save(tmp_path / "policy")

@@ -33,10 +33,8 @@ def test_the_files_hold_exactly_these_rows(folder):
     log.episodes(8, [Episode(1, np.float32(-1.5), 3, info={"is_success": True, "length": 9})])
     log.episodes(9, [Episode(0, 2, 4)])
     log.evaluation(score(4, 1.0, 1e-20))
-    log.final("last", score(1, 9.0))
-    log.final("best", score(1, 9.0))
-    log.final("last", score(9, 3.0))
-    log.final("best", score(4, 4.0))
+    log.final(score(1, 9.0), score(1, 9.0))
+    log.final(score(9, 3.0), score(4, 4.0))
     log.close()
     assert contents(folder) == {
         "metrics.csv": "step,name,value\n8,loss,0.30000000000000004\n8,kl,nan\n",
@@ -118,7 +116,7 @@ def test_with_no_folder_the_state_carries_the_history(folder, tmp_path, gains_a_
     log = RunLog(None)
     log.start({}, 0)
     play(log, 1, 2)
-    log.final("last", score(2, 1.0))
+    log.final(score(2, 1.0), score(2, 1.0))
     storage.save(tmp_path / "state", log.state_dict(), kind="log", version=1)
     play(log, 3)
     log = RunLog(folder) if gains_a_folder else log

@@ -122,6 +122,7 @@ def total_loss(learner: Any, losses: dict[str, Tensor]) -> Tensor:
 
 def state_value(learner: Any, obs: Any, mask: Any) -> float:
     """V(s) for one of the env's observations, in the env's reward units."""
+    learner.engine.settle()
     with learner.policy.looking_at(obs, mask) as (prepared, _):
         return learner.normalization.in_env_units(_value(learner, prepared, None))
 

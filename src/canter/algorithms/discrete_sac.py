@@ -99,6 +99,7 @@ class DiscreteSACLearner(nn.Module):
         self.step(self.replay.draw(buffer))
 
     def value(self, obs: Any, mask: Any = None) -> float:
+        self.engine.settle()
         with self.policy.looking_at(obs, mask) as (prepared, legal):
             action = self.policy.rule(self.policy.network(prepared), legal, None)
             q = least(self._q(self.critics, prepared)).gather(1, self.actions.index(action))

@@ -179,6 +179,7 @@ class TeamLearner(nn.Module):
         """The team's value of one joint observation."""
         leaves, _ = batch_obs(self.game.obs, tuple(joint), self.engine.device)
         networks = [*(policy.network for policy in self.policies), self.mixer]
+        self.engine.settle()
         with torch.no_grad():
             value = self.best_value(self.game.split(leaves), networks, double=False)
         return self.normalization.in_env_units(value)

@@ -21,6 +21,7 @@ def mean(values: Tensor) -> Tensor:
 def value_of_greedy_action(learner: Any, obs: Any, pool: Pool = least) -> float:
     """What ``pool`` makes of ``learner.critics`` at the actor's action."""
     policy = learner.policy
+    learner.engine.settle()
     with policy.looking_at(obs) as (prepared, _):
         action = policy.rule(policy.network(prepared), None, None)
         return learner.normalization.in_env_units(pool(learner.critics(prepared, action)))

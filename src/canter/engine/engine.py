@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar, get_args
+from operator import attrgetter
+from typing import Any, NoReturn, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from canter.engine.targets import Target
 from canter.engine.wiring import Wiring
 
 M = TypeVar("M", bound=nn.Module)
+_IS_TRAINING = attrgetter("training")
 
 
 class Counts:
@@ -64,6 +66,7 @@ class Engine(nn.Module):
         self.diagnostics = Diagnostics(self.device)
         self._root: list[nn.Module] = [self]  # in a list, so that it is not a submodule
         self._frozen: list[nn.Module] = []
+        self._resting: list[nn.Module] = []  # what should be in evaluation mode now
         self._wiring: Wiring | None = None
         self._streams: dict[str, np.random.Generator] = {}
         self._schedules: list[tuple[Linear, Tensor]] = []
@@ -87,6 +90,7 @@ class Engine(nn.Module):
         """Take ``root`` as the module whose state this engine's steps read and change."""
         self._root[0] = root
         self._frozen[:] = _frozen_parts(root)
+        self._resting[:] = root.modules()
         return root
 
     @property
@@ -214,8 +218,18 @@ class Engine(nn.Module):
     @contextmanager
     def inference(self) -> Iterator[None]:
         """For forward passes outside an update."""
+        self.settle()
         with torch.no_grad(), self.own_randomness():
             yield
+
+    def settle(self) -> None:
+        """Undo a user's ``train()``, which would leave dropout on outside an update."""
+        if any(map(_IS_TRAINING, self._resting)):
+            self.root.eval()
+
+    def shared_randomness(self, name: str) -> AbstractContextManager[None]:
+        """PyTorch's global generators, the same at this step on each rank and after a resume."""
+        return seeded(derive(self._shared_seed, name, self.clock.step), self.device)
 
     def own_randomness(self, advance: bool = True) -> AbstractContextManager[None]:
         self.counts.calls += advance
@@ -235,6 +249,8 @@ class Engine(nn.Module):
                 stack.enter_context(_switched_off(torch.backends.cudnn))
             stack.enter_context(using_precision(self.precision, self.device))
             stack.callback(self.root.eval)
+            stack.callback(self._resting.extend, self._resting[:])
+            self._resting.clear()
             self.root.train()
             for module in self._frozen:
                 module.eval()
@@ -274,10 +290,10 @@ class Engine(nn.Module):
             if not parameter.isfinite().all():
                 raise DivergedError(f"{name} is no longer finite. Lower the learning rate.")
 
-    def check_wiring(self) -> None:
-        """Raise if a part of the learner has been replaced, frozen or unfrozen since ``build``."""
+    def check_wiring(self, quickly: bool = False) -> None:
+        """Raise if the learner's parts, or which of them learn, have changed since ``build``."""
         if self._wiring is not None:
-            self._wiring.check()
+            self._wiring.check_frozen() if quickly else self._wiring.check()
 
     def say(self, message: str) -> None:
         self.say_once(message, message)
@@ -286,6 +302,12 @@ class Engine(nn.Module):
         if topic not in self._said and not (self._quiet and topic == "eager"):
             self._said.add(topic)
             notice(message)
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError(
+            "a learner cannot be copied or pickled, since its updates are bound to its tensors. "
+            "Copy learner.policy, or build another learner and load this one's state_dict into it."
+        )
 
     def get_extra_state(self) -> dict[str, Any]:
         return {

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from canter.core.errors import UsageError
 from canter.engine.ranks import AVERAGE
 
 Method = Literal["adam", "adamw", "rmsprop", "sgd"]
@@ -71,6 +72,17 @@ class Optimizer(nn.Module):
     @property
     def flat(self) -> Tensor:
         return self._tensors[0]
+
+    @property
+    def lr(self) -> Tensor:
+        return self._tensors[1]
+
+    @lr.setter
+    def lr(self, _: object) -> None:
+        raise UsageError(
+            "a learning rate is an option. Give a schedule, such as canter.Linear, or build a "
+            "learner with the new rate and load this one's state_dict into it."
+        )
 
     def gradient(self, loss: Tensor, create_graph: bool = False) -> Tensor:
         """The gradient of ``loss``, laid out like ``flat``."""

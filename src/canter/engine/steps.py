@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 MAX_GRAPHS = 16
 CHECK_WIRING_EVERY = 64
-"""Updates. A check visits every parameter, which is too dear to do before each small update."""
+"""Updates. A whole check is too dear to do before each small update."""
 
 
 class _Variant:
@@ -57,6 +57,7 @@ class Step:
         raise NotImplementedError
 
     def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        self.engine.settle()
         leaves: list[Any] = []
         key = describe(args, leaves), *keywords.items()
         variant = self._variants.get(key)
@@ -147,8 +148,7 @@ class Update(Step):
     _tally: Tally
 
     def __call__(self, *args: Any, **keywords: Any) -> None:
-        if not self.engine.counts.updates % CHECK_WIRING_EVERY:
-            self.engine.check_wiring()
+        self.engine.check_wiring(quickly=self.engine.counts.updates % CHECK_WIRING_EVERY > 0)
         self.engine.refresh_schedules()
         self._tally = self._run(args, keywords)
         self.engine.counts.updates += 1

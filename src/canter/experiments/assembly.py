@@ -30,6 +30,7 @@ from canter.runs import RunFolder, differences, provenance
 from canter.training.async_collector import AsyncCollector
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
+from canter.training.keeper import say_inexact
 from canter.training.matches import Match, seat
 from canter.training.overlap import Overlap
 from canter.training.results import Run
@@ -193,10 +194,8 @@ class Assembly:
         if self._past.get("data") not in (None, self.record.get("data")):
             reasons.append("the dataset has changed")
         reasons = list(dict.fromkeys(x for theirs in self.ranks.gather(reasons) for x in theirs))
-        if reasons and not self.ranks.rank:
-            notice(
-                f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}."
-            )
+        if not self.ranks.rank:
+            say_inexact(reasons)
         self.record["stretched"] = stretches(self._past, self.config, step)
         self.record["inexact"] = [*self._past.get("inexact", []), *reasons]
         return trainer

@@ -29,6 +29,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
 
 def describe(policy: Policy) -> dict[str, Any]:
     """What a policy's file holds."""
+    policy.check_layers()
     description = policy.description
     architecture = dict(vars(description.architecture))
     for part in ("encoder", "body"):

@@ -55,6 +55,7 @@ class Policy(nn.Module):
         self._noise_size = self.network.noise_size
         self._rng = stream(seed, "act")
         self._said: set[str] = set()
+        self._built = self._layers()
         self.eval()
 
     @classmethod
@@ -170,7 +171,7 @@ class Policy(nn.Module):
         leaves, mask, _ = self.as_batch(obs, mask)
         if len(leaves[0]) != 1:
             raise UsageError(f"this takes one observation, not a batch of {len(leaves[0])}.")
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(self):
             yield self.prepare(leaves), mask
 
     def act(self, obs: Any, deterministic: bool = True, mask: Any = None) -> Any:
@@ -220,6 +221,19 @@ class Policy(nn.Module):
         if topic not in self._said:
             self._said.add(topic)
             notice(message)
+
+    def _layers(self) -> list[tuple[str, str]]:
+        layers = self.network.named_modules(remove_duplicate=False)
+        return [(name, type(layer).__name__) for name, layer in layers]
+
+    def check_layers(self) -> None:
+        """Raise unless its description would build the layers that it has now."""
+        if changed := sorted({*self._layers()} ^ {*self._built}):
+            raise UsageError(
+                f"network.{changed[0][0]} is not the layer that this policy was built with, so a "
+                "policy file would load as another policy. Let a factory make that change, or use "
+                "export."
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that ``canter.load`` opens."""

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -81,19 +81,21 @@ class RunLog:
             self._tables["evaluations"].pending.extend(_score_lines(score))
             self._tables["evaluations"].flush()
 
-    def final(self, policy: Literal["last", "best"], score: Score) -> None:
-        """Record a held-out score. That of the last policy replaces all earlier ones."""
+    def final(self, last: Score, best: Score, trained: bool = True) -> None:
+        """Record the held-out scores. Unless it has ``trained``, those of this step are kept."""
         if not self._tables:
             return
-        table, lines = (
-            self._tables["scores"],
-            [f"{policy},{line}" for line in _score_lines(score, self._info_keys)],
-        )
-        if policy == "last":
+        table, keys = self._tables["scores"], self._info_keys
+        named = (("last", last), ("best", best))
+        lines = [f"{name},{line}" for name, score in named for line in _score_lines(score, keys)]
+        if trained or not (stored := table.read()).startswith(f"last,{last.step},"):
             table.replace(lines)
-        else:
-            table.pending.extend(lines)
-            table.sync()
+        elif stored != "".join(lines):
+            notice(
+                f"the run's policy now scores {last.mean:.4g}, which is not what {table.path} "
+                "holds, so the env or the machine has changed. That file is kept. To train again, "
+                "set if_exists to 'overwrite'."
+            )
 
     @property
     def history(self) -> dict[str, list[tuple[int, float]]]:

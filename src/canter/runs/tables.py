@@ -32,6 +32,12 @@ class Table:
         self.pending.clear()
         self._size, self._synced = len(data), True
 
+    def read(self) -> str:
+        """The rows in the file, as they were written."""
+        with suppress(OSError):
+            return self.path.read_bytes().partition(b"\n")[2].decode(errors="replace")
+        return ""
+
     def cut(self, position: int) -> None:
         """Go back to the length that ``sync`` once returned."""
         self.pending.clear()

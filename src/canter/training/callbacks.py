@@ -76,14 +76,23 @@ class Callbacks:
             for hook in HOOKS
         }
         # A sweep's own callback hears every round, and never touches the learner.
-        self._any_users = any(package_of(each) != "canter" for each in self._callbacks)
+        users = [each for each in self._callbacks if package_of(each) != "canter"]
+        self._users_hooks = {hook for hook in HOOKS for each in users if hasattr(each, hook)}
         self.state_dict()  # so that state which cannot be saved is refused before training
 
     def fire(self, hook: str) -> None:
+        if hook not in self._users_hooks:
+            self._call(hook)
+            return
+        engine = self._context.learner.engine
+        with engine.shared_randomness(hook):  # which reset_parameters draws from
+            self._call(hook)
+        if hook != "on_end":
+            engine.check_wiring()
+
+    def _call(self, hook: str) -> None:
         for method in self._hooks[hook]:
             method(self._context)
-        if self._any_users and self._hooks[hook] and hook != "on_end":
-            self._context.learner.engine.check_wiring()
 
     def state_dict(self) -> State:
         state = {name: callback.state_dict() for name, callback in self._stateful().items()}

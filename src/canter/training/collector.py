@@ -1,6 +1,7 @@
 """Act, step the envs, and store what happened. Legend: N envs, A action scalars."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -78,6 +79,31 @@ class Collector:
         return self.behaviour.metrics()
 
     def state_dict(self) -> State:
+        """A copy of all that it takes to go on: the envs, the exploration, and the buffer."""
+        rows = {name: each.read(*each.span) for name, each in self._histories.items()}
+        return {**copy.deepcopy(self.checkpoint_state()), "rows": rows}
+
+    def load_state_dict(self, state: State) -> list[str]:
+        """Returns the reasons, if any, why the envs could not be restored exactly."""
+        spans = (state["buffer"] or {}).get("spans", {})
+        sizes = {name: each.rows for name, each in self._histories.items()}
+        if (
+            (state["buffer"] is None) != (self.buffer is None)
+            or spans.keys() != sizes.keys()
+            or any(stop - start > sizes[name] for name, (start, stop) in spans.items())
+        ):
+            raise UsageError("the state does not fit this collector's buffer. Make it as before.")
+        reasons = self.load_checkpoint_state(state)
+        for name, history in self._histories.items():
+            history.write(spans[name][0], state["rows"][name])
+        return reasons
+
+    @property
+    def _histories(self) -> Mapping[str, Any]:
+        return {} if self.buffer is None else self.buffer.histories
+
+    def checkpoint_state(self) -> State:
+        """All but a replay's rows, which a checkpoint saves bit by bit."""
         return {
             "steps": self.steps,
             "behaviour": self.behaviour.state_dict(),
@@ -86,8 +112,7 @@ class Collector:
             "buffer": None if self.buffer is None else self.buffer.state_dict(),
         }
 
-    def load_state_dict(self, state: State) -> list[str]:
-        """Returns the reasons, if any, why the envs could not be restored exactly."""
+    def load_checkpoint_state(self, state: State) -> list[str]:
         self.steps, self._chosen = state["steps"], state["chosen"]
         self.behaviour.load_state_dict(state["behaviour"])
         if self.buffer is not None:

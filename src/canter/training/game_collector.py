@@ -71,7 +71,7 @@ class GameCollector:
             for name, history in student.buffer.histories.items()
         }
 
-    def state_dict(self) -> State:
+    def checkpoint_state(self) -> State:
         return {
             "students": [student.state_dict() for student in self.students],
             "opponents": [mover.state_dict() for mover in self._opponents],
@@ -81,7 +81,7 @@ class GameCollector:
             "envs": self.envs.state_dict(),
         }
 
-    def load_state_dict(self, state: State) -> list[str]:
+    def load_checkpoint_state(self, state: State) -> list[str]:
         """Returns the reasons, if any, why the envs could not be restored exactly."""
         parts: list[Any] = [*self.students, *self._opponents]
         for part, stored in zip(parts, state["students"] + state["opponents"], strict=True):

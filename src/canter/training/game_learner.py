@@ -1,6 +1,7 @@
 """The learners of a game, as the one learner that a trainer and a ``Run`` know."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -52,9 +53,12 @@ class Engines(Engine):
         for engine in self._engines.values():
             engine.check_finite()
 
-    def check_wiring(self) -> None:
+    def check_wiring(self, quickly: bool = False) -> None:
         for engine in self._engines.values():
-            engine.check_wiring()
+            engine.check_wiring(quickly)
+
+    def shared_randomness(self, name: str) -> AbstractContextManager[None]:
+        return next(iter(self._engines.values())).shared_randomness(name)
 
 
 class MultiAgentLearner(nn.Module):

@@ -2,15 +2,16 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
-from canter.core.errors import UsageError, notice
+from canter.core.errors import UsageError, notice, unknown
 from canter.core.protocols import History, State
 from canter.engine.ranks import Ranks
 from canter.runs import Checkpoints, RunFolder
+from canter.runs.checkpoints import Checkpoint
 from canter.training.ranks import RankCheckpoints, vote
 
 CHECKPOINT_SECONDS = 20.0
@@ -18,12 +19,24 @@ CHECKPOINT_SHARE = 0.01
 """By default, checkpoints are spaced so that they take at most this share of the time."""
 
 
+def say_inexact(reasons: Sequence[str]) -> None:
+    if reasons:
+        notice(f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}.")
+
+
 class Keeper:
     """With no ``out`` it writes nothing. Of several ranks, only the first has the ``folder``."""
 
     def __init__(
-        self, out: str | os.PathLike[str] | RunFolder | None, keep: int, ranks: Ranks
+        self,
+        out: str | os.PathLike[str] | RunFolder | None,
+        keep: int,
+        ranks: Ranks,
+        if_exists: str,
     ) -> None:
+        if if_exists not in ("error", "resume"):
+            raise unknown("if_exists of a trainer:", if_exists, ("error", "resume"))
+        self._resumes = if_exists == "resume"
         self._claims, self._ranks = not isinstance(out, RunFolder), ranks
         folder = out if out is None or isinstance(out, RunFolder) else RunFolder(out)
         self.path = folder.path if folder else None
@@ -37,13 +50,13 @@ class Keeper:
         self._saved_at: int | None = None
         self._due = math.inf
 
-    def open(self, stack: ExitStack, is_new: bool) -> None:
-        """Lock what the caller has not."""
+    def open(self, stack: ExitStack, is_new: bool) -> Checkpoint | None:
+        """Lock what the caller has not. Returns the checkpoint that a new trainer goes on from."""
         if self.folder and self._claims:
             self.folder.lock()
             stack.callback(self.folder.unlock)
             if self.folder.exists and is_new:
-                raise UsageError(f"{self.path} already holds a run. Choose another out=.")
+                self._check_resumable(self.folder)
         vote(self._ranks, 0)  # so that rank 0 has checked and cleared the folder
         if self.checkpoints and self._ranks.rank:
             self.checkpoints.folder.lock()
@@ -53,6 +66,18 @@ class Keeper:
                     f"rank {self._ranks.rank} sees another {self.path}, so it cannot be resumed."
                 )
         self._due = perf_counter() + CHECKPOINT_SECONDS
+        return self.checkpoints.load() if self.checkpoints and self._resumes and is_new else None
+
+    def _check_resumable(self, folder: RunFolder) -> None:
+        if folder.config.exists() or not folder.record.exists():
+            raise UsageError(
+                f"{self.path} already holds a run, or files like one's, that no trainer made by "
+                "hand wrote. Choose another out=, or use canter.resume."
+            )
+        if not self._resumes:
+            raise UsageError(
+                f"{self.path} already holds a run. Choose another out=, or pass if_exists='resume'."
+            )
 
     @property
     def is_due(self) -> bool:

@@ -49,10 +49,10 @@ class Overlap:
     def metrics(self) -> dict[str, float]:
         return self.envs.ask("collector", "metrics")
 
-    def state_dict(self) -> dict[str, Any]:
-        actor = self.envs.ask("collector", "state_dict")
+    def checkpoint_state(self) -> dict[str, Any]:
+        actor = self.envs.ask("collector", "checkpoint_state")
         return {"actor": actor, "buffer": self.buffer.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+    def load_checkpoint_state(self, state: dict[str, Any]) -> list[str]:
         self.buffer.load_state_dict(state["buffer"])
-        return self.envs.ask("collector", "load_state_dict", state["actor"])
+        return self.envs.ask("collector", "load_checkpoint_state", state["actor"])

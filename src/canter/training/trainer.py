@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from canter.core.scores import Score
 from canter.runs import Progress, RunFolder, RunLog, make_loggers
 from canter.training.callbacks import Callbacks, Context
 from canter.training.collector import Collector
-from canter.training.keeper import Keeper
+from canter.training.keeper import Keeper, say_inexact
 from canter.training.meter import Meter
 from canter.training.overlap import Overlap
 from canter.training.ranks import MEET_EVERY, Pool, vote
@@ -41,6 +41,7 @@ class Trainer:
         collector: Collector | Overlap | None,
         *,
         out: str | os.PathLike[str] | RunFolder | None = None,
+        if_exists: Literal["error", "resume"] = "error",
         **settings: Any,
     ) -> None:
         self.learner, self.collector = learner, collector
@@ -60,7 +61,7 @@ class Trainer:
             Scoreboard(learner.policy, options, self._eval_every > 0) if evaluates else None
         )
         self.ranks = ranks = learner.engine.ranks
-        self.keeper = Keeper(out, options.keep_checkpoints, ranks)
+        self.keeper = Keeper(out, options.keep_checkpoints, ranks, if_exists)
         self.path, folder = self.keeper.path, self.keeper.folder
         n_envs = collector.envs.spec.n_envs if collector else 0
         self._pool = Pool(ranks, n_envs) if ranks.size > 1 else None
@@ -86,7 +87,7 @@ class Trainer:
         self._latest: dict[str, float] = {}
         self._latest_score: float | None = None
         self._boundary = self.step  # where the last round ended
-        self._begun = self._stopping = False
+        self._begun = self._stopping = self._has_trained = False
         self._signal: int | None = None
         self._wishes = [0, 0]  # to stop, and a signal, until the ranks have voted on them
         self._finals: tuple[Score | None, Score | None] = (None, None)
@@ -153,7 +154,7 @@ class Trainer:
     def state_dict(self) -> State:
         return {
             "learner": dict(self.learner.state_dict()),
-            "collector": self.collector and self.collector.state_dict(),
+            "collector": self.collector and self.collector.checkpoint_state(),
             "scoreboard": self.scoreboard and self.scoreboard.state_dict(),
             "callbacks": self._callbacks.state_dict(),
             "ended": Score(tuple(self.ended)).to_json(),
@@ -178,7 +179,7 @@ class Trainer:
                 f"the checkpoint does not fit this learner ({detail}). Resume with the env, "
                 "options and factories that the run began with."
             ) from None
-        reasons = self.collector.load_state_dict(state["collector"]) if self.collector else []
+        reasons = self.collector.load_checkpoint_state(state["collector"]) if self.collector else []
         if self.scoreboard and state["scoreboard"]:
             self.scoreboard.load_state_dict(state["scoreboard"])
             self._context.score = (self.scoreboard.scores or [None])[-1]  # type: ignore[list-item]
@@ -196,7 +197,9 @@ class Trainer:
         raise NotImplementedError
 
     def _open(self, stack: ExitStack) -> None:
-        self.keeper.open(stack, is_new=not self._begun)
+        if checkpoint := self.keeper.open(stack, is_new=not self._begun):
+            say_inexact(self.load_state_dict(checkpoint.state))
+            checkpoint.restore(self.histories)
         if not self._begun:
             self.log.load_state_dict(None)
             self.meter.start(self.step)
@@ -227,6 +230,7 @@ class Trainer:
         self._begun = True
 
     def _take_round(self) -> bool:
+        self._has_trained = True
         try:
             return self._round()
         except DivergedError as error:
@@ -286,8 +290,7 @@ class Trainer:
         if self.scoreboard and self.status != "interrupted":
             with self.meter.timing("evaluation"):
                 self._finals = last, best = self.scoreboard.final_scores()
-            self.log.final("last", last)
-            self.log.final("best", best)
+            self.log.final(last, best, trained=self._has_trained)
         if done and not self.learner.engine.updates:
             notice("the run ended before its first update. Raise steps, or lower learning_starts.")
         self._callbacks.fire("on_end")

@@ -1,0 +1,140 @@
+"""What PyTorch's users do to a learner, in a loop of their own or in a callback."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from games import Nim
+from probes import QUIET, Encoder, assert_same_bits, classic_env, small
+
+import canter
+from canter.testing.comparing import assert_same_files, differing
+from canter.testing.probes import StopAt
+
+
+class Loop:
+    def __init__(self, algorithm, env, **settings):
+        envs = canter.make_envs(env, n_envs=2, workers=0)
+        self.learner = algorithm.build(envs.spec, **settings)
+        self.buffer = algorithm.make_buffer(envs.spec)
+        self.collector = canter.Collector(self.learner.policy, envs, self.buffer)
+
+    def go(self, rounds, between=lambda learner: None):
+        for _ in range(rounds):
+            between(self.learner)
+            self.collector.collect(steps=34)
+            between(self.learner)
+            self.learner.update(self.buffer)
+            if self.learner.options.family == "on_policy":
+                self.buffer.clear()
+        return self.learner
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ppo", {}),
+        ("sac", {"buffer_size": 50, "n_step": 2}),
+        ("dqn", {"buffer_size": 50, "compact_replay": True, "prioritized": True}),
+    ],
+)
+def test_a_loop_goes_on_exactly_from_its_two_states(name, options, tmp_path):
+    first, second = (Loop(small(name, **options), classic_env(name)) for _ in range(2))
+    torch.save(first.go(2).state_dict(), tmp_path / "learner")
+    state = first.collector.state_dict()
+    first.go(2)  # which must leave that state alone
+    torch.save(state, tmp_path / "collector")
+    second.learner.load_state_dict(torch.load(tmp_path / "learner", weights_only=False))
+    state = torch.load(tmp_path / "collector", weights_only=False)
+    assert second.collector.load_state_dict(state) == []
+    assert_same_bits(first.learner, second.go(2))
+
+
+@pytest.mark.parametrize("other", [{"buffer_size": 20}, {"compact_replay": True}])
+def test_a_collectors_state_must_fit_its_buffer(other):
+    loop = Loop(small("dqn"), "CartPole-v1")
+    loop.go(1)
+    with pytest.raises(canter.UsageError, match="does not fit this collector's buffer"):
+        Loop(small("dqn", **other), "CartPole-v1").collector.load_state_dict(
+            loop.collector.state_dict()
+        )
+
+
+def test_a_trainer_made_by_hand_resumes_exactly(tmp_path):
+    def run(out, **settings):
+        loop = Loop(small("dqn", buffer_size=80), "CartPole-v1")
+        settings |= {"steps": 160, "eval_env": "CartPole-v1", "eval_episodes": 1, "eval_every": 80}
+        return canter.OffPolicyTrainer(
+            loop.learner, loop.collector, out=tmp_path / out, progress=False, **settings
+        ).run()
+
+    whole = run("whole")
+    assert run("parts", if_exists="resume", callbacks=[StopAt(100)]).status == "stopped"
+    with pytest.raises(canter.UsageError, match="or pass if_exists='resume'"):
+        run("parts")
+    resumed = run("parts", if_exists="resume", callbacks=[Counting(calls := [])])
+    assert calls[0] >= 100
+    assert_same_bits(whole.learner, resumed.learner)
+    assert_same_files(tmp_path / "whole", tmp_path / "parts")
+    canter.train("dqn", "CartPole-v1", steps=8, out=tmp_path / "trained", **QUIET)
+    with pytest.raises(canter.UsageError, match="use canter.resume"):
+        run("trained", if_exists="resume")
+
+
+class Counting:
+    def __init__(self, steps):
+        self.on_round = lambda context: steps.append(context.step)
+
+
+@pytest.mark.parametrize("compile", ["traced", False])
+@pytest.mark.parametrize("name", ["ppo", "sac", "dqn"])
+def test_train_mode_changes_nothing(name, compile, notices):
+    obs = gym.make(classic_env(name)).reset(seed=0)[0]
+    algorithm = small(name, encoder=Encoder)
+    plain = Loop(algorithm, classic_env(name), compile=compile).go(2)
+    for switch in (lambda x: x.train(), lambda x: x.policy.network.encoding.train()):
+        learner = Loop(algorithm, classic_env(name), compile=compile).go(2, switch)
+        assert_same_bits(learner, plain)
+        switch(learner)
+        assert learner.value(obs) == plain.value(obs)
+    assert not notices
+
+
+def test_a_learning_rate_changes_through_a_new_learner():
+    loop = Loop(small("dqn"), "CartPole-v1")
+    with pytest.raises(canter.UsageError, match="build a learner with the new rate"):
+        loop.go(1).optimizer.lr = 0.0
+    state, moves = loop.learner.state_dict(), []
+    for lr in (1e-2, 1e-3):
+        learner = small("dqn", lr=lr).build(loop.collector.envs.spec)
+        learner.load_state_dict(state)
+        learner.update(loop.buffer)
+        moves.append(float((learner.optimizer.flat - loop.learner.optimizer.flat).norm()))
+    assert moves[0] / moves[1] == pytest.approx(10, rel=1e-3)
+
+
+class Resetting:
+    def __init__(self):
+        self.draws = []
+
+    def on_round(self, context):
+        self.draws.append(float(torch.rand(())))
+        for layer in context.learner.modules():
+            if isinstance(layer, torch.nn.Linear) and context.step == 40:
+                layer.reset_parameters()
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", Nim])
+def test_what_a_callback_draws_follows_from_the_runs_seed(env):
+    def run(*callbacks, seed=0):
+        algorithm = small("dqn", learning_starts=16, random_steps=16, update_every=4)
+        return canter.train(algorithm, env, steps=60, seed=seed, callbacks=callbacks, **QUIET)
+
+    before = torch.get_rng_state()
+    whole = run(first := Resetting())
+    assert torch.equal(before, torch.get_rng_state())
+    resumed = canter.resume(run(Resetting(), StopAt(20)), callbacks=[Resetting()])
+    assert_same_bits(whole.learner, resumed.learner)
+    assert differing(whole.learner, run().learner)
+    run(other := Resetting(), seed=1)
+    assert len(np.unique(first.draws + other.draws)) == 2 * len(first.draws) > 2
