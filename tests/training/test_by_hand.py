@@ -92,6 +92,7 @@ def test_train_mode_changes_nothing(name, compile, notices):
     obs = gym.make(classic_env(name)).reset(seed=0)[0]
     algorithm = small(name, encoder=Encoder)
     plain = Loop(algorithm, classic_env(name), compile=compile).go(2)
+    assert not any(module.training for module in plain.modules())
     for switch in (lambda x: x.train(), lambda x: x.policy.network.encoding.train()):
         learner = Loop(algorithm, classic_env(name), compile=compile).go(2, switch)
         assert_same_bits(learner, plain)

@@ -30,6 +30,7 @@ class Target(nn.Module):
         return self.network(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Target":
+        self.training = mode
         for module in self.network.modules():
             module.training = mode and getattr(module, "random_in_targets", False)
         return self
