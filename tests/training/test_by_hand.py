@@ -72,6 +72,8 @@ def test_a_trainer_made_by_hand_resumes_exactly(tmp_path):
     assert run("parts", if_exists="resume", callbacks=[StopAt(100)]).status == "stopped"
     with pytest.raises(canter.UsageError, match="or pass if_exists='resume'"):
         run("parts")
+    with pytest.raises(canter.StorageError, match="give that if_exists='resume'"):
+        canter.resume(tmp_path / "parts")
     resumed = run("parts", if_exists="resume", callbacks=[Counting(calls := [])])
     assert calls[0] >= 100
     assert_same_bits(whole.learner, resumed.learner)

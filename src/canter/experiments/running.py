@@ -109,7 +109,11 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
     if not isinstance(run, Run):
         folder = RunFolder(run)
         if not folder.config.is_file():
-            raise StorageError(f"{run} is not a run folder: it has no config.toml.")
+            by_hand = " If your own trainer wrote it, give that if_exists='resume'."
+            raise StorageError(
+                f"{run} is not a run folder: it has no config.toml."
+                + by_hand * folder.record.exists()
+            )
         Ranks.join(_timeout(folder, changes))
         return _resume_folder(folder, lambda: _stored_config(folder, changes, factories))
     past = run._continuation
