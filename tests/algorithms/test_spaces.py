@@ -1,6 +1,7 @@
 """Each kind of space, learned by each algorithm whose maths allows it."""
 
 import copy
+import itertools
 
 import gymnasium as gym
 import gymnasium.utils.env_checker
@@ -173,8 +174,15 @@ def test_observations(name, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.parametrize("shape", [(8, 9, 3), (3, 40, 48), (40, 48, 3), (4, 84, 84)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        *itertools.product(ONLINE, [(8, 9, 3), (40, 48, 3)]),
+        # The layout matters to the encoder, which all share, and to each kind of buffer.
+        *itertools.product(["ppo", "dqn"], [(3, 40, 48), (4, 84, 84)]),
+    ],
+    ids=str,
+)
 def test_images(name, shape):
     """The critic learns which of two pictures pays, and the actor takes the env's layout."""
     corner = np.zeros(shape, np.uint8)
