@@ -29,7 +29,8 @@ def everything(data):
 
 
 def test_a_sample_bootstraps_through_truncation_only():
-    batch = counting([2, 2]).sample(64, np.random.default_rng(0), ActionLayout(SPEC.action), 0.5)
+    rng, layout = np.random.default_rng(0), ActionLayout(SPEC.action)
+    batch = counting([2, 2]).sample(64, rng, 0.5, layout=layout)
     rows = batch.obs[0][:, 0].astype(int)
     assert set(rows) == {0, 1, 2, 3}
     assert (batch.discount == np.array([0.5, 0, 0.5, 0.5])[rows]).all()

@@ -68,7 +68,7 @@ class BCLearner(nn.Module):
     def update(self, data: Dataset) -> None:
         self.normalization.fit(data)
         rng = self.engine.stream("dataset")
-        self.step(data.sample(self.options.batch_size, rng, self.layout))
+        self.step(data.sample(self.options.batch_size, rng, layout=self.layout))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         raise UsageError("BC has no critic, so it has no value to give.")

@@ -108,7 +108,8 @@ class CQLLearner(nn.Module):
     def update(self, data: Dataset) -> None:
         options, engine, layout = self.options, self.engine, self.policy.layout
         self.normalization.fit(data)
-        batch = data.sample(options.batch_size, engine.stream("dataset"), layout, options.gamma)
+        rng = engine.stream("dataset")
+        batch = data.sample(options.batch_size, rng, options.gamma, layout=layout)
         shape = (options.batch_size, layout.size)
         uniform = (
             2 * engine.stream("noise").random((options.action_samples, *shape), np.float32) - 1
@@ -151,7 +152,7 @@ class DiscreteCQLLearner(nn.Module):
     def update(self, data: Dataset) -> None:
         options, rng = self.options, self.engine.stream("dataset")
         self.normalization.fit(data)
-        self.step(data.sample(options.batch_size, rng, self.policy.layout, options.gamma))
+        self.step(data.sample(options.batch_size, rng, options.gamma, layout=self.policy.layout))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return best_q_value(self, obs, mask)

@@ -86,13 +86,9 @@ class IQLLearner(nn.Module):
         return report
 
     def update(self, data: Dataset) -> None:
-        options = self.options
+        options, rng = self.options, self.engine.stream("dataset")
         self.normalization.fit(data)
-        self.step(
-            data.sample(
-                options.batch_size, self.engine.stream("dataset"), self.layout, options.gamma
-            )
-        )
+        self.step(data.sample(options.batch_size, rng, options.gamma, layout=self.layout))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return state_value(self, obs, mask)

@@ -74,7 +74,8 @@ class TD3BCLearner(nn.Module):
     def update(self, data: Dataset) -> None:
         options, engine, layout = self.options, self.engine, self.policy.layout
         self.normalization.fit(data)
-        batch = data.sample(options.batch_size, engine.stream("dataset"), layout, options.gamma)
+        rng = engine.stream("dataset")
+        batch = data.sample(options.batch_size, rng, options.gamma, layout=layout)
         noise = engine.noise(options.batch_size, layout.size)
         self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 

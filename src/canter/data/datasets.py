@@ -190,10 +190,11 @@ class Dataset:
         self,
         batch_size: int,
         rng: np.random.Generator,
-        layout: ActionLayout,
         gamma: float | None = None,
+        *,
+        layout: ActionLayout,
     ) -> Batch:
-        """A uniform batch as arrays, with actions in a policy's units.
+        """A uniform batch as arrays, with actions in the units of the policy that has ``layout``.
 
         Without ``gamma`` it holds only ``obs``, ``action`` and ``mask``.
         """
