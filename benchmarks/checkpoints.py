@@ -56,7 +56,7 @@ def replay() -> None:
                 for _ in range(steps // 1000):
                     buffer.add(step, obs[0][:, :6])
                 began = time.perf_counter()
-                checkpoints.save(buffer.added, buffer.state_dict(), buffer.histories)
+                checkpoints.save(buffer.added, buffer.checkpoint_state(), buffer.histories)
                 return 1000 * (time.perf_counter() - began)
 
             costs = {"all": save_after(size)}

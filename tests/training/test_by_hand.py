@@ -1,5 +1,8 @@
 """What PyTorch's users do to a learner, in a loop of their own or in a callback."""
 
+import copy
+import shutil
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from games import Nim
 from probes import QUIET, Encoder, assert_same_bits, classic_env, small
 
 import canter
+from canter import parts
 from canter.testing.comparing import assert_same_files, differing
 from canter.testing.probes import StopAt
 
@@ -54,10 +58,99 @@ def test_a_loop_goes_on_exactly_from_its_two_states(name, options, tmp_path):
 def test_a_collectors_state_must_fit_its_buffer(other):
     loop = Loop(small("dqn"), "CartPole-v1")
     loop.go(1)
-    with pytest.raises(canter.UsageError, match="does not fit this collector's buffer"):
+    with pytest.raises(canter.UsageError, match="does not fit this replay buffer"):
         Loop(small("dqn", **other), "CartPole-v1").collector.load_state_dict(
             loop.collector.state_dict()
         )
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_replays_own_state_holds_its_rows(compact):
+    dqn = small("dqn", buffer_size=50, compact_replay=compact)
+    first, second = Loop(dqn, "CartPole-v1"), Loop(dqn, "CartPole-v1")
+    first.go(2)
+    second.buffer.load_state_dict(first.buffer.state_dict())
+    ours, theirs = (x.buffer.sample(99, np.random.default_rng(0), 0.9, 3) for x in (first, second))
+    assert ours.reward.min() >= 1
+    torch.testing.assert_close(ours[:5], theirs[:5], rtol=0, atol=0)
+    other = Loop(dqn, "Acrobot-v1").buffer
+    with pytest.raises(canter.UsageError, match="does not fit this replay buffer"):
+        other.load_state_dict(first.buffer.state_dict())
+    assert not len(other)
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_trainer_refuses_a_collector_of_another_policy(name):
+    loop = Loop(small(name), "CartPole-v1")
+    collector = canter.Collector(
+        copy.deepcopy(loop.learner.policy), loop.collector.envs, loop.buffer
+    )
+    trainer = canter.OnPolicyTrainer if name == "ppo" else canter.OffPolicyTrainer
+    with pytest.raises(canter.UsageError, match="Give it learner.policy itself"):
+        trainer(loop.learner, collector, steps=10)
+
+
+def test_a_change_between_intervals_survives_a_crash(tmp_path):
+    def run(out, size=80):
+        loop = Loop(small("dqn", buffer_size=size), "CartPole-v1")
+        settings = {"steps": 160, "eval_every": 40, "checkpoint_every": 40, "progress": False}
+        for interval in canter.OffPolicyTrainer(
+            loop.learner, loop.collector, out=tmp_path / out, if_exists="resume", **settings
+        ):
+            with torch.no_grad():
+                loop.learner.policy.network.body[-1].weight.mul_(0.5)
+            if out == "whole" and interval.step == 120:  # what a kill here would leave
+                shutil.copytree(tmp_path / out, tmp_path / "killed")
+        return loop.learner
+
+    whole = run("whole")
+    with pytest.raises(canter.UsageError, match="does not fit this replay buffer"):
+        run("killed", size=20)
+    with pytest.raises(canter.StorageError, match="give that if_exists='resume'"):
+        canter.train("dqn", "CartPole-v1", steps=8, out=tmp_path / "killed", if_exists="resume")
+    assert_same_bits(whole, run("killed"))
+
+
+def test_zeroed_buffers_are_a_fresh_optimiser():
+    loop = Loop(small("dqn"), "CartPole-v1")
+    fresh = copy.deepcopy(loop.learner.optimizer.state_dict())
+    assert all(buffer.any() for buffer in loop.go(1).optimizer.buffers())
+    for buffer in loop.learner.optimizer.buffers():
+        buffer.zero_()
+    torch.testing.assert_close(loop.learner.optimizer.state_dict(), fresh, rtol=0, atol=0)
+
+
+def test_parts_in_the_wrong_places_are_named():
+    loop = Loop(small("dqn"), "CartPole-v1")
+    learner, envs = loop.go(1), loop.collector.envs
+    data = canter.record(lambda obs: 0, "CartPole-v1", steps=20)
+    bc, layout = canter.BC(hidden=(8,)).build(data.spec), learner.policy.layout
+    rollouts = Loop(small("ppo"), "CartPole-v1").collector
+    for mistake, remedy in [
+        (lambda: small("dqn").build(envs), r"make_envs\(env\).spec"),
+        (lambda: small("ppo").build(gym.make("CartPole-v1")), r"make_envs\(env\).spec"),
+        (lambda: canter.Collector(learner, envs), "Pass learner.policy"),
+        (lambda: canter.Collector(learner.policy, gym.make("CartPole-v1")), "canter.make_envs"),
+        (lambda: loop.collector.load_state_dict(learner.state_dict()), "this collector"),
+        (lambda: rollouts.load_state_dict(loop.collector.state_dict()), "this rollout buffer"),
+        (lambda: loop.collector.load_state_dict(rollouts.state_dict()), "this replay buffer"),
+        (lambda: loop.buffer.sample(4, 0, 0.9), "default_rng"),
+        (lambda: data.sample(4, np.random, layout=layout), "default_rng"),
+        (lambda: data.split(0.5, 0), "default_rng"),
+        (lambda: canter.OfflineTrainer(bc, data, steps=1, holdout=data), "between 0 and 1"),
+        (lambda: parts.Sampler(bc), "data.sample"),
+    ]:
+        with pytest.raises(canter.UsageError, match=remedy):
+            mistake()
+
+
+@pytest.mark.parametrize("compile", ["traced", False])
+@pytest.mark.parametrize(
+    "report", [lambda x: x.mean(), lambda x: {"loss": x}, lambda x: {"loss": x.mean().item()}]
+)
+def test_a_step_must_return_scalar_tensors_by_name(report, compile):
+    with pytest.raises(canter.UsageError, match="a dict of tensors of one number each"):
+        parts.Engine(compile=compile).update(report)(torch.ones(3))
 
 
 def test_a_trainer_made_by_hand_resumes_exactly(tmp_path):

@@ -40,7 +40,7 @@ class BCLearner(nn.Module):
             options, spec, engine, Stochastic, bound="tanh", log_std=-0.5
         )
         self.layout = ActionLayout(spec.action)
-        self.normalization = Normalization(self.policy.prepare)
+        self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.step = engine.update(self._step)
 

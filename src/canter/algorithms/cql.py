@@ -63,7 +63,7 @@ class CQLLearner(nn.Module):
         self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
         self.entropy_coef = EntropyCoef(engine, "auto", options.initial_entropy_coef, options.lr)
         self.target_entropy = -float(spec.action.size)
-        self.normalization = Normalization(self.policy.prepare)
+        self.normalization = Normalization.of(self.policy, options)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
@@ -127,7 +127,7 @@ class DiscreteCQLLearner(nn.Module):
         self.coef = 1.0 if options.conservative_coef is None else options.conservative_coef
         critic = Architecture.of(options, "critic")
         self.policy = Policy.for_learner(options, spec, engine, Greedy, critic, epsilon=0.05)
-        self.normalization = Normalization(self.policy.prepare)
+        self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target = engine.target(self.policy.network)
         self.step = engine.update(self._step)

@@ -46,7 +46,7 @@ class IQLLearner(nn.Module):
         critic = Architecture.of(options, "critic")
         self.critics = self.policy.make_q_functions(critic, 2)
         self.critic = self.policy.make_network(critic, 1)  # V
-        self.normalization = Normalization(self.policy.prepare)
+        self.normalization = Normalization.of(self.policy, options)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.value_optimizer = engine.optimizer(self.critic, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)

@@ -51,6 +51,11 @@ class Sampler(nn.Module):
     def __init__(self, learner: Any) -> None:
         super().__init__()
         options, policy = learner.options, learner.policy
+        if options.family != "off_policy":
+            raise UsageError(
+                "a Sampler draws from a replay, so it is for off-policy learners. Offline, use "
+                "data.sample, and on-policy, Minibatches."
+            )
         self._parts = (options, learner.engine, learner.normalization)  # not submodules
         self._length = options.sequence_length if policy.state_size else 0
         self._count = max(options.batch_size // (self._length or 1), 1)

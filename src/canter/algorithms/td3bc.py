@@ -46,7 +46,7 @@ class TD3BCLearner(nn.Module):
         self.options, self.engine = options, engine
         self.policy = Policy.for_learner(options, spec, engine, Deterministic)
         self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
-        self.normalization = Normalization(self.policy.prepare)
+        self.normalization = Normalization.of(self.policy, options)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)

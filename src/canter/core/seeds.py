@@ -4,6 +4,8 @@ import hashlib
 
 import numpy as np
 
+from canter.core.errors import UsageError
+
 # Episode seeds fit a signed 32-bit integer, which is all that many simulators accept. The three
 # ranges are disjoint, and the small seeds that people pick by hand lie below all of them.
 TRAINING_SEEDS = range(2**20, 2**30)
@@ -30,3 +32,11 @@ def rank_seed(seed: int, rank: int) -> int:
 def episode_seed(seed: int, env: int, episode: int) -> int:
     """The seed of one training episode of one env."""
     return TRAINING_SEEDS[derive(seed, "episodes", env, episode) % len(TRAINING_SEEDS)]
+
+
+def check_generator(rng: object) -> None:
+    if not isinstance(rng, np.random.Generator):
+        raise UsageError(
+            f"rng is a NumPy generator, not {rng!r:.40}. Pass np.random.default_rng(seed), or in a "
+            "learner engine.stream(name)."
+        )

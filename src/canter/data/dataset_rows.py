@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,9 +44,9 @@ def paired_with_next(dataset: Dataset) -> Dataset:
 
 
 def split(dataset: Dataset, share: float, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
-    if not 0 < share < 1 or len(dataset) < 2:
+    if not (isinstance(share, Real) and 0 < share < 1) or len(dataset) < 2:
         raise UsageError(
-            f"cannot hold out a share of {share} from {len(dataset):,} rows. Give a share "
+            f"cannot hold out a share of {share!s:.40} from {len(dataset):,} rows. Give a share "
             "between 0 and 1, and at least 2 rows."
         )
     wanted = min(max(round(share * len(dataset)), 1), len(dataset) - 1)

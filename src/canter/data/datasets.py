@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
+from canter.core.seeds import check_generator
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves
 from canter.data import dataset_checks as checks
 from canter.data import dataset_fitting, dataset_rows
@@ -198,6 +199,7 @@ class Dataset:
 
         Without ``gamma`` it holds only ``obs``, ``action`` and ``mask``.
         """
+        check_generator(rng)
         return self.batch(rng.integers(len(self), size=batch_size), layout, gamma)
 
     def batch(self, rows: Any, layout: ActionLayout, gamma: float | None = None) -> Batch:
@@ -229,6 +231,7 @@ class Dataset:
         Neighbouring steps are nearly alike, so whole episodes are held out, unless there are too
         few to come within a factor of two of ``share``. Then one unbroken stretch is.
         """
+        check_generator(rng)
         return dataset_rows.split(self, share, rng)
 
     def flag(self, name: str) -> NDArray[np.bool_]:

@@ -3,6 +3,7 @@
 A position counts rows from the first that was ever added, and lies in the slot ``position % rows``.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,13 +16,23 @@ from torch import Tensor
 
 from canter.core.batches import Batch, Draw, Source, Transition
 from canter.core.errors import UsageError
-from canter.core.protocols import History, State
+from canter.core.protocols import State
+from canter.core.seeds import check_generator
 from canter.core.specs import EnvSpec, Leaves
 from canter.data.columns import Ring, free_memory, size_in_bytes, stored_dtype
 from canter.data.frames import Frames
 from canter.data.reading import Reader, gathered
 
 Positions = NDArray[np.int64]
+
+_MISFIT = (
+    "the saved state does not fit this replay buffer. Make it with the envs, the size and the "
+    "options that it had."
+)
+
+
+def _row_shapes(rows: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: column.shape[1:] for name, column in rows.items()}
 
 
 class ReplayBuffer:
@@ -194,6 +205,7 @@ class ReplayBuffer:
         self, batch_size: int, rng: np.random.Generator, gamma: float, n_step: int = 1
     ) -> Batch:
         """The same as ``draw``, gathered at once."""
+        check_generator(rng)
         return gathered(self.draw(batch_size, rng, gamma, n_step), self.device)
 
     def since(self, position: int) -> Iterator[tuple[Leaves, Tensor, Tensor, Tensor]]:
@@ -223,11 +235,25 @@ class ReplayBuffer:
         return {**self._ring.tensors, **pools}
 
     @property
-    def histories(self) -> dict[str, History]:
-        """The contents, which a checkpoint saves incrementally beside ``state_dict``."""
+    def histories(self) -> dict[str, Ring]:
+        """The contents, which a checkpoint saves incrementally beside ``checkpoint_state``."""
         return {"replay": self._ring, **{f"frames{i}": f.pool for i, f in self._frames.items()}}
 
     def state_dict(self) -> State:
+        """A copy of all that it holds."""
+        rows = {name: each.read(*each.span) for name, each in self.histories.items()}
+        return {**copy.deepcopy(self.checkpoint_state()), "rows": rows}
+
+    def load_state_dict(self, state: State) -> None:
+        shapes = {name: _row_shapes(each.read(0, 0)) for name, each in self.histories.items()}
+        if shapes != {name: _row_shapes(rows) for name, rows in state.get("rows", {}).items()}:
+            raise UsageError(_MISFIT)
+        self.load_checkpoint_state(state)
+        for name, history in self.histories.items():
+            history.write(history.span[0], state["rows"][name])
+
+    def checkpoint_state(self) -> State:
+        """All but the rows."""
         return {
             "spans": {name: list(history.span) for name, history in self.histories.items()},
             "first": self._first,
@@ -236,10 +262,16 @@ class ReplayBuffer:
             "latest": [frames.latest for frames in self._frames.values()],
         }
 
-    def load_state_dict(self, state: State) -> None:
-        for name, ring in self.histories.items():
-            assert isinstance(ring, Ring)
-            ring.start, ring.stop = state["spans"][name]
+    def load_checkpoint_state(self, state: State) -> None:
+        rings, spans = self.histories, state.get("spans", {})
+        if (
+            spans.keys() != rings.keys()
+            or len(state["first"]) != len(self._first)
+            or any(stop - start > rings[name].rows for name, (start, stop) in spans.items())
+        ):
+            raise UsageError(_MISFIT)
+        for name, ring in rings.items():
+            ring.start, ring.stop = spans[name]
         self._first[...], self._gaps = state["first"], state["gaps"]
         self._was_idle = np.array(state["was_idle"])
         for frames, latest in zip(self._frames.values(), state["latest"], strict=True):

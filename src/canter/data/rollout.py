@@ -1,5 +1,6 @@
 """The steps of one on-policy round. Legend: T time, N envs, F breaks, S recurrent state."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -192,11 +193,24 @@ class RolloutBuffer:
         return {}
 
     def state_dict(self) -> State:
+        return copy.deepcopy(self.checkpoint_state())
+
+    def load_state_dict(self, state: State) -> None:
+        self.load_checkpoint_state(state)
+
+    def checkpoint_state(self) -> State:
         steps, finals = self._contents()
         flags = {"first": self._first, "open": self._open, "log_probs": np.array(self.log_probs)}
         return {"steps": steps, "finals": finals, "final_at": self._final_at, **flags}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_checkpoint_state(self, state: State) -> None:
+        if state.get("steps", {}).keys() != self._layout.keys() or (
+            len(state["first"]) != len(self._first)
+        ):
+            raise UsageError(
+                "the saved state does not fit this rollout buffer. Make it with the envs that "
+                "it had."
+            )
         self._count, self._final_at = len(state["steps"]["reward"]), list(state["final_at"])
         self._first[...], self._open[...] = state["first"], state["open"]
         self.log_probs = list(state["log_probs"])

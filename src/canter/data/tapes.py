@@ -145,8 +145,8 @@ class Tape:
         self._rows, self._endings, self._follows_on = [], [], True
         return steps
 
-    def state_dict(self) -> State:
+    def checkpoint_state(self) -> State:
         return {"follows_on": self._follows_on}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_checkpoint_state(self, state: State) -> None:
         self._follows_on = state["follows_on"]

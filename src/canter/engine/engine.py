@@ -79,6 +79,8 @@ class Engine(nn.Module):
 
     def build(self, learner: Callable[..., M], *args: Any) -> M:
         """``learner(*args, engine)``, with its initial weights drawn from the seed."""
+        if any(hasattr(x, "step") and hasattr(x, "reset") for x in args):
+            raise UsageError("build takes a spec, not an env. Pass canter.make_envs(env).spec.")
         with _switched_off(torch.backends.cudnn):  # it would move an RNN's weights off their vector
             with seeded(derive(self._shared_seed, "weights"), self.device):
                 built = learner(*args, self)

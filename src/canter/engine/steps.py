@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from canter.core.errors import first_line
+from canter.core.errors import UsageError, first_line
 from canter.engine.arguments import Arguments, describe
 from canter.engine.capture import Captured, capture
 from canter.engine.compiler import compile_program
@@ -173,7 +173,15 @@ class Update(Step):
 
     def _body(self, variant: _Variant) -> None:
         with self.engine.training_mode(), torch.enable_grad():
-            values = self.function(*variant.arguments.resolve(), **variant.keywords) or {}
+            values = self.function(*variant.arguments.resolve(), **variant.keywords)
+        if values is not None and not (
+            isinstance(values, Mapping)
+            and all(isinstance(x, Tensor) and x.numel() == 1 for x in values.values())
+        ):
+            raise UsageError(
+                f"{self.name} must return what to log as a dict of tensors of one number each, "
+                "such as {'loss/actor': loss.mean()}, without .item()."
+            )
         values = values or {"updates": torch.ones((), device=self.engine.device)}
         variant.result = self.engine.diagnostics.tally(tuple(values))
         variant.result.add(values)

@@ -65,6 +65,7 @@ def start(
     if seen.count(seen[0]) < len(seen):
         raise UsageError("the ranks see different folders. Give all one out, on a disk they share.")
     if folder and folder.exists and if_exists == "resume":
+        _require_config(folder)
         return _resume_folder(folder, lambda: config)
     with ExitStack() as stack:
         if claimed := folder is not None and folder.exists:
@@ -108,12 +109,7 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
         changes["device"] = str(changes["device"])
     if not isinstance(run, Run):
         folder = RunFolder(run)
-        if not folder.config.is_file():
-            by_hand = " If your own trainer wrote it, give that if_exists='resume'."
-            raise StorageError(
-                f"{run} is not a run folder: it has no config.toml."
-                + by_hand * folder.record.exists()
-            )
+        _require_config(folder)
         Ranks.join(_timeout(folder, changes))
         return _resume_folder(folder, lambda: _stored_config(folder, changes, factories))
     past = run._continuation
@@ -155,6 +151,15 @@ def _stored_config(folder: RunFolder, changes: dict[str, Any], factories: dict[s
     if "callbacks" not in changes:
         check_callbacks_left_out(folder)
     return config
+
+
+def _require_config(folder: RunFolder) -> None:
+    if not folder.config.is_file():
+        by_hand = " If your own trainer wrote it, give that if_exists='resume'."
+        raise StorageError(
+            f"{folder.path} is not a run folder: it has no config.toml."
+            + by_hand * folder.record.exists()
+        )
 
 
 def _resume_folder(folder: RunFolder, make: Callable[[], Config]) -> Run:

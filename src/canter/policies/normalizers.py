@@ -127,7 +127,9 @@ class Normalization(nn.Module):
 
     @classmethod
     def of(cls, policy: Any, options: Any) -> "Normalization":
-        """As an online algorithm's ``options`` ask."""
+        """As an algorithm's ``options`` ask. Offline, rewards are left as they are."""
+        if options.family == "offline":
+            return cls(policy.prepare)
         return cls(policy.prepare, options.normalize_reward, options.gamma)
 
     def scale(self, reward: Tensor) -> Tensor:

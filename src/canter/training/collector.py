@@ -1,7 +1,7 @@
 """Act, step the envs, and store what happened. Legend: N envs, A action scalars."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +12,7 @@ from canter.core.batches import Episode, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import State, VectorEnv
 from canter.core.scores import Score
+from canter.core.specs import EnvSpec
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import RolloutBuffer
 from canter.policies.acting import check_spaces
@@ -25,6 +26,15 @@ class Collector:
     def __init__(
         self, policy: Policy, envs: VectorEnv, buffer: RolloutBuffer | ReplayBuffer | None = None
     ) -> None:
+        if not isinstance(policy, Policy):
+            raise UsageError(
+                f"a collector plays a policy, not a {type(policy).__name__}. Pass learner.policy."
+            )
+        if not isinstance(getattr(envs, "spec", None), EnvSpec):
+            raise UsageError(
+                f"a collector cannot step a {type(envs).__name__}. Pass what canter.make_envs "
+                "makes of your env."
+            )
         check_spaces(policy, envs.spec)
         if buffer is not None and buffer.spec != envs.spec:
             raise UsageError("the buffer was made for other envs. Make it from envs.spec.")
@@ -80,43 +90,41 @@ class Collector:
 
     def state_dict(self) -> State:
         """A copy of all that it takes to go on: the envs, the exploration, and the buffer."""
-        rows = {name: each.read(*each.span) for name, each in self._histories.items()}
-        return {**copy.deepcopy(self.checkpoint_state()), "rows": rows}
+        buffer = None if self.buffer is None else self.buffer.state_dict()
+        return {**copy.deepcopy(self._own_state()), "buffer": buffer}
 
     def load_state_dict(self, state: State) -> list[str]:
         """Returns the reasons, if any, why the envs could not be restored exactly."""
-        spans = (state["buffer"] or {}).get("spans", {})
-        sizes = {name: each.rows for name, each in self._histories.items()}
-        if (
-            (state["buffer"] is None) != (self.buffer is None)
-            or spans.keys() != sizes.keys()
-            or any(stop - start > sizes[name] for name, (start, stop) in spans.items())
-        ):
-            raise UsageError("the state does not fit this collector's buffer. Make it as before.")
-        reasons = self.load_checkpoint_state(state)
-        for name, history in self._histories.items():
-            history.write(spans[name][0], state["rows"][name])
-        return reasons
-
-    @property
-    def _histories(self) -> Mapping[str, Any]:
-        return {} if self.buffer is None else self.buffer.histories
+        if "buffer" not in state or (state["buffer"] is None) != (self.buffer is None):
+            raise UsageError(
+                "the saved state does not fit this collector. Pass what state_dict() gave on a "
+                "collector with the same kind of buffer."
+            )
+        if self.buffer is not None:
+            self.buffer.load_state_dict(state["buffer"])
+        return self._load_own_state(state)
 
     def checkpoint_state(self) -> State:
         """All but a replay's rows, which a checkpoint saves bit by bit."""
+        buffer = None if self.buffer is None else self.buffer.checkpoint_state()
+        return {**self._own_state(), "buffer": buffer}
+
+    def load_checkpoint_state(self, state: State) -> list[str]:
+        if self.buffer is not None:
+            self.buffer.load_checkpoint_state(state["buffer"])
+        return self._load_own_state(state)
+
+    def _own_state(self) -> State:
         return {
             "steps": self.steps,
             "behaviour": self.behaviour.state_dict(),
             "chosen": self._chosen,
             "envs": self.envs.state_dict(),
-            "buffer": None if self.buffer is None else self.buffer.state_dict(),
         }
 
-    def load_checkpoint_state(self, state: State) -> list[str]:
+    def _load_own_state(self, state: State) -> list[str]:
         self.steps, self._chosen = state["steps"], state["chosen"]
         self.behaviour.load_state_dict(state["behaviour"])
-        if self.buffer is not None:
-            self.buffer.load_state_dict(state["buffer"])
         if reasons := self.envs.load_state_dict(state["envs"]):
             self._forget_episodes()
         return reasons

@@ -51,8 +51,8 @@ class Overlap:
 
     def checkpoint_state(self) -> dict[str, Any]:
         actor = self.envs.ask("collector", "checkpoint_state")
-        return {"actor": actor, "buffer": self.buffer.state_dict()}
+        return {"actor": actor, "buffer": self.buffer.checkpoint_state()}
 
     def load_checkpoint_state(self, state: dict[str, Any]) -> list[str]:
-        self.buffer.load_state_dict(state["buffer"])
+        self.buffer.load_checkpoint_state(state["buffer"])
         return self.envs.ask("collector", "load_checkpoint_state", state["actor"])

@@ -139,14 +139,14 @@ class Independent:
             "held": self._held,
             "stored": self.stored,
             "behaviour": self._behaviour.state_dict(),
-            "buffer": self.buffer.state_dict(),
+            "buffer": self.buffer.checkpoint_state(),
         }
 
     def load_state_dict(self, state: State) -> None:
         self._held = {name: _writable(part) for name, part in state["held"].items()}
         self.stored = state["stored"]
         self._behaviour.load_state_dict(state["behaviour"])
-        self.buffer.load_state_dict(state["buffer"])
+        self.buffer.load_checkpoint_state(state["buffer"])
 
     def _obs(self, scene: Scene) -> Leaves:
         own = self._seats.obs(scene)
@@ -243,14 +243,14 @@ class Cooperative:
             "action": self._action,
             "stored": self.stored,
             "behaviours": [behaviour.state_dict() for behaviour in self._behaviours],
-            "buffer": self.buffer.state_dict(),
+            "buffer": self.buffer.checkpoint_state(),
         }
 
     def load_state_dict(self, state: State) -> None:
         self._action, self.stored = np.array(state["action"]), state["stored"]
         for behaviour, stored in zip(self._behaviours, state["behaviours"], strict=True):
             behaviour.load_state_dict(stored)
-        self.buffer.load_state_dict(state["buffer"])
+        self.buffer.load_checkpoint_state(state["buffer"])
 
     def _view(self, scene: Scene) -> Scene:
         """The team's part of the game's scene."""

@@ -134,10 +134,13 @@ class Trainer:
                 self._begin()
                 with suppress(GeneratorExit):
                     while self.step < self.budget and not self._stopping and self._take_round():
+                        before = self._boundary
                         reports = self._between_rounds()
                         progress.update(self.step, self.meter.recent_return, self._latest_score)
                         if reports:
                             yield Interval(self.step, dict(self._latest), self._context.score)
+                        # After the caller's turn, so that what it has changed is saved too.
+                        self._checkpoint_if_due(before, reports)
                 self._end()
                 progress.update(self.step, self.meter.recent_return, self._latest_score)
             except BaseException as error:
@@ -243,28 +246,33 @@ class Trainer:
                 error.args = (f"{error}{self.keeper.way_back}",)
             raise
 
+    def _passed(self, period: int, since: int) -> bool:
+        return period > 0 and self.step // period > since // period
+
     def _between_rounds(self) -> bool:
-        before, step = self._boundary, self.step
-        self._boundary, last = step, step >= self.budget
-
-        def passed(period: int) -> bool:
-            return period > 0 and step // period > before // period
-
+        """Returns whether an evaluation interval has ended."""
+        before, self._boundary = self._boundary, self.step
+        last = self.step >= self.budget
         self._callbacks.fire("on_round")
-        if last or passed(self._log_every):
+        if last or self._passed(self._log_every, before):
             self._write_metrics()
-        if reports := last or passed(self._eval_every):
+        if reports := last or self._passed(self._eval_every, before):
             self._evaluate()
         self.ended.clear()
+        return reports
+
+    def _checkpoint_if_due(self, since: int, reported: bool) -> None:
         period = self.settings.checkpoint_every
-        due = self.path is not None and self.keeper.is_due if period is None else passed(period)
+        if period is None:
+            due = self.path is not None and self.keeper.is_due
+        else:
+            due = self._passed(period, since)
         if self.ranks.size > 1:
             stride = self.collector.stride if self.collector else 1
-            meets = reports or passed(MEET_EVERY * stride) or passed(period or 0)
-            due = meets and self._meet(due)
-        if due and not last and not self._stopping:  # the end has a checkpoint of its own
+            periods = (MEET_EVERY * stride, period or 0)
+            due = (reported or any(self._passed(x, since) for x in periods)) and self._meet(due)
+        if due and self.step < self.budget and not self._stopping:  # the end has one of its own
             self._checkpoint()
-        return reports
 
     def _meet(self, due: bool = False) -> bool:
         """What one rank wants, all do. Returns whether any has a checkpoint due."""

@@ -28,6 +28,14 @@ def _require(learner: Learner, family: str, data: object, kind: type) -> None:
         raise UsageError(f"{name} learns from a {kind.__name__}, not from a {type(data).__name__}.")
 
 
+def _require_own_policy(learner: Learner, collector: Collector) -> None:
+    if collector.policy is not learner.policy:
+        raise UsageError(
+            "the collector plays another policy than the one that learns. Give it learner.policy "
+            "itself, and not a copy."
+        )
+
+
 def earned_updates(options: Any, step: int, ranks: int = 1) -> int:
     """How many updates an off-policy learner should have taken by ``step``."""
     return int(max(step - options.learning_starts, 0) * options.updates_per_step / ranks + 1e-6)
@@ -60,6 +68,7 @@ class OnPolicyTrainer(Trainer):
 
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
         _require(learner, "on_policy", collector.buffer, RolloutBuffer)
+        _require_own_policy(learner, collector)
         super().__init__(learner, collector, **settings)
         lr, first = learner.options.lr, learner.options.rollout_steps * self.ranks.size
         if isinstance(lr, Linear) and not lr.at(first, self.budget) and not self.step:
@@ -88,6 +97,7 @@ class OffPolicyTrainer(Trainer):
 
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
         _require(learner, "off_policy", collector.buffer, ReplayBuffer)
+        _require_own_policy(learner, collector)
         super().__init__(learner, collector, **settings)
         vector_steps = math.ceil(learner.options.update_every / collector.envs.spec.n_envs)
         self._round_steps = vector_steps * collector.stride
