@@ -22,6 +22,7 @@ SEEN = {("ppo", "HalfCheetah-v5"), ("ppo", "LunarLander-v3"), ("sac", "BipedalWa
 
 MILLION = {"steps": 1_000_000, "eval_every": 100_000, "eval_episodes": 8}
 EQUAL = {"hidden": (64, 64), "batch_size": 128, "lr": 1e-3, "tau": 0.005}
+EQUAL |= {"normalize_obs": False, "normalize_reward": False}
 RANDOM_STEPS = {"sac": 10_000, "td3": 25_000}
 BESIDE = {"steps": 100_000, "n_envs": 1, "eval_every": 10_000, "eval_episodes": 3, "episodes": 10}
 ONCE = {"eval_every": 0, "eval_episodes": 100}

@@ -33,7 +33,7 @@ def ppo(records: Records, cells: Sequence[Any]) -> str:
                 beside = [f"{source} {target:,}", reached]
             env = cell.env if kind == "best" else ""
             lines.append([env, kind, _listed(scores), _estimate(scores), *beside])
-    return _table(["env", "score", "by seed", "mean", "published", "reached"], lines)
+    return table(["env", "score", "by seed", "mean", "published", "reached"], lines)
 
 
 def ant(records: Records, cells: Sequence[Any]) -> str:
@@ -43,7 +43,7 @@ def ant(records: Records, cells: Sequence[Any]) -> str:
         peaks = _at_peak(records.rows(cell.label, cell.env, "curve"))
         final = _estimate(records.scores(cell.label, cell.env))
         lines.append([cell.env, library, _listed(peaks), _estimate(peaks), final])
-    return _table(["env", "library", "peak, by seed", "peak", "final"], lines)
+    return table(["env", "library", "peak, by seed", "peak", "final"], lines)
 
 
 def sb3(records: Records, cells: Sequence[Any]) -> str:
@@ -51,10 +51,10 @@ def sb3(records: Records, cells: Sequence[Any]) -> str:
     for cell in cells:
         rows, is_peer = records.rows(cell.label, cell.env), cell.label.startswith("sb3-")
         scores = [row.score for row in rows]
-        seconds = _number(median(row.seconds for row in rows)) if rows else ""
+        seconds = number(median(row.seconds for row in rows)) if rows else ""
         task = ["", "", "SB3"] if is_peer else [cell.label.upper(), cell.env, "Canter"]
         lines.append([*task, _listed(scores), _estimate(scores), seconds])
-    return _table(["algorithm", "env", "library", "by seed", "mean", "seconds"], lines)
+    return table(["algorithm", "env", "library", "by seed", "mean", "seconds"], lines)
 
 
 def presets(records: Records, cells: Sequence[Any]) -> str:
@@ -63,11 +63,11 @@ def presets(records: Records, cells: Sequence[Any]) -> str:
         rows, (score, steps) = records.rows(cell.label, cell.env), ZOO[cell.label, cell.env]
         scores, ours = [row.score for row in rows], ["", "not run", ""]
         if rows:
-            ours = [f"{rows[0].step:,}", _listed(scores, 1), _number(median(scores), 1)]
+            ours = [f"{rows[0].step:,}", _listed(scores, 1), number(median(scores), 1)]
         close = bool(rows) and median(scores) >= score - 0.1 * abs(score)
         zoo = f"{score:g} at {steps:,}".replace("-", "−")
         lines.append([cell.env, cell.label.upper(), *ours, zoo, _verdict(cell, scores, close)])
-    return _table(["env", "algorithm", "steps", "by seed", "median", "Zoo", "reached"], lines)
+    return table(["env", "algorithm", "steps", "by seed", "median", "Zoo", "reached"], lines)
 
 
 def defaults(records: Records, cells: Sequence[Any]) -> str:
@@ -76,7 +76,7 @@ def defaults(records: Records, cells: Sequence[Any]) -> str:
         if cell.label != "random":
             scores = [_listed(records.scores(x, cell.env), 2) for x in (cell.label, "random")]
             lines.append([cell.env, cell.label.upper(), f"{cell.settings['steps']:,}", *scores])
-    return _table(["env", "algorithm", "steps", "by seed", "random policy"], lines)
+    return table(["env", "algorithm", "steps", "by seed", "random policy"], lines)
 
 
 def _at_peak(curves: Sequence[Row]) -> list[float]:
@@ -96,17 +96,17 @@ def _estimate(scores: Sequence[float]) -> str:
     if len(scores) < 2:
         return ""
     reach = STUDENT[len(scores)] * stdev(scores) / math.sqrt(len(scores))
-    return f"{_number(mean(scores))} ± {_number(reach)}"
+    return f"{number(mean(scores))} ± {number(reach)}"
 
 
-def _number(value: float, places: int = 0) -> str:
+def number(value: float, places: int = 0) -> str:
     return f"{value:,.{places if abs(value) < 100 else 0}f}".replace("-", "−")
 
 
 def _listed(scores: Sequence[float], places: int = 0) -> str:
-    return "; ".join(_number(score, places) for score in scores) or "not run"
+    return "; ".join(number(score, places) for score in scores) or "not run"
 
 
-def _table(header: list[str], lines: Iterable[list[str]]) -> str:
+def table(header: list[str], lines: Iterable[list[str]]) -> str:
     head = f"| {' | '.join(header)} |\n|{'---|' * len(header)}"
     return "\n".join([head, *(f"| {' | '.join(line)} |".replace("  ", " ") for line in lines)])

@@ -17,8 +17,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from canter.core.limits import cores
 from canter.envs import make_envs
-from canter.envs.probing import cores
 
 IN_PROCESS = "Canter, in process"
 

@@ -27,6 +27,7 @@ RECIPE = canter.PPO(
     normalize_reward=True,  # Tianshou scales the value targets alone, by the same deviation
     recompute_advantage=True,
     normalize_advantage=False,
+    advantage_floor=0,
 )
 
 

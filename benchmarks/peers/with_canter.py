@@ -22,6 +22,7 @@ def algorithm(workload: Workload) -> Any:
             rollout_steps=workload.rollout_steps,
             epochs=workload.epochs,
             max_grad_norm=workloads.MAX_GRAD_NORM,
+            standardize_over="batch",
         )
     else:
         options.update(
@@ -33,6 +34,8 @@ def algorithm(workload: Workload) -> Any:
         )
     if workload.algorithm == "dqn":
         options.update(
+            loss="huber",
+            max_grad_norm=10,
             double=False,
             dueling=False,
             epsilon=workloads.EPSILON,

@@ -14,8 +14,9 @@ import pytest
 from envs_zoo import Fragile, Locked, SelfSaving, Slow, Unseeded, Walk, stored, trace
 
 from canter.core.errors import EnvError, UsageError
+from canter.core.limits import cores
 from canter.envs import make_envs
-from canter.envs.probing import cores, suitable_workers
+from canter.envs.probing import suitable_workers
 
 SAFE, FATAL = (np.array([10, 11, 10]),), (np.array([10, 11, 12]),)
 

@@ -59,6 +59,7 @@ class A2CLearner(nn.Module):
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
         self.batches = Minibatches(None, engine.stream("minibatches"))
+        self.normalization.preserve(self.critic)
         self.step = engine.update(self._step)
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:

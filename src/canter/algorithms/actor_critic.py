@@ -45,7 +45,7 @@ def make_critic(options: PolicyGradientOptions, policy: Policy, share: bool | No
     if share and not alike:
         raise UsageError("share_encoder needs equal actor_keys and critic_keys. Turn it off.")
     if share is None:
-        share = alike and any(leaf.is_image for leaf in policy.spec.obs.leaves)
+        share = alike and any(kind != "vector" for kind in policy.prepare.kinds)
     recalled = policy.network.memory.width if policy.network.memory else 0
     critic = Architecture.of(options, "critic", last_gain=1.0)
     return policy.make_network(critic, 1, recalled, share_encoder=share)

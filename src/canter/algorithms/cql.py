@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from canter.algorithms.dqn import td_errors
 from canter.algorithms.entropy import EntropyCoef
-from canter.algorithms.options import Gamma, OfflineOptions, Tau
+from canter.algorithms.options import OfflineCriticOptions
 from canter.algorithms.sac import actor_loss, improve_actor
 from canter.algorithms.values import best_q_value, value_of_greedy_action
 from canter.core.batches import Batch
@@ -29,11 +29,9 @@ from canter.policies.rules import Greedy, Squashed
 
 
 @options
-class CQL(OfflineOptions):
+class CQL(OfflineCriticOptions):
     """Offline, for bounded continuous actions or for discrete ones."""
 
-    gamma: Gamma = 0.99
-    tau: Tau = 0.005
     conservative_coef: Annotated[
         float | None,
         Option("Weight of the penalty on unseen actions. By default 5, or 1 if discrete.", low=0),
@@ -67,6 +65,7 @@ class CQLLearner(nn.Module):
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
+        self.normalization.preserve(self.critics, self.target_critics, self.entropy_coef)
         self.step = engine.update(self._step)
 
     def critic_loss(
@@ -80,7 +79,7 @@ class CQLLearner(nn.Module):
             next_value = self.target_critics(next_obs, policy.rule.sample(there, noise[0])[0]).amin(
                 0
             )
-            target = batch.reward + batch.discount * next_value
+            target = self.normalization.scale(batch.reward) + batch.discount * next_value
             proposals = torch.cat([here.repeat(samples, 1), there.repeat(samples, 1)])
             proposed, log_prob = policy.rule.sample(proposals, noise[1:].flatten(0, 1))
             actions = torch.cat([batch.action[None], proposed.view(-1, size, dimensions), uniform])
@@ -130,6 +129,7 @@ class DiscreteCQLLearner(nn.Module):
         self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target = engine.target(self.policy.network)
+        self.normalization.preserve(self.policy.network, self.target)
         self.step = engine.update(self._step)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -52,6 +52,7 @@ class CrossQLearner(nn.Module):
         self.actor_optimizer = engine.optimizer(self.policy, **settings)
         self.entropy_coef = EntropyCoef.of(options, engine)
         self.target_entropy = target_entropy(options, spec)
+        self.normalization.preserve(self.critics, self.entropy_coef)
         self.step = engine.update(self._step)
 
     def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:

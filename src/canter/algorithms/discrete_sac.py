@@ -61,6 +61,7 @@ class DiscreteSACLearner(nn.Module):
         self.actor_optimizer = engine.optimizer(policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
         self.entropy_coef = EntropyCoef.of(options, engine)
+        self.normalization.preserve(self.critics, self.target_critics, self.entropy_coef)
         self.step = engine.update(self._step)
 
     def _q(self, critics: nn.Module, obs: Leaves) -> Tensor:

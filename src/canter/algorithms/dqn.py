@@ -15,7 +15,6 @@ from canter.algorithms.options import (
     Epsilon,
     Hidden,
     LearningRate,
-    MaxGradNorm,
     MemoryCell,
     MemorySize,
     OffPolicyOptions,
@@ -34,7 +33,7 @@ from canter.nets.networks import Architecture
 from canter.ops.losses import huber
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Greedy
+from canter.policies.rules import Atoms, Greedy
 from canter.policies.sequences import Reading
 
 EPSILON = Linear(1.0, 0.05, steps=10_000)
@@ -47,7 +46,6 @@ class QOptions(OffPolicyOptions):
     lr: LearningRate = 5e-4
     hidden: Hidden = (128, 128)
     batch_size: BatchSize = 64
-    max_grad_norm: MaxGradNorm = 10.0
     double: Annotated[bool, Option("Choose the next action with the online network.")] = True
     dueling: Dueling = False
     target_every: Annotated[
@@ -69,7 +67,7 @@ class QOptions(OffPolicyOptions):
 class DQN(QOptions):
     """Off-policy, for discrete actions. Its one network is the ``critic``."""
 
-    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "huber"
+    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "squared"
     memory: MemoryCell = None
     memory_size: MemorySize = 64
     sequence_length: SequenceLength = 8
@@ -131,7 +129,7 @@ def td_errors(
 
 def losses(learner: Any, batch: Batch, noise: Any = (None, None, None)) -> dict[str, Tensor]:
     _, q, error = td_errors(learner, batch, learner.options.double, noise)
-    loss = error.square() if getattr(learner.options, "loss", None) == "squared" else huber(error)
+    loss = huber(error) if getattr(learner.options, "loss", None) == "huber" else error.square()
     return {"loss/critic": critic_mean(batch, loss, error), "critic/value": q.mean()}
 
 
@@ -172,6 +170,10 @@ class QLearner(nn.Module):
         self.optimizer = engine.optimizer(policy, **options.optimizer_settings)
         self.target = engine.target(policy.network)
         self.target_is_due = engine.every(options.target_every)
+        if isinstance(policy.rule, Atoms):  # its outputs are logits over a fixed grid
+            self.normalization.keep_within(*policy.rule.support[[0, -1]].tolist())
+        else:
+            self.normalization.preserve(policy.network, self.target)
         self.step = engine.update(self._step)
 
     def losses(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:

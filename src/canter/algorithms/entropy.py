@@ -27,6 +27,11 @@ class EntropyCoef(nn.Module):
     def forward(self) -> Tensor:
         return self.logarithm.detach().exp() if self.fixed is None else self.fixed
 
+    def rescale(self, factor: float) -> None:
+        """A learned weight is in the scaled rewards' units, and moves with them."""
+        if self.fixed is None:
+            self.logarithm.add_(math.log(factor))
+
     def adapt(self, surplus: Tensor) -> None:
         """Lower a learned weight if the entropy is above its target, and otherwise raise it."""
         if self.fixed is None:

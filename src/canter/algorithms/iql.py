@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.actor_critic import state_value
-from canter.algorithms.options import Gamma, OfflineOptions, Tau
+from canter.algorithms.options import OfflineCriticOptions
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -22,11 +22,9 @@ from canter.policies.rules import Squashed, Stochastic, check_fit
 
 
 @options
-class IQL(OfflineOptions):
+class IQL(OfflineCriticOptions):
     """Offline, for bounded continuous actions. The first thing to try on mixed data."""
 
-    gamma: Gamma = 0.99
-    tau: Tau = 0.005
     expectile: Annotated[float, Option("The expectile of Q that V learns.", above=0, high=1)] = 0.7
     advantage_coef: Annotated[
         float, Option("How sharply good actions are preferred: β.", low=0)
@@ -51,6 +49,7 @@ class IQLLearner(nn.Module):
         self.value_optimizer = engine.optimizer(self.critic, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
+        self.normalization.preserve(self.critic, self.critics, self.target_critics)
         self.step = engine.update(self._step)
 
     def value_loss(self, obs: Leaves, q: Tensor) -> Tensor:
@@ -68,7 +67,7 @@ class IQLLearner(nn.Module):
     def critic_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             next_value = self.critic(self.policy.prepare(batch.next_obs)).squeeze(1)
-            target = batch.reward + batch.discount * next_value
+            target = self.normalization.scale(batch.reward) + batch.discount * next_value
         q = self.critics(obs, batch.action)  # [2, B]
         return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from canter.algorithms.dqn import QLearner, QOptions, make_q_policy
+from canter.algorithms.options import MatchMean
 from canter.algorithms.qrdqn import losses
 from canter.core.options import Option, options
 from canter.core.specs import EnvSpec
@@ -22,6 +23,7 @@ class IQN(QOptions):
     quantile_samples: Annotated[
         int, Option("Levels drawn for each transition, and for its target.", low=1, high=1000)
     ] = 8
+    match_mean: MatchMean = True
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> QLearner:
         return Engine(seed, **setup).build(_learner, self, spec)
@@ -32,7 +34,10 @@ def _learner(options: IQN, spec: EnvSpec, engine: Engine) -> QLearner:
     policy = make_q_policy(options, spec, engine, Quantiles, network, count=options.quantiles)
 
     def draw_levels() -> tuple[Any, ...]:
-        shape = (2, options.batch_size, options.quantile_samples)
-        return (engine.stream("noise").random(shape, np.float32),)
+        count = options.quantile_samples
+        levels = engine.stream("noise").random((2, options.batch_size, count), np.float32)
+        if options.match_mean:  # one from each equal part, so that their mean varies little
+            levels = (levels + np.arange(count, dtype=np.float32)) / count
+        return (levels,)
 
     return QLearner(options, policy, engine, losses, draw_levels)

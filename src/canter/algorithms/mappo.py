@@ -29,6 +29,6 @@ class MAPPO(PPO):
         if list(spec.obs.children) != [OWN, STATE, AGENT]:
             raise UsageError("MAPPO is built for each agent of a game. Pass it to canter.train.")
         given = {item.name: getattr(self, item.name) for item in dataclasses.fields(PPO)}
-        encoder = self.encoder and OwnEncoder(self.encoder, spec.obs)
+        encoder = self.encoder and OwnEncoder(self.encoder, spec.obs, self.preprocessing)
         seeing = {"actor_keys": own_keys(self.actor_keys), "encoder": encoder}
         return PPO(**{**given, **seeing, "share_encoder": False}).build(spec, seed, **setup)

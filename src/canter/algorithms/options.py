@@ -1,7 +1,7 @@
 """The options that algorithms share, so that one idea has one name and one help text."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
@@ -15,6 +15,7 @@ from canter.engine.optimizers import Method
 from canter.envs.sources import as_source
 from canter.nets.layers import Activation, Style
 from canter.nets.memory import Cell
+from canter.nets.preparation import Preprocessing
 from canter.policies.exploration import Process
 
 Factory = Callable[..., Any] | str | None
@@ -26,9 +27,16 @@ Hidden = Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1
 HiddenActivation = Annotated[Activation, Option("Activation of the hidden layers.")]
 BatchSize = Annotated[int, Option("Transitions in each gradient step.", low=1)]
 MaxGradNorm = Annotated[float | None, Option("Clip the gradient to this norm.", above=0)]
-NormalizeObs = Annotated[bool, Option("Standardise observations by their running statistics.")]
-NormalizeReward = Annotated[bool, Option("Divide rewards by the running deviation of returns.")]
-NormalizeAdvantage = Annotated[bool, Option("Standardise the advantages in each batch.")]
+NormalizeObs = Annotated[bool, Option("Scale observations by their running statistics.")]
+NormalizeReward = Annotated[bool, Option("Divide rewards by a running measure of their size.")]
+RewardScaling = Annotated[
+    Literal["step", "return"],
+    Option(
+        "That measure: a step's root mean square, or the deviation of returns.",
+        needs="normalize_reward",
+    ),
+]
+NormalizeAdvantage = Annotated[bool, Option("Standardise the advantages.")]
 EntropyCoef = Annotated[Rate, Option("Weight of the entropy bonus.", low=0)]
 LogStd = Annotated[
     float,
@@ -61,6 +69,7 @@ CriticHidden = Annotated[
     tuple[int, ...] | None, Option("The critics' hidden layers, if not hidden.", low=1)
 ]
 QuantileCount = Annotated[int, Option("Quantiles of each return.", low=1, high=1000)]
+MatchMean = Annotated[bool, Option("Hold the quantiles' mean to the expected return.")]
 UpdatesPerStep = Annotated[float, Option("Gradient steps for each env step.", above=0)]
 NStep = Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)]
 Prioritized = Annotated[bool, Option("Replay transitions more often where the critic errs.")]
@@ -95,7 +104,10 @@ class NetworkOptions:
     optimizer: Optimizer = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
     max_grad_norm: MaxGradNorm = None
-    normalize_obs: NormalizeObs = False
+    normalize_obs: NormalizeObs = True
+    preprocessing: Annotated[
+        Preprocessing, Option("With basic, shapes and declared bounds alone decide the inputs.")
+    ] = "auto"
     encoder: Annotated[Factory, Option("encoder(obs_spec) -> Module, or its import name.")] = None
     actor: Annotated[Factory, Option("actor(inputs, outputs) -> Module, or its import name.")] = (
         None
@@ -123,7 +135,6 @@ class OnPolicyOptions(NetworkOptions):
     hidden: Hidden = (64, 64)
     activation: HiddenActivation = "tanh"
     max_grad_norm: MaxGradNorm = 0.5
-    normalize_obs: NormalizeObs = True
     normalize_reward: NormalizeReward = True
     rollout_steps: RolloutSteps = 2048
 
@@ -151,7 +162,8 @@ class OffPolicyOptions(NetworkOptions):
 
     gamma: Gamma = 0.99
     batch_size: BatchSize = 256
-    normalize_reward: NormalizeReward = False
+    normalize_reward: NormalizeReward = True
+    reward_scaling: RewardScaling = "step"
     buffer_size: Annotated[int, Option("Transitions that the replay holds.", low=1)] = 1_000_000
     compact_replay: Annotated[
         bool | None, Option("Store each observation or frame once. By default, images are.")
@@ -192,7 +204,15 @@ class OfflineOptions(NetworkOptions):
     family: ClassVar[str] = "offline"
 
     batch_size: BatchSize = 256
-    normalize_obs: NormalizeObs = True
+
+
+@options
+class OfflineCriticOptions(OfflineOptions):
+    """For those that learn values from a dataset's rewards."""
+
+    gamma: Gamma = 0.99
+    tau: Tau = 0.005
+    normalize_reward: Annotated[bool, Option("Divide rewards by their root mean square.")] = True
 
 
 def refuse_actor(algorithm: NetworkOptions) -> None:

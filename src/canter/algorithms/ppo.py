@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017). Legend: T time, N envs, B batch."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from canter.algorithms.actor_critic import (
     state_value,
     total_loss,
 )
+from canter.algorithms.advantages import AdvantageScale
 from canter.algorithms.options import (
     BatchSize,
     Epochs,
@@ -33,7 +34,7 @@ from canter.core.specs import EnvSpec
 from canter.data.minibatches import Minibatches
 from canter.data.rollout import RolloutBuffer
 from canter.engine import Engine
-from canter.ops.losses import approximate_kl, clipped_squared_error, clipped_surrogate, standardize
+from canter.ops.losses import approximate_kl, clipped_squared_error, clipped_surrogate
 from canter.policies.normalizers import Normalization
 
 
@@ -53,6 +54,18 @@ class PPO(PolicyGradientOptions):
         float | None, Option("How far a value may move, in scaled reward units.", above=0)
     ] = None
     recompute_advantage: Annotated[bool, Option("Estimate advantages anew each epoch.")] = False
+    standardize_over: Annotated[
+        Literal["round", "batch"],
+        Option("Whose mean and deviation standardise the advantages.", needs="normalize_advantage"),
+    ] = "round"
+    advantage_floor: Annotated[
+        float,
+        Option(
+            "Where nothing happens, steps shrink with advantages below this, in scaled units.",
+            low=0,
+            needs="normalize_reward",
+        ),
+    ] = 0.2
     target_kl: Annotated[
         float | None, Option("End a round's updates once the KL passes 1.5 times this.", above=0)
     ] = None
@@ -81,6 +94,8 @@ class PPOLearner(nn.Module):
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
         self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
+        self.advantage_scale = AdvantageScale(options, self.normalization)
+        self.normalization.preserve(self.critic)
         self.step = engine.update(self._step)
 
     def actor_loss(self, log_ratio: Tensor, advantage: Tensor) -> dict[str, Tensor]:
@@ -96,9 +111,8 @@ class PPOLearner(nn.Module):
         output, value = outputs(self, self.policy.prepare(batch["obs"]), window)
         distribution = self.policy.rule.distribution(output, batch["mask"])
         log_ratio = distribution.log_prob(batch["action"]) - batch["log_prob"]
-        log_ratio, advantage = log_ratio.where(weight > 0, 0), batch["advantage"]
-        if options.normalize_advantage:
-            advantage = standardize(advantage, weight)
+        log_ratio = log_ratio.where(weight > 0, 0)
+        advantage = self.advantage_scale(batch["advantage"], weight)
         by_sample = {
             **self.actor_loss(log_ratio, lag_corrected(advantage, batch)),
             "loss/critic": clipped_squared_error(
@@ -113,20 +127,23 @@ class PPOLearner(nn.Module):
         return {name: (weight * values).sum() for name, values in by_sample.items()}
 
     def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        losses = self.losses(batch)
-        return {**losses, "grad_norm/all": self.optimizer.minimize(total_loss(self, losses))}
+        losses, share = self.losses(batch), self.advantage_scale.step_share
+        norm = self.optimizer.minimize(total_loss(self, losses), share)
+        return {**losses, "grad_norm/all": norm, "policy/step_share": share.clone()}
 
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
             estimates = assess(self, rollout)
+            self.advantage_scale.measure(estimates["advantage"], rollout)
         value = estimates["target"] - estimates["advantage"]
         self.minibatches.load(**rollout.columns, **estimates, value=value)
         length = options.sequence_length if options.memory else 1
         for epoch in range(options.epochs):
             if epoch and options.recompute_advantage:
                 with self.engine.inference():
-                    self.minibatches.load(**estimate(self, rollout))
+                    self.minibatches.load(**(estimates := estimate(self, rollout)))
+                    self.advantage_scale.measure(estimates["advantage"], rollout)
             for batch in self.minibatches.epoch(rollout.alive, length):
                 self.step(batch)
                 if options.target_kl and self.step.latest["policy/kl"] > 1.5 * options.target_kl:

@@ -39,7 +39,7 @@ class PQN(OnPolicyOptions):
     hidden: Hidden = (128, 128)
     activation: HiddenActivation = "relu"
     network: NetworkStyle = "layer_norm"
-    max_grad_norm: MaxGradNorm = 10.0
+    max_grad_norm: MaxGradNorm = None
     rollout_steps: RolloutSteps = 512
     epochs: Epochs = 4
     batch_size: BatchSize = 128
@@ -62,6 +62,7 @@ class PQNLearner(nn.Module):
         self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
+        self.normalization.preserve(self.policy.network)
         self.step = engine.update(self._step)
 
     def targets(self, rollout: Rollout) -> Tensor:

@@ -21,9 +21,10 @@ from canter.data.replay import ReplayBuffer
 from canter.engine import Engine
 from canter.nets.layers import mlp
 from canter.nets.networks import Architecture, Encoding
+from canter.nets.preparation import Preparation
 from canter.ops.losses import huber
 from canter.policies.inputs import batch_obs
-from canter.policies.normalizers import Normalization, Preparation
+from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 
 
@@ -71,12 +72,16 @@ class Mixer(nn.Module):
 
     def __init__(self, options: QMIX, agents: int, prepare: Preparation) -> None:
         super().__init__()
-        self.encoding = Encoding(Architecture("critic", (), "relu"), prepare.raw, prepare.output)
+        self.encoding = Encoding(Architecture("critic", (), "relu"), prepare)
         inputs, size, hidden = self.encoding.size, options.mixer_size, [options.hypernet_size]
         self.first_weights = mlp(inputs, hidden, agents * size, "relu")
         self.first_bias = nn.Linear(inputs, size)
         self.second_weights = mlp(inputs, hidden, size, "relu")
         self.second_bias = mlp(inputs, [size], 1, "relu")
+
+    def rescale(self, factor: float) -> None:
+        for weight in (*self.second_weights[-1].parameters(), *self.second_bias[-1].parameters()):
+            weight.mul_(factor)
 
     def forward(self, q: Tensor, state: Leaves) -> Tensor:
         features = self.encoding(state)
@@ -89,25 +94,25 @@ class Mixer(nn.Module):
 class JointPreparation(nn.Module):
     """Prepares each group's observations, as [B * G, ...], and the state."""
 
-    def __init__(self, game: Game, policies: Sequence[Policy], normalize: bool) -> None:
+    def __init__(self, game: Game, policies: Sequence[Policy], options: Any) -> None:
         super().__init__()
-        self.game, self.normalized = game, normalize
+        self.game, self.normalized = game, options.normalize_obs
         self._own = [policy.prepare for policy in policies]
-        self.state = game.state and Preparation(game.state, normalize)
+        self.state = game.state and Preparation(game.state, self.normalized, options.preprocessing)
 
     def forward(self, scene: Scene) -> tuple[list[Leaves], Leaves]:
         pairs = zip(self._own, scene.obs, strict=True)
         own = [prepare(tuple(x.flatten(0, 1) for x in obs)) for prepare, obs in pairs]
         return own, self.state(scene.state) if self.state else ()
 
-    def observe(self, joint: Leaves) -> None:
+    def observe(self, joint: Leaves, weight: float) -> None:
         scene = self.game.split(joint)
         present = scene.acting.split([len(group.agents) for group in self.game.groups], 1)
         for prepare, obs, rows in zip(self._own, scene.obs, present, strict=True):
             if rows.any():
-                prepare.observe(tuple(x[rows] for x in obs))
+                prepare.observe(tuple(x[rows] for x in obs), weight)
         if self.state:
-            self.state.observe(scene.state)
+            self.state.observe(scene.state, weight)
 
 
 class TeamLearner(nn.Module):
@@ -115,10 +120,10 @@ class TeamLearner(nn.Module):
         super().__init__()
         self.options, self.engine, self.game = options, engine, game
         policies = [make_q_policy(options, group.spec, engine) for group in game.groups]
-        prepare: Any = JointPreparation(game, policies, options.normalize_obs)
+        prepare: Any = JointPreparation(game, policies, options)
         self.policies: Any = nn.ModuleList(policies)
         self.prepare = prepare
-        self.normalization = Normalization(prepare, options.normalize_reward, options.gamma)
+        self.normalization = Normalization(prepare, options)
         self.replay = Sampler(self)
         mixes = isinstance(options, QMIX)
         self.mixer = Mixer(options, len(game.agents), prepare.state) if mixes else Sum()
@@ -127,6 +132,10 @@ class TeamLearner(nn.Module):
             nn.ModuleList([*(policy.network for policy in policies), self.mixer])
         )
         self.target_is_due = engine.every(options.target_every)
+        if mixes:  # whose output alone is a value
+            self.normalization.preserve(self.mixer, self.target.network[-1])
+        else:
+            self.normalization.preserve(self.policies, self.target)
         self.step = engine.update(self._step)
 
     @property

@@ -11,10 +11,10 @@ from canter.algorithms import dqn
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
 from canter.algorithms.options import (
     Dueling,
-    NormalizeReward,
     NStep,
     Prioritized,
     PriorityExponent,
+    RewardScaling,
     refuse_actor,
 )
 from canter.algorithms.sampling import critic_mean
@@ -54,7 +54,7 @@ class Rainbow(QOptions):
     priority_exponent: PriorityExponent = 0.5
     dueling: Dueling = True
     n_step: NStep = 3
-    normalize_reward: NormalizeReward = True
+    reward_scaling: RewardScaling = "return"
 
     def __post_init__(self) -> None:
         refuse_actor(self)

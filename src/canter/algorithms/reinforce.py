@@ -47,6 +47,8 @@ class REINFORCELearner(nn.Module):
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
         self.batches = Minibatches(None, engine.stream("minibatches"))
+        if self.critic is not None:
+            self.normalization.preserve(self.critic)
         self.step = engine.update(self._step)
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:

@@ -185,6 +185,7 @@ class SACLearner(nn.Module):
         self.target_critics = engine.target(self.critics)
         self.entropy_coef = EntropyCoef.of(options, engine)
         self.target_entropy = target_entropy(options, spec)
+        self.normalization.preserve(self.critics, self.target_critics, self.entropy_coef)
         self.step = engine.update(self._step)
 
     def critic_loss(self, obs: Leaves, batch: Batch, *noise: Tensor) -> dict[str, Tensor]:

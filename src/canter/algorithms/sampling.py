@@ -12,8 +12,12 @@ from canter.core.errors import UsageError
 from canter.core.schedules import Linear
 from canter.data.hindsight import Hindsight, check_goal_spaces
 from canter.data.priorities import Priorities
+from canter.data.reading import gathered
 from canter.data.replay import ReplayBuffer
 from canter.data.rollout import Rollout, RolloutBuffer
+
+RELABELLED = 256
+"""Transitions with hindsight goals that join the statistics at each refresh."""
 
 
 def _require(options: Any, data: object, kind: type) -> None:
@@ -74,8 +78,14 @@ class Sampler(nn.Module):
         """A batch to pass to an update, where it arrives as a ``Batch``."""
         options, engine, normalization = self._parts
         _require(options, buffer, ReplayBuffer)
-        normalization.follow(buffer)
         rng = engine.stream("replay")
+        if normalization.is_due(buffer):
+            normalization.follow(buffer)
+            if options.hindsight:  # swapped goals and their rewards may be all that ever varies
+                batch = gathered(
+                    self._read(buffer, buffer.uniform(RELABELLED, rng), rng), buffer.device
+                )
+                normalization.include(batch)
         if self._priorities is None:
             return self._read(buffer, buffer.uniform(self._count, rng), rng)
         if self._drawn is not None:

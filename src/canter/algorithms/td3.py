@@ -93,6 +93,7 @@ class TD3Learner(nn.Module):
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
         self.target_actor = engine.target(self.policy.network)
+        self.normalization.preserve(self.critics, self.target_critics)
         self.step = engine.update(self._step)
 
     def actor_loss(self, obs: Leaves) -> Tensor:

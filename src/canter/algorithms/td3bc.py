@@ -6,11 +6,9 @@ from torch import Tensor, nn
 
 from canter.algorithms.options import (
     ActorDelay,
-    Gamma,
-    OfflineOptions,
+    OfflineCriticOptions,
     TargetNoise,
     TargetNoiseClip,
-    Tau,
 )
 from canter.algorithms.td3 import critic_loss
 from canter.algorithms.values import value_of_greedy_action
@@ -26,11 +24,9 @@ from canter.policies.rules import Deterministic
 
 
 @options
-class TD3BC(OfflineOptions):
+class TD3BC(OfflineCriticOptions):
     """Offline, for bounded continuous actions. Simple, and indifferent to the rewards' scale."""
 
-    gamma: Gamma = 0.99
-    tau: Tau = 0.005
     q_coef: Annotated[float, Option("Weight of the Q-value against cloning: α.", low=0)] = 2.5
     actor_delay: ActorDelay = 2
     target_noise: TargetNoise = 0.2
@@ -51,6 +47,7 @@ class TD3BCLearner(nn.Module):
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
         self.target_actor = engine.target(self.policy.network)
+        self.normalization.preserve(self.critics, self.target_critics)
         self.step = engine.update(self._step)
 
     def actor_loss(self, obs: Leaves, logged: Tensor) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from canter.algorithms.options import Tau
+from canter.algorithms.options import MatchMean, Tau
 from canter.algorithms.sac import SACLearner, SquashedOptions, soft_next_action
 from canter.algorithms.sampling import critic_mean
 from canter.algorithms.values import mean
@@ -16,7 +16,7 @@ from canter.core.options import Option, options
 from canter.core.specs import EnvSpec, Leaves
 from canter.engine import Engine
 from canter.ops.atoms import midpoints
-from canter.ops.losses import quantile_huber
+from canter.ops.losses import quantile_loss
 
 
 @options
@@ -28,6 +28,7 @@ class TQC(SquashedOptions):
     dropped_quantiles: Annotated[
         int, Option("How many of the highest to drop, for each critic.", low=0)
     ] = 2
+    match_mean: MatchMean = True
 
     def __post_init__(self) -> None:
         if self.dropped_quantiles >= self.quantiles:
@@ -52,7 +53,8 @@ def critic_loss(learner: SACLearner, obs: Leaves, batch: Batch, noise: Tensor) -
             learner.normalization.scale(batch.reward)[:, None] + batch.discount[:, None] * later
         )
     quantiles = learner.critics(obs, batch.action)  # [critics, B, K]
-    loss = quantile_huber(quantiles, midpoints(options.quantiles, quantiles.device), targets)
+    levels = midpoints(options.quantiles, quantiles.device)
+    loss = quantile_loss(quantiles, levels, targets, options.match_mean)
     q = quantiles.mean(2)
     return {
         "loss/critic": critic_mean(batch, mean(loss), q - targets.mean(1)),

@@ -54,6 +54,7 @@ class TRPOLearner(nn.Module):
         self.policy = make_policy(options, spec, engine)
         self.critic = make_critic(options, self.policy, share=False)
         self.normalization = Normalization.of(self.policy, options)
+        self.normalization.preserve(self.critic)
         self.critic_optimizer = engine.optimizer(self.critic, **options.optimizer_settings)
         self.actor_weights = engine.optimizer(self.policy, lr=0)  # for its vector and gradients
         self.target_kl = engine.scalar("target_kl", options.target_kl)

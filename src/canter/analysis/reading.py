@@ -16,10 +16,10 @@ from canter.analysis.phrases import printable
 from canter.analysis.statistics import Floats
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.runs import RunFolder
-from canter.runs.folder import CONFIG_VERSION
 from canter.runs.log import info_column
 from canter.storage import as_cell, from_cell
 from canter.storage.files import FilePath, read_bytes
+from canter.storage.migrations import CONFIG_VERSION, migrate_config
 
 EPISODE_METRICS = ("return", "length")
 EVALUATIONS, TRAINING, LOGGED = "evaluation", "training episodes", "logged value"
@@ -178,7 +178,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     for key in ("seed", "steps"):
         if not isinstance(config.get(key), int):
             raise StorageError(f"{path} has no whole number for {key!r}. Repair it.")
-    return config
+    return migrate_config(config, version) if isinstance(version, int) else config
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

@@ -24,6 +24,7 @@ Leaves = tuple[Any, ...]
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
 MaskSource = Literal["method", "info", "obs"]
 MASK_KEY = "action_mask"
+LARGE_GRID = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,14 +86,32 @@ class Space:
 
     @property
     def is_image(self) -> bool:
-        """Whether this leaf is a picture or a grid, in either channel order."""
+        """Whether this leaf suits a CNN: a grid of pixels or codes, or a large one of anything.
+
+        A small grid of measurements is a table, whose places each mean something of their own.
+        """
+        return self.is_grid and (self.has_pixels or sorted(self.shape)[-2] >= LARGE_GRID)
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether it holds bytes, small codes, or floats in a usual range of colours."""
+        if self.dtype in ("uint8", "int8", "bool") or self.kind == "multi_binary":
+            return True
+        if np.dtype(self.dtype).kind != "f":
+            return bool(self.low.min() >= -128 and self.high.max() <= 255)
+        ranges = ((0, 1), (-1, 1), (0, 255))
+        return any((self.low == low).all() and (self.high == high).all() for low, high in ranges)
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether this leaf has the shape of an image, in either channel order."""
         if self.kind not in ("box", "multi_binary"):
             return False
         if self.frames > 1:
             frame = self.shape[1:]
             return len(frame) in (2, 3) and sorted(frame)[-2] >= 5
         if len(self.shape) == 2:
-            return self.dtype == "uint8" and min(self.shape) >= 16
+            return self.dtype == "uint8" and min(self.shape) >= LARGE_GRID
         if len(self.shape) == 3:
             return sorted(self.shape)[1] >= 5
         return len(self.shape) == 4 and self.shape[3] <= 4 and min(self.shape[1:3]) >= 5

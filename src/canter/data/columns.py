@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from canter.core.limits import memory_limit
 from canter.core.specs import Space
 from canter.engine.arguments import upload
 
@@ -18,8 +18,8 @@ Layout = Mapping[str, tuple[tuple[int, ...], str]]
 
 
 def stored_dtype(leaf: Space) -> str:
-    """The leaf's own dtype, unless networks would round it anyway or PyTorch cannot index it."""
-    wider = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+    """The leaf's own dtype, unless PyTorch cannot index it."""
+    wider = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
     return wider.get(leaf.dtype, leaf.dtype)
 
 
@@ -31,13 +31,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limits = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
-        try:
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return min(limits)
+    return int(min(psutil.virtual_memory().available, memory_limit()))
 
 
 class Columns:

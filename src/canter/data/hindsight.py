@@ -168,7 +168,7 @@ class Hindsight:
         if name not in self._in_batches and np.ptp(answers):
             try:
                 together = ask(slice(None), np.full(count, {})).reshape(count)
-                self._in_batches[name] = np.allclose(together, answers)
+                self._in_batches[name] = np.allclose(together, answers, atol=1e-7 * np.ptp(answers))
             except Exception:
                 self._in_batches[name] = False
         return answers
@@ -176,7 +176,8 @@ class Hindsight:
     def _check_rewards(self, positions: Positions) -> None:
         goals = self._goals(self._achieved, positions), self._goals(self._desired, positions, "obs")
         paid, computed = self.replay.column("reward", positions), self._reward(*goals)
-        wrong = ~np.isclose(paid, computed, rtol=1e-3, atol=1e-4)
+        size = np.abs([paid, computed]).max(initial=0)
+        wrong = ~np.isclose(paid, computed, rtol=1e-3, atol=1e-4 * size)
         if wrong.mean() > 0.25:  # a few may lie on a threshold, or be where the goal moved on
             raise UsageError(
                 f"the env paid {paid[wrong][0]:g} for a step, but its compute_reward gives "

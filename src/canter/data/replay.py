@@ -7,7 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,16 @@ _MISFIT = (
     "the saved state does not fit this replay buffer. Make it with the envs, the size and the "
     "options that it had."
 )
+
+
+class Steps(NamedTuple):
+    """Consecutive steps of N envs."""
+
+    obs: Leaves  # [T * N, ...]
+    reward: Tensor  # [T, N], as are the rest
+    first: Tensor
+    alive: Tensor
+    terminated: Tensor
 
 
 def _row_shapes(rows: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -61,7 +71,7 @@ class ReplayBuffer:
         self._frames = {
             i: Frames(leaf, spec.n_envs, self.rows)
             for i, leaf in enumerate(spec.obs.leaves)
-            if (leaf.is_image and not spec.tensor_device if compact is None else compact)
+            if (leaf.is_grid and not spec.tensor_device if compact is None else compact)
         }
         self.reader = Reader(spec, self.rows, self._frames, _spacing)
         self._layout: dict[str, tuple[tuple[int, ...], str]] = {}
@@ -208,17 +218,18 @@ class ReplayBuffer:
         check_generator(rng)
         return gathered(self.draw(batch_size, rng, gamma, n_step), self.device)
 
-    def since(self, position: int) -> Iterator[tuple[Leaves, Tensor, Tensor, Tensor]]:
-        """The steps from ``position`` on: obs [T * N, ...]; reward, first and alive [T, N]."""
+    def since(self, position: int) -> Iterator[Steps]:
+        """The steps from ``position`` on, in chunks."""
         n_envs, tables = self.spec.n_envs, self.tables()
         chunk = max(4096 // n_envs, 1) * n_envs
         for start in range(max(position, self._ring.start), self.added, chunk):
             stop = min(start + chunk, self.added)
             slots = torch.arange(start, stop, device=self.device) % self.rows
-            reward, first, idle = (
-                tables[name][slots].view(-1, n_envs) for name in ("reward", "first", "idle")
+            reward, first, idle, terminated = (
+                tables[name][slots].view(-1, n_envs)
+                for name in ("reward", "first", "idle", "terminated")
             )
-            yield self.reader.obs(tables, "obs", slots), reward, first, ~idle
+            yield Steps(self.reader.obs(tables, "obs", slots), reward, first, ~idle, terminated)
 
     def column(self, name: str, positions: Positions) -> Any:
         """Those rows of one column, on the host."""

@@ -90,16 +90,19 @@ class Optimizer(nn.Module):
             torch.autograd.grad(loss, self.owned, create_graph=create_graph, materialize_grads=True)
         )
 
-    def minimize(self, loss: Tensor) -> Tensor:
-        """One step down the gradient of ``loss``. Returns the gradient's norm before clipping."""
+    def minimize(self, loss: Tensor, share: Tensor | None = None) -> Tensor:
+        """One step down the gradient of ``loss``, at that ``share`` of the learning rate.
+
+        Returns the gradient's norm before clipping.
+        """
         gradient = self.gradient(loss)
         with torch.no_grad():
             for exchange in self._between:
                 exchange(gradient)
-            return self.apply_gradient(gradient)
+            return self.apply_gradient(gradient, share)
 
-    def apply_gradient(self, gradient: Tensor) -> Tensor:
-        flat, lr = self._tensors
+    def apply_gradient(self, gradient: Tensor, share: Tensor | None = None) -> Tensor:
+        flat, lr = self.flat, self.lr if share is None else self.lr * share
         method, max_grad_norm, weight_decay, betas, eps, alpha, momentum = self._settings
         norm = torch.linalg.vector_norm(gradient)
         if max_grad_norm is not None:

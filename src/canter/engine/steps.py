@@ -21,6 +21,7 @@ from canter.engine.precision import using_precision
 from canter.engine.program import Program
 from canter.engine.ranks import AVERAGE
 from canter.engine.recording import UntraceableError
+from canter.engine.spinning import SPINNING
 
 if TYPE_CHECKING:
     from canter.engine.engine import Engine
@@ -57,6 +58,7 @@ class Step:
         raise NotImplementedError
 
     def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        SPINNING.follow_load()
         self.engine.settle()
         leaves: list[Any] = []
         key = describe(args, leaves), *keywords.items()

@@ -204,8 +204,7 @@ def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list
     report.add("steps", None, f"{steps:,} random steps gave no NaN, infinity or wrong shape")
     warning = f"{outside}, outside its space's bounds. Widen them, or clip the observation."
     report.add("bounds", warning if outside else None, "observations stay within their bounds")
-    warning = f"a reward was as large as {largest:g}. Scale the rewards, or use normalize_reward."
-    report.add("rewards", warning if largest > 1e3 else None, f"at most {largest:g} in size")
+    report.add("rewards", None, f"at most {largest:g} in size")
     warning = (
         f"none ended in {len(tape):,} steps. If none ever does, evaluation stops at its step cap; "
         "add gymnasium.wrappers.TimeLimit."

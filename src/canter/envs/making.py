@@ -8,9 +8,10 @@ from typing import Any
 
 from canter.core.errors import CanterError, UsageError, notice
 from canter.core.launch import WORKER_TIMEOUT
+from canter.core.limits import cores
 from canter.envs.groups import FoundVector, Group, Plan
 from canter.envs.lockstep import Lockstep
-from canter.envs.probing import choose_workers, cores
+from canter.envs.probing import choose_workers
 from canter.envs.ready import Ready
 from canter.envs.seeding import Seeding
 from canter.envs.sources import EnvSource, as_source, is_vector

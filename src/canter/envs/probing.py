@@ -1,7 +1,6 @@
 """Whether worker processes would pay."""
 
 import contextlib
-import os
 import pickle
 import random
 import time
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from canter.core.limits import cores
 from canter.envs.board import Board
 from canter.envs.groups import Group, Plan
 from canter.envs.masks import first_legal, joint_action
@@ -20,10 +20,6 @@ ROUND_TRIP = 120e-6
 """Seconds that each worker adds to a step."""
 START = 4.0
 """Seconds that workers must save over a run. They take that long to start if they load PyTorch."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def suitable_workers(step_seconds: float, n_envs: int, steps: int | None = None) -> int:

@@ -37,7 +37,7 @@ def _frame(leaf: Space) -> Space:
 
 
 def _has_channels_first(leaf: Space) -> bool:
-    if not leaf.is_image or len(leaf.shape) != 3:
+    if not leaf.is_grid or len(leaf.shape) != 3:
         return False
     first, middle, last = leaf.shape
     return first != middle and (middle == last or first < last)

@@ -27,6 +27,7 @@ from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, differences, provenance
+from canter.storage.migrations import first_version
 from canter.training.async_collector import AsyncCollector
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
@@ -114,6 +115,7 @@ class Assembly:
             "ranks": self.ranks.size,
             "provenance": provenance(),
             "config": to_table(self.config),
+            "first_version": first_version(self._past),
             "code": code_of(config),
             "callbacks": callback_objects(config),
         }

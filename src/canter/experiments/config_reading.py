@@ -13,7 +13,7 @@ from canter.core.options import Declared, declared
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_writing import unnamed_in
 from canter.experiments.registry import algorithm_class
-from canter.runs.folder import CONFIG_VERSION
+from canter.storage.migrations import CONFIG_VERSION, migrate_config
 
 MAX_BYTES = 10**7
 # TOML itself would want quotes around a count such as 1M.
@@ -43,6 +43,9 @@ class ConfigFile:
     algorithm: str | None
     options: dict[str, Any]
     text: str = ""
+    version: int = CONFIG_VERSION
+    implied: frozenset[str] = frozenset()
+    """Options that its version lacked. They apply if the algorithm has them."""
 
     def config(
         self, settings: Mapping[str, Any], options: Mapping[str, Any] | None = None
@@ -59,7 +62,9 @@ class ConfigFile:
         if named:
             valid = declared(algorithm_class(named))
             for key, value in self.options.items():
-                if key not in (options or {}):
+                if key in self.implied and key not in valid:
+                    del changes[key]
+                elif key not in (options or {}):
                     changes[key] = self.checked(key, value, valid)
         return make_config(algorithm, env, merged, changes if named else None)
 
@@ -120,8 +125,11 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
             f"{path} has version {version}, and this Canter reads up to {CONFIG_VERSION}. "
             "Upgrade Canter."
         )
-    algorithm = table.pop("algorithm", {})
-    file.options = _folded(file, algorithm if isinstance(algorithm, dict) else {"name": algorithm})
+    algorithm, file.version = table.get("algorithm", {}), int(version)
+    written = _folded(file, algorithm if isinstance(algorithm, dict) else {"name": algorithm})
+    table = migrate_config({**table, "algorithm": written}, file.version)
+    file.options = table.pop("algorithm")
+    file.implied = frozenset(file.options.keys() - written.keys())
     name = file.options.pop("name", None)
     file.algorithm = None if name is None else str(name).strip()
     for key, value in table.items():

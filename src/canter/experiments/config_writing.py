@@ -17,7 +17,7 @@ from canter.experiments.config import Config
 from canter.experiments.players import is_algorithm
 from canter.experiments.registry import algorithm_name
 from canter.runs import describe_logger
-from canter.runs.folder import CONFIG_VERSION
+from canter.storage.migrations import CONFIG_VERSION
 
 UNNAMED = "<unnamed"
 _CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")

@@ -15,7 +15,9 @@ from canter.experiments.config import Config
 from canter.experiments.config_reading import ConfigFile, read_config
 from canter.experiments.config_writing import UNNAMED, to_table, unnamed_in, written
 from canter.experiments.registry import algorithm_name
+from canter.experiments.stored_defaults import with_defaults_of
 from canter.runs import RunFolder
+from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.training.settings import default_intervals
 
 FREE = (
@@ -39,7 +41,7 @@ FACTORIES = ("encoder", "actor", "critic")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
 FROM_INIT = (
     *("hidden", "activation", "network", "memory", "memory_size"),
-    *("normalize_obs", "action_bound"),
+    *("normalize_obs", "preprocessing", "action_bound"),
 )
 """What a run takes from ``init``, which may be gone by the time that it goes on."""
 
@@ -55,13 +57,14 @@ def check_changes(names: Iterable[str]) -> None:
 
 
 def check_same_experiment(config: Config, folder: RunFolder) -> Config:
-    """``config`` with the intervals that the folder's run has, if nothing else differs."""
-    file = read_config(folder.config)
+    """``config`` with the intervals and defaults of the folder's run, if nothing else differs."""
+    file, config = read_config(folder.config), with_defaults_of(config, folder)
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})
     if config.init is not None and algorithm_name(config.algorithm) == file.algorithm:
-        taken = {name: file.options[name] for name in FROM_INIT if name in file.options}
+        fields = declared(type(config.algorithm))
+        taken = {k: file.options[k] for k in FROM_INIT if k in file.options and k in fields}
         config = config.replace(algorithm=dataclasses.replace(config.algorithm, **taken))
     if changed := _first_change(_as_table(file), to_table(config)):
         raise UsageError(
@@ -74,7 +77,10 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
 def check_unedited(file: ConfigFile, folder: RunFolder) -> None:
     """A config that was cut short could still be valid, and would quietly take the defaults."""
     began = folder.read_record().get("config", {}) if folder.record.exists() else {}
-    if changed := _first_change(began, _as_table(file)):
+    players = migrate_config(began, began.get("version", CONFIG_VERSION)).get("policies")
+    if changed := _first_change(
+        began | {"policies": players} if players else began, _as_table(file)
+    ):
         raise StorageError(
             f"{file.path} was edited or cut short: the run's {changed}. Restore it from the copy "
             "in run.json. To change the experiment, start a new run with init."
@@ -129,7 +135,8 @@ def stretches(past: dict[str, Any], config: Config, step: int) -> list[int]:
 
 def _as_table(file: ConfigFile) -> dict[str, Any]:
     settings = {name: written(name, value) for name, value in file.settings.items()}
-    return {**settings, "algorithm": {"name": file.algorithm, **file.options}}
+    options = {name: x for name, x in file.options.items() if name not in file.implied}
+    return {**settings, "algorithm": {"name": file.algorithm, **options}}
 
 
 def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:

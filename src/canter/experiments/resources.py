@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from canter.core.errors import notice
+from canter.core.limits import cores
 from canter.core.specs import EnvSpec
 from canter.engine.backends import check_device, choose_backend
 from canter.engine.ranks import Ranks
-from canter.envs.probing import cores
 from canter.experiments.config import Config
 from canter.nets.layers import multiply_adds
 

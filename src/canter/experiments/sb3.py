@@ -26,7 +26,7 @@ from canter.experiments.sb3_spaces import (
     is_picture,
     stored_space,
 )
-from canter.nets.features import Image, OneHot, converter, is_continuous
+from canter.nets.features import Image, OneHot, converter
 from canter.nets.layers import ACTIVATIONS, flatten
 from canter.nets.networks import Architecture
 from canter.policies.policy import Description, Policy
@@ -136,10 +136,11 @@ def _convert(
         family.role,
         tuple(len(layer.bias) for layer in layers[:-1]),
         activation,
-        encoder=flatten if spec.obs.is_image else None,
+        encoder=flatten if spec.obs.is_grid else None,
     )
     with seeded(0, torch.device("cpu")):
-        policy = Policy(Description(spec, architecture, family.rule, settings, bool(statistics)))
+        description = spec, architecture, family.rule, settings, bool(statistics)
+        policy = Policy(Description(*description, preprocessing="basic"))
     state: dict[str, Any] = {**policy.state_dict(), **extra}
     for index, layer in enumerate(layers):
         state |= {f"network.body.{2 * index}.{name}": x for name, x in layer._asdict().items()}
@@ -231,7 +232,7 @@ def _as_pairs(layer: Layer) -> Layer:
 def _statistics(space: Space, mean: Any, variance: Any) -> tuple[Any, Any] | None:
     if mean is None and variance is None:
         return None
-    if not is_continuous(space) or is_picture(space):
+    if space.kind != "box" or space.dtype == "bool" or space.is_grid or is_picture(space):
         raise UsageError(
             f"obs_mean and obs_var apply to a Box that is not an image, and the env's observations "
             f"are {space}. Normalise them in a wrapper."
@@ -250,7 +251,7 @@ def _statistics(space: Space, mean: Any, variance: Any) -> tuple[Any, Any] | Non
 
 
 def _standardize(policy: Policy, count: int, mean: Any, variance: Any) -> None:
-    """``VecNormalize`` at its defaults has our epsilon and our clipping."""
+    """``VecNormalize`` at its defaults has our clipping, and adds 1e-8 to the variance."""
     steps: Any = policy.prepare.leaves[0]
     divisor, standardizer = math.prod(steps[0].divisors), steps[1]
     for buffer, value in (

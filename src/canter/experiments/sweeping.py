@@ -18,6 +18,7 @@ from canter.experiments.edits import edited_parts
 from canter.experiments.executors import check_executor, submit_jobs
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.registry import algorithm_name
+from canter.experiments.stored_defaults import began_in, with_defaults_of
 from canter.runs import Progress, RunFolder
 
 
@@ -102,6 +103,7 @@ def run_sweep(
         )
         for config in configs
     ]
+    _keep_stored_defaults(jobs)
     for job in jobs:
         job.status = _earlier_status(job)
     _point_out_edits([job for job in jobs if job.status != "waiting"])
@@ -127,6 +129,17 @@ def run_sweep(
     if number:
         notice("the sweep was interrupted. Run it again to finish what is left.")
     return Sweep(root, runs, number)
+
+
+def _keep_stored_defaults(jobs: list[Job]) -> None:
+    """Seeds that are added to a stored group learn as its other seeds did."""
+    for path in dict.fromkeys(job.path.parent for job in jobs):
+        group = [job for job in jobs if job.path.parent == path]
+        stored = [folder for job in group if (folder := RunFolder(job.path)).config.exists()]
+        if oldest := min(stored, key=began_in, default=None):
+            kept = with_defaults_of(group[0].config, oldest)
+            for job in group:
+                job.config = job.config.replace(algorithm=kept.algorithm, policies=kept.policies)
 
 
 def _earlier_status(job: Job) -> str:

@@ -17,8 +17,10 @@ from canter.experiments.continuing import FREE
 from canter.experiments.executors import check_executor, submit_jobs
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.search import SearchSpace
+from canter.experiments.stored_defaults import with_stored_defaults
 from canter.experiments.sweeping import IN_PARALLEL, sweep
 from canter.runs import Progress, RunFolder
+from canter.storage.migrations import migrate_config
 
 UNPRUNED_TRIALS = 5
 """Trials that run to their end before any is pruned, or any is drawn by the model."""
@@ -74,7 +76,12 @@ def tune(
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         folder.lock()
         stack.callback(folder.unlock)
-        search = _Search(optuna, base, searched, folder.path, prune)
+        study = _open_study(optuna, base, folder.path, prune)
+        if stored := study.user_attrs.get("experiment"):
+            stored = migrate_config(stored, stored["version"])
+            base = with_stored_defaults(base, stored, stored["version"])
+            searched = SearchSpace(base.algorithm, space)
+        search = _Search(optuna, study, base, searched, folder.path)
         number = search.run(trials, at_once, progress, executor)
         if number:
             notice("the search was interrupted. Run it again to go on.")
@@ -109,7 +116,9 @@ def tune(
 
 def _same(key: str, then: Any, now: Any) -> bool:
     """An option that a later release has added is no change to a stored search."""
-    return then.items() <= now.items() if key == "algorithm" else then == now
+    if key == "algorithm":
+        return then.items() <= now.items()
+    return key == "version" or then == now
 
 
 class _NoLock:
@@ -122,34 +131,38 @@ class _NoLock:
         """There is nothing to give back."""
 
 
+def _open_study(optuna: Any, base: Config, path: Path, prune: bool) -> Any:
+    journal = optuna.storages.journal
+    median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
+    return optuna.create_study(
+        study_name="canter",
+        storage=journal.JournalStorage(
+            journal.JournalFileBackend(str(path / "study.log"), _NoLock())
+        ),
+        direction="maximize",
+        pruner=median if prune else optuna.pruners.NopPruner(),
+        load_if_exists=True,
+    )
+
+
 class _Search:
     def __init__(
-        self, optuna: Any, base: Config, space: SearchSpace, path: Path, prune: bool
+        self, optuna: Any, study: Any, base: Config, space: SearchSpace, path: Path
     ) -> None:
         self._optuna, self._base, self._space, self._path = optuna, base, space, path
-        self._states = optuna.trial.TrialState
-        journal = optuna.storages.journal
-        median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
-        self.study = optuna.create_study(
-            study_name="canter",
-            storage=journal.JournalStorage(
-                journal.JournalFileBackend(str(path / "study.log"), _NoLock())
-            ),
-            direction="maximize",
-            pruner=median if prune else optuna.pruners.NopPruner(),
-            load_if_exists=True,
-        )
+        self.study, self._states = study, optuna.trial.TrialState
         self._live: dict[Path, Any] = {}
         self._pruned: set[int] = set()
         self._errors: list[str] = []
         table = {key: x for key, x in to_table(base).items() if key == "steps" or key not in FREE}
         table["space"] = {name: repr(each) for name, each in space.distributions.items()}
         before = self.study.user_attrs.get("experiment", table)
+        before = before | {"policies": migrate_config(before, before["version"])["policies"]}
         if changed := [key for key in before if not _same(key, before[key], table.get(key))]:
             raise UsageError(
                 f"{path} holds a search that differs in {changed[0]}. Choose another folder."
             )
-        self.study.set_user_attr("experiment", table)
+        self.study.set_user_attr("experiment", table | {"version": before["version"]})
 
     def run(self, trials: int, at_once: int, progress: bool, executor: Any) -> int | None:
         steps = self._base.steps or 0

@@ -62,7 +62,7 @@ class WarmStart:
     def adapt(self, algorithm: Any, env: Any) -> Any:
         """``algorithm`` with the network that the weights are for, unless the user chose one."""
         description, network = self._description, self._description["architecture"]
-        needed = {"normalize_obs": description["normalize_obs"]}
+        needed = {name: description[name] for name in ("normalize_obs", "preprocessing")}
         if network["body"] is None:
             needed |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
             needed["network"] = network["style"]
@@ -91,11 +91,16 @@ class WarmStart:
         for name, value in ours.items():
             if isinstance(value, torch.Tensor) and name.split(".")[0] not in optimizers:
                 parts.setdefault(name.split(".")[0], []).append(name)
-        for names in parts.values():
-            if all(n in self._learner and self._learner[n].shape == ours[n].shape for n in names):
-                for name in names:
-                    ours[name].copy_(torch.as_tensor(self._learner[name]))
+        twins = [
+            part
+            for part, names in parts.items()
+            if all(n in self._learner and self._learner[n].shape == ours[n].shape for n in names)
+        ]
+        for name in (name for part in twins for name in parts[part]):
+            ours[name].copy_(torch.as_tensor(self._learner[name]))
         self.apply_to_policy(learner.policy)
+        if "normalization" in twins and {"critic", "critics", "target"} & {*twins}:
+            learner.normalization.take_over_values()  # type: ignore[attr-defined]
         learner.engine.reset_targets()
 
     def apply_to_policy(self, policy: Policy) -> None:

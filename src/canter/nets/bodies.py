@@ -33,6 +33,11 @@ class Noisy(nn.Module):
         self._sizes = [size for x in layers.values() for size in x.weight.shape]
         self.noise_size = sum(self._sizes)
 
+    def deviations_of(self, layer: str) -> list[Tensor]:
+        """Of the linear layer with that name in this module."""
+        pairs = zip(self._names, self.deviations, strict=True)
+        return [deviation for name, deviation in pairs if f"body.{name}" == f"{layer}."]
+
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """``noise`` is [noise_size] standard normals, which the whole batch shares."""
         if noise is None:

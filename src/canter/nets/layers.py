@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.specs import Space
+from canter.nets.features import one_hot_width
 
 Activation = Literal[
     "tanh",
@@ -72,7 +73,7 @@ def mlp(
 def multiply_adds(obs: Space, hidden: Sequence[int], style: str) -> int:
     """Roughly, for one observation through the default encoder and ``mlp``, but its last layer."""
     pixels = sum(leaf.size for leaf in obs.leaves if leaf.is_image)
-    widths = [obs.size - pixels + sum(obs.choices), *hidden]
+    widths = [obs.size - pixels + sum(map(one_hot_width, obs.choices)), *hidden]
     blocks = sum(2 * _WIDENING * width**2 for width in hidden) if style == "simba" else 0
     return _WORK_OF_A_PIXEL * pixels + sum(a * b for a, b in pairwise(widths)) + blocks
 
@@ -145,9 +146,14 @@ def flatten(obs_spec: object) -> nn.Module:
     return nn.Flatten()
 
 
-def cnn(channels: int, height: int, width: int, *, layer_norm: bool = False) -> nn.Sequential:
-    """The Nature CNN from 64 pixels up (Mnih et al., 2015), and fewer layers below."""
-    if min(height, width) >= 64:
+def cnn(
+    channels: int, height: int, width: int, *, layer_norm: bool = False, padded: bool = False
+) -> nn.Sequential:
+    """The Nature CNN from 64 pixels up (Mnih et al., 2015), and fewer layers below.
+
+    At most sizes its strides miss the last few rows and columns. One that is ``padded`` sees all.
+    """
+    if min(height, width) >= 64 and not padded:
         plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
     elif max(height, width) > 16:
         plan, features = [(16, 3, 2, 1), (32, 3, 2, 1)], 256

@@ -16,6 +16,7 @@ from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
 from canter.nets.layers import cnn, initialize_orthogonally, mlp
 from canter.nets.memory import Memory
+from canter.nets.preparation import Preparation
 
 Factory = Callable[..., nn.Module] | str | None
 
@@ -58,12 +59,14 @@ class Architecture:
 class LeafEncoder(nn.Module):
     """The default: a CNN for each image, and everything else flattened, side by side."""
 
-    def __init__(self, space: Space, images: Sequence[bool], layer_norm: bool) -> None:
+    def __init__(self, space: Space, kinds: Sequence[str], layer_norm: bool) -> None:
         super().__init__()
         self.space = space
-        pairs = zip(space.leaves, images, strict=True)
         self.parts = nn.ModuleList(
-            cnn(*x.shape, layer_norm=layer_norm) if image else nn.Flatten() for x, image in pairs
+            nn.Flatten()
+            if kind == "vector"
+            else cnn(*leaf.shape, layer_norm=layer_norm, padded=kind == "field")
+            for leaf, kind in zip(space.leaves, kinds, strict=True)
         )
 
     def forward(self, obs: Any) -> Tensor:
@@ -74,9 +77,9 @@ class LeafEncoder(nn.Module):
 class Encoding(nn.Module):
     """Prepared leaves to features [B, F]."""
 
-    def __init__(self, architecture: Architecture, raw: Space, prepared: Space) -> None:
+    def __init__(self, architecture: Architecture, prepare: Preparation) -> None:
         super().__init__()
-        self.chosen = _chosen_leaves(raw, architecture)
+        prepared, self.chosen = prepare.output, _chosen_leaves(prepare.raw, architecture)
         kept = [leaf if i in self.chosen else None for i, leaf in enumerate(prepared.leaves)]
         space = prepared.with_leaves(kept)
         assert space is not None
@@ -84,8 +87,8 @@ class Encoding(nn.Module):
         self._own_encoder = architecture.encoder is not None
         self._copies = self._own_encoder or architecture.body is not None
         if architecture.encoder is None:
-            images = [raw.leaves[i].is_image for i in self.chosen]
-            self.encoder: nn.Module = LeafEncoder(space, images, architecture.style == "layer_norm")
+            kinds = [prepare.kinds[i] for i in self.chosen]
+            self.encoder: nn.Module = LeafEncoder(space, kinds, architecture.style == "layer_norm")
             if architecture.last_gain is not None:
                 initialize_orthogonally(self.encoder)
         else:
@@ -123,16 +126,25 @@ class Network(nn.Module):
         if count := architecture.implicit_quantiles:
             stem = architecture.hidden[:1]
             rest = architecture.replace(hidden=architecture.hidden[1:])
-            body = _body(rest, stem[0] if stem else inputs, outputs // count)
+            body, last = _body(rest, stem[0] if stem else inputs, outputs // count)
             body = ImplicitQuantiles(inputs, stem, architecture.activation, body, count)
         else:
-            body = _body(architecture, inputs, outputs)
+            body, last = _body(architecture, inputs, outputs)
         self.body = Noisy(body, architecture.weight_noise) if architecture.weight_noise else body
+        self._last = next((name for name, x in self.body.named_modules() if x is last), None)
 
     @property
     def noise_size(self) -> int:
         """How many normals its weight noise takes."""
         return self.body.noise_size if isinstance(self.body, Noisy) else 0
+
+    def rescale(self, factor: float) -> None:
+        """Multiply the output by ``factor``, if a linear layer that learns gives it."""
+        if self._last is not None:
+            last = self.body.get_submodule(self._last)
+            noise = self.body.deviations_of(self._last) if isinstance(self.body, Noisy) else []
+            for weight in (*last.parameters(), *noise):
+                weight.mul_(factor)
 
     def forward(
         self, prepared: Leaves, extra: Tensor | None = None, noise: Tensor | None = None
@@ -172,18 +184,34 @@ class Ensemble(nn.ModuleList):
         return torch.stack(values).view(len(self), *actions.shape[:2])
 
 
-def _body(architecture: Architecture, inputs: int, outputs: int) -> nn.Module:
+def _body(architecture: Architecture, inputs: int, outputs: int) -> tuple[nn.Module, Any]:
+    """The body, and the linear layer that gives its output, if one does and learns."""
     role, style = architecture.role, (architecture.style, architecture.dropout)
     if architecture.body is None:
         default = mlp(inputs, architecture.hidden, outputs, architecture.activation, *style)
         if architecture.last_gain is not None:
             initialize_orthogonally(default, architecture.last_gain)
-        return default
+        return default, default[-1]
     body = _make(role, architecture.body, "inputs, outputs", inputs, outputs)
     size = _output_size(role, body, torch.zeros(2, inputs), f"[batch, {inputs}]")
     if size != outputs:
         raise UsageError(f"the {role} returned [batch, {size}]. Return [batch, {outputs}].")
-    return body
+    return body, _output_layer(body, inputs)
+
+
+@torch.no_grad()
+def _output_layer(body: nn.Module, inputs: int) -> nn.Module | None:
+    """Its last linear layer, if that learns, and doubling it doubles the output."""
+    last = next((x for x in reversed([*body.modules()]) if type(x) is nn.Linear), None)
+    if last is None or not last.weight.requires_grad:
+        return None
+    example = torch.linspace(-3, 3, 2 * inputs).view(2, inputs)
+    outputs = []
+    for factor in (2.0, 0.5):
+        for weight in last.parameters():
+            weight.mul_(factor)
+        outputs.append(body(example.clone()))
+    return last if torch.equal(outputs[0], 2 * outputs[1]) else None
 
 
 def _chosen_leaves(space: Space, architecture: Architecture) -> tuple[int, ...]:

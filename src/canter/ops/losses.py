@@ -50,6 +50,21 @@ def quantile_huber(quantiles: Tensor, levels: Tensor, targets: Tensor) -> Tensor
     return (weight * held * (error - 0.5 * held)).mean(-1)
 
 
+def quantile_loss(
+    quantiles: Tensor, levels: Tensor, targets: Tensor, match_mean: bool = True
+) -> Tensor:
+    """``quantile_huber``, whose bounded gradient all but ignores a rare large return.
+
+    With ``match_mean`` it only shapes the quantiles around their mean, and a squared error, as
+    steep as it is for small errors, moves that mean to the targets' expectation.
+    """
+    if not match_mean:
+        return quantile_huber(quantiles, levels, targets)
+    mean = quantiles.mean(-1, keepdim=True)
+    shape = quantile_huber(quantiles + (mean.detach() - mean), levels, targets)
+    return shape + 0.25 * (mean - targets.mean(1, keepdim=True)).square()
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """``r - 1 - log r``: an estimate of KL(old ‖ new) that is unbiased and never negative."""
     return log_ratio.exp() - 1 - log_ratio

@@ -14,6 +14,7 @@ from canter.core.names import resolve
 from canter.core.specs import EnvSpec, Space
 from canter.engine.randomness import seeded
 from canter.nets.networks import Factory, LeafEncoder
+from canter.nets.preparation import Preprocessing, kind_of
 from canter.policies.policy import Policy
 
 OWN, STATE, AGENT = "obs", "state", "agent"
@@ -36,11 +37,13 @@ class OwnEncoder:
 
     factory: Any
     raw: Space
+    preprocessing: Preprocessing
 
     def __call__(self, space: Space) -> nn.Module:
         if list(space.children) != [OWN]:
-            images = {path: leaf.is_image for path, leaf in self.raw.named_leaves}
-            return LeafEncoder(space, [images[path] for path, _ in space.named_leaves], False)
+            raw = dict(self.raw.named_leaves)
+            kinds = [kind_of(raw[path], self.preprocessing) for path, _ in space.named_leaves]
+            return LeafEncoder(space, kinds, False)
         make: Any = resolve(self.factory) if isinstance(self.factory, str) else self.factory
         encoder = make(space[OWN])
         if isinstance(encoder, nn.Module):

@@ -101,11 +101,15 @@ def examples(
     leaves = [_within(leaf, count, rng) for leaf in spec.obs.leaves]
     for index in prepare.normalized:
         steps: Any = prepare.leaves[index]
-        moments, leaf = steps[1].moments, spec.obs.leaves[index]
-        if moments.count:
+        moments, leaf = getattr(steps[1], "moments", None), spec.obs.leaves[index]
+        if moments and moments.count:
             # Far from its statistics the normaliser clips, and every observation looks the same.
             mean, deviation = moments.mean.cpu().numpy(), moments.variance.sqrt().cpu().numpy()
             values = rng.normal(mean, deviation, (count, *mean.shape))
+            if leaf.is_grid:  # back to the env's order of axes
+                axes = steps[0].axes
+                values = values.reshape([(count, *leaf.shape)[axis] for axis in axes])
+                values = values.transpose(np.argsort(axes))
             values = values.reshape(count, *leaf.shape) * math.prod(steps[0].divisors)
             leaves[index] = values.clip(leaf.low, leaf.high).astype(leaf.dtype)
     shape = (count, policy.state_size)

@@ -16,15 +16,15 @@ from canter.core.specs import EnvSpec
 from canter.engine.randomness import seeded
 from canter.nets.networks import Architecture, Factory
 from canter.policies.policy import Description, Policy
+from canter.storage.migrations import POLICY_VERSION
 
-VERSION = 1
 UNNAMED = "<unnamed>"
 """Stands for a factory that had no import name."""
 _OWN = "canter.nets.layers:flatten"
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
-    storage.save(Path(path), describe(policy), kind="policy", version=VERSION)
+    storage.save(Path(path), describe(policy), kind="policy", version=POLICY_VERSION)
 
 
 def describe(policy: Policy) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def describe(policy: Policy) -> dict[str, Any]:
 
 def read_policy(path: Path) -> dict[str, Any]:
     """The file's contents, as plain data."""
-    return storage.load(path, kind="policy", version=VERSION)
+    return storage.load(path, kind="policy", version=POLICY_VERSION)
 
 
 def build_policy(
@@ -101,7 +101,7 @@ def load_matching(policy: Policy, weights: Mapping[str, Any], source: str) -> No
             raise UsageError(
                 f"the weights in {source} do not fit this network: {name} is {shapes[0]} there and "
                 f"{shapes[1]} here. Use the same kind of algorithm, spaces, frame_stack, hidden, "
-                "network, memory, normalize_obs and factories."
+                "network, memory, normalize_obs, preprocessing and factories."
             )
     policy.load_weights(weights)
 

@@ -78,7 +78,7 @@ def batch_obs(
 def misscaled_image(space: Space, leaves: Leaves) -> str | None:
     """A notice for an image that lies far outside its bounds, as bytes do for one from 0 to 1."""
     for (path, leaf), x in zip(space.named_leaves, leaves, strict=True):
-        if leaf.is_image and not (x.dtype == torch.uint8 and leaf.dtype == "uint8"):
+        if leaf.is_grid and not (x.dtype == torch.uint8 and leaf.dtype == "uint8"):
             low, high = leaf.low.min(), leaf.high.max()
             if (largest := float(x.float().max())) > high + (high - low):
                 return f"{path or 'the image'} holds {largest:g}, but the env's is {leaf}."

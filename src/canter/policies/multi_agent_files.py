@@ -13,9 +13,10 @@ from canter.core.names import import_name, resolve
 from canter.core.schedules import Clock
 from canter.core.specs import EnvSpec
 from canter.nets.networks import Factory
-from canter.policies.files import UNNAMED, VERSION, build_policy, describe, is_allowed
+from canter.policies.files import UNNAMED, build_policy, describe, is_allowed
 from canter.policies.multi_agent import MultiAgentPolicy, Role
 from canter.policies.policy import Policy
+from canter.storage.migrations import POLICY_VERSION
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def save_policies(policy: MultiAgentPolicy, path: str | os.PathLike[str]) -> Non
         for role in policy.roles
     ]
     tree = {"roles": roles, "step": policy.clock.step, "budget": policy.clock.budget}
-    storage.save(Path(path), tree, kind="policy", version=VERSION)
+    storage.save(Path(path), tree, kind="policy", version=POLICY_VERSION)
 
 
 def _stored(player: Any) -> Any:

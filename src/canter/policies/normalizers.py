@@ -1,201 +1,212 @@
-"""Running statistics of observations and returns. Only a learner's update moves them."""
+"""Keeps a learner's statistics current. Only its update moves them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from canter.core.specs import Leaves, Space
+from canter.core.batches import Batch
 from canter.data.datasets import Dataset
-from canter.data.replay import ReplayBuffer
+from canter.data.replay import ReplayBuffer, Steps
 from canter.data.rollout import Rollout
 from canter.engine.ranks import Ranks
-from canter.nets.features import converter, is_continuous
+from canter.nets.preparation import Preparation
+from canter.nets.statistics import ChannelRange, Moments, Standardizer
 from canter.ops.returns import running_returns
 
-CLIP = 10.0
 REFRESH_STEPS = 256
 """Off-policy, the statistics take in new transitions once there are this many."""
-
-
-class Moments(nn.Module):
-    """The mean and variance of all that was seen, merged in float64 (Chan et al., 1979)."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
-
-    def observe(self, batch: Tensor) -> None:
-        variance, mean = torch.var_mean(batch.double(), 0, correction=0)
-        self.merge(len(batch), mean, variance)
-
-    def merge(self, count: Any, mean: Tensor, variance: Tensor) -> None:
-        self.count += count
-        share, shift = count / self.count.clamp(min=1), mean - self.mean
-        self.variance.lerp_(variance, share).add_(share * (1 - share) * shift.square())
-        self.mean.add_(share * shift)
-
-    @contextmanager
-    def shared_by(self, ranks: Ranks) -> Iterator[None]:
-        """What any rank observes inside reaches them all, merged in the order of the ranks."""
-        parts = (self.count, self.mean, self.variance)
-        before = [part.clone() for part in parts]
-        for part in parts:
-            part.zero_()
-        yield
-        seen = ranks.stack(torch.stack([part.expand_as(self.mean) for part in parts]))
-        for part, saved in zip(parts, before, strict=True):
-            part.copy_(saved)
-        for count, mean, variance in seen:
-            self.merge(count.max(), mean, variance)
-
-
-class Standardizer(nn.Module):
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.moments = Moments(shape)
-        self.register_buffer("shift", torch.zeros(shape))
-        self.register_buffer("scale", torch.ones(shape))
-
-    def observe(self, batch: Tensor) -> None:
-        self.moments.observe(batch)
-        self.refresh()
-
-    def refresh(self) -> None:
-        self.shift.copy_(self.moments.mean)
-        self.scale.copy_((self.moments.variance + 1e-8).rsqrt())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.shift) * self.scale).clamp(-CLIP, CLIP)
-
-
-class Preparation(nn.Module):
-    """The env's leaves [B, ...] to the leaves that encoders receive."""
-
-    def __init__(self, space: Space, normalize: bool) -> None:
-        super().__init__()
-        converters = [converter(leaf) for leaf in space.leaves]
-        output = space.with_leaves([each.output for each in converters])
-        assert output is not None
-        self.raw, self.output = space, output
-        self.leaves = nn.ModuleList(
-            nn.Sequential(each, Standardizer(each.output.shape))
-            if normalize and is_continuous(leaf)
-            else each
-            for each, leaf in zip(converters, space.leaves, strict=True)
-        )
-        self.normalized = [
-            i for i, leaf in enumerate(self.leaves) if isinstance(leaf, nn.Sequential)
-        ]
-
-    def forward(self, obs: Leaves) -> Leaves:
-        return tuple(prepare(x) for prepare, x in zip(self.leaves, obs, strict=True))
-
-    def observe(self, obs: Leaves) -> None:
-        for index in self.normalized:
-            steps: Any = self.leaves[index]
-            steps[1].observe(steps[0](obs[index]))
+HEADROOM = 1.25
+"""How far a bounded critic's range reaches beyond the largest return so far."""
 
 
 class Normalization(nn.Module):
     """Keeps a policy's observation statistics current, and scales rewards for its learner.
 
-    Rewards are divided by the deviation of the discounted return so far in each episode, and never
-    shifted or clipped, so the best policy is unchanged and values convert back exactly.
+    Rewards are divided by one number, and never shifted or clipped, so the best policy is unchanged
+    and values convert back exactly. By ``reward_scaling``, it is the deviation of the discounted
+    return so far in each episode, or the root mean square of a step's reward.
     """
 
     reward_scale: Tensor
 
-    def __init__(self, prepare: Preparation, rewards: bool = False, gamma: float = 0.0) -> None:
+    def __init__(self, prepare: Preparation, options: Any) -> None:
         super().__init__()
-        self._settings = (prepare, rewards, gamma)
-        self._in_use, self._ranks = bool(rewards or prepare.normalized), Ranks.current()
+        self._prepare = (prepare,)  # in a tuple, so that it is not a submodule
+        self._scales = getattr(options, "normalize_reward", False)
+        usual = "return" if options.family == "on_policy" else "step"
+        self._by_return = getattr(options, "reward_scaling", usual) == "return"
+        self._gamma = getattr(options, "gamma", 0.0)
+        self._in_use, self._ranks = bool(self._scales or prepare.normalized), Ranks.current()
+        self._limits: tuple[float, float] | None = None
+        self._valued: list[Any] = []
         self.returns = Moments()
+        """Of returns, or of single rewards."""
         self.register_buffer("reward_scale", torch.ones(()))
         self._progress: dict[str, Any] = {"carried": None, "position": 0}
 
     @classmethod
     def of(cls, policy: Any, options: Any) -> "Normalization":
-        """As an algorithm's ``options`` ask. Offline, rewards are left as they are."""
-        if options.family == "offline":
-            return cls(policy.prepare)
-        return cls(policy.prepare, options.normalize_reward, options.gamma)
+        """As an algorithm's ``options`` ask. Without ``normalize_reward``, it scales no reward."""
+        return cls(policy.prepare, options)
+
+    def preserve(self, *parts: nn.Module) -> None:
+        """When the reward scale moves, rescale these critics and targets to keep their values.
+
+        Otherwise a first large reward would inflate all that they have learned (van Hasselt et
+        al., 2016). Every module within ``parts`` that has ``rescale(factor)`` is told.
+        """
+        self._valued += [x for part in parts for x in part.modules() if hasattr(x, "rescale")]
+
+    def keep_within(self, low: float, high: float) -> None:
+        """Scale rewards down further where returns would otherwise leave this range."""
+        self._limits = (low, high)
+
+    @property
+    def pace(self) -> float | None:
+        """The weight of new observations, if a learner has set one to go with its own steps' size.
+
+        A good policy keeps to few states. As their spread shrinks, every other state reads as more
+        extreme, which changes the policy as surely as a gradient step does.
+        """
+        return self._progress.get("pace")
+
+    @pace.setter
+    def pace(self, share: float) -> None:
+        self._progress["pace"] = share
+
+    @torch.no_grad()
+    def take_over_values(self) -> None:
+        """The critics and these statistics are another learner's, whose unit may differ."""
+        self._progress["inherited"] = True
+        if not self._scales:
+            self._rescale(1.0, True)
 
     def scale(self, reward: Tensor) -> Tensor:
-        return reward / self.reward_scale if self._settings[1] else reward
+        return reward / self.reward_scale if self._scales else reward
 
     def in_env_units(self, value: Tensor) -> float:
-        return float(value * self.reward_scale if self._settings[1] else value)
-
-    def observe(
-        self, obs: Leaves, reward: Tensor, first: Tensor, alive: Tensor | None = None
-    ) -> None:
-        """Take in consecutive steps: ``obs`` [T * N, ...], and the others [T, N]."""
-        if self._in_use:
-            self._take([(obs, reward, first, alive)])
+        return float(value * self.reward_scale if self._scales else value)
 
     def follow(self, data: Rollout | ReplayBuffer) -> None:
         """Take in a round, or what a replay buffer has gained since the last time."""
-        if not self._in_use:
-            return
-        position = self._progress["position"]
         if isinstance(data, Rollout):
-            self.observe(data.obs, data.reward, data.first, data.alive)
-        elif position == 0 or data.added - position >= REFRESH_STEPS:
-            self._take(data.since(position))
+            self._take([Steps(data.obs, data.reward, data.first, data.alive, data.terminated)])
+        elif self.is_due(data):
+            self._take(data.since(self._progress["position"]))
             self._progress["position"] = data.added
 
-    def _take(self, chunks: Iterable[tuple[Leaves, Tensor, Tensor, Tensor | None]]) -> None:
-        prepare, rewards, _ = self._settings
-        standardizers = [each for each in prepare.modules() if isinstance(each, Standardizer)]
+    def is_due(self, replay: ReplayBuffer) -> bool:
+        position = self._progress["position"]
+        return self._in_use and (position == 0 or replay.added - position >= REFRESH_STEPS)
+
+    def fit(self, dataset: Dataset) -> None:
+        """Take in a dataset, the first time only."""
+        if self._progress["position"]:
+            return
+        device, (prepare,) = self.reward_scale.device, self._prepare
+        for obs in dataset.obs_chunks() if prepare.normalized else ():
+            prepare.observe(tuple(torch.tensor(x, device=device) for x in obs))
+        if self._scales:
+            dataset.require_transitions()
+            had_size = self._has_unit()
+            reward = torch.tensor(dataset.reward, device=device)
+            self.returns.observe(reward.sign() if dataset.spec.clip_reward else reward)
+            self._rescale(self._size(), had_size)
+        self._progress["position"] = len(dataset)
+
+    def include(self, batch: Batch) -> None:
+        """Take in transitions that no env gave, such as relabelled ones, each as an episode."""
+        each = torch.ones_like(batch.reward[None], dtype=torch.bool)
+        self._take(
+            [Steps(batch.obs, batch.reward[None], each, each, batch.discount[None] == 0)], False
+        )
+
+    def _take(self, chunks: Iterable[Steps], consecutive: bool = True) -> None:
+        if not self._in_use:
+            return
+        (prepare,), had_size = self._prepare, self._has_unit()
         with ExitStack() as stack:
             if self._ranks.size > 1:
-                for moments in [x.moments for x in standardizers] + [self.returns] * rewards:
-                    stack.enter_context(moments.shared_by(self._ranks))
-            for obs, reward, first, alive in chunks:
-                rows: Any = slice(None) if alive is None or alive.all() else alive.flatten()
-                returns = self._returns(reward, first, alive).flatten()[rows] if rewards else None
-                if alive is None or alive.any():
-                    prepare.observe(tuple(leaf[rows] for leaf in obs))
-                    if returns is not None:
-                        self.returns.observe(returns)
-        for standardizer in standardizers if self._ranks.size > 1 else ():
-            standardizer.refresh()
-        if rewards:
-            # Where every return is alike, the deviation says nothing about their size.
-            size = self.returns.variance.sqrt().maximum(0.1 * self.returns.mean.abs())
-            self.reward_scale.copy_(torch.where(size > 1e-12, size, 1.0))
+                shared: Any = [x for x in prepare.modules() if isinstance(x, _SCALERS)]
+                for statistics in shared + [self.returns] * self._scales:
+                    stack.enter_context(statistics.shared_by(self._ranks))
+            for steps in chunks:
+                alive = steps.alive
+                rows: Any = slice(None) if alive.all() else alive.flatten()
+                returns = steps.reward
+                if self._scales and self._by_return and consecutive:
+                    returns = self._returns(steps)
+                if alive.any():
+                    prepare.observe(tuple(leaf[rows] for leaf in steps.obs), self.pace or 1.0)
+                    if self._scales:
+                        self.returns.observe(returns.flatten()[rows])
+                    if self._scales and self._limits:
+                        self._note_extremes(returns[alive], steps)
+        if self._scales:
+            self._rescale(max(self._size(), self._size_that_fits()), had_size)
 
-    def _returns(self, reward: Tensor, first: Tensor, alive: Tensor | None) -> Tensor:
-        carried = self._progress["carried"]
+    def _has_unit(self) -> bool:
+        """Whether the critics' outputs are in units of ``reward_scale``, or as yet in none."""
+        return self._progress.get("inherited", False) or self._size() > 0
+
+    def _size(self) -> float:
+        """The unit of reward that the statistics give, or 0 while every reward has been 0."""
+        if not self.returns.count:
+            return 0.0
+        mean, variance = float(self.returns.mean), float(self.returns.variance)
+        if not self._by_return:
+            return (variance + mean**2) ** 0.5
+        # Where every return is alike, the deviation says nothing about their size.
+        return max(variance**0.5, 0.1 * abs(mean))
+
+    @torch.no_grad()
+    def _rescale(self, size: float, had_size: bool) -> None:
+        if size < torch.finfo(torch.float32).tiny:
+            return
+        before = float(self.reward_scale)
+        self.reward_scale.fill_(size)
+        if had_size and (factor := before / float(self.reward_scale)) != 1:
+            for part in self._valued:
+                part.rescale(factor)
+
+    def _returns(self, steps: Steps) -> Tensor:
+        carried, reward = self._progress["carried"], steps.reward
         if carried is None or len(carried) != reward.shape[1]:
             carried = torch.zeros(reward.shape[1], dtype=torch.float64)
         carried = torch.as_tensor(carried).to(reward.device)
-        returns = running_returns(reward, first, carried, self._settings[2], alive)
+        returns = running_returns(reward, steps.first, carried, self._gamma, steps.alive)
         self._progress["carried"] = returns[-1].clone()
         return returns
 
-    def fit(self, dataset: Dataset) -> None:
-        """Take in a dataset's observations, the first time only."""
-        if not self._progress["position"]:
-            device = self.reward_scale.device
-            for obs in dataset.obs_chunks() if self._settings[0].normalized else ():
-                self._settings[0].observe(tuple(torch.tensor(x, device=device) for x in obs))
-            self._progress["position"] = len(dataset)
+    def _note_extremes(self, returns: Tensor, steps: Steps) -> None:
+        reward, ended = steps.reward[steps.alive].double(), steps.terminated[steps.alive]
+        both = torch.cat([returns.double(), reward])
+        low, high, *totals = self._progress.get("extremes", [0.0] * 5)
+        sums = (len(reward), float(reward.sum()), float(ended.sum()))
+        self._progress["extremes"] = [
+            *(min(low, float(both.min())), max(high, float(both.max()))),
+            *(total + more for total, more in zip(totals, sums, strict=True)),
+        ]
+
+    def _size_that_fits(self) -> float:
+        if not self._limits:
+            return 0.0
+        low, high, count, paid, ends = self._progress.get("extremes", [0.0] * 5)
+        # Values run on past a time limit, and so can exceed every return that was seen.
+        stops = count - self._gamma * (count - ends)
+        usual = 2 * paid / stops if stops else 0.0
+        reach = min(HEADROOM * low, usual), max(HEADROOM * high, usual)
+        size = max(x / limit if limit else 0 for x, limit in zip(reach, self._limits, strict=True))
+        return max(self._ranks.gather(size))
 
     def get_extra_state(self) -> dict[str, Any]:
         return dict(self._progress)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._progress = dict(state)
+
+
+_SCALERS = (Standardizer, ChannelRange)

@@ -19,9 +19,9 @@ from canter.engine import Engine
 from canter.engine.arguments import tensors_in
 from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
+from canter.nets.preparation import Preparation, Preprocessing
 from canter.policies.exploration import Exploration
 from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image
-from canter.policies.normalizers import Preparation
 from canter.policies.rules import RULES, check_fit
 
 
@@ -35,6 +35,7 @@ class Description:
     settings: Mapping[str, Any] = field(default_factory=dict)
     normalize_obs: bool = False
     bound: Bound = "clip"
+    preprocessing: Preprocessing = "auto"
 
 
 class Policy(nn.Module):
@@ -49,7 +50,12 @@ class Policy(nn.Module):
         self.backend = "traced"
         """What a collector runs it on. ``act`` is always eager."""
         self.layout = ActionLayout(self.spec.action, description.bound)
-        self.prepare = Preparation(self.spec.obs, description.normalize_obs)
+        self.prepare = Preparation(
+            self.spec.obs,
+            description.normalize_obs,
+            description.preprocessing,
+            whole_codes=description.architecture.encoder is not None,
+        )
         self.rule = RULES[description.rule](self.layout, **description.settings)
         self.network = self.make_network(description.architecture, self.rule.outputs)
         self._noise_size = self.network.noise_size
@@ -72,9 +78,8 @@ class Policy(nn.Module):
         """The policy that an algorithm's ``options`` describe. ``settings`` go to the rule."""
         check_fit(options, rule, ActionLayout(spec.action))
         architecture = architecture or Architecture.of(options, "actor")
-        description = Description(
-            spec, architecture, rule.__name__, settings, options.normalize_obs, bound
-        )
+        inputs = options.normalize_obs, bound, options.preprocessing
+        description = Description(spec, architecture, rule.__name__, settings, *inputs)
         policy = cls(description, engine.seed, engine.clock)
         policy.backend = engine.chosen_backend
         return policy
@@ -87,10 +92,7 @@ class Policy(nn.Module):
         share_encoder: bool = False,
     ) -> Network:
         """A network over this policy's prepared observations, such as its critic."""
-        if share_encoder:
-            encoding = self.network.encoding
-        else:
-            encoding = Encoding(architecture, self.spec.obs, self.prepare.output)
+        encoding = self.network.encoding if share_encoder else Encoding(architecture, self.prepare)
         return Network(architecture, encoding, outputs, extra)
 
     def make_q_functions(

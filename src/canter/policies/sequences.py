@@ -6,7 +6,7 @@ from torch import Tensor
 
 from canter.core.batches import Batch
 from canter.nets.networks import Network
-from canter.policies.normalizers import Preparation
+from canter.nets.preparation import Preparation
 
 
 class Reading:

@@ -15,7 +15,6 @@ CHECKPOINT_NAME = re.compile(r"step-(?P<step>\d+)-save-(?P<serial>\d+)\.safetens
 SEGMENT_NAME = re.compile(r".*-rows-\d+-\d+-save-(?P<serial>\d+)\.safetensors")
 RANK_NAME = re.compile(r"rank-(?P<serial>[1-9]\d*)")
 EVENTS_NAME = re.compile(r"events\.out\.tfevents\.(?P<serial>\d+)\.canter(?P<owner>(-\w+)?)")
-CONFIG_VERSION = 1
 _RECORD_VERSION = 1
 
 

@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from canter.core.errors import StorageError
 from canter.storage.files import FilePath, read_bytes, write_bytes
 from canter.storage.formats import check_stamp, damaged, foreign, identify, stamp
+from canter.storage.migrations import migrate
 from canter.storage.trees import Place, join, place_name, split
 
 # One key only: safetensors writes several in an order that changes from one process to the next.
@@ -62,7 +63,7 @@ def load(path: FilePath, *, kind: str, version: int) -> Any:
         doubt = f", and it claims a newer format version, {claimed}" if newer else ""
         raise damaged(name, f"its checksum does not match its contents{doubt}")
     check_stamp(name, envelope, kind, version)
-    return tree
+    return migrate(kind, envelope["version"], tree)
 
 
 def _name(places: Iterable[Place]) -> dict[str, Place]:

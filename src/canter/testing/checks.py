@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,13 +17,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from canter.core.errors import UsageError
 from canter.core.names import import_name
 from canter.core.schedules import Linear
 from canter.envs import make_envs
 from canter.experiments.loading import load
+from canter.experiments.recording import record
 from canter.experiments.running import resume
 from canter.testing.comparing import assert_same_bits, assert_same_files, differing, expect, tensors
-from canter.testing.probes import Bandit, Chain, Encoder, Masked, StopAt, body
+from canter.testing.probes import Bandit, Chain, Drift, Encoder, InUnits, Masked, StopAt, body
 from canter.testing.subject import DISCRETE, Subject
 from canter.training.collector import Collector
 from canter.training.evaluator import evaluate
@@ -37,6 +40,11 @@ RESUMED: dict[str, Any] = {
 }
 STATEFUL = {"buffer_size": 100, "compact_replay": True, "n_step": 2, "normalize_reward": True}
 """Options that give a resumed run more to get wrong."""
+OTHER_UNITS: list[dict[str, Any]] = [
+    {"scale": [2.0**20, 2.0**-20, 1e-3], "shift": [1e6, -1, 20], "reward": 2.0**-20},
+    {"scale": [2.0**-20, 2.0**20, 1e6], "shift": [0, 1e6, -1e6], "reward": 2.0**20},
+]
+"""Powers of two, so that what the networks see differs by next to no rounding."""
 
 
 def traces_to_the_bits_of_eager(subject: Subject, folder: Path) -> None:
@@ -71,6 +79,33 @@ def follows_from_its_seed_alone(subject: Subject, folder: Path) -> None:
         learners.append(run.learner)
     assert_same_bits(learners[0], learners[1], "two runs of one seed")
     expect(differing(learners[1], learners[2]), "two seeds gave the same run")
+
+
+def learns_the_same_in_any_units(subject: Subject, folder: Path) -> None:
+    """Observations are shifted and scaled, and rewards scaled, by up to a million either way."""
+    shown = np.array([[-0.8, 1, 1], [0.1, 3, 1], [0.7, 5, 1]])
+
+    def learned(actions: Any, **units: Any) -> dict[str, Any]:
+        def env() -> InUnits:
+            return InUnits(Drift(actions), **units)
+
+        settings: dict[str, Any] = {"env": env, "steps": 88, "compile": False}
+        if subject.offline:
+            actions.seed(0)
+            settings |= {"data": record(lambda _: actions.sample(), env, steps=100), "steps": 20}
+        run, seen = subject.short_run(**settings), env().converted(shown)
+        found: dict[str, Any] = dict(run.policy.network.named_parameters())
+        with suppress(UsageError):  # it has no critic
+            values = [run.learner.value(obs) / units.get("reward", 1) for obs in seen]
+            found["its values"] = torch.tensor(values)
+        return found | {"its actions": torch.tensor(run.policy.step(seen)[0])}
+
+    for space in map(copy.deepcopy, subject.action_spaces):
+        own = learned(space)
+        for units in OTHER_UNITS:
+            other = learned(space, **units)
+            unlike = [k for k, x in own.items() if not x.allclose(other[k], rtol=1e-2, atol=1e-3)]
+            expect(not unlike, f"with {units}, a constant or a raw input changes {unlike[-2:]}")
 
 
 def takes_the_users_networks(subject: Subject, folder: Path) -> None:
@@ -217,6 +252,7 @@ def contract(algorithm: Any, **options: Any) -> list[Check]:
         traces_to_the_bits_of_eager,
         keeps_its_statistics_current,
         follows_from_its_seed_alone,
+        learns_the_same_in_any_units,
         takes_the_users_networks,
         exports,
         resumes_exactly,

@@ -114,6 +114,47 @@ class Masked(Probe):
         return obs, reward, self.t == 2, False, info
 
 
+class Drift(Probe):
+    """Each action pushes a point, which is paid for staying near 0. One sensor never moves."""
+
+    observation_space: Any = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+
+    def __init__(self, actions: spaces.Space) -> None:
+        self.action_space = actions
+
+    def begin(self) -> tuple[Any, dict[str, Any]]:
+        self.place = self.np_random.uniform(-1, 1)
+        return np.array([self.place, 0, 1]), {}
+
+    def move(self, action: Any) -> Step:
+        push = 2.0 * action - 1 if isinstance(self.action_space, spaces.Discrete) else action[0]
+        self.place += 0.3 * float(push)
+        obs, fell = np.array([self.place, self.t, 1]), bool(abs(self.place) > 1.2)
+        return obs, 1 - abs(self.place) - 3 * fell, fell, self.t == 6, {}
+
+
+class InUnits(gym.Wrapper):
+    """The same task, with ``obs * scale + shift`` in float64, and rewards times ``reward``."""
+
+    def __init__(self, env: gym.Env, scale: Any = 1, shift: Any = 0, reward: float = 1) -> None:
+        super().__init__(env)
+        self._units = np.asarray(scale), np.asarray(shift), reward
+        space: Any = env.observation_space
+        bounds = self.converted(space.low), self.converted(space.high)
+        self.observation_space = spaces.Box(*bounds, dtype=np.float64)
+
+    def converted(self, obs: Any) -> Any:
+        return np.asarray(obs, np.float64) * self._units[0] + self._units[1]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self.converted(obs), info
+
+    def step(self, action: Any) -> Step:
+        obs, reward, *rest = self.env.step(action)
+        return self.converted(obs), float(reward) * self._units[2], *rest  # type: ignore[return-value]
+
+
 class Encoder(nn.Module):
     """With dropout and batch norm."""
 

@@ -18,6 +18,9 @@ from canter.data.formats.logs import from_log
 from canter.data.formats.parquet_rows import ParquetTable
 
 _FLAGS = ("terminated", "truncated", "done", "mask", "next_mask")
+_OBSERVED = ("obs", "next_obs")
+_NEGLIGIBLE = 1e-4
+"""A rounding error, as a share of its column's range."""
 _EXACT = 2**24
 """float32 holds every whole number up to here."""
 
@@ -64,15 +67,27 @@ def _read(
                     part = as_flags(part, name, origin)
                 else:
                     check_finite(part, name, origin)
-                    part = part if field == "step" else part.astype(np.float32)
+                    if field != "step":
+                        part = part.astype(np.float64 if field in _OBSERVED else np.float32)
                 parts.append(part)
             block = np.column_stack(parts)
             piles[field].add(block[:, 0] if field in SCALARS and block.shape[1] == 1 else block)
     if not piles:
         raise UsageError(f"{file} has a header and no rows. Give a row for each step.")
     arrays = {field: pile.finish() for field, pile in piles.items()}
+    if _fits_float32(arrays["obs"]):
+        observed = [field for field in _OBSERVED if field in arrays]
+        arrays |= {k: piled(x.astype(np.float32) for x in chunks(arrays[k])) for k in observed}
     headings = tuple(table.names[i].lower() for field in ("obs", "action") for i in columns[field])
     return arrays, Origin(file, table.unit, arrays.pop("numbers"), headings)
+
+
+def _fits_float32(columns: Any) -> bool:
+    """Whether float32 keeps what varies. It loses small changes beside a large offset."""
+    low = np.min([chunk.min(0) for chunk in chunks(columns)], 0)
+    high = np.max([chunk.max(0) for chunk in chunks(columns)], 0)
+    error = np.max([abs(x - x.astype(np.float32)).max(0) for x in chunks(columns)], 0)
+    return bool(np.all((error <= _NEGLIGIBLE * (high - low)) | (high == low)))
 
 
 def _typed(action: Any, discrete: bool | None, origin: Origin) -> Any:

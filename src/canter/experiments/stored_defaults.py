@@ -1,0 +1,52 @@
+"""A script that is run again after an upgrade goes on with the defaults that its folder has."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from canter.core.errors import StorageError, notice
+from canter.core.options import declared
+from canter.experiments.config import Config
+from canter.experiments.config_reading import read_config
+from canter.experiments.players import is_algorithm
+from canter.experiments.presets import tuned
+from canter.runs import RunFolder
+from canter.storage.migrations import first_version, redefaulted_since
+
+
+def began_in(folder: RunFolder) -> int:
+    """The version of the config with which the folder's run began."""
+    with suppress(StorageError):  # it never began, or whatever reads it next will say what is wrong
+        return first_version(folder.read_record())
+    return read_config(folder.config).version
+
+
+def with_defaults_of(config: Config, folder: RunFolder) -> Config:
+    file = read_config(folder.config)
+    stored = {**file.settings, "algorithm": file.options}
+    return with_stored_defaults(config, stored, began_in(folder))
+
+
+def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int) -> Config:
+    """``stored`` is the table of a config that was first written in that version."""
+    if not (names := redefaulted_since(version)):
+        return config
+
+    def as_stored(algorithm: Any, options: Any) -> Any:
+        if not (is_algorithm(algorithm) and isinstance(options, Mapping)):
+            return algorithm
+        fields, preset = declared(type(algorithm)), tuned(type(algorithm), config.env)
+        then = {k: fields[k].convert(options[k]) for k in names if k in fields and k in options}
+        usual = {k: (fields[k].default, getattr(preset, k)) for k in then}
+        kept = {k: x for k, x in then.items() if x != getattr(algorithm, k) in usual[k]}
+        if kept:
+            listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
+            notice(f"this folder began with an earlier release's defaults, and keeps {listed}.")
+        return dataclasses.replace(algorithm, **kept)
+
+    policies, theirs = config.policies, stored.get("policies")
+    if isinstance(policies, Mapping) and isinstance(theirs, Mapping):
+        policies = {key: as_stored(x, theirs.get(key)) for key, x in policies.items()}
+    algorithm = as_stored(config.algorithm, stored["algorithm"])
+    return config.replace(algorithm=algorithm, policies=policies)

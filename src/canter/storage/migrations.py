@@ -1,0 +1,60 @@
+"""Everything that brings what an earlier release stored up to today's formats.
+
+Version 2 of policies and configs added options whose defaults are not what version 1 did. Reading
+version 1 spells out what it did, so a stored policy acts, and a stored run goes on, as it began.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+POLICY_VERSION = 2
+CONFIG_VERSION = 2
+
+_ADDED_IN_2: dict[str, dict[str, Any]] = {
+    "normalize_obs": {"preprocessing": "basic"},
+    "buffer_size": {"reward_scaling": "return"},
+    "dual_clip": {"standardize_over": "batch", "advantage_floor": 0.0},
+    "quantiles": {"match_mean": False},
+    "tau": {"normalize_reward": False},
+}
+"""Beside each of version 1's options, the new ones, with the values that do what it did."""
+_REDEFAULTED_IN_2 = (
+    *("normalize_obs", "normalize_reward", "loss", "max_grad_norm"),
+    *(name for added in _ADDED_IN_2.values() for name in added),
+)
+
+
+def migrate(kind: str, version: int, tree: Any) -> Any:
+    """The contents of a tensor file of that kind and version, as today's."""
+    if kind == "policy" and version == 1 and isinstance(tree, dict):
+        for player in [role["player"] for role in tree.get("roles", ())] or [tree]:
+            if isinstance(player, dict) and "description" in player:
+                player["description"]["preprocessing"] = "basic"
+    return tree
+
+
+def migrate_config(table: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """A config's table, with each algorithm's options as today's."""
+    table = dict(table)
+    if "algorithm" in table:
+        table["algorithm"] = _migrate_options(table["algorithm"], version)
+    if isinstance(players := table.get("policies"), dict):
+        table["policies"] = {key: _migrate_options(x, version) for key, x in players.items()}
+    return table
+
+
+def redefaulted_since(version: int) -> tuple[str, ...]:
+    """The options that a script which leaves them out no longer gets as it did."""
+    return _REDEFAULTED_IN_2 if version == 1 else ()
+
+
+def first_version(record: Mapping[str, Any]) -> int:
+    """That of the config with which a run began. Going on with it rewrites the config."""
+    return record.get("first_version", record.get("config", {}).get("version", CONFIG_VERSION))
+
+
+def _migrate_options(options: Any, version: int) -> Any:
+    if version > 1 or not isinstance(options, dict):
+        return options
+    added = {k: x for old, new in _ADDED_IN_2.items() if old in options for k, x in new.items()}
+    return added | options
