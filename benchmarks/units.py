@@ -34,7 +34,7 @@ UNITS: dict[str, dict[str, Any]] = {
     "all × 1e6": {"scale": 1e6, "reward": 1e6},
     "mixed": {"scale": POWERS, "shift": POWERS[::-1], "reward": 1e-3},
 }
-SMALL = {"hidden": (64, 64), "critic_hidden": (64, 64)}
+SMALL = {"hidden": (64, 64), "critic_hidden": (64, 64), "action_samples": 3}
 QUIET = {"threads": 1, "workers": 0, "progress": False, "compile": True}
 EPISODES, POINTS = 30, 10
 POLE, ACROBOT, PENDULUM, REACHER = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Reacher-v5"
@@ -70,9 +70,9 @@ CASES = {
         Case("ppo", "InvertedDoublePendulum-v5", 400_000),
         Case("ppo", "InvertedPendulum-v5", 200_000),
         Case("ppo", POLE, 150_000),
-        Case("dqn", POLE, 200_000),
-        Case("dqn", ACROBOT, 200_000),
-        Case("dqn", "CliffWalking-v1", 100_000),
+        Case("dqn", POLE, 150_000),
+        Case("dqn", ACROBOT, 150_000),
+        Case("dqn", "CliffWalking-v1", 50_000),
         Case("sac", PENDULUM, 30_000),
         Case("sac", "InvertedPendulum-v5", 40_000),
         Case("sac", REACHER, 50_000),
@@ -88,9 +88,14 @@ def defaults_before(case: Case) -> dict[str, Any]:
         "normalize_obs": family != "off_policy",
         "normalize_reward": family == "on_policy" or case.name == "rainbow",
         "match_mean": False,
+        "importance_exponent": canter.Linear(0.4, 1) if case.name == "rainbow" else 1,
         "standardize_over": "batch",
         "advantage_floor": 0,
-        **({"loss": "huber", "max_grad_norm": 10} if is_q else {}),
+        **(
+            {"loss": "huber", "max_grad_norm": 10, "batch_size": 64, "target_every": 250}
+            if is_q
+            else {}
+        ),
     }
 
 
@@ -132,9 +137,8 @@ def train_long(case: Case, records: Records) -> Iterator[list[Row]]:
     """The best of ten evaluations is scored again, on the same held-out episodes as the last."""
     settings = {"steps": case.steps, "eval_every": case.steps // POINTS, "eval_max_steps": 1000}
     for seed in records.missing(case.name, case.env, THREE):
-        run = canter.train(
-            case.algorithm(), case.env, seed=seed, eval_episodes=20, **settings, **QUIET
-        )
+        algorithm = case.algorithm(**SMALL if case.name == "sac" else {})
+        run = canter.train(algorithm, case.env, seed=seed, eval_episodes=20, **settings, **QUIET)
         points = [("curve", x.step, x.mean) for x in run.evaluations]
         points += [("best", run.steps, run.best_score.mean), ("final", run.steps, run.score.mean)]
         yield [Row(case.name, case.env, seed, *point) for point in points]

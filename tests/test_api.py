@@ -1,6 +1,6 @@
 """The public interface is what ``docs/api.md`` lists, and ``api.txt`` pins it, a fact to a line.
 
-Run this file to record additions.
+Run this file to record a change.
 """
 
 import contextlib
@@ -211,12 +211,13 @@ def pinned(section):
 def test_what_was_public_still_is(section):
     before, now = pinned(section), set(SECTIONS[section]())
     assert not before - now, (
-        "Programs or stored files depend on these lines of tests/api.txt, so they may not be "
-        f"removed or changed. Keep them working: {sorted(before - now)}"
+        "Programs or stored files depend on these lines of tests/api.txt. Change one only where "
+        "users gain, with its upgrade step in CHANGELOG.md or its migration, and then run "
+        f"`python tests/test_api.py`: {sorted(before - now)}"
     )
     assert not now - before, (
-        "Additions are fine, and are then kept for ever. A checkpoint from before them must still "
-        f"load. Record them with `python tests/test_api.py`: {sorted(now - before)}"
+        "Additions are fine. A checkpoint from before them must still load. "
+        f"Record them with `python tests/test_api.py`: {sorted(now - before)}"
     )
 
 
@@ -231,5 +232,5 @@ def test_each_member_on_the_page_is_pinned():
 
 
 if __name__ == "__main__":
-    lines = {name: sorted(pinned(name) | set(find())) for name, find in SECTIONS.items()}
+    lines = {name: sorted(set(find())) for name, find in SECTIONS.items()}
     PINNED.write_text("\n\n".join("\n".join([f"[{x}]", *lines[x]]) for x in lines) + "\n")

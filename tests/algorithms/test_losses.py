@@ -65,7 +65,7 @@ def test_td3_moves_its_actor_and_targets_only_every_few_updates():
     learner = shaken(canter.TD3(hidden=(8,), actor_delay=3, batch_size=4), CONTINUOUS)
     with canter.make_envs(
         lambda: Bandit(
-            spaces.Box(-1, 1, (2,)), lambda *_: 1, spaces.Box(-1, 1, (3,)), [np.ones(3, "f")]
+            spaces.Box(-1, 1, (2,)), lambda *_: 1, spaces.Box(-1, 1, (3,)), [*np.eye(3, dtype="f")]
         )
     ) as envs:
         buffer = canter.ReplayBuffer(envs.spec, 10)
@@ -149,7 +149,8 @@ def test_a_whole_sac_step(entropy_coef):
     "options", [{}, {"dual_clip": 1.5, "value_clip": 0.1, "normalize_advantage": False}]
 )
 def test_ppo(options):
-    learner = shaken(canter.PPO(hidden=(8,), normalize_obs=False, **options), CONTINUOUS)
+    ppo = canter.PPO(hidden=(8,), normalize_obs=False, standardize_over="batch", **options)
+    learner = shaken(ppo, CONTINUOUS)
     obs, action = torch.randn(B, 3), torch.randn(B, 2)
     advantage, target, old_value, shift = torch.randn(4, B)
     policies = [

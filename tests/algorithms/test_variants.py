@@ -79,7 +79,8 @@ def test_noisy_weights_explore_with_no_epsilon_and_are_still_when_greedy():
 
 @pytest.mark.parametrize("name", ["qrdqn", "iqn"])
 def test_quantile_losses(name):
-    learner, batch = shaken(small(name, quantiles=3, hidden=(8, 8)), DISCRETE), discrete_batch()
+    learner = shaken(small(name, quantiles=3, hidden=(8, 8), match_mean=False), DISCRETE)
+    batch = discrete_batch()
     even, levels, losses = torch.tensor([1, 3, 5]) / 6, torch.rand(2, B, 5), []
 
     def quantiles(network, obs, at):
@@ -124,7 +125,8 @@ def next_step(learner, next_obs, drawn):
 
 def test_tqc_drops_the_highest_of_the_pooled_quantiles():
     learner = shaken(
-        canter.TQC(hidden=(8,), quantiles=4, dropped_quantiles=1, n_critics=3), CONTINUOUS
+        canter.TQC(hidden=(8,), quantiles=4, dropped_quantiles=1, n_critics=3, match_mean=False),
+        CONTINUOUS,
     )
     batch, noise, losses = batch_of(torch.rand(B, 2)), torch.randn(B, 2), []
     for (obs, action, reward, next_obs, discount), drawn in zip(samples(batch), noise, strict=True):

@@ -51,7 +51,7 @@ def test_a_run_with_only_a_config_has_no_score_yet(write_run, runs):
         ("config", b"seed = = 1"),
         ("config", b"\xff\xfe"),
         ("config", b""),
-        ("config", b"version = 2"),
+        ("config", b"version = 3"),
         ("config", b"theme = 'dark'"),
         ("config", b"seed = 'x'\n[algorithm]\nname = 'ppo'"),
         ("record", b"{"),

@@ -36,8 +36,8 @@ def test_a_sample_bootstraps_through_truncation_only():
     assert (batch.discount == np.array([0.5, 0, 0.5, 0.5])[rows]).all()
     assert (batch.reward == rows).all() and (batch.next_obs[0] == batch.obs[0] + 1).all()
     assert (batch.action == 0.5).all()
-    arrays = batch.obs[0], batch.next_obs[0], batch.action, batch.reward, batch.discount
-    assert {x.dtype.name for x in arrays} == {"float32"}
+    assert {x.dtype.name for x in (batch.action, batch.reward, batch.discount)} == {"float32"}
+    assert batch.obs[0].dtype == batch.next_obs[0].dtype == np.float64  # as they were given
 
 
 def test_rewards_are_clipped_where_the_env_says_so():

@@ -66,7 +66,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, old, new, enc
         ("false", "False", "line 3"),
         ('"ppo"', "“ppo”", "line 6.*straight quotes"),
         ("progress = false", "STEPS = 5", "given twice"),
-        ("progress = false", "version = 2", "has version 2"),
+        ("progress = false", "version = 3", "has version 3"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, old, new, message):
@@ -137,7 +137,12 @@ def test_a_name_takes_the_preset_and_an_object_is_used_as_given():
         == canter.preset("ppo", "Mine-v0")
     )
     assert canter.preset("sac", "Hopper-v5", gamma=0.98) == canter.SAC(
-        lr=1e-3, gamma=0.98, random_steps=10_000, learning_starts=10_000
+        lr=1e-3,
+        gamma=0.98,
+        random_steps=10_000,
+        learning_starts=10_000,
+        normalize_obs=False,
+        normalize_reward=False,
     )
 
 

@@ -11,7 +11,7 @@ from stored_envs import Corridor
 import canter
 from canter import storage
 from canter.core.specs import EnvSpec, Space
-from canter.policies.normalizers import Moments, Normalization, Preparation
+from canter.policies.normalizers import Moments
 
 
 def near_1000(env):
@@ -60,15 +60,6 @@ def test_moments_match_numpy_however_the_data_is_split():
     )
 
 
-def test_rewards_are_scaled_by_the_deviation_of_the_running_return():
-    normalization = Normalization(Preparation(Space("box", (1,)), False), True, 0.5)
-    for first in ([[True], [False]], [[False], [True]]):
-        normalization.observe((), torch.full((2, 1), 8.0), torch.tensor(first))
-    assert normalization.scale(torch.tensor(1.0)).item() == pytest.approx(
-        1 / np.std([8, 12, 14, 8])
-    )
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return canter.train(
@@ -86,9 +77,9 @@ def test_opening_a_policy_imports_nothing_unasked(folder, tmp_path):
     assert canter.load(folder, encoder=Encoder).act(np.ones(4)) == canter.load(
         folder, allow=["probes"]
     ).act(np.ones(4))
-    tree = storage.load(folder / "policy.safetensors", kind="policy", version=1)
+    tree = storage.load(folder / "policy.safetensors", kind="policy", version=2)
     tree["description"]["architecture"]["encoder"] = "probes_not:Encoder"
-    storage.save(tmp_path / "other", tree, kind="policy", version=1)
+    storage.save(tmp_path / "other", tree, kind="policy", version=2)
     with pytest.raises(canter.UsageError, match="imports nothing unasked"):
         canter.load(tmp_path / "other", allow="probes")
 
@@ -109,9 +100,9 @@ def test_a_bad_policy_file_gets_one_line(folder, tmp_path, spoil, message):
 
 
 def test_what_is_missing_or_too_new_is_named(folder, tmp_path):
-    storage.save(tmp_path / "new", {}, kind="policy", version=2)
+    storage.save(tmp_path / "new", {}, kind="policy", version=3)
     for path, best, message in (
-        (tmp_path / "new", False, "version is 2"),
+        (tmp_path / "new", False, "version is 3"),
         (tmp_path, False, "not a run folder"),
         (folder, True, "never evaluated"),
     ):

@@ -76,7 +76,9 @@ def assess(learner: Any, rollout: Rollout) -> dict[str, Tensor]:
     Where an older policy acted, ``lag`` is how much that has risen since.
     """
     policy, seen = learner.policy, []
-    if learner.critic.encoding is policy.network.encoding and not policy.prepare.normalized:
+    # A picture's range is soon found, and then stays. Other statistics move in every round.
+    steady = all(policy.prepare.kinds[leaf] == "picture" for leaf in policy.prepare.normalized)
+    if learner.critic.encoding is policy.network.encoding and steady:
 
         def value(obs: Leaves, state: Tensor | None) -> Tensor:  # one pass serves the actor too
             seen.append(outputs(learner, obs, state))

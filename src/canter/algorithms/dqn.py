@@ -37,6 +37,9 @@ from canter.policies.rules import Atoms, Greedy
 from canter.policies.sequences import Reading
 
 EPSILON = Linear(1.0, 0.05, steps=10_000)
+TargetEvery = Annotated[
+    int, Option("Env steps between copies to the target.", low=1, needs="no tau")
+]
 
 
 @options
@@ -48,9 +51,7 @@ class QOptions(OffPolicyOptions):
     batch_size: BatchSize = 64
     double: Annotated[bool, Option("Choose the next action with the online network.")] = True
     dueling: Dueling = False
-    target_every: Annotated[
-        int, Option("Env steps between copies to the target.", low=1, needs="no tau")
-    ] = 250
+    target_every: TargetEvery = 250
     tau: Annotated[
         float | None,
         Option(
@@ -67,6 +68,8 @@ class QOptions(OffPolicyOptions):
 class DQN(QOptions):
     """Off-policy, for discrete actions. Its one network is the ``critic``."""
 
+    batch_size: BatchSize = 128
+    target_every: TargetEvery = 125
     loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "squared"
     memory: MemoryCell = None
     memory_size: MemorySize = 64

@@ -37,7 +37,7 @@ def _learner(options: IQN, spec: EnvSpec, engine: Engine) -> QLearner:
         count = options.quantile_samples
         levels = engine.stream("noise").random((2, options.batch_size, count), np.float32)
         if options.match_mean:  # one from each equal part, so that their mean varies little
-            levels = (levels + np.arange(count, dtype=np.float32)) / count
+            levels[:] = (levels + np.arange(count)) / count
         return (levels,)
 
     return QLearner(options, policy, engine, losses, draw_levels)

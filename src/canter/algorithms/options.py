@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
 from canter.core.options import CONTINUOUS_ACTIONS, Option, options
-from canter.core.schedules import Linear, Rate
+from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.data.hindsight import check_goal_env
 from canter.data.replay import ReplayBuffer
@@ -177,7 +177,7 @@ class OffPolicyOptions(NetworkOptions):
     priority_exponent: PriorityExponent = 0.6
     importance_exponent: Annotated[
         Rate, Option("How far weights undo the priorities: β.", low=0, high=1, needs="prioritized")
-    ] = Linear(0.4, 1)
+    ] = 1.0
     hindsight: Annotated[bool, Option("Also learn from the goals that were reached.")] = False
     hindsight_share: Annotated[
         float,

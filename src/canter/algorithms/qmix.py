@@ -133,7 +133,7 @@ class TeamLearner(nn.Module):
         )
         self.target_is_due = engine.every(options.target_every)
         if mixes:  # whose output alone is a value
-            self.normalization.preserve(self.mixer, self.target.network[-1])
+            self.normalization.preserve(self.mixer, [*self.target.network.children()][-1])
         else:
             self.normalization.preserve(self.policies, self.target)
         self.step = engine.update(self._step)

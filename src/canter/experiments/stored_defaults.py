@@ -37,9 +37,14 @@ def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int
         if not (is_algorithm(algorithm) and isinstance(options, Mapping)):
             return algorithm
         fields, preset = declared(type(algorithm)), tuned(type(algorithm), config.env)
-        then = {k: fields[k].convert(options[k]) for k in names if k in fields and k in options}
-        usual = {k: (fields[k].default, getattr(preset, k)) for k in then}
-        kept = {k: x for k, x in then.items() if x != getattr(algorithm, k) in usual[k]}
+        kept = {
+            name: options[name]
+            for name, before in names.items()
+            if name in fields
+            and options.get(name) in before
+            and fields[name].convert(options[name]) != getattr(algorithm, name)
+            and getattr(algorithm, name) in (fields[name].default, getattr(preset, name))
+        }
         if kept:
             listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
             notice(f"this folder began with an earlier release's defaults, and keeps {listed}.")

@@ -3,7 +3,7 @@
 No constant here has units: any shift and positive scale of the input gives the same output.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -76,11 +76,11 @@ class Scaler(nn.Module):
 
 
 class Standardizer(Scaler):
-    """Each number to mean 0 and deviation 1. Until it has seen any, they all read 0."""
+    """Each number to mean 0 and deviation 1. Until it has seen any, it only clips."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, resolution: float) -> None:
         zeros = torch.zeros(shape, dtype=dtype)
-        super().__init__(zeros, zeros.clone(), resolution)
+        super().__init__(zeros, torch.ones_like(zeros), resolution)
         self.moments = Moments(shape)
 
     def observe(self, batch: Tensor, weight: float = 1.0) -> None:
@@ -96,6 +96,20 @@ class Standardizer(Scaler):
 
     def _refresh(self) -> None:
         self.fit(self.moments.mean, self.moments.variance.sqrt())
+
+
+@contextmanager
+def blind_until_measured(standardizers: Sequence[Standardizer]) -> Iterator[None]:
+    """Inside, those with no statistics yet give 0, so that no first action depends on units."""
+    waiting = [each for each in standardizers if not each.moments.count]
+    for each in waiting:
+        each.scale.zero_()
+    try:
+        yield
+    finally:
+        for each in waiting:
+            if not each.moments.count:
+                each.scale.fill_(1)
 
 
 class ChannelRange(Scaler):

@@ -18,10 +18,16 @@ _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "tau": {"normalize_reward": False},
 }
 """Beside each of version 1's options, the new ones, with the values that do what it did."""
-_REDEFAULTED_IN_2 = (
-    *("normalize_obs", "normalize_reward", "loss", "max_grad_norm"),
-    *(name for added in _ADDED_IN_2.values() for name in added),
-)
+_REDEFAULTED_IN_2: dict[str, tuple[Any, ...]] = {
+    **{name: (x,) for added in _ADDED_IN_2.values() for name, x in added.items()},
+    **dict.fromkeys(("normalize_obs", "normalize_reward"), (False, True)),
+    "loss": ("huber",),
+    "max_grad_norm": (10.0,),
+    "importance_exponent": ("Linear(0.4, 1.0)",),
+    "batch_size": (64,),
+    "target_every": (250,),
+}
+"""Options whose default or preset changed, with the values that version 1 gave them."""
 
 
 def migrate(kind: str, version: int, tree: Any) -> Any:
@@ -43,9 +49,9 @@ def migrate_config(table: Mapping[str, Any], version: int) -> dict[str, Any]:
     return table
 
 
-def redefaulted_since(version: int) -> tuple[str, ...]:
-    """The options that a script which leaves them out no longer gets as it did."""
-    return _REDEFAULTED_IN_2 if version == 1 else ()
+def redefaulted_since(version: int) -> dict[str, tuple[Any, ...]]:
+    """The options that a script which leaves them out no longer gets as it did, and what it got."""
+    return _REDEFAULTED_IN_2 if version == 1 else {}
 
 
 def first_version(record: Mapping[str, Any]) -> int:

@@ -25,7 +25,17 @@ from canter.experiments.loading import load
 from canter.experiments.recording import record
 from canter.experiments.running import resume
 from canter.testing.comparing import assert_same_bits, assert_same_files, differing, expect, tensors
-from canter.testing.probes import Bandit, Chain, Drift, Encoder, InUnits, Masked, StopAt, body
+from canter.testing.probes import (
+    Bandit,
+    Chain,
+    Drift,
+    Encoder,
+    InUnits,
+    Masked,
+    StopAt,
+    UnevenChain,
+    body,
+)
 from canter.testing.subject import DISCRETE, Subject
 from canter.training.collector import Collector
 from canter.training.evaluator import evaluate
@@ -144,7 +154,8 @@ def learns_the_best_action_and_its_value(subject: Subject, folder: Path) -> None
 
 def bootstraps_through_a_time_limit(subject: Subject, folder: Path) -> None:
     """A start that pays 0 leads to a loop that pays 1. At γ = 0.9 they are worth 9 and 10."""
-    env = partial(Chain, subject.action_spaces[0], 3, first=0)
+    kind = UnevenChain if getattr(subject.small(), "memory", None) else Chain
+    env = partial(kind, subject.action_spaces[0], 3, first=0)
     options = {**STATEFUL, "buffer_size": 1000, "lr": Linear(3e-2, 0), "entropy_coef": 0}
     run = subject.learn(env, 600, None, **options)
     # A memory never sees the loop first, and must guess what follows a step that it can count to.

@@ -77,6 +77,14 @@ class Chain(Probe):
         return self.loop, reward, over and self.terminates, over and not self.terminates, {}
 
 
+class UnevenChain(Chain):
+    """Cut off early or late in turn, so that a memory sees what follows the early cut."""
+
+    def begin(self) -> tuple[Any, dict[str, Any]]:
+        self.length = 15 - self.length
+        return super().begin()
+
+
 class Masked(Probe):
     """Three of many actions are legal in each of two states. The middle one pays."""
 

@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from canter.core.batches import Episode
 from canter.core.errors import CanterError, DivergedError, EnvError, UsageError, notice
 from canter.core.protocols import History, Learner, State
 from canter.core.scores import Score
+from canter.nets.statistics import Standardizer, blind_until_measured
 from canter.runs import Progress, RunFolder, RunLog, make_loggers
 from canter.training.callbacks import Callbacks, Context
 from canter.training.collector import Collector
@@ -232,10 +234,18 @@ class Trainer:
             notice("the run has met its stop_at. To train on, raise that, or set it to none.")
         self._begun = True
 
+    @cached_property
+    def _standardizers(self) -> list[Standardizer]:
+        learner: Any = self.learner
+        return [part for part in learner.modules() if isinstance(part, Standardizer)]
+
     def _take_round(self) -> bool:
         self._has_trained = True
         try:
-            return self._round()
+            if self.learner.engine.updates:
+                return self._round()
+            with blind_until_measured(self._standardizers):
+                return self._round()
         except DivergedError as error:
             raise DivergedError(f"at step {self.step:,}, {error}{self.keeper.way_back}") from None
         except EnvError as error:
