@@ -1,6 +1,6 @@
 """How much of its speed does a default run keep beside others on the same cores?
 
-python benchmarks/sharing.py [--only sac dqn-pong] [--runs 2 4] [--seconds 6] [--rounds 3]
+python benchmarks/sharing.py [--only sac dqn-pong] [--runs 2 4] [--seconds 4] [--rounds 3]
 
 Each run is a process that imports PyTorch first and leaves ``threads`` alone. Once all have
 compiled, some of them run for a turn while the rest wait, so a drift in the machine's speed falls
@@ -23,6 +23,8 @@ from canter.engine import spinning
 BRIEF = {"random_steps": 200, "learning_starts": 200, "buffer_size": 20_000}
 WORKLOADS = {"sac": ("sac", "Pendulum-v1", False), "dqn-pong": ("dqn", "ALE/Pong-v5", True)}
 WARM_UP = 300
+LEAD = 1.5
+"""Seconds at the start of a turn that are not timed, while the runs notice each other."""
 
 
 class Turns:
@@ -36,7 +38,11 @@ class Turns:
             return
         if self.turn:
             began, step, seconds = self.turn
-            if (spent := time.perf_counter() - began) < seconds:
+            spent = time.perf_counter() - began
+            if spent < (LEAD if step is None else seconds):
+                return
+            if step is None:
+                self.turn = time.perf_counter(), context.step, seconds
                 return
             self.line.send((context.step - step) / spent)
         else:
@@ -44,7 +50,7 @@ class Turns:
         seconds, window = self.line.recv()
         spinning.WINDOW = window
         spinning.SPINNING.resume()
-        self.turn = time.perf_counter(), context.step, seconds
+        self.turn = time.perf_counter(), None, seconds
         if not seconds:
             context.stop()
 
@@ -89,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--runs", nargs="+", type=int, default=[2, 4])
-    parser.add_argument("--seconds", type=float, default=6)
+    parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", choices=["auto", "traced"], default="auto")
     arguments = parser.parse_args()

@@ -7,7 +7,7 @@ from pathlib import Path
 project = html_title = "Canter"
 extensions = ["myst_parser"]
 root_doc = "README"
-include_patterns = ["README.md", "docs", "docs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs", "docs/*.md"]
 myst_heading_anchors = 3
 nitpicky = True
 
@@ -20,7 +20,7 @@ def add_navigation(app, name, source):
     if name == root_doc:
         table = source[0].partition("## Manual")[2]
         for caption, cell in re.findall(r"^\| ([^|]+) \|(.*)", table, re.M):
-            if pages := "\n".join(re.findall(r"\]\((docs/[\w-]+)\.md\)", cell)):
+            if pages := "\n".join(re.findall(r"\]\((docs/[\w-]+|CHANGELOG)\.md\)", cell)):
                 source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{pages}\n```\n"
 
 

@@ -202,8 +202,9 @@ def test_snake_case_names_are_in_the_code(page):
     assert {name for name in named if re.fullmatch(r"[a-z]+(_[a-z]+)+", name)} - known == set()
 
 
-def test_the_tables_of_scores_are_those_of_the_stored_runs():
-    command = [sys.executable, str(ROOT / "benchmarks" / "published.py"), "--show"]
+@pytest.mark.parametrize(("script", "page"), [("published", "learning"), ("units", "units")])
+def test_the_tables_of_scores_are_those_of_the_stored_runs(script, page):
+    command = [sys.executable, str(ROOT / "benchmarks" / f"{script}.py"), "--show"]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    printed, written = (re.findall(r"(?m)^\|.*", x) for x in (shown, read(DOCS / "learning.md")))
-    assert len(printed) > 40 and set(printed) <= set(written)
+    printed, written = (re.findall(r"(?m)^\|.*", x) for x in (shown, read(DOCS / f"{page}.md")))
+    assert len(printed) > 20 and set(printed) <= set(written)

@@ -92,7 +92,7 @@ class CQLLearner(nn.Module):
         return {
             "loss/critic": (q - target).square().mean(1).sum(),
             "loss/conservative": (soft_maximum - q).mean(1).sum(),
-            "critic/value": q.mean(),
+            "critic/value": self.normalization.unscale(q.mean()),
         }
 
     def _step(self, batch: Batch, noise: Tensor, uniform: Tensor) -> dict[str, Tensor]:
@@ -138,7 +138,7 @@ class DiscreteCQLLearner(nn.Module):
         return {
             "loss/critic": 0.5 * error.square().mean(),
             "loss/conservative": (soft_maximum - q).mean(),
-            "critic/value": q.mean(),
+            "critic/value": self.normalization.unscale(q.mean()),
         }
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:

@@ -133,7 +133,10 @@ def td_errors(
 def losses(learner: Any, batch: Batch, noise: Any = (None, None, None)) -> dict[str, Tensor]:
     _, q, error = td_errors(learner, batch, learner.options.double, noise)
     loss = huber(error) if getattr(learner.options, "loss", None) == "huber" else error.square()
-    return {"loss/critic": critic_mean(batch, loss, error), "critic/value": q.mean()}
+    return {
+        "loss/critic": critic_mean(batch, loss, error),
+        "critic/value": learner.normalization.unscale(q.mean()),
+    }
 
 
 def descend(learner: Any, losses: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -69,7 +69,10 @@ class IQLLearner(nn.Module):
             next_value = self.critic(self.policy.prepare(batch.next_obs)).squeeze(1)
             target = self.normalization.scale(batch.reward) + batch.discount * next_value
         q = self.critics(obs, batch.action)  # [2, B]
-        return {"loss/critic": (q - target).square().mean(1).sum(), "critic/value": q.mean()}
+        return {
+            "loss/critic": (q - target).square().mean(1).sum(),
+            "critic/value": self.normalization.unscale(q.mean()),
+        }
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)

@@ -84,7 +84,10 @@ class PQNLearner(nn.Module):
         q_values = rule.q_values(self.policy.output(batch["obs"])[0])
         q = q_values.gather(1, rule.index(batch["action"])).squeeze(1)
         loss = (weight * 0.5 * (q - batch["target"]).square()).sum()
-        report = {"loss/critic": loss, "critic/value": (weight * q).sum()}
+        report = {
+            "loss/critic": loss,
+            "critic/value": self.normalization.unscale((weight * q).sum()),
+        }
         return {**report, "grad_norm/critic": self.optimizer.minimize(loss)}
 
     def update(self, buffer: RolloutBuffer) -> None:

@@ -174,7 +174,10 @@ class TeamLearner(nn.Module):
         value = self.taken_value(self.game.split(batch.obs), batch.action)
         error = value - target
         loss = huber(error) if self.options.loss == "huber" else error.square()
-        return {"loss/critic": critic_mean(batch, loss, error), "critic/value": value.mean()}
+        return {
+            "loss/critic": critic_mean(batch, loss, error),
+            "critic/value": self.normalization.unscale(value.mean()),
+        }
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         return descend(self, self.losses(batch))

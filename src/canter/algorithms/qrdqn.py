@@ -37,7 +37,10 @@ def losses(learner: QLearner, batch: Batch, levels: Tensor | None = None) -> dic
     quantiles = of_action(rule.by_action(output), rule.index(batch.action))  # [B, K]
     at = midpoints(quantiles.shape[1], quantiles.device) if levels is None else levels[0]
     loss, q = quantile_loss(quantiles, at, targets, options.match_mean).sum(1), quantiles.mean(1)
-    return {"loss/critic": critic_mean(batch, loss, q - targets.mean(1)), "critic/value": q.mean()}
+    return {
+        "loss/critic": critic_mean(batch, loss, q - targets.mean(1)),
+        "critic/value": learner.normalization.unscale(q.mean()),
+    }
 
 
 def _learner(options: QRDQN, spec: EnvSpec, engine: Engine) -> QLearner:

@@ -82,7 +82,9 @@ def losses(learner: QLearner, batch: Batch, noise: Any = (None, None, None)) -> 
     outside = (returns < options.min_value) | (returns > options.max_value)
     return {
         "loss/critic": critic_mean(batch, cross_entropy, kl),
-        "critic/value": (log_probs.exp() * rule.support).sum(1).mean(),
+        "critic/value": learner.normalization.unscale(
+            (log_probs.exp() * rule.support).sum(1).mean()
+        ),
         "critic/clipped": (probs * outside).sum(1).mean(),
     }
 

@@ -132,7 +132,7 @@ def squared_errors(learner: Any, batch: Batch, q: Tensor, next_value: Tensor) ->
     error = q - (learner.normalization.scale(batch.reward) + batch.discount * next_value)
     return {
         "loss/critic": critic_mean(batch, 0.5 * error.square(), error),
-        "critic/value": q.mean(),
+        "critic/value": learner.normalization.unscale(q.mean()),
     }
 
 

@@ -68,7 +68,7 @@ def critic_loss(learner: Any, obs: Leaves, batch: Batch, noise: Tensor) -> dict[
         target = learner.normalization.scale(batch.reward) + batch.discount * next_value
     q = learner.critics(obs, batch.action)  # [critics, B]
     loss = critic_mean(batch, (q - target).square(), q - target)
-    return {"loss/critic": loss, "critic/value": q.mean()}
+    return {"loss/critic": loss, "critic/value": learner.normalization.unscale(q.mean())}
 
 
 class TD3Learner(nn.Module):

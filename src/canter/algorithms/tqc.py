@@ -58,5 +58,5 @@ def critic_loss(learner: SACLearner, obs: Leaves, batch: Batch, noise: Tensor) -
     q = quantiles.mean(2)
     return {
         "loss/critic": critic_mean(batch, mean(loss), q - targets.mean(1)),
-        "critic/value": q.mean(),
+        "critic/value": learner.normalization.unscale(q.mean()),
     }

@@ -87,8 +87,11 @@ class Normalization(nn.Module):
     def scale(self, reward: Tensor) -> Tensor:
         return reward / self.reward_scale if self._scales else reward
 
+    def unscale(self, value: Tensor) -> Tensor:
+        return value * self.reward_scale if self._scales else value
+
     def in_env_units(self, value: Tensor) -> float:
-        return float(value * self.reward_scale if self._scales else value)
+        return float(self.unscale(value))
 
     def follow(self, data: Rollout | ReplayBuffer) -> None:
         """Take in a round, or what a replay buffer has gained since the last time."""
