@@ -88,7 +88,7 @@ def defaults_before(case: Case) -> dict[str, Any]:
         "normalize_obs": family != "off_policy",
         "normalize_reward": family == "on_policy" or case.name == "rainbow",
         "match_mean": False,
-        "importance_exponent": canter.Linear(0.4, 1) if case.name == "rainbow" else 1,
+        **({"importance_exponent": canter.Linear(0.4, 1)} if case.name == "rainbow" else {}),
         "standardize_over": "batch",
         "advantage_floor": 0,
         **(

@@ -92,7 +92,7 @@ def _off_policy(
         if name == "QRDQN":
             policy |= {"n_quantiles": ours.quantiles, "optimizer_kwargs": {"eps": 1e-8}}
         return settings | {
-            "max_grad_norm": ours.max_grad_norm,
+            "max_grad_norm": ours.max_grad_norm or np.inf,
             "target_update_interval": ours.target_every,
             "exploration_initial_eps": ours.epsilon.start,
             "exploration_final_eps": ours.epsilon.end,

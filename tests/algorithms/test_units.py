@@ -56,7 +56,15 @@ def depths(rng, answer):
     return field
 
 
+def counts(rng, answer):
+    table = rng.integers(0, 2, (2, 5, 5)) * np.eye(5, k=3) * 200
+    table[:, 2, 2] = answer
+    return table
+
+
 READINGS = {
+    "counts that could be pixels": (spaces.Box(0, 200, (2, 5, 5), np.int64), counts),
+    "float32, three steps apart": (ANY((1,)), lambda _, answer: np.array([5e4 + 0.01 * answer])),
     "a table of prices": (ANY((3, 6, 10)), prices),
     "codes with loose bounds": (spaces.Box(0, 255, (7, 7, 3), np.uint8), codes),
     "a large grid of depths": (ANY((1, 17, 17)), depths),

@@ -375,3 +375,33 @@ def test_the_command_imports_only_what_it_is_allowed(tmp_path, capsys):
     assert export_command(["--help"]) == 0 and "--best" in capsys.readouterr().out
     assert export_command([*arguments, "--allow", "probes"]) == 0
     assert_same_actions(policy, tmp_path / "policy.pt2")
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        Box(-np.inf, np.inf, (2,), np.float64),
+        Box(-np.inf, np.inf, (6, 10, 3), np.float64),
+        Box(0, 1, (2, 5, 5)),
+        Discrete(100_000, start=7),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.extras)])
+def test_inputs_in_awkward_units_export(space, suffix, tmp_path):
+    space.seed(0)
+    offset = 5e6 if space.dtype == np.float64 else 0
+    shown = [space.sample() + offset for _ in range(8)]
+    env = probes.Bandit(Box(-1, 1, (1,)), lambda *_: 1, space, shown)
+    policy = canter.train(
+        probes.small("td3"), lambda: env, steps=66, compile=False, **probes.QUIET
+    ).policy
+    policy.export(file := tmp_path / f"policy.{suffix}")
+    if suffix == "onnx":
+        import onnxruntime
+
+        (found,) = onnxruntime.InferenceSession(file).run(["action"], {"obs": np.array(shown)})
+    else:
+        found = torch.export.load(file).module()(torch.tensor(np.array(shown)))
+    np.testing.assert_allclose(found, policy.act(np.array(shown)), atol=1e-5)
+    assert len(np.unique(found)) == len(shown)

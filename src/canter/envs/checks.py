@@ -249,7 +249,7 @@ def _check_raw_values(
         arrays = [value for value in found if isinstance(value, np.ndarray)]
         if any(np.may_share_memory(old, new) for old, new in itertools.pairwise(arrays)):
             reused = f"{name} is the same array at every step"
-    warning = f"{mistyped}. Canter converts it; return it as its space says to save that time."
+    warning = f"{mistyped}. Canter converts it, and so may round it. Make the two agree."
     report.add("dtypes", warning if mistyped else None, "observations match their space")
     warning = f"{reused}. Canter copies it, but wrappers that keep it will break: return a copy."
     report.add("arrays", warning if reused else None, "each observation is a new array")

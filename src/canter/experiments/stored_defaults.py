@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from canter.core.errors import StorageError, notice
-from canter.core.options import declared
+from canter.core.options import declared, idle_options
 from canter.experiments.config import Config
 from canter.experiments.config_reading import read_config
 from canter.experiments.players import is_algorithm
@@ -45,10 +45,11 @@ def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int
             and fields[name].convert(options[name]) != getattr(algorithm, name)
             and getattr(algorithm, name) in (fields[name].default, getattr(preset, name))
         }
-        if kept:
-            listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
+        algorithm = dataclasses.replace(algorithm, **kept)
+        idle = {line.split()[0] for line in idle_options(algorithm)}
+        if listed := ", ".join(f"{name}={x!r}" for name, x in kept.items() if name not in idle):
             notice(f"this folder began with an earlier release's defaults, and keeps {listed}.")
-        return dataclasses.replace(algorithm, **kept)
+        return algorithm
 
     policies, theirs = config.policies, stored.get("policies")
     if isinstance(policies, Mapping) and isinstance(theirs, Mapping):

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from canter.core.specs import Leaves, Space
+from canter.core.specs import LARGE_GRID, Leaves, Space
 from canter.nets.features import Cast, Image, converter, exact_dtype
-from canter.nets.statistics import ChannelRange, Standardizer
+from canter.nets.statistics import PixelRange, Standardizer
 
 Preprocessing = Literal["auto", "basic"]
 """``basic`` goes by shapes and declared bounds alone, in float32, with all codes one-hot."""
@@ -49,7 +49,7 @@ class Preparation(nn.Module):
         """Take them into the statistics, each as ``weight`` of one."""
         for index in self.normalized:
             steps: Any = self.leaves[index]
-            convert = steps[0].arrange if isinstance(steps[1], ChannelRange) else steps[0]
+            convert = steps[0].arrange if isinstance(steps[1], PixelRange) else steps[0]
             for rows in obs[index].split(max(_CHUNK_SCALARS // self.raw.leaves[index].size, 1)):
                 steps[1].observe(convert(rows), weight)
 
@@ -72,6 +72,10 @@ def _scaled(leaf: Space, basic: bool) -> nn.Sequential | None:
     if leaf.is_grid and leaf.has_pixels:
         image, bound = Image(leaf, divide=False), max(float(leaf.high.max()), 1)
         resolution = max(resolution, torch.finfo(torch.float32).eps)
-        return nn.Sequential(image, ChannelRange(image.output.shape[0], bound, resolution))
+        channels, *cells = image.output.shape
+        # Bounds cannot tell a small board from a table of counts or shares, each of its own size.
+        by_cell = leaf.dtype != "uint8" and min(cells) < LARGE_GRID
+        shape = (channels, *cells) if by_cell else (channels, 1, 1)
+        return nn.Sequential(image, PixelRange(shape, bound, resolution))
     first = Image(leaf, dtype, divide=False) if leaf.is_grid else Cast(leaf, dtype)
     return nn.Sequential(first, Standardizer(first.output.shape, dtype, resolution))

@@ -54,7 +54,7 @@ class Moments(nn.Module):
 
 
 class Scaler(nn.Module):
-    """``(x - shift) * scale``, clipped. ``resolution`` is the input's relative rounding error."""
+    """``(x - shift) * scale``, clipped. ``resolution`` is the epsilon of the input's float."""
 
     shift: Tensor
     scale: Tensor
@@ -67,7 +67,7 @@ class Scaler(nn.Module):
 
     def fit(self, shift: Tensor, spread: Tensor) -> None:
         """What has never moved, but for rounding, is ignored: a network knows nothing of it."""
-        least = (self.resolution * shift.abs()).clamp(min=torch.finfo(self.scale.dtype).tiny)
+        least = (self.resolution / 2 * shift.abs()).clamp(min=torch.finfo(self.scale.dtype).tiny)
         self.shift.copy_(shift)
         self.scale.copy_(spread.reciprocal().where(spread > least, 0))
 
@@ -112,21 +112,27 @@ def blind_until_measured(standardizers: Sequence[Standardizer]) -> Iterator[None
                 each.scale.fill_(1)
 
 
-class ChannelRange(Scaler):
-    """Each channel of [B, C, H, W] to [0, 1], from the range seen. Until then, over ``bound``."""
+class PixelRange(Scaler):
+    """[B, C, H, W] to [0, 1], from the range seen. Until then, over ``bound``.
+
+    ``shape`` is (C, 1, 1) for a range in each channel, or (C, H, W) for one in each cell, where
+    those that have not moved yet take their channel's.
+    """
 
     low: Tensor
     high: Tensor
 
-    def __init__(self, channels: int, bound: float, resolution: float) -> None:
-        shape = (channels, 1, 1)
+    def __init__(self, shape: tuple[int, ...], bound: float, resolution: float) -> None:
         super().__init__(torch.zeros(shape), torch.full(shape, 1 / bound), resolution)
         self.register_buffer("low", torch.full(shape, torch.inf))
         self.register_buffer("high", torch.full(shape, -torch.inf))
 
     def observe(self, batch: Tensor, weight: float = 1.0) -> None:
         # Over the batch first, which is quick for any order of the other axes in memory.
-        self._widen(batch.amin(0).amin((1, 2), True), batch.amax(0).amax((1, 2), True))
+        low, high = batch.amin(0), batch.amax(0)
+        if low.shape != self.low.shape:
+            low, high = low.amin((1, 2), True), high.amax((1, 2), True)
+        self._widen(low, high)
 
     @contextmanager
     def shared_by(self, ranks: Ranks) -> Iterator[None]:
@@ -138,4 +144,6 @@ class ChannelRange(Scaler):
         self.low.clamp_(max=low.float())
         self.high.clamp_(min=high.float())
         if self.low.isfinite().all():
-            self.fit(self.low, self.high - self.low)
+            moved = self.high > self.low
+            low = self.low.where(moved, self.low.amin((1, 2), True))
+            self.fit(low, self.high.where(moved, self.high.amax((1, 2), True)) - low)

@@ -13,7 +13,7 @@ from canter.data.replay import ReplayBuffer, Steps
 from canter.data.rollout import Rollout
 from canter.engine.ranks import Ranks
 from canter.nets.preparation import Preparation
-from canter.nets.statistics import ChannelRange, Moments, Standardizer
+from canter.nets.statistics import Moments, PixelRange, Standardizer
 from canter.ops.returns import running_returns
 
 REFRESH_STEPS = 256
@@ -212,4 +212,4 @@ class Normalization(nn.Module):
         self._progress = dict(state)
 
 
-_SCALERS = (Standardizer, ChannelRange)
+_SCALERS = (Standardizer, PixelRange)

@@ -182,7 +182,8 @@ class Trainer:
             detail = str(error).splitlines()[-1].strip()[:200]
             raise UsageError(
                 f"the checkpoint does not fit this learner ({detail}). Resume with the env, "
-                "options and factories that the run began with."
+                "options and factories that the run began with. CHANGELOG.md has the defaults of "
+                "earlier releases."
             ) from None
         reasons = self.collector.load_checkpoint_state(state["collector"]) if self.collector else []
         if self.scoreboard and state["scoreboard"]:
