@@ -135,7 +135,7 @@ class TeamLearner(nn.Module):
         if mixes:  # whose output alone is a value
             self.normalization.preserve(self.mixer, [*self.target.network.children()][-1])
         else:
-            self.normalization.preserve(self.policies, self.target)
+            self.normalization.preserve(*(policy.network for policy in policies), self.target)
         self.step = engine.update(self._step)
 
     @property

@@ -56,9 +56,13 @@ class Normalization(nn.Module):
         """When the reward scale moves, rescale these critics and targets to keep their values.
 
         Otherwise a first large reward would inflate all that they have learned (van Hasselt et
-        al., 2016). Every module within ``parts`` that has ``rescale(factor)`` is told.
+        al., 2016). It tells the outermost modules that have ``rescale(factor)``.
         """
-        self._valued += [x for part in parts for x in part.modules() if hasattr(x, "rescale")]
+        for part in parts:
+            if hasattr(part, "rescale"):
+                self._valued.append(part)
+            else:
+                self.preserve(*part.children())
 
     def keep_within(self, low: float, high: float) -> None:
         """Scale rewards down further where returns would otherwise leave this range."""
