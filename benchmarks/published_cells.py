@@ -143,7 +143,9 @@ def sb3() -> Iterator[Cell]:
 
 def presets() -> Iterator[Cell]:
     for name, env in ZOO:
-        yield Cell(name, name, env, _unseen(THREE, name, env), ONCE, ours)
+        # There a seed fails now and then, and three are too few to tell how often.
+        seeds = TEN if (name, env) == ("dqn", "LunarLander-v3") else THREE
+        yield Cell(name, name, env, _unseen(seeds, name, env), ONCE, ours)
 
 
 def defaults() -> Iterator[Cell]:

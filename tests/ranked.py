@@ -13,6 +13,7 @@ from probes import QUIET, Chain, inputs, small, tensors
 
 import canter
 from canter.core.batches import Batch
+from canter.data.replay import Steps
 from canter.engine.ranks import Ranks
 
 HALVES = [
@@ -114,7 +115,8 @@ def main(folder):
     seen["uneven"] = tensors(run.learner)
     observed = torch.tensor(np.random.default_rng(rank).normal(rank, 2, (10 + 20 * rank, 3)))
     learner = canter.PPO().build(CONTINUOUS)
-    learner.normalization.observe((observed,), observed[:, :1], observed[:, :1] > 0)
+    flags = torch.ones(len(observed), 1, dtype=torch.bool)
+    learner.normalization._take([Steps((observed,), observed[:, :1], flags, flags, flags)])
     seen["moments"] = observed, tensors(learner.policy.prepare)
     for overlap in (False, True):
         algorithm = small("dqn", prioritized=True, buffer_size=50, normalize_obs=True)
