@@ -62,6 +62,7 @@ CASES = {
         Case("rainbow", POLE, 12_000),
         Case("dqn", ACROBOT, 40_000),
         *(Case(name, ACROBOT, 20_000) for name in ("discretesac", "rainbow")),
+        Case("discretesac", "LunarLander-v3", 20_000),  # since it seldom finds Acrobot's goal
         Case("ppo", POLE, 30_000),
         Case("ppo", REACHER, 40_000),
         *(Case(name, PENDULUM, 4000) for name in ("iql", "cql")),
