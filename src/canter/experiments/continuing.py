@@ -15,7 +15,7 @@ from canter.experiments.config import Config
 from canter.experiments.config_reading import ConfigFile, read_config
 from canter.experiments.config_writing import UNNAMED, to_table, unnamed_in, written
 from canter.experiments.registry import algorithm_name
-from canter.experiments.stored_defaults import with_defaults_of
+from canter.experiments.stored_defaults import began_in, with_defaults_of
 from canter.runs import RunFolder
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.training.settings import default_intervals
@@ -58,7 +58,8 @@ def check_changes(names: Iterable[str]) -> None:
 
 def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     """``config`` with the intervals and defaults of the folder's run, if nothing else differs."""
-    file, config = read_config(folder.config), with_defaults_of(config, folder)
+    file = read_config(folder.config)
+    config = with_defaults_of(config, file, began_in(folder))
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})

@@ -8,7 +8,7 @@ from typing import Any
 from canter.core.errors import StorageError, notice
 from canter.core.options import declared, idle_options
 from canter.experiments.config import Config
-from canter.experiments.config_reading import read_config
+from canter.experiments.config_reading import ConfigFile, read_config
 from canter.experiments.players import is_algorithm
 from canter.experiments.presets import tuned
 from canter.runs import RunFolder
@@ -22,10 +22,9 @@ def began_in(folder: RunFolder) -> int:
     return read_config(folder.config).version
 
 
-def with_defaults_of(config: Config, folder: RunFolder) -> Config:
-    file = read_config(folder.config)
+def with_defaults_of(config: Config, file: ConfigFile, version: int) -> Config:
     stored = {**file.settings, "algorithm": file.options}
-    return with_stored_defaults(config, stored, began_in(folder))
+    return with_stored_defaults(config, stored, version)
 
 
 def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int) -> Config:

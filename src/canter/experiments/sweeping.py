@@ -13,6 +13,7 @@ from typing import Any
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.experiments.config import Config, make_config
+from canter.experiments.config_reading import read_config
 from canter.experiments.continuing import callback_objects, check_same_experiment
 from canter.experiments.edits import edited_parts
 from canter.experiments.executors import check_executor, submit_jobs
@@ -137,7 +138,7 @@ def _keep_stored_defaults(jobs: list[Job]) -> None:
         group = [job for job in jobs if job.path.parent == path]
         stored = [folder for job in group if (folder := RunFolder(job.path)).config.exists()]
         if oldest := min(stored, key=began_in, default=None):
-            kept = with_defaults_of(group[0].config, oldest)
+            kept = with_defaults_of(group[0].config, read_config(oldest.config), began_in(oldest))
             for job in group:
                 job.config = job.config.replace(algorithm=kept.algorithm, policies=kept.policies)
 

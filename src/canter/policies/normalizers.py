@@ -13,7 +13,7 @@ from canter.data.replay import ReplayBuffer, Steps
 from canter.data.rollout import Rollout
 from canter.engine.ranks import Ranks
 from canter.nets.preparation import Preparation
-from canter.nets.statistics import Moments, PixelRange, Standardizer
+from canter.nets.statistics import Moments, Scaler
 from canter.ops.returns import running_returns
 
 REFRESH_STEPS = 256
@@ -137,7 +137,7 @@ class Normalization(nn.Module):
         (prepare,), had_size = self._prepare, self._has_unit()
         with ExitStack() as stack:
             if self._ranks.size > 1:
-                shared: Any = [x for x in prepare.modules() if isinstance(x, _SCALERS)]
+                shared: Any = [x for x in prepare.modules() if isinstance(x, Scaler)]
                 for statistics in shared + [self.returns] * self._scales:
                     stack.enter_context(statistics.shared_by(self._ranks))
             for steps in chunks:
@@ -214,6 +214,3 @@ class Normalization(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._progress = dict(state)
-
-
-_SCALERS = (Standardizer, PixelRange)
