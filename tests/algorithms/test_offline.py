@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +62,29 @@ def test_a_time_limit_is_not_an_end(name):
         **({"conservative_coef": 1} if name == "cql" else {}),
     )
     assert run.learner.value(ORIGIN) == pytest.approx(10, abs=0.4)
+
+
+def done_log(path, lengths):
+    obs, done = np.zeros((sum(lengths), 1)), np.isin(range(sum(lengths)), np.cumsum(lengths) - 1)
+    action, reward = uniform(-1, 1, len(obs)), np.ones(len(obs))
+    np.savez(path / "log.npz", obs=obs, action=action, reward=reward, new_obs=obs, done=done)
+    return path / "log.npz"
+
+
+@pytest.mark.slow
+def test_episodes_that_are_all_done_after_five_steps_are_worth_more_than_five(tmp_path):
+    run = learn("iql", None, 700, {"data": done_log(tmp_path, [5] * 40)}, lr=Linear(3e-2, 0))
+    assert run.learner.value(ORIGIN) == pytest.approx(10, abs=0.4)
+
+
+@pytest.mark.parametrize("name", [*OFFLINE, "sac"])
+def test_only_cloning_goes_on_while_done_is_in_doubt(name, tmp_path):
+    env = Bandit(spaces.Box(-1, 1, (1,)), lambda *_: 0)
+    data = done_log(tmp_path, [3, 9, 4, 7])
+    train = partial(canter.train, small(name), env, steps=2, **QUIET)
+    with nullcontext() if name == "bc" else pytest.raises(canter.UsageError, match="='done'"):
+        train(data=data)
+    assert train(data=Dataset.load(data, terminated="done")).status == "finished"
 
 
 @pytest.mark.parametrize("name", OFFLINE)

@@ -1,5 +1,7 @@
 """NPZ, HDF5 and Minari."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,7 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from canter import Dataset, UsageError
+from canter.core.actions import ActionLayout
 from canter.core.errors import StorageError
+from canter.core.gym_spaces import to_space
+from canter.core.specs import EnvSpec
 from canter.data import dataset_columns
 
 LOG = {
@@ -165,3 +170,57 @@ def test_a_dataset_that_minari_wrote_is_read(minari):
     with pytest.raises(UsageError, match="Minari refused"):
         data.to_minari("swing-v2", data_format="tape")
     assert list(minari.list_local_datasets()) == ["swing-v0"]
+
+
+@pytest.mark.extras
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_text_in_a_minari_dataset_is_left_out_or_encoded(minari):
+    place, text = gym.spaces.Box(0, 9, (1,)), gym.spaces.Text(9)
+
+    def write(name, *missions):
+        episodes = [
+            minari.data_collector.EpisodeBuffer(
+                observations={"mission": [mission] * 3, "place": np.float32([[0], [1], [2]])},
+                actions=np.float32([[1], [12]]),
+                rewards=[1.0, 2.0],
+                terminations=[False, True],
+                truncations=[False, False],
+            )
+            for mission in missions
+        ]
+        spaces = {"observation_space": gym.spaces.Dict(mission=text, place=place)}
+        minari.create_dataset_from_buffers(name, episodes, action_space=place, **spaces)
+
+    def observed(data):
+        batch = data.batch([0, 2], ActionLayout(data.spec.action), 1.0)
+        return np.hstack([x.reshape(2, -1) for x in batch.obs]).tolist()
+
+    write("same-v0", "left", "left")
+    write("both-v0", "left", "right")
+    with pytest.raises(UsageError, match="clip_actions=True"):
+        Dataset.load("same-v0")
+    load = partial(Dataset.load, clip_actions=True)
+    assert observed(load("same-v0")) == observed(load("both-v0", text=False)) == [[0], [0]]
+    assert observed(load("both-v0", text=len)) == [[4, 0], [5, 0]]
+    with pytest.raises(UsageError, match="obs.mission of both-v0 is text that changes.* text="):
+        observed(load("both-v0"))
+    for shown in (place, gym.spaces.Dict(place=place)):
+        assert observed(load("both-v0").for_spec(EnvSpec(to_space(shown), to_space(place)))) == [
+            [0],
+            [0],
+        ]
+
+
+@pytest.mark.extras
+def test_a_stable_baselines3_buffer_is_read_as_it_samples(tmp_path):
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.env_util import make_vec_env
+
+    envs = make_vec_env(lambda: gym.make("CartPole-v1", max_episode_steps=15), 3, seed=0)
+    model = DQN("MlpPolicy", envs, buffer_size=600, learning_starts=1000, seed=0).learn(300)
+    buffer, names = model.replay_buffer, "observations next_observations actions rewards dones"
+    np.savez(tmp_path / "a.npz", **{x: getattr(buffer, x) for x in (*names.split(), "timeouts")})
+    data, filled = Dataset.load(tmp_path / "a.npz"), slice(buffer.pos)
+    assert (data.next_obs[0] == buffer.next_observations[filled].reshape(-1, 4)).all()
+    assert (data.terminated == (buffer.dones * (1 - buffer.timeouts))[filled].ravel()).all()
+    assert sorted(data.returns) == sorted(x["r"] for x in model.ep_info_buffer)

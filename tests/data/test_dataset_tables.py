@@ -76,7 +76,13 @@ REFUSED = [
     (GERMAN.replace("1200", "1.200"), "line 2 of .* If it separates thousands"),
     ("obs;action\n1,234;1\n", r"line 2 of .* \(1,234\) could hold decimals or thousands"),
     ("obs;action\n1.234;1\n", "could hold decimals or thousands"),
-    ("episode,obs,action,reward\na,1,1,1\nb,1,1,1\na,1,1,1\n", "line 2 .* Sort the rows"),
+    (
+        "obs,action\n[1. 2.],1\n[1.],1\n",
+        "obs in line 3 of .* has 1 entries, but earlier rows have 2",
+    ),
+    ("obs,action\n[[1 2] [3]],1\n", "obs in line 2 of .* is neither a number nor an array"),
+    ("obs,action\n[1. nan],1\n", r"obs in line 2 of .* \(nan\)"),
+    ("obs,action\n[0. 1. ... 8. 9.],1\n", "obs in line 2 of .* values are lost"),
     ("step,obs,action,reward\n0,1,1,1\n2,1,1,1\n1,1,1,1\n", "line 4 of .* is 1, after 2"),
     (LOG.split()[0], "a header and no rows"),
     ("", "is empty"),
@@ -138,13 +144,68 @@ def test_interleaved_episodes_are_not_chained_even_where_they_join_up(read):
     rows = ["a,0,1,0", "b,1,2,0", "a,1,2,1", "b,2,3,1"]
     text = "\n".join(["episode,obs,next_obs,terminated,action,reward", *(f"{x},1,1" for x in rows)])
     data = read(text)
-    assert data.ends.all() and not data.truncated.any()
+    assert data.in_order.obs[0][:, 0].tolist() == [0, 1, 1, 2] and not data.truncated.any()
+    assert data.returns.tolist() == [2, 2]
 
 
-def test_done_alone_is_termination_with_a_notice(read, notices):
-    data = read("obs,next_obs,action,reward,done\n1,7,0.5,1,0\n7,9,0.5,1,1\n")
-    assert data.terminated.tolist() == [False, True] and data.next_obs[0].tolist() == [[7], [9]]
-    assert "says only 'done'" in notices[0]
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "[ 0.  -0.5  1.   2. ]",
+        "[ 0.e+00 -5.e-01\n  1.e+00  2.e+00]",
+        "[0, -0.5, 1, 2]",
+        "(0.0, -0.5, 1.0, 2.0)",
+        "[[ 0.  -0.5]\n [ 1.   2. ]]",
+        "[array([ 0. , -0.5], dtype=float32), array([1., 2.])]",
+        "[np.float32(0.0), np.float32(-0.5), True, np.int64(2)]",
+        "tensor([ 0.0000, -0.5000,  1.0000,  2.0000], device='cuda:0')",
+    ],
+)
+def test_a_cell_may_hold_a_printed_array(read, cell):
+    data = read(f';obs;action;reward\n0;"{cell}";[0.25];1,5\n1;"{cell}";[-1.];2\n')
+    assert data.obs[0].reshape(2, 4).tolist() == [[0, -0.5, 1, 2]] * 2
+    assert data.obs[0].ndim == (3 if cell.count("[") > 1 else 2)
+    assert (data.action[0].tolist(), data.reward.tolist()) == ([[0.25], [-1]], [1.5, 2])
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("shape", [(2,), (40,), (3, 4)])
+@pytest.mark.parametrize("cell", [np.asarray, np.ndarray.tolist, list])
+def test_a_dataframe_of_arrays_is_read_however_it_is_saved(tmp_path, shape, cell):
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    obs, action = rng.normal(size=(7, *shape)).astype(np.float32), rng.uniform(-1, 1, (6, 2))
+    arrays = {"state": obs[:6], "action": action, "next_state": obs[1:]}
+    frame = pd.DataFrame({name: [cell(row) for row in x] for name, x in arrays.items()})
+    frame = frame.assign(reward=range(6), terminated=[False] * 5 + [True], note="fine")
+    frame.to_csv(tmp_path / "log.csv")
+    frame.map(lambda x: np.asarray(x).tolist()).to_parquet(tmp_path / "log.parquet")
+    for data in (
+        *map(Dataset.load, (frame, tmp_path / "log.csv", tmp_path / "log.parquet")),
+        Dataset.from_table(pd.read_csv(tmp_path / "log.csv")),
+        Dataset.from_arrays(*(frame[x] for x in ("state", "action", "reward", "next_state"))),
+    ):
+        for ours, theirs in zip(
+            (data.obs, data.action, data.next_obs), arrays.values(), strict=True
+        ):
+            np.testing.assert_allclose(ours[0], theirs, atol=1e-6)
+        assert data.reward.tolist() == list(range(6))
+
+
+@pytest.mark.extras
+def test_a_dataframe_keeps_its_pictures_and_its_named_index(tmp_path):
+    import pandas as pd
+
+    eye = np.random.default_rng(0).integers(256, size=(4, 20, 20, 3), dtype=np.uint8)
+    frame = pd.DataFrame({"episode": list("abab"), "obs": list(eye), "action": [0, 1, 1, 0]})
+    frame = frame.assign(reward=[1, 2, 3, 4], terminated=[0, 0, 1, 1]).set_index("episode")
+    data = Dataset.from_table(frame)
+    assert data.spec.obs.is_image and data.returns.tolist() == [4, 6]
+    assert (data.next_obs[0][0] == eye[2]).all()
+    frame.to_csv(tmp_path / "log.csv")
+    with pytest.raises(UsageError, match="shortened to '...' .* values are lost"):
+        Dataset.load(tmp_path / "log.csv")
 
 
 @pytest.mark.extras

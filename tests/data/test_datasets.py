@@ -74,6 +74,83 @@ def test_spaces_cover_states_only_reached_and_actions_only_offered():
     assert everything(data).next_mask.tolist() == [[False, True, False], [True, True, True]]
 
 
+def masked(data):
+    action = Space("discrete", (), "int64", 0, 1)
+    return data.for_spec(EnvSpec(data.spec.obs, action, mask="info"))
+
+
+def test_values_are_not_learned_without_the_masks_that_the_env_has(tmp_path):
+    columns = ([0.0, 1], [0, 1], [0, 0], [1.0, 2], [0, 1])
+    bare, legal = Dataset.from_arrays(*columns), Dataset.from_arrays(*columns, mask=np.eye(2))
+    for data in (masked(bare), Dataset.concatenate([legal, bare]).save(tmp_path / "both")):
+        assert data.batch([0], ActionLayout(data.spec.action)).mask is not None
+        with pytest.raises(UsageError, match="has none, .* mask=True"):
+            everything(data)
+    Dataset.from_arrays(*columns, mask=True).save(tmp_path / "legal")
+    assert everything(masked(Dataset.load(tmp_path / "legal"))).next_mask.all()
+    assert everything(Dataset.load(tmp_path / "both", mask=True)).mask.sum() == 6
+
+
+def test_a_next_mask_is_never_made_up():
+    """State s allows only action s % 2. Two envs take turns, and each is cut off after 6 steps."""
+    obs = (np.arange(6.0)[:, None] + [0, 101]).ravel()
+    columns = [obs, obs.astype(int) % 2, obs, obs + 1, np.zeros(12), np.arange(12) >= 10]
+    mask, rng = np.eye(2)[columns[1]], np.random.default_rng(0)
+    data = Dataset.from_arrays(*columns, mask=mask)
+    batch = data.sample(200, rng, 1.0, layout=ActionLayout(data.spec.action))
+    assert (batch.next_mask == np.eye(2)[batch.next_obs[0].astype(int) % 2]).all()
+    assert len(data) == 12 and len(set(batch.reward)) == 10
+    rows = rng.permutation(12)
+    with pytest.raises(UsageError, match="next_mask="):
+        everything(Dataset.from_arrays(*(x[rows] for x in columns), mask=mask[rows]))
+
+
+@pytest.mark.parametrize(("beyond", "clip_actions"), [(3, False), (40, True)])
+def test_actions_past_a_bound_are_the_bound(tmp_path, beyond, clip_actions):
+    action = [[-beyond], [50.0], [100 + beyond]]
+    Dataset.from_arrays(np.zeros((3, 1)), action, clip_actions=clip_actions).save(tmp_path / "d")
+    assert Dataset.load(tmp_path / "d").for_spec(SPEC).action[0].tolist() == [[0], [50], [100]]
+
+
+def test_actions_far_past_a_bound_may_be_in_other_units(tmp_path):
+    data = Dataset.from_arrays(np.zeros((2, 1)), [[50.0], [140]]).save(tmp_path)
+    with pytest.raises(UsageError, match=r"row 1 of .* \(140.0\) is outside .* clip_actions=True"):
+        data.for_spec(SPEC)
+    assert Dataset.load(tmp_path, spec=SPEC, clip_actions=True).action[0].max() == 100
+
+
+def test_a_return_counts_the_reward_of_a_dropped_last_row(tmp_path):
+    obs, flags = np.arange(6.0), np.eye(6)[[1, 5]]
+    data = Dataset.from_arrays(obs, obs, obs, None, *flags).with_next_obs()
+    assert len(data) == 5 and data.returns.tolist() == [1, 14]
+    assert Dataset.concatenate([data.save(tmp_path), data]).returns.tolist() == [1, 14] * 2
+
+
+def test_interleaved_rows_give_each_envs_returns_and_shuffled_ones_none():
+    obs = (np.arange(12.0)[:, None] + [0, 100]).ravel()
+    columns = [obs, obs, obs // 100 + 1, obs + 1, obs % 100 % 4 == 3]
+    data = Dataset.from_arrays(*columns)
+    assert data.returns.tolist() == [4, 4, 4, 8, 8, 8]
+    assert sorted(Dataset.concatenate([data, data]).returns) == [4] * 6 + [8] * 6
+    assert sorted(np.concatenate([x.returns for x in data.split(0.3, np.random.default_rng(0))]))[
+        ::3
+    ] == [4, 8]
+    rows = np.random.default_rng(0).permutation(24)
+    assert not len(Dataset.from_arrays(*(x[rows] for x in columns)).returns)
+
+
+def test_a_part_that_lacks_a_column_is_named_and_nothing_is_chained_for_it():
+    obs = np.array([[5.0], [6], [0], [1]])
+    paired = Dataset.from_arrays(obs, obs, obs, obs + 1, np.zeros(4))
+    both = Dataset.concatenate(
+        [paired, Dataset.from_arrays(obs[:2], obs[:2], [0, 0], None, [0, 1])]
+    )
+    with pytest.raises(UsageError, match="dataset 1 of those concatenated has no next_obs"):
+        everything(both)
+    batch = everything(both.with_next_obs())
+    assert ((batch.next_obs[0] - batch.obs[0])[:, 0] == [1, 1, 1, 0]).all()
+
+
 def test_masks_are_read_from_observations_where_the_env_has_them_there():
     legal = np.array([[1, 0], [0, 1]], np.int8)
     data = Dataset.from_arrays({"action_mask": legal}, [0, 1], [0, 0], {"action_mask": legal[::-1]})
@@ -145,7 +222,7 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path):
     with pytest.raises(StorageError, match="reward.npy is damaged"):
         Dataset.load(tmp_path)
     index = tmp_path / "dataset.json"
-    index.write_text(json.dumps({**json.loads(index.read_text()), "version": 2}))
+    index.write_text(json.dumps({**json.loads(index.read_text()), "version": 3}))
     with pytest.raises(StorageError, match="newer Canter"):
         Dataset.load(tmp_path)
 

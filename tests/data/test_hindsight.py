@@ -91,6 +91,146 @@ def test_each_later_step_of_the_episode_is_as_likely_a_goal():
     assert (ahead.bincount() / len(ahead)).tolist() == pytest.approx([0] + [0.25] * 4, abs=0.04)
 
 
+class Walk(gym.Env):
+    """Steps right 4 times, toward a goal that may be too far. One step in 10 is a bump."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(
+        {key: spaces.Box(0, 99, (1,)) for key in ("achieved_goal", "bumped", "desired_goal")}
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.stayed = 0, int(self.np_random.integers(1, 9)), 0
+        return self.obs(False), {}
+
+    def obs(self, bumped):
+        values = {"achieved_goal": self.place, "bumped": bumped, "desired_goal": self.goal}
+        return {key: np.float32([x]) for key, x in values.items()}
+
+    def step(self, action):
+        self.place += 1
+        info = {"bump": self.np_random.random() < 0.1}
+        obs = self.obs(info["bump"])
+        arguments = obs["achieved_goal"], obs["desired_goal"], info
+        return obs, float(self.pays(*arguments)), bool(self.ends(*arguments)), self.place == 4, info
+
+    def pays(self, achieved, desired, info):
+        return self.compute_reward(achieved, desired, info)
+
+    def ends(self, achieved, desired, info):
+        return False
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * missed(achieved, desired)
+
+
+def missed(achieved, desired):
+    return (achieved != desired).any(-1)
+
+
+def walk(**methods):
+    return type("Walk", (Walk,), {key: staticmethod(x) for key, x in methods.items()})
+
+
+def bumping(achieved, desired, info):
+    return -1.0 * missed(achieved, desired) - 5 * info.get("bump", 0)
+
+
+def arriving(achieved, desired, info):
+    return not missed(achieved, desired)
+
+
+def arriving_or_bumping(achieved, desired, info):
+    return arriving(achieved, desired, info) or info.get("bump", False)
+
+
+RIGHT = {
+    "a penalty in info": {"compute_reward": bumping},
+    "a penalty if there is an info": {
+        "compute_reward": lambda a, d, info: -1.0 * missed(a, d) - (info["bump"] if info else 0)
+    },
+    "an end on success": {"ends": arriving},
+    "an end on success, and a penalty": {"ends": arriving, "compute_reward": bumping},
+    "an end on success or a bump": {"ends": arriving_or_bumping},
+    "an end near the goal, with dense rewards": {
+        "ends": lambda a, d, info: abs(a - d)[0] <= 1,
+        "compute_reward": lambda a, d, info: -abs(a - d).sum(-1),
+    },
+    "a bump that compute_terminated omits": {
+        "ends": arriving_or_bumping,
+        "compute_terminated": arriving,
+    },
+    "a bump that compute_terminated reads": {
+        "ends": arriving_or_bumping,
+        "compute_terminated": arriving_or_bumping,
+    },
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_relabelled_step_pays_and_ends_as_the_env_would(case):
+    env = walk(**RIGHT[case])
+    replay, hindsight, rng = filled(env, steps=130)
+    batch = gathered(hindsight.draw(replay.uniform(300, rng), rng, 1, 0.5, 1))
+    steps = zip(
+        *(leaf.numpy() for leaf in batch.next_obs), batch.reward, batch.discount, strict=True
+    )
+    own = replay.sample(4000, rng, 0.5).next_obs
+    assert batch.next_obs[1].any() and (own[0] == own[2]).any()
+    for achieved, bumped, desired, reward, discount in steps:
+        arguments = achieved, desired, {"bump": bool(bumped[0])}
+        assert reward == env().pays(*arguments)
+        assert discount == 0.5 * (not env().ends(*arguments))
+
+
+class Staying(Walk):
+    """Stops at its goal, and terminates on the second step there."""
+
+    def step(self, action):
+        self.stayed = self.place == self.goal
+        self.place -= self.stayed
+        return super().step(action)
+
+    def ends(self, achieved, desired, info):
+        return self.stayed
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (walk(compute_reward=lambda a, d, i: (a == d)[0] * (1 - i.get("bump", 0))), "only add"),
+        (walk(compute_reward=lambda a, d, i: -9 if i.get("bump") else (a == d)[0]), "only add"),
+        (walk(pays=bumping), "paid -[56] .* move any shaping, scaling or penalty"),
+        (walk(pays=lambda a, d, i: 9 if a == d else -1), "paid 9"),
+        (
+            walk(pays=lambda a, d, i: bumping(a, d, i) + 20 * (a == d)[0], compute_reward=bumping),
+            "depends on the goal",
+        ),
+        (
+            lambda: gym.wrappers.TransformReward(walk(compute_reward=bumping)(), lambda x: 2 * x),
+            "must agree",
+        ),
+        (walk(compute_terminated=arriving), "true for a step that did not terminate"),
+        (walk(ends=lambda a, d, i: abs(a - d)[0] > 5), "give it compute_terminated"),
+        (Staying, "give it compute_terminated"),
+    ],
+)
+def test_an_outcome_that_cannot_be_had_for_another_goal_is_refused(env, message):
+    with pytest.raises(canter.UsageError, match=message):
+        filled(env, steps=130)
+
+
+@pytest.mark.slow
+def test_values_count_a_rare_penalty_from_info():
+    """The last step to a goal 4 away pays only the bump, which costs 0.5 on average."""
+    env = walk(compute_reward=bumping, ends=arriving)
+    options = {"hindsight": True, "hindsight_share": 1.0, "lr": canter.Linear(1e-2, 0)}
+    run = canter.train(small("dqn", batch_size=128, **options), env, steps=3000, **QUIET)
+    obs = {"achieved_goal": [3.0], "bumped": [0.0], "desired_goal": [4.0]}
+    assert run.learner.value(obs) == pytest.approx(-0.5, abs=0.2)
+
+
 class Bits(gym.Env):
     action_space = spaces.Discrete(10)
     observation_space = spaces.Dict(
@@ -144,7 +284,7 @@ class NeedsInfo(Counting):
     [
         ("CartPole-v1", {}, "Dict observation with 'achieved_goal'"),
         (Rewardless, {}, "needs an env with compute_reward"),
-        (NeedsInfo, {}, "KeyError.*info is empty"),
+        (NeedsInfo, {}, r"depends on info\['distance'\]"),
         (lambda: gym.wrappers.TransformReward(Counting(), abs), {}, "paid 1 .* gives -1"),
         (Counting, {"memory": "gru"}, "Use only one"),
     ],

@@ -64,9 +64,19 @@ def test_masks_and_reward_clipping_are_honoured():
     assert batch.reward.item() == 1
 
 
-def test_a_small_buffer_is_mentioned(notices):
-    prefill(ReplayBuffer(SPEC, 4), logged([10]), LAYOUT)
-    assert "kept 4 of 10 transitions" in notices[0]
+def test_a_buffer_that_would_lose_rows_is_refused():
+    with pytest.raises(UsageError, match="room for 4 of the dataset's 10 .* buffer_size"):
+        prefill(ReplayBuffer(SPEC, 4), logged([10]), LAYOUT)
+
+
+def test_returns_follow_each_env_through_interleaved_rows():
+    obs = (np.arange(8.0)[:, None] + [0, 100]).reshape(-1, 1)
+    data = Dataset.from_arrays(obs, np.ones(16, int), obs // 100, obs + 1, np.zeros(16))
+    prefill(replay := ReplayBuffer(SPEC, 20), data, LAYOUT)
+    batch = replay.sample(200, np.random.default_rng(0), 1.0, n_step=3)
+    first, after = (x[0][:, 0].numpy() for x in (batch.obs, batch.next_obs))
+    assert (after - first == np.minimum(3, 8 - first % 100)).all()
+    assert (batch.reward.numpy() == (after - first) * (first // 100)).all()
 
 
 def test_a_dataset_for_cloning_is_refused():

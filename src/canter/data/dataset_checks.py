@@ -24,6 +24,10 @@ class Origin:
     numbers: Any = None  # [D]; None where they are 0, 1, 2...
     headings: tuple[str, ...] = ()  # a table's observation and action columns, in the order read
 
+    @property
+    def name(self) -> str:
+        return self.file or "the dataset"
+
     def of(self, row: int) -> str:
         place = f"{self.unit} {row if self.numbers is None else self.numbers[row]}"
         return f"{place} of {self.file}" if self.file else place
@@ -44,6 +48,8 @@ class Origin:
 def as_column(value: Any, name: str) -> Any:
     try:
         array = value if isinstance(value, np.memmap | Picked) else np.asarray(value)
+        if array.dtype == object and array.ndim:  # a DataFrame's column, with an array in each cell
+            array = np.array(np.asarray(array).tolist())
     except ValueError as error:
         raise UsageError(
             f"{name} is not an array with rows of one shape: {first_line(error)}"
@@ -110,6 +116,10 @@ def fit(space: Space, ours: Space, leaves: Leaves, name: str, origin: Origin) ->
     """Leaves laid out by ``ours``, in the order and shapes of ``space``."""
     wanted = [path for path, _ in space.named_leaves]
     found = {path: x for (path, _), x in zip(ours.named_leaves, leaves, strict=True)}
+    if space.is_leaf and name != "action":  # the env may show one part of what was logged
+        alike = [path for path, leaf in ours.named_leaves if leaf.shape == space.shape]
+        if len(alike) == 1:
+            found[""] = found[alike[0]]
     if not set(wanted) <= set(found) or (name == "action" and len(wanted) != len(found)):
         raise UsageError(
             f"the dataset's {name} is {ours}, which does not fit {space}. Use the env that the "
@@ -123,7 +133,8 @@ def fit(space: Space, ours: Space, leaves: Leaves, name: str, origin: Origin) ->
 
 def _fit_leaf(leaf: Space, array: Any, name: str, is_action: bool, origin: Origin) -> Any:
     shape = array.shape[1:]
-    if math.prod(shape) != leaf.size or (len(shape) > 1 and shape != leaf.shape):
+    axes, wanted = ([size for size in x if size > 1] for x in (shape, leaf.shape))
+    if math.prod(shape) != leaf.size or (len(axes) > 1 and axes != wanted):
         raise UsageError(
             f"the dataset's {name} has rows of shape {shape}, but the env's space is {leaf}. Use "
             "the env that the data came from."
@@ -133,13 +144,9 @@ def _fit_leaf(leaf: Space, array: Any, name: str, is_action: bool, origin: Origi
     if whole and array.dtype.kind == "f":
         origin.refuse(name, array, lambda x: x % 1 != 0, f"is not a whole number, as {leaf} needs")
     # Envs often stray outside a Box of observations, which only matters if a cast would wrap.
-    if is_action or leaf.kind != "box" or (whole and array.dtype != leaf.dtype):
-        low, high = leaf.low, leaf.high
-        if not whole:  # a bound that went through float32 or through text is still the bound
-            low = low - 1e-5 * np.maximum(1, np.abs(low))
-            high = high + 1e-5 * np.maximum(1, np.abs(high))
+    if leaf.kind != "box" or (whole and array.dtype != leaf.dtype and not is_action):
         complaint = f"is outside {leaf}. Give it in the env's own units"
-        origin.refuse(name, array, lambda x: (x < low) | (x > high), complaint)
+        origin.refuse(name, array, lambda x: (x < leaf.low) | (x > leaf.high), complaint)
     return array
 
 

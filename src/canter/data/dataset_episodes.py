@@ -34,7 +34,7 @@ class Episodes:
         if mask is not None:
             self._piles["mask", 0].add(mask)
 
-    def finish(self, origin: Origin | None = None) -> Dataset:
+    def finish(self, origin: Origin | None = None, clip_actions: bool = False) -> Dataset:
         columns = {key: pile.finish() for key, pile in self._piles.items()}
         episode = np.repeat(np.arange(len(self.lengths)), self.lengths)
         now = np.arange(len(episode)) + episode
@@ -55,5 +55,6 @@ class Episodes:
             mask=None if mask is None else Picked(mask, now),
             next_mask=None if mask is None else Picked(mask, after),
             spec=self.spec,
+            clip_actions=clip_actions,
             _origin=origin,
         )

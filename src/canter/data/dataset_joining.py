@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import UsageError, notice
+from canter.core.errors import UsageError
 from canter.core.specs import Space
 from canter.data.dataset_columns import TREES, chunks, piled
+from canter.data.dataset_order import with_order
 from canter.data.datasets import Dataset
+
+_LOGGED = (*TREES, "reward", "terminated", "mask", "next_mask")
+_ZERO_IF_ABSENT = ("truncated", "cut", "done", "incomplete", "first", "final_reward")
 
 
 def concatenate(parts: list[Dataset]) -> Dataset:
@@ -28,28 +32,52 @@ def concatenate(parts: list[Dataset]) -> Dataset:
         action=_cover([part.spec.action for part in parts], "action"),
         mask=next((part.spec.mask for part in parts if part.spec.mask), None),
     )
-    parts = [_sealed(part.for_spec(spec)) for part in parts]
+    doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()}
+    parts = [_sealed(_named(part, i).for_spec(spec), parts) for i, part in enumerate(parts)]
+    doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()} | doubts
     columns: dict[str, Any] = {}
-    for name in (*TREES, "reward", "terminated", "truncated", "mask", "next_mask", "cut"):
+    for name in _LOGGED:
         values = [getattr(part, name) for part in parts]
         lacking = [i for i, value in enumerate(values) if value is None]
         if not lacking and name in TREES:
             columns[name] = tuple(_join(leaves) for leaves in zip(*values, strict=True))
         elif not lacking:
             columns[name] = _join(values)
-        elif len(lacking) < len(parts):
-            notice(f"dataset {lacking[0]} has no {name}, so the concatenated one has none.")
-    return Dataset(spec, **columns)
+        elif len(lacking) < len(parts) and name != "next_mask":  # that goes with next_obs
+            remedy = "Call with_next_obs() on it" if name == "next_obs" else f"Give it {name}="
+            reason = f"dataset {lacking[0]} of those concatenated has no {name}, which values need"
+            doubts.setdefault(name, f"{reason}. {remedy} first, or leave it out")
+    for name in _ZERO_IF_ABSENT:
+        if name == "truncated" or any(getattr(part, name) is not None for part in parts):
+            columns[name] = _join([part.flag(name) for part in parts])
+    if any(part.order is not None for part in parts):
+        starts = np.cumsum([0, *map(len, parts[:-1])])
+        orders = [start + _order(part) for start, part in zip(starts, parts, strict=True)]
+        columns["order"] = np.concatenate(orders)
+    clip_actions = any(part.clip_actions for part in parts)
+    all_legal = all(part.all_legal for part in parts)
+    return Dataset(spec, **columns, doubts=doubts, clip_actions=clip_actions, all_legal=all_legal)
 
 
-def _sealed(part: Dataset) -> Dataset:
+def _named(part: Dataset, number: int) -> Dataset:
+    file = part.origin.file or f"dataset {number}"
+    return replace(part, origin=replace(part.origin, file=file))
+
+
+def _sealed(part: Dataset, parts: list[Dataset]) -> Dataset:
     """With a mark on each last row that holds whichever columns the whole ends up with."""
-    truncated = np.zeros(len(part), bool) if part.truncated is None else part.truncated
-    cut = np.zeros(len(part), bool) if part.cut is None else np.array(part.cut)
-    if part.terminated is not None:
-        cut |= part.terminated
-    cut[-1] = True
-    return replace(part, truncated=truncated, cut=cut)
+    part = with_order(part)
+    order, cut = _order(part), part.flag("cut") | part.flag("terminated")
+    cut[order[-1]] = True
+    if any(other.next_obs is None for other in parts):
+        cut[order] |= part.in_order.ends
+    if part.done is not None and any(other.terminated is not None for other in parts):
+        part = replace(part, terminated=part.flag("terminated"))
+    return replace(part, cut=cut)
+
+
+def _order(part: Dataset) -> Any:
+    return np.arange(len(part)) if part.order is None else part.order
 
 
 def _join(columns: Any) -> Any:

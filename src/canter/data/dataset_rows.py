@@ -17,30 +17,46 @@ if TYPE_CHECKING:
 
 
 def paired_with_next(dataset: Dataset) -> Dataset:
-    terminated, ends = dataset.flag("terminated"), dataset.ends
-    rows = np.flatnonzero(terminated | ~ends)
-    where = dataset.origin.file or "the dataset"
-    if not len(rows):
-        raise UsageError(
-            f"no row of {where} is followed by its next step, so no transition is complete. "
-            "Log the next observations, or check the columns that end an episode."
-        )
-    if dropped := len(dataset) - len(rows):
-        notice(
-            f"dropped {dropped:,} of the {len(dataset):,} rows of {where}, whose next observation "
-            "is unknown: each is the last of an episode that did not terminate."
-        )
-    following = rows + ~terminated[rows]
-    now_last = (ends & ~terminated)[following]
-    timed_out = dataset.flag("truncated")
-    truncated = timed_out[rows] | (now_last & timed_out[following])
-    return replace(
-        _pick(dataset, rows) if dropped else dataset,
+    """Where no row follows, the row's own observation stands in, and is never learned from."""
+    ends = dataset.ends
+    following = np.arange(len(dataset)) + ~ends
+    paired = replace(
+        dataset,
         next_obs=tuple(Picked(leaf, following) for leaf in dataset.obs),
         next_mask=None if dataset.mask is None else Picked(dataset.mask, following),
-        truncated=truncated,
-        cut=now_last & ~truncated,
+        truncated=dataset.flag("truncated"),
+        cut=ends & ~dataset.finished,
+        incomplete=ends,
     )
+    paired = without_incomplete(paired.sure_of("next_obs"))
+    if dropped := len(dataset) - len(paired):
+        notice(
+            f"dropped {dropped:,} of the {len(dataset):,} rows of {dataset.origin.name}, whose "
+            "next observation is unknown: each is the last of an episode that did not terminate."
+        )
+    return paired
+
+
+def without_incomplete(dataset: Dataset) -> Dataset:
+    """Where an episode loses its last row, the one before takes over its ending and its reward."""
+    incomplete = dataset.flag("incomplete") & ~dataset.flag("terminated")
+    undecided = incomplete & dataset.flag("done")  # it is kept if it turns out to have terminated
+    dataset = replace(dataset, incomplete=undecided if undecided.any() else None)
+    if not (lost := incomplete & ~undecided).any():
+        return dataset
+    if lost.all():
+        raise UsageError(
+            f"no row of {dataset.origin.name} is followed by its next step, so no transition is "
+            "complete. Log the next observations, or check the columns that end an episode."
+        )
+    now_last = np.roll(lost, -1) & ~dataset.ends
+    timed_out = now_last & np.roll(dataset.flag("truncated"), -1)
+    changes: dict[str, Any] = {"truncated": dataset.flag("truncated") | timed_out}
+    if dataset.reward is not None and timed_out.any():
+        earlier = 0 if dataset.final_reward is None else dataset.final_reward
+        changes["final_reward"] = np.where(timed_out, np.roll(dataset.reward, -1), earlier)
+    changes["cut"] = dataset.flag("cut") | (now_last & ~timed_out)
+    return pick(replace(dataset, **changes), np.flatnonzero(~lost))
 
 
 def split(dataset: Dataset, share: float, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
@@ -59,17 +75,22 @@ def split(dataset: Dataset, share: float, rng: np.random.Generator) -> tuple[Dat
         start = rng.integers(rest + 1)
         held[:] = False
         held[start : start + wanted] = True
-    return _pick(dataset, np.flatnonzero(~held)), _pick(dataset, np.flatnonzero(held))
+    return _part(dataset, np.flatnonzero(~held)), _part(dataset, np.flatnonzero(held))
 
 
-def _pick(dataset: Dataset, rows: NDArray[np.intp]) -> Dataset:
-    """These rows, in rising order. Columns of one scalar a row are small enough to copy."""
+def pick(dataset: Dataset, rows: NDArray[np.intp]) -> Dataset:
+    """These rows. Columns of one scalar a row are small enough to copy."""
     changes: dict[str, Any] = {}
     for name in (*TREES, *ARRAYS):
         if isinstance(column := getattr(dataset, name), tuple):
             changes[name] = tuple(Picked(leaf, rows) for leaf in column)
         elif column is not None:
             changes[name] = Picked(column, rows) if column.ndim > 1 else column[rows]
-    finished = (dataset.flag("terminated") | dataset.flag("truncated"))[rows]
-    changes["cut"] = dataset.flag("cut")[rows] | (np.r_[np.diff(rows) > 1, False] & ~finished)
+    changes["order"] = None
     return replace(dataset, **changes, origin=dataset.origin.pick(rows), source=None)
+
+
+def _part(dataset: Dataset, rows: NDArray[np.intp]) -> Dataset:
+    """These rows, in rising order, with a break wherever some are left out."""
+    gaps = np.r_[np.diff(rows) > 1, False] & ~dataset.finished[rows]
+    return replace(pick(dataset, rows), cut=dataset.flag("cut")[rows] | gaps)

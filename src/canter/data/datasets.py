@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,15 +14,16 @@ from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.seeds import check_generator
-from canter.core.specs import MASK_KEY, EnvSpec, Leaves
+from canter.core.specs import EnvSpec, Leaves
 from canter.data import dataset_checks as checks
-from canter.data import dataset_fitting, dataset_rows
+from canter.data import dataset_fitting, dataset_order, dataset_rows
 from canter.data.columns import stored_dtype
 from canter.data.dataset_checks import Origin
 from canter.data.dataset_columns import ARRAYS, TREES, Picked, chunks, spans
 from canter.storage.files import FilePath
 
 _HASHED_SCALARS = 2**24
+_NOT_LEARNED_FROM = ("first", "final_reward")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +44,17 @@ class Dataset:
     mask: Any = None  # [D, M] bool
     next_mask: Any = None  # [D, M] bool
     cut: Any = None  # [D] bool: the episode went on, but the next row is not its next step
+    done: Any = None  # [D] bool: the episode ended, and nothing says whether it terminated
+    incomplete: Any = None  # [D] bool: next_obs or next_mask only stands in for an unknown one
+    first: Any = None  # [D] bool: an env's first row, though the row before ends no episode
+    final_reward: Any = None  # [D]: the reward of the episode's last row, where that was dropped
+    order: Any = None  # [D] the rows episode by episode, where they are interleaved
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """By topic, what must be settled before values are learned, in the words of the refusal."""
+    clip_actions: bool = False
+    """Whether actions are clipped to an env's bounds, however far outside they lie."""
+    all_legal: bool = False
+    """Whether every action was legal wherever the log has no mask."""
     source: str | None = None
     """What ``load`` takes, with no options, to read these rows again."""
     origin: Origin = field(default_factory=Origin)
@@ -60,6 +72,7 @@ class Dataset:
         mask: Any = None,
         next_mask: Any = None,
         spec: EnvSpec | None = None,
+        clip_actions: bool = False,
         _origin: Origin | None = None,
     ) -> "Dataset":
         """One row for each transition. ``obs`` and ``action`` may be dicts or tuples of arrays.
@@ -77,49 +90,53 @@ class Dataset:
             columns["reward"] = checks.as_scalars(reward, "reward")
         if next_obs is not None:
             columns["next_obs"] = checks.as_leaves(found.obs, next_obs, "next_obs")
-        flags = {"terminated": terminated, "truncated": truncated}
-        for name, value in {**flags, "mask": mask, "next_mask": next_mask}.items():
+        for name, value in {"terminated": terminated, "truncated": truncated}.items():
             if value is not None:
-                column = (checks.as_scalars if name in flags else checks.as_column)(value, name)
-                columns[name] = checks.as_flags(column, name, origin)
-        dataset = cls(found, **columns, origin=origin)
+                columns[name] = checks.as_flags(checks.as_scalars(value, name), name, origin)
+        settings: dict[str, Any] = {"clip_actions": bool(clip_actions), "all_legal": mask is True}
+        dataset = cls(found, **columns, **settings, origin=origin)
         dataset_fitting.check_rows(dataset)
-        spec = spec or dataset_fitting.widened_spec(dataset)
-        if mask is not None and not spec.mask:
-            in_obs = spec.obs.kind == "dict" and MASK_KEY in spec.obs.children
-            spec = replace(spec, mask="obs" if in_obs else "info")
-        return dataset.for_spec(spec)
+        dataset = dataset_fitting.with_logged_masks(
+            dataset, None if mask is True else mask, next_mask
+        )
+        return dataset.for_spec(dataset_fitting.spec_for(dataset, spec))
 
     @classmethod
-    def load(cls, source: FilePath, **options: Any) -> "Dataset":
-        """A Canter dataset folder, an NPZ, HDF5, CSV or Parquet file, or a local Minari id.
+    def load(cls, source: Any, **options: Any) -> "Dataset":
+        """A Canter dataset folder, an NPZ, HDF5, CSV or Parquet file, a local Minari id, a
+        DataFrame, or a dict of arrays.
 
-        Every format takes ``spec``. Tables take the other options of ``from_table``.
+        All take ``spec``, ``clip_actions`` and ``mask=True``. Tables and arrays take the options
+        of ``from_table``, and Minari those of ``from_minari``.
         """
         from canter.data.formats.loading import load
 
         return load(source, options)
 
     @classmethod
-    def from_table(cls, path: FilePath, **options: Any) -> "Dataset":
-        """A CSV or Parquet file with a row for each step.
+    def from_table(cls, path: Any, **options: Any) -> "Dataset":
+        """A CSV or Parquet file, or a DataFrame, with a row for each step.
 
         Columns are found by their usual names. To say otherwise, give ``obs``, ``action``,
         ``next_obs``, ``mask`` or ``next_mask`` a name, a pattern such as ``"joint_*"`` or a list,
-        and ``reward``, ``terminated``, ``truncated``, ``episode`` or ``step`` a name. The other
-        options are ``discrete``, ``decimal`` and ``spec``.
+        and ``reward``, ``terminated``, ``truncated``, ``episode``, ``env`` or ``step`` a name. The
+        other options are ``time_limit``, ``n_envs``, ``clip_actions``, ``discrete``, ``decimal``
+        and ``spec``.
         """
         from canter.data.formats.loading import load_table
 
         return load_table(path, options)
 
     @classmethod
-    def from_minari(cls, dataset: Any, *, spec: EnvSpec | None = None) -> "Dataset":
-        """A local Minari dataset, by its id or as a ``MinariDataset``. Nothing is downloaded."""
-        from canter.data.formats.minari_store import read_minari
+    def from_minari(cls, dataset: Any, *, spec: EnvSpec | None = None, **options: Any) -> "Dataset":
+        """A local Minari dataset, by its id or as a ``MinariDataset``. Nothing is downloaded.
 
-        loaded = read_minari(dataset)
-        return loaded if spec is None else replace(loaded.for_spec(spec), source=None)
+        ``text`` is a function from a string to numbers, or False to leave ``Text`` spaces out.
+        The other options are ``clip_actions`` and ``mask=True``.
+        """
+        from canter.data.formats.loading import load_minari
+
+        return load_minari(dataset, {**options, "spec": spec})
 
     @classmethod
     def concatenate(cls, datasets: Iterable["Dataset"]) -> "Dataset":
@@ -165,10 +182,22 @@ class Dataset:
         A terminal row needs none and keeps its own. The last row of any other episode has no
         known successor, so it is dropped and the row before it ends the episode.
         """
-        return self if self.next_obs is not None else dataset_rows.paired_with_next(self)
+        if self.next_obs is not None:
+            return self.sure_of("next_obs")
+        return dataset_rows.paired_with_next(self.in_order)
+
+    def doubting(self, topic: str, reason: str) -> "Dataset":
+        return replace(self, doubts={topic: reason, **self.doubts})
+
+    def sure_of(self, topic: str) -> "Dataset":
+        if topic not in self.doubts:
+            return self
+        return replace(self, doubts={key: x for key, x in self.doubts.items() if key != topic})
 
     def require_transitions(self, purpose: str = "learning values") -> None:
         """Refuse a dataset that is only good for cloning."""
+        for reason in self.doubts.values():
+            raise UsageError(f"{reason}.")
         needed = {
             "reward": "rewards",
             "next_obs": "next observations",
@@ -179,9 +208,9 @@ class Dataset:
         ]
         if missing:
             raise UsageError(
-                f"{self.origin.file or 'the dataset'} has no {' and no '.join(missing)}, which "
+                f"{self.origin.name} has no {' and no '.join(missing)}, which "
                 f"{purpose} needs. Add them, or use BC, which needs only obs and action."
-                + " If a table's episodes never terminate, load it with terminated=False."
+                + " If a log's episodes never terminate, load it with terminated=False."
                 * (self.terminated is None)
                 + " If its rows are in order, with_next_obs() takes each from the next."
                 * (self.next_obs is None)
@@ -200,16 +229,19 @@ class Dataset:
         Without ``gamma`` it holds only ``obs``, ``action`` and ``mask``.
         """
         check_generator(rng)
-        return self.batch(rng.integers(len(self), size=batch_size), layout, gamma)
+        data = self if gamma is None or self.incomplete is None else self.complete
+        return data.batch(rng.integers(len(data), size=batch_size), layout, gamma)
 
     def batch(self, rows: Any, layout: ActionLayout, gamma: float | None = None) -> Batch:
         """The given rows, in the form of ``sample``."""
+        if "text" in self.doubts:  # a clone too may need it
+            raise UsageError(f"{self.doubts['text']}.")
         obs = self._read(self.obs, rows)
         action = layout.encode(tuple(leaf[rows] for leaf in self.action))
         mask = None if self.mask is None else self.mask[rows]
         if gamma is None:
             return Batch(obs, action, None, (), None, mask)
-        if self.reward is None or self.next_obs is None or self.terminated is None:
+        if self.doubts or self.reward is None or self.next_obs is None or self.terminated is None:
             self.require_transitions()
         reward = self.reward[rows].astype(np.float32, copy=False)
         return Batch(
@@ -232,25 +264,33 @@ class Dataset:
         few to come within a factor of two of ``share``. Then one unbroken stretch is.
         """
         check_generator(rng)
-        return dataset_rows.split(self, share, rng)
+        return dataset_rows.split(self.in_order, share, rng)
 
     def flag(self, name: str) -> NDArray[np.bool_]:
         """[D] A column of flags, all false where the dataset has none."""
         column = getattr(self, name)
         return np.zeros(len(self), bool) if column is None else np.asarray(column)
 
+    @property
+    def finished(self) -> NDArray[np.bool_]:
+        """[D] Whether the episode ended there, in any way."""
+        return self.flag("terminated") | self.flag("truncated") | self.flag("done")
+
     @cached_property
     def ends(self) -> NDArray[np.bool_]:
         """[D] Whether the next row, if any, is something other than this episode's next step."""
-        ends = self.flag("terminated") | self.flag("truncated") | self.flag("cut")
-        ends[-1] = True
-        # Shuffled or interleaved rows carry no flag, but they do not join up.
-        for now, after in zip(self.obs, self.next_obs or (), strict=False):
-            for span in spans(now):
-                begins = now[span.start + 1 : span.stop + 1]
-                rows = slice(span.start, span.start + len(begins))
-                ends[rows] |= (after[rows] != begins).any(tuple(range(1, now.ndim)))
-        return ends
+        return dataset_order.ends(self)
+
+    @property
+    def in_order(self) -> "Dataset":
+        """The same rows, episode by episode."""
+        return self._reordered or self
+
+    @cached_property
+    def complete(self) -> "Dataset":
+        """The rows from which values can be learned, episode by episode."""
+        self.require_transitions()
+        return dataset_rows.without_incomplete(self.in_order)
 
     @property
     def returns(self) -> NDArray[np.float64]:
@@ -258,19 +298,13 @@ class Dataset:
 
         That leaves out one that stops unfinished, and the next, which may be the rest of it.
         """
-        if self.reward is None:
-            raise UsageError("the dataset has no rewards, so it has no returns. Add reward.")
-        lasts = np.flatnonzero(self.ends)
-        finished = (self.flag("terminated") | self.flag("truncated"))[lasts]
-        begun = np.r_[True, finished[:-1]]
-        totals = np.add.reduceat(np.asarray(self.reward, np.float64), np.r_[0, lasts[:-1] + 1])
-        return totals[finished & begun]
+        return dataset_order.returns(self.in_order)
 
     def fingerprint(self) -> str:
         """A digest of the values. Of a column above 16 million scalars, it reads spaced rows."""
         digest = hashlib.sha256()
         for name, column in self.columns().items():
-            if name == "cut" and not np.any(column):
+            if name in _NOT_LEARNED_FROM or (name == "cut" and not np.any(column)):
                 continue
             scalars = math.prod(column.shape)
             digest.update(f"{name} {len(column)} {scalars}".encode())
@@ -280,6 +314,11 @@ class Dataset:
             for chunk in chunks(column):
                 digest.update(np.ascontiguousarray(chunk).data)
         return digest.hexdigest()[:32]
+
+    @cached_property
+    def _reordered(self) -> "Dataset | None":
+        ordered = dataset_order.with_order(self)
+        return None if ordered.order is None else dataset_rows.pick(ordered, ordered.order)
 
     @cached_property
     def _dtypes(self) -> list[np.dtype[Any]]:

@@ -3,7 +3,6 @@
 Legend: N envs, B batch, K rows of an n-step return.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,17 @@ import torch
 from torch import Tensor
 
 from canter.core.batches import Batch, Draw
-from canter.core.errors import UsageError, first_line
+from canter.core.errors import UsageError
 from canter.core.specs import EnvSpec, Leaves
+from canter.data.goal_methods import REWARD, goal_method
+from canter.data.goal_outcomes import Outcomes, Steps
 from canter.data.reading import Tables
 from canter.data.replay import Positions, ReplayBuffer
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-CHECK_EVERY = 1000
-"""Steps between comparisons of compute_reward with the rewards that were paid."""
+CHECK_EVERY = 128
+"""How many steps gather before they are compared with what the env's own functions give."""
+_CHUNK = 4096
 
 
 def check_goal_spaces(spec: EnvSpec) -> None:
@@ -35,21 +37,8 @@ def check_goal_spaces(spec: EnvSpec) -> None:
         )
 
 
-def goal_method(env: Any, name: str) -> Callable[..., Any] | None:
-    if isinstance(env, type):
-        return None
-    if not hasattr(env, name):  # a vector env may have it only in the envs that it holds
-        env = getattr(getattr(env, "unwrapped", None), "envs", [env])[0]
-    try:
-        return (
-            env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
-        )
-    except AttributeError:
-        return None
-
-
 def check_goal_env(env: Any) -> None:
-    if goal_method(env, "compute_reward") is None:
+    if goal_method(env, REWARD) is None:
         raise UsageError(
             "hindsight needs an env with compute_reward(achieved_goal, desired_goal, info). Give "
             "it one. By hand, make the replay with algorithm.make_buffer(spec, env=...)."
@@ -65,7 +54,7 @@ class Hindsight:
         self._goal = space[DESIRED]
         numbered = space.unflatten(range(len(space.leaves)))
         self._achieved, self._desired = (space[k].flatten(numbered[k]) for k in (ACHIEVED, DESIRED))
-        self._in_batches: dict[str, bool] = {}
+        self._outcomes = Outcomes(replay.goals, self._goal, replay.spec.clip_reward, replay.notes)
         self._last = np.zeros(replay.rows, np.int64)  # where each row's episode ended, or -1
         self._began = np.arange(replay.spec.n_envs)  # where each env's open episode did
         self._seen = 0
@@ -80,9 +69,7 @@ class Hindsight:
     ) -> Draw:
         """Those transitions. About ``share`` get a goal that was reached then or later."""
         replay, n_envs = self.replay, self.replay.spec.n_envs
-        if not self._seen or replay.added // CHECK_EVERY > self._seen // CHECK_EVERY:
-            newest = np.arange(max(replay.span[0], replay.added - 64 * n_envs), replay.added)
-            self._check_rewards(newest[~replay.is_idle(newest)])
+        self._check(positions)
         self._follow()
         last = self._last[positions % replay.rows]
         last = np.where(last < 0, replay.added - n_envs + positions % n_envs, last)
@@ -92,11 +79,9 @@ class Hindsight:
         chain = positions[:, None] + n_envs * np.arange(replay.reader.reach(n_step))  # [B, K]
         reward, terminated = replay.column("reward", chain), replay.column("terminated", chain)
         if swapped.any():
-            reached = self._goals(self._achieved, chain[swapped].ravel())
             wanted = self._goals(self._achieved, future[swapped].repeat(chain.shape[1]))
-            reward[swapped] = self._reward(reached, wanted).reshape(-1, chain.shape[1])
-            if (ended := self._ask("compute_terminated", reached, wanted)) is not None:
-                terminated[swapped] = ended.reshape(-1, chain.shape[1])
+            outcomes = self._outcomes.under(self._steps(chain[swapped].ravel()), wanted)
+            reward[swapped], terminated[swapped] = (x.reshape(-1, chain.shape[1]) for x in outcomes)
         arguments = (positions, replay.added, (reward, terminated), future % replay.rows, swapped)
         return Draw(replay.source(self._read, gamma, n_step), arguments)
 
@@ -122,6 +107,29 @@ class Hindsight:
             )
         return batch._replace(obs=tuple(obs), next_obs=tuple(next_obs))
 
+    def _check(self, positions: Positions) -> None:
+        """Every step is looked at once, since a rare penalty is as much a part of the task."""
+        replay = self.replay
+        if not self._seen:  # what the env reads from info is not kept with the buffer
+            self._outcomes.check_info(self._steps(positions))
+        checked = int(replay.notes.get("checked", 0))
+        if checked and replay.added - checked < CHECK_EVERY:
+            return
+        for start in range(max(checked, replay.span[0]), replay.added, _CHUNK):
+            new = np.arange(start, min(start + _CHUNK, replay.added))
+            if len(new := new[~replay.is_idle(new)]):
+                self._outcomes.take_in(self._steps(new))
+        replay.notes["checked"] = replay.added
+
+    def _steps(self, positions: Positions) -> Steps:
+        return Steps(
+            self._goals(self._achieved, positions),
+            self._goals(self._desired, positions, "obs"),
+            self._goals(self._desired, positions),
+            self.replay.column("reward", positions),
+            self.replay.column("terminated", positions),
+        )
+
     def _follow(self) -> None:
         replay, n_envs = self.replay, self.replay.spec.n_envs
         start, stop = replay.span
@@ -140,47 +148,3 @@ class Hindsight:
             replay.reader.leaf(tables, name, index, slots).cpu().numpy().astype(leaf.dtype)
             for index, leaf in zip(leaves, self._goal.leaves, strict=True)
         )
-
-    def _reward(self, reached: Leaves, wanted: Leaves) -> Any:
-        reward = self._ask("compute_reward", reached, wanted)
-        return np.sign(reward) if self.replay.spec.clip_reward else reward
-
-    def _ask(self, name: str, reached: Leaves, wanted: Leaves) -> Any:
-        """The env's answer for each row, in one call if that is seen to give the same."""
-        method, count, layout = goal_method(self.replay.goals, name), len(reached[0]), self._goal
-        if method is None:
-            return None
-
-        def ask(rows: Any, info: Any) -> Any:
-            goals = (layout.unflatten([x[rows] for x in side]) for side in (reached, wanted))
-            return np.asarray(method(*goals, info), np.float32)
-
-        try:
-            if self._in_batches.get(name):
-                return ask(slice(None), np.full(count, {})).reshape(count)
-            answers = np.array([ask(row, {}) for row in range(count)]).reshape(count)
-        except Exception as error:
-            raise UsageError(
-                f"the env's {name} failed on stored goals ({first_line(error)}). For hindsight it "
-                "must return one number from the two goals alone, since info is empty."
-            ) from error
-        # Answers that are all alike would not tell a right batch from a wrong one.
-        if name not in self._in_batches and np.ptp(answers):
-            try:
-                together = ask(slice(None), np.full(count, {})).reshape(count)
-                self._in_batches[name] = np.allclose(together, answers, atol=1e-7 * np.ptp(answers))
-            except Exception:
-                self._in_batches[name] = False
-        return answers
-
-    def _check_rewards(self, positions: Positions) -> None:
-        goals = self._goals(self._achieved, positions), self._goals(self._desired, positions, "obs")
-        paid, computed = self.replay.column("reward", positions), self._reward(*goals)
-        size = np.abs([paid, computed]).max(initial=0)
-        wrong = ~np.isclose(paid, computed, rtol=1e-3, atol=1e-4 * size)
-        if wrong.mean() > 0.25:  # a few may lie on a threshold, or be where the goal moved on
-            raise UsageError(
-                f"the env paid {paid[wrong][0]:g} for a step, but its compute_reward gives "
-                f"{computed[wrong][0]:g}. For hindsight they must agree: move any shaping or "
-                "scaling of rewards into compute_reward, and do not change it during the run."
-            )

@@ -6,7 +6,7 @@ import numpy as np
 
 from canter.core.actions import ActionLayout
 from canter.core.batches import Episode, Transition
-from canter.core.errors import notice
+from canter.core.errors import UsageError
 from canter.data.dataset_columns import CHUNK_SCALARS
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
@@ -18,9 +18,10 @@ def prefill(replay: ReplayBuffer, dataset: Dataset, layout: ActionLayout) -> Non
     The buffer takes a row for each of its N envs at a time, so each env is dealt one stretch of
     the dataset. A return that would cross from one stretch to the next bootstraps early.
     """
-    dataset.require_transitions("filling a replay buffer")
     dataset = dataset.for_spec(replay.spec)
-    n_envs, expected = replay.spec.n_envs, len(replay) + len(dataset)
+    dataset.require_transitions("filling a replay buffer")
+    dataset, n_envs = dataset.complete, replay.spec.n_envs
+    _require_room(replay.rows, dataset)
     bounds = np.arange(n_envs + 1) * len(dataset) // n_envs
     steps = int(np.diff(bounds).max())
     block = max(min(CHUNK_SCALARS // replay.spec.obs.size, 65_536) // n_envs, 1)
@@ -29,10 +30,14 @@ def prefill(replay: ReplayBuffer, dataset: Dataset, layout: ActionLayout) -> Non
         rows = bounds[:-1] + np.arange(start, min(start + block, steps))[:, None]  # [T, N]
         _add(replay, dataset, layout, np.minimum(rows, len(dataset) - 1), rows < bounds[1:])
     replay.cut()
-    if len(replay) < expected:
-        notice(
-            f"the replay buffer kept {len(replay):,} of {expected:,} transitions. Raise "
-            "buffer_size to keep the whole dataset."
+    _require_room(len(replay), dataset)  # frames that are stored once may still run out
+
+
+def _require_room(room: int, dataset: Dataset) -> None:
+    if room < len(dataset):
+        raise UsageError(
+            f"the replay buffer has room for {room:,} of the dataset's {len(dataset):,} "
+            "transitions. Raise buffer_size, or pass a part from split."
         )
 
 

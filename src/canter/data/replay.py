@@ -66,6 +66,8 @@ class ReplayBuffer:
         if size < 1:
             raise UsageError(f"a replay buffer's size must be at least 1, not {size}.")
         self.spec, self.device, self.goals = spec, torch.device(device), _goals
+        self.notes: dict[str, float] = {}
+        """What hindsight has found out about the env, also from rows that are gone by now."""
         self._size = size
         self.rows = math.ceil(size * _spacing / spec.n_envs) * spec.n_envs
         self._frames = {
@@ -271,6 +273,7 @@ class ReplayBuffer:
             "was_idle": self._was_idle,
             "gaps": self._gaps,
             "latest": [frames.latest for frames in self._frames.values()],
+            "notes": dict(self.notes),
         }
 
     def load_checkpoint_state(self, state: State) -> None:
@@ -285,6 +288,8 @@ class ReplayBuffer:
             ring.start, ring.stop = spans[name]
         self._first[...], self._gaps = state["first"], state["gaps"]
         self._was_idle = np.array(state["was_idle"])
+        self.notes.clear()
+        self.notes.update(state.get("notes", {}))
         for frames, latest in zip(self._frames.values(), state["latest"], strict=True):
             frames.latest[...] = latest
 

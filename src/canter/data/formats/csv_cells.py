@@ -1,15 +1,13 @@
 """The numbers and flags in a CSV file's cells, however a spreadsheet spelled them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from canter.core.errors import UsageError
-
-Where = Callable[[int], str]
-"""Words for the place of a column's i-th cell."""
+from canter.data.formats.array_cells import Where, has_arrays, stacked
 
 _WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar"), 1.0),
@@ -32,6 +30,8 @@ class Numbers:
 
     def read(self, cells: Sequence[str], where: Where) -> Any:
         text = "\n".join(cells)
+        if has_arrays(text):  # Python prints them with points, whatever the other cells have
+            return stacked(cells, where)
         marks = [mark for mark in ".," if mark in text]
         if "_" not in text and (self._decimal is None or marks in ([], [self._decimal])):
             pointed = [cell.replace(",", ".") for cell in cells] if "," in marks else cells

@@ -12,6 +12,7 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.data.formats.csv_cells import Numbers
 from canter.data.formats.headers import Columns, is_header
+from canter.data.formats.names import LABELS
 from canter.storage.formats import identify
 
 _DELIMITERS = ",;\t|"
@@ -40,7 +41,7 @@ class CsvTable:
             lines, cells = zip(*block, strict=True)
             by_column = list(zip(*cells, strict=False))
             values = {
-                i: self._read(by_column[i], self.names[i], lines, field == "episode")
+                i: self._read(by_column[i], self.names[i], lines, field in LABELS)
                 for field, positions in columns.items()
                 for i in positions
             }
@@ -96,8 +97,9 @@ class CsvTable:
                         yield line, row
                     line = self._line + reader.line_num + 1
             except csv.Error as error:
+                remedy = "Save it as Parquet" if "limit" in str(error) else "Check its quotes"
                 raise UsageError(
-                    f"line {line} of {self._path} is not valid CSV ({error}). Check its quotes."
+                    f"line {line} of {self._path} is not valid CSV ({error}). {remedy}."
                 ) from None
 
     def _check(self, row: list[str], line: int) -> None:

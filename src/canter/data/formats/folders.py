@@ -19,7 +19,9 @@ from canter.storage.files import TEMPORARY, FilePath, make_folder, write_error
 from canter.storage.formats import damaged
 
 INDEX = "dataset.json"
-VERSION = 1
+VERSION = 2
+"""It adds doubts. A dataset with none is written as version 1, which more releases can read."""
+_SETTINGS = ("clip_actions", "all_legal")
 
 
 def check_writable(folder: FilePath) -> None:
@@ -39,7 +41,8 @@ def write_folder(dataset: Dataset, folder: FilePath) -> None:
                 file.flush()
                 os.fsync(file.fileno())
         index = {"rows": len(dataset), "columns": list(columns), "spec": dataset.spec.to_json()}
-        save_json(staging / INDEX, index, kind="dataset", version=VERSION)
+        index |= {name: x for name in (*_SETTINGS, "doubts") if (x := getattr(dataset, name))}
+        save_json(staging / INDEX, index, kind="dataset", version=VERSION if dataset.doubts else 1)
         # A rename replaces an empty folder and refuses any other, so two writers cannot mix.
         staging.rename(Path(folder).expanduser().resolve())
 
@@ -55,6 +58,7 @@ def read_folder(folder: FilePath) -> Dataset:
     index = load_json(path / INDEX, kind="dataset", version=VERSION)
     try:
         spec, rows, names = EnvSpec.from_json(index["spec"]), index["rows"], set(index["columns"])
+        doubts = {topic: str(reason) for topic, reason in dict(index.get("doubts", {})).items()}
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(str(path / INDEX), first_line(error)) from error
     columns: dict[str, Any] = {}
@@ -67,7 +71,9 @@ def read_folder(folder: FilePath) -> Dataset:
     for name in names.intersection(ARRAYS):
         shape = (rows, spec.mask_size) if name.endswith("mask") else (rows,)
         columns[name] = _map(path / f"{name}.npy", shape)
-    return Dataset(spec, **columns, source=os.path.abspath(path), origin=Origin(str(folder)))
+    columns |= {name: bool(index.get(name)) for name in _SETTINGS}
+    source, origin = os.path.abspath(path), Origin(str(folder))
+    return Dataset(spec, **columns, doubts=doubts, source=source, origin=origin)
 
 
 def _map(path: Path, shape: tuple[int, ...]) -> Any:

@@ -2,35 +2,21 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from canter.core.errors import UsageError, unknown
+from canter.data.formats.names import SCALARS, as_obs, earlier, fold, scalar_positions
 
-_OBS = "observations?|obs|states?"
 VECTORS = {
     "mask": "action_masks?",
     "next_mask": "next_action_masks?",
-    "obs": _OBS,
-    "action": "actions?|act",
+    "obs": "observations?|obs|states?",
+    "action": "actions?|acts?",
 }
-SCALARS = {
-    "reward": ("reward", "rewards", "rew"),
-    "terminated": ("terminated", "terminal", "terminals", "termination", "terminations"),
-    "truncated": ("truncated", "timeout", "timeouts", "truncation", "truncations"),
-    "done": ("done", "dones"),
-    "episode": ("episode", "episode_id", "episode_index", "trajectory", "trajectory_id"),
-    "step": ("step", "timestep", "time_step", "step_index"),
-}
-FIELDS = (*VECTORS, "next_obs", *SCALARS)
 
 Columns = dict[str, list[int]]
 """For each field that is present, the positions of its columns."""
-
-
-def fold(name: object) -> str:
-    """One spelling for ``Obs 0``, ``obs[0]`` and ``# obs_0``."""
-    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
 
 
 def is_header(names: Sequence[str], given: Mapping[str, Any]) -> bool:
@@ -54,7 +40,7 @@ def assign(names: Sequence[str], given: Mapping[str, Any], file: str) -> Columns
             if field == "next_obs":
                 columns[field] = _successors(free, [names[i] for i in columns["obs"]], file)
             elif field in SCALARS:
-                columns[field] = [i for i, name in enumerate(free) if fold(name) in SCALARS[field]]
+                columns[field] = scalar_positions(free, field)
             else:
                 columns[field] = _usual(free, field, file)
             taken.update(columns[field])
@@ -63,7 +49,7 @@ def assign(names: Sequence[str], given: Mapping[str, Any], file: str) -> Columns
                 f"{file} has no {field} column among {', '.join(filter(None, names)):.200}. Name "
                 f"them {field}_0, {field}_1..., or pass {field}=[...] to Dataset.from_table."
             )
-        if field in SCALARS and len(columns[field]) > 1:
+        if field in SCALARS and field != "env" and len(columns[field]) > 1:
             both = " and ".join(repr(names[i]) for i in columns[field])
             raise UsageError(f"{file} has both {both}. Remove one, or choose with {field}=.")
     seen: set[str] = set()
@@ -106,8 +92,9 @@ def _starting(names: Sequence[str], prefix: str) -> list[int]:
 
 def _usual(names: Sequence[str], field: str, file: str) -> list[int]:
     """The columns under the first of a field's prefixes that is in use."""
+    folded = {fold(name) for name in names}
     for prefix in VECTORS[field].split("|"):
-        found = [i for i in _starting(names, prefix) if "next" not in fold(names[i]).split("_")[1:]]
+        found = [i for i in _starting(names, prefix) if not _is_later(names[i], folded)]
         plain = [i for i in found if re.fullmatch(rf"(?:{prefix})_?\d*", fold(names[i]))]
         found = plain or found  # beside action or obs_0, action_prob and obs_time are not part
         if not found:
@@ -125,13 +112,17 @@ def _usual(names: Sequence[str], field: str, file: str) -> list[int]:
     return []
 
 
+def _is_later(name: str, folded: Collection[str]) -> bool:
+    return "next" in fold(name).split("_")[1:] or earlier(name) in folded
+
+
 def _successors(names: Sequence[str], obs: Sequence[str], file: str) -> list[int]:
     """The next observation's columns, paired by name with the observation's."""
-    plain = {}
-    for i, name in enumerate(names):
-        if "next" in (words := fold(name).split("_")):
-            words.remove("next")
-            plain["_".join(words)] = i
+    plain = {stem: i for i, name in enumerate(names) if (stem := earlier(name))}
+    # next_state goes with obs, unless there is a state too.
+    free = {fold(name) for name in names}
+    alike = {as_obs(stem): i for stem, i in plain.items() if stem not in free}
+    plain = {fold(x): alike[key] for x in obs if (key := as_obs(fold(x))) in alike} | plain
     missing = [name for name in obs if fold(name) not in plain]
     if missing and len(missing) < len(obs):
         raise UsageError(

@@ -16,28 +16,29 @@ from canter.core.specs import MASK_KEY, EnvSpec, Space
 from canter.data.dataset_checks import Origin
 from canter.data.dataset_episodes import Episodes
 from canter.data.datasets import Dataset
+from canter.data.formats.minari_text import Texts
 from canter.storage.files import write_error
 
 # Minari checks a file with asserts, and imports a storage's packages when it first meets one.
 _FAILURES = (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError)
 
 
-def read_minari(dataset: Any) -> Dataset:
+def read_minari(dataset: Any, options: Mapping[str, Any]) -> Dataset:
     if not isinstance(dataset, str):
         if not isinstance(dataset, _minari().MinariDataset):
             raise UsageError(f"from_minari takes an id or a MinariDataset, not {dataset!r:.60}.")
-        return _convert(dataset, dataset.id)
+        return _convert(dataset, dataset.id, options)
     folder = _folder(dataset)
     if not (folder / "data").is_dir():
         raise UsageError(
             f"there is no local Minari dataset {dataset} (looked in {folder}). Fetch it with "
             f"'minari download {dataset}', or set MINARI_DATASETS_PATH."
         )
-    return replace(read_minari_folder(folder, dataset), source=dataset)
+    return read_minari_folder(folder, dataset, options)
 
 
-def read_minari_folder(folder: Path, name: str | None = None) -> Dataset:
-    minari, name = _minari(), name or str(folder)
+def read_minari_folder(folder: Path, name: str, options: Mapping[str, Any]) -> Dataset:
+    minari = _minari()
     try:
         stored = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder / "data")
         if not {"observation_space", "action_space"} <= stored.keys():
@@ -45,7 +46,7 @@ def read_minari_folder(folder: Path, name: str | None = None) -> Dataset:
                 f"{name} does not store its spaces, so Minari would import the env that it names. "
                 "If you trust it, pass minari.load_dataset(...) to Dataset.from_minari."
             )
-        return _convert(minari.MinariDataset(folder / "data"), name)
+        return _convert(minari.MinariDataset(folder / "data"), name, options)
     except CanterError:
         raise
     except _FAILURES as error:
@@ -57,6 +58,8 @@ def read_minari_folder(folder: Path, name: str | None = None) -> Dataset:
 def write_minari(dataset: Dataset, dataset_id: str, metadata: Mapping[str, Any]) -> Any:
     minari, folder = _minari(), _folder(dataset_id)
     dataset.require_transitions("a Minari dataset")
+    # Only a mask can say there that what followed a step is unknown.
+    dataset = dataset.complete if dataset.mask is None else dataset.in_order
     if folder.exists():
         raise UsageError(f"the Minari dataset {dataset_id} already exists. Use another version.")
     settings = {
@@ -92,10 +95,16 @@ def _folder(dataset_id: str) -> Path:
     return _minari().storage.get_dataset_path(dataset_id)
 
 
-def _convert(dataset: Any, name: str) -> Dataset:
+def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Dataset:
+    empty = UsageError(f"the Minari dataset {name} has no steps. Use another one.")
+    texts, example = Texts(options.get("text"), name), next(dataset.iterate_episodes(), None)
+    if example is None:
+        raise empty
+    observed = texts.space(dataset.observation_space, example.observations, "obs")
+    taken = texts.space(dataset.action_space, example.actions, "action")
     spec = EnvSpec(
-        to_space(dataset.observation_space, f"the observation space of {name}"),
-        to_space(dataset.action_space, f"the action space of {name}"),
+        to_space(observed, f"the observation space of {name}"),
+        to_space(taken, f"the action space of {name}"),
     )
     if spec.action.choices and spec.obs.kind == "dict" and MASK_KEY in spec.obs.children:
         spec = replace(spec, mask="obs")
@@ -103,7 +112,8 @@ def _convert(dataset: Any, name: str) -> Dataset:
     for episode in dataset.iterate_episodes():
         if not (steps := len(episode.rewards)):
             continue
-        obs, action = spec.obs.flatten(episode.observations), spec.action.flatten(episode.actions)
+        obs = spec.obs.flatten(texts.values(dataset.observation_space, episode.observations, "obs"))
+        action = spec.action.flatten(texts.values(dataset.action_space, episode.actions, "action"))
         mask = (episode.infos or {}).get(MASK_KEY) if spec.action.choices else None
         masked.add(mask is not None)
         rows = {len(x) - 1 for x in (*obs, *([] if mask is None else [mask]))}
@@ -117,8 +127,9 @@ def _convert(dataset: Any, name: str) -> Dataset:
         flags = {"terminated": episode.terminations, "truncated": truncated}
         episodes.add(obs, action, {"reward": episode.rewards, **flags}, mask)
     if not episodes.lengths:
-        raise UsageError(f"the Minari dataset {name} has no steps. Use another one.")
-    return episodes.finish(Origin(name))
+        raise empty
+    read = episodes.finish(Origin(name), bool(options.get("clip_actions")))
+    return read.doubting("text", texts.doubt) if texts.doubt else read
 
 
 def _buffers(dataset: Dataset) -> Iterator[Any]:
@@ -129,7 +140,7 @@ def _buffers(dataset: Dataset) -> Iterator[Any]:
         pairs = zip(space.leaves, leaves, strict=True)
         return space.unflatten([np.asarray(x, leaf.dtype) for leaf, x in pairs])
 
-    start = 0
+    start, unknown = 0, dataset.flag("incomplete")
     for number, stop in enumerate((np.flatnonzero(dataset.ends) + 1).tolist()):
         rows, last = slice(start, stop), slice(stop - 1, stop)
         pairs = zip(dataset.obs, dataset.next_obs or (), strict=True)
@@ -139,7 +150,8 @@ def _buffers(dataset: Dataset) -> Iterator[Any]:
         truncated[-1] |= not terminated[-1]
         infos = {}
         if dataset.mask is not None:
-            infos[MASK_KEY] = np.concatenate([dataset.mask[rows], dataset.next_mask[last]])
+            final = dataset.next_mask[last] & ~unknown[last, None]
+            infos[MASK_KEY] = np.concatenate([dataset.mask[rows], final])
         yield buffer(
             id=number,
             observations=tree(spec.obs, [np.concatenate([x[rows], y[last]]) for x, y in pairs]),

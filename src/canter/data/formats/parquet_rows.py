@@ -1,5 +1,6 @@
 """The columns of a Parquet file, in blocks. A column of lists counts as several."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import StorageError, UsageError, first_line, require
+from canter.data.formats.array_cells import misshapen, stacked
 from canter.data.formats.headers import Columns
+from canter.data.formats.names import LABELS
 
 _BLOCK_ROWS = 16_384
 
@@ -19,7 +22,6 @@ class ParquetTable:
         self._path = path
         self._arrow = require("pyarrow", "offline")
         self._parquet = require("pyarrow.parquet", "offline")
-        self._widths: dict[str, int] = {}
         try:
             self.names: list[str] = self._parquet.read_schema(path).names
         except self._arrow.ArrowException as error:
@@ -33,9 +35,7 @@ class ParquetTable:
             with self._parquet.ParquetFile(self._path) as file:
                 for block in file.iter_batches(_BLOCK_ROWS, columns=[self.names[i] for i in used]):
                     values = {
-                        i: self._read(
-                            block[self.names[i]], self.names[i], start, field == "episode"
-                        )
+                        i: self._read(block[self.names[i]], self.names[i], start, field in LABELS)
                         for i, field in used.items()
                     }
                     yield np.arange(start, start + len(block)), values
@@ -45,29 +45,37 @@ class ParquetTable:
 
     def _read(self, column: Any, name: str, start: int, is_label: bool) -> Any:
         if is_label:
-            return np.array(column.to_pylist(), object)
+            return np.fromiter(column.to_pylist(), object)
         rows, types = len(column), self._arrow.types
         if column.null_count:
             row = start + column.is_null().to_pylist().index(True)
             raise UsageError(
                 f"{name} in row {row} of {self._path} is empty or NaN. Repair or drop that row."
             )
-        if hasattr(column, "flatten") and hasattr(column, "value_lengths"):
-            lengths = column.value_lengths().to_numpy()
-            width = self._widths.setdefault(name, lengths[0])
-            if (odd := lengths != width).any():
-                raise UsageError(
-                    f"{name} in row {start + odd.argmax()} of {self._path} has "
-                    f"{lengths[odd.argmax()]} entries, but row 0 has {width}. Pad them."
-                )
-            column = column.flatten()
+
+        def where(i: int) -> str:
+            return f"{name} in row {start + i} of {self._path}"
+
+        if types.is_string(column.type) or types.is_large_string(column.type):
+            return stacked(column.to_pylist(), where)
+        shape: list[int] = []
+        while hasattr(column, "flatten") and hasattr(column, "value_lengths"):
+            lengths = column.value_lengths().fill_null(0).to_numpy()
+            if (odd := lengths != lengths[0]).any():
+                i = int(odd.argmax())
+                raise misshapen(where(i // math.prod(shape)), (lengths[i],), (lengths[0],))
+            column, shape = column.flatten(), [*shape, int(lengths[0])]
+            if not len(column):
+                raise UsageError(f"{where(0)} is an empty list. Fill it in, or drop that row.")
         kinds = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal
         if not any(is_kind(column.type) for is_kind in kinds):
             raise UsageError(
                 f"the column {name} of {self._path} holds {column.type}. Store numbers, booleans "
-                "or flat lists of them."
+                "or lists of them."
             )
-        return column.cast("float64", safe=False).to_numpy(zero_copy_only=False).reshape(rows, -1)
+        if not types.is_uint8(column.type):
+            column = column.cast("float64", safe=False)
+        return column.to_numpy(zero_copy_only=False).reshape(rows, *shape)
 
     def _unreadable(self, error: Exception) -> StorageError:
         return StorageError(

@@ -1,5 +1,6 @@
-"""A table with named columns and a row for each step, from CSV or Parquet."""
+"""A table with named columns and a row for each step, from CSV, Parquet or a DataFrame."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +11,19 @@ import numpy as np
 from canter.core.errors import UsageError, notice
 from canter.core.options import check_names
 from canter.data.dataset_checks import Origin, as_flags, check_finite
-from canter.data.dataset_columns import Pile, chunks, piled
+from canter.data.dataset_columns import CHUNK_SCALARS, Pile, chunks, piled
 from canter.data.datasets import Dataset
+from canter.data.formats import logs
+from canter.data.formats.array_cells import misshapen, stacked
 from canter.data.formats.csv_rows import CsvTable
-from canter.data.formats.headers import FIELDS, SCALARS, Columns, assign
-from canter.data.formats.logs import from_log
+from canter.data.formats.frame_rows import FrameTable
+from canter.data.formats.headers import Columns, assign
+from canter.data.formats.names import LABELS, SCALARS
 from canter.data.formats.parquet_rows import ParquetTable
 
-_FLAGS = ("terminated", "truncated", "done", "mask", "next_mask")
+Table = CsvTable | ParquetTable | FrameTable
+
+_FLAGS = ("terminated", "truncated", "done", "episode_start", "mask", "next_mask")
 _OBSERVED = ("obs", "next_obs")
 _NEGLIGIBLE = 1e-4
 """A rounding error, as a share of its column's range."""
@@ -25,33 +31,54 @@ _EXACT = 2**24
 """float32 holds every whole number up to here."""
 
 
-def read_table(path: Path, options: Mapping[str, Any]) -> Dataset:
-    check_names("option of from_table:", options, (*FIELDS, "discrete", "decimal", "spec"))
-    given = {field: options[field] for field in FIELDS if options.get(field) is not None}
-    endless = given.get("terminated") is False
-    given = {field: [] if wanted is False else wanted for field, wanted in given.items()}
-    table: CsvTable | ParquetTable
-    if path.suffix.lower() in (".parquet", ".pq"):
-        table = ParquetTable(path)
+def read_table(source: Any, options: Mapping[str, Any]) -> Dataset:
+    """``source`` is a path or a DataFrame."""
+    check_names("option of from_table:", options, (*logs.OPTIONS, "discrete", "decimal"))
+    given, file = logs.chosen_names(options), str(source) if isinstance(source, Path) else None
+    table: Table
+    if file is None:
+        table, file = FrameTable(source), "the DataFrame"
+    elif source.suffix.lower() in (".parquet", ".pq"):
+        table = ParquetTable(source)
     else:
-        table = CsvTable(path, given, options.get("decimal"))
-    columns = assign(table.names, given, str(path))
-    arrays, origin = _read(table, columns, str(path))
+        table = CsvTable(source, given, options.get("decimal"))
+    columns = assign(table.names, given, file)
+    arrays, origin = _read(table, columns, file)
     used = {i for positions in columns.values() for i in positions}
-    if unused := [name for i, name in enumerate(table.names) if name and i not in used]:
-        notice(f"these columns of {path} are not used: {', '.join(unused):.200}.")
-    if endless:
-        arrays["terminated"] = np.zeros(len(arrays["obs"]), bool)
+    others = [i for i in range(len(table.names)) if i not in used]
+    if listed := [table.names[i] for i in others if table.names[i]]:
+        notice(f"these columns of {file} are not used: {', '.join(listed):.200}.")
     if options.get("spec") is None:
         arrays["action"] = _typed(arrays["action"], options.get("discrete"), origin)
-    return from_log(arrays, origin, options.get("spec"))
+    unused = functools.cache(lambda: _first_rows(table, others))
+    return logs.from_log(logs.Log(arrays, origin, unused), options)
 
 
-def _read(
-    table: CsvTable | ParquetTable, columns: Columns, file: str
-) -> tuple[dict[str, Any], Origin]:
+def _first_rows(table: Table, positions: list[int]) -> dict[str, Any]:
+    """Each of those columns as numbers where it can be, and else as text."""
+    cells: dict[int, list[Any]] = {i: [] for i in positions}
+    most = min(logs.INSPECTED_ROWS, CHUNK_SCALARS // len(table.names))
+    for _, values in table.blocks({LABELS[0]: positions}) if positions else ():
+        for i in positions:
+            cells[i].extend(values[i])
+        if len(cells[positions[0]]) >= most:
+            break
+    found = {}
+    for i, column in cells.items():
+        try:
+            found[table.names[i]] = np.array(column, np.float64)
+        except (ValueError, TypeError):
+            try:
+                found[table.names[i]] = stacked(column[:2048], str)
+            except UsageError:
+                found[table.names[i]] = np.array([f"{cell!s:.100}" for cell in column])
+    return found
+
+
+def _read(table: Table, columns: Columns, file: str) -> tuple[dict[str, Any], Origin]:
     piles: dict[str, Pile] = defaultdict(Pile)
-    episodes: dict[Any, int] = {}
+    labels: dict[Any, int] = {}
+    shapes: dict[int, tuple[int, ...]] = {}
     for numbers, values in table.blocks(columns):
         origin = Origin(file, table.unit, numbers)
         piles["numbers"].add(numbers)
@@ -59,27 +86,40 @@ def _read(
             parts = []
             for i in positions:
                 name, part = table.names[i], values[i]
-                if field == "episode":
-                    missing = "is empty. Name the episode in every row"
-                    origin.refuse(name, part, lambda x: np.equal(x, None) | (x != x), missing)  # type: ignore[call-overload]
-                    part = np.array([episodes.setdefault(label, len(episodes)) for label in part])
+                if part[0:1].size == 1:
+                    part = part.ravel()
+                if shapes.setdefault(i, part.shape[1:]) != part.shape[1:]:
+                    raise misshapen(f"{name} in {origin.of(0)}", part.shape[1:], shapes[i])
+                if field in LABELS:
+                    missing = f"is empty. Name the {field} in every row"
+                    origin.refuse(name, part, _is_missing, missing)
+                    part = np.array([labels.setdefault(label, len(labels)) for label in part])
                 elif field in _FLAGS:
                     part = as_flags(part, name, origin)
-                else:
+                elif not (field in _OBSERVED and part.dtype == np.uint8 and part.ndim > 2):
                     check_finite(part, name, origin)
-                    if field != "step":
-                        part = part.astype(np.float64 if field in _OBSERVED else np.float32)
+                    part = part.astype(np.float64 if field in (*_OBSERVED, "step") else np.float32)
                 parts.append(part)
-            block = np.column_stack(parts)
-            piles[field].add(block[:, 0] if field in SCALARS and block.shape[1] == 1 else block)
+            piles[field].add(_side_by_side(parts, field))
     if not piles:
         raise UsageError(f"{file} has a header and no rows. Give a row for each step.")
     arrays = {field: pile.finish() for field, pile in piles.items()}
-    if _fits_float32(arrays["obs"]):
+    if arrays["obs"].dtype == np.float64 and _fits_float32(arrays["obs"]):
         observed = [field for field in _OBSERVED if field in arrays]
         arrays |= {k: piled(x.astype(np.float32) for x in chunks(arrays[k])) for k in observed}
     headings = tuple(table.names[i].lower() for field in ("obs", "action") for i in columns[field])
     return arrays, Origin(file, table.unit, arrays.pop("numbers"), headings)
+
+
+def _is_missing(labels: Any) -> Any:
+    return np.array([str(label) in ("None", "nan", "<NA>", "NaT") for label in labels])
+
+
+def _side_by_side(parts: list[Any], field: str) -> Any:
+    """A lone column of arrays keeps their shape, as a picture must."""
+    if len(parts) == 1 and (parts[0].ndim > 1 or field in SCALARS):
+        return parts[0]
+    return np.hstack([part.reshape(len(part), -1) for part in parts])
 
 
 def _fits_float32(columns: Any) -> bool:
@@ -109,4 +149,4 @@ def _typed(action: Any, discrete: bool | None, origin: Origin) -> Any:
             "so without an env they count as discrete choices. Pass discrete=False to "
             "Dataset.from_table if they are amounts."
         )
-    return whole[:, 0] if whole.shape[1] == 1 else whole
+    return whole[:, 0] if whole.shape[1:] == (1,) else whole

@@ -1,88 +1,92 @@
-"""Flat arrays under D4RL's names, in an NPZ or HDF5 file."""
+"""The named arrays of an NPZ file, an HDF5 file or a dict."""
 
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from canter.core.errors import CanterError, StorageError, UsageError, first_line, require
-from canter.core.specs import EnvSpec
 from canter.data import dataset_columns
-from canter.data.dataset_checks import Origin
+from canter.data.dataset_checks import as_column
 from canter.data.dataset_columns import chunks, piled, spans
 from canter.data.datasets import Dataset
+from canter.data.formats.arrays import read_arrays
 from canter.data.formats.logs import from_log
 
-NAMES = {
-    "obs": ("observations", "observation", "obs", "states"),
-    "action": ("actions", "action"),
-    "reward": ("rewards", "reward"),
-    "next_obs": ("next_observations", "next_observation", "next_obs", "next_states"),
-    "terminated": ("terminals", "terminations", "terminated", "terminateds", "terminal"),
-    "truncated": ("timeouts", "truncations", "truncated", "truncateds", "timeout"),
-    "done": ("dones", "done"),
-    "mask": ("action_masks", "action_mask"),
-    "next_mask": ("next_action_masks", "next_action_mask"),
-}
 
-
-def read_npz(path: Path, spec: EnvSpec | None) -> Dataset:
+def read_npz(path: Path, options: Mapping[str, Any]) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
-            keys = [name.removesuffix(".npy") for name in archive.namelist()]
-            arrays = _gather(path, keys, lambda key: _member(path, archive, key))
+            keys = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
+            shapes = {key: _shape(archive, key) for key in keys}
+            log = read_arrays(shapes, lambda key: _member(path, archive, key), str(path), options)
+            return from_log(log, options)
     except CanterError:
         raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise _unreadable(path, "NPZ", error) from error
-    return from_log(arrays, Origin(str(path)), spec)
 
 
-def read_hdf5(path: Path, spec: EnvSpec | None) -> Dataset:
+def read_hdf5(path: Path, options: Mapping[str, Any]) -> Dataset:
     h5py = require("h5py", "offline")
-    keys: list[str] = []
+    shapes: dict[str, Any] = {}
+
+    def note(key: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            shapes[key] = item.shape if _is_readable(item) else None
+
     try:
         with h5py.File(path, "r") as file:
-            file.visititems(lambda key, x: keys.append(key) if hasattr(x, "shape") else None)
-            arrays = _gather(path, keys, lambda key: _stored(path, file[key]))
+            file.visititems(note)
+            log = read_arrays(shapes, lambda key: _stored(path, file[key]), str(path), options)
+            return from_log(log, options)
     except OSError as error:
         raise _unreadable(path, "HDF5", error) from error
-    return from_log(arrays, Origin(str(path)), spec)
 
 
-def _gather(path: Path, keys: Collection[str], read: Callable[[str], Any]) -> dict[str, Any]:
-    """The arrays by Canter's names. Keys such as ``observations/goal`` make a dict."""
-    tops = {key.partition("/")[0] for key in keys}
+def read_mapping(mapping: Mapping[Any, Any], options: Mapping[str, Any]) -> Dataset:
+    arrays = _flattened(mapping)
+    shapes = {key: None if x.dtype == object else x.shape for key, x in arrays.items()}
+    return from_log(read_arrays(shapes, arrays.__getitem__, "the dict", options), options)
 
-    def tree(prefix: str) -> Any:
-        if prefix in keys:
-            return read(prefix)
-        inside = {key[len(prefix) + 1 :] for key in keys if key.startswith(f"{prefix}/")}
-        return {top: tree(f"{prefix}/{top}") for top in {key.partition("/")[0] for key in inside}}
 
-    found = {field: [name for name in names if name in tops] for field, names in NAMES.items()}
-    for field in ("obs", "action"):
-        if not found[field]:
-            raise UsageError(
-                f"{path} has no array named {NAMES[field][0]!r}. It has: "
-                f"{', '.join(sorted(tops)) or 'nothing':.200}. Rename one, or use "
-                "Dataset.from_arrays."
-            )
-    return {field: tree(names[0]) for field, names in found.items() if names}
+def _flattened(mapping: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            arrays |= _flattened(value, f"{prefix}{key}/")
+            continue
+        try:
+            arrays[f"{prefix}{key}"] = as_column(value, str(key))
+        except UsageError:  # labels, or a note that may never be asked for
+            cells = np.asarray(value, object)
+            is_text = all(isinstance(cell, str) for cell in cells.flat)
+            arrays[f"{prefix}{key}"] = cells.astype(str) if is_text else cells
+    return arrays
+
+
+def _header(file: IO[bytes]) -> Any:
+    short = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+    return read(file)
+
+
+def _shape(archive: zipfile.ZipFile, key: str) -> Any:
+    with archive.open(f"{key}.npy") as file:
+        shape, _, dtype = _header(file)
+    return None if dtype.hasobject else shape
 
 
 def _member(path: Path, archive: zipfile.ZipFile, key: str) -> Any:
     """``np.load`` maps nothing inside an archive, so a large member is opened here."""
     member = archive.getinfo(f"{key}.npy")
     with archive.open(member) as file:
-        short = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read(file)
+        shape, fortran, dtype = _header(file)
         if dtype.hasobject:
             raise UsageError(
                 f"{key!r} in {path} holds pickled Python objects, which Canter never opens. Save "
@@ -109,9 +113,16 @@ def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
         return member.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30)))
 
 
+def _is_readable(array: Any) -> bool:
+    is_text = require("h5py", "offline").check_string_dtype(array.dtype)
+    return bool((is_text or array.dtype.kind in "biuf") and array.shape and array.size)
+
+
 def _stored(path: Path, array: Any) -> Any:
-    if array.dtype.kind not in "biuf" or not array.shape or not array.size:
+    if not _is_readable(array):
         raise UsageError(f"{array.name} in {path} must be numbers, with a row for each step.")
+    if array.dtype.kind not in "biuf":
+        return array[()].astype(bytes)  # labels
     if array.nbytes <= dataset_columns.IN_MEMORY_BYTES:
         return array[()]
     offset = array.id.get_offset()  # None where it is chunked or compressed

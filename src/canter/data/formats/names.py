@@ -1,0 +1,69 @@
+"""What logs, and the libraries that write them, call each part of a transition."""
+
+import re
+from collections.abc import Sequence
+
+_TIME_LIMIT = ("timelimit_truncated", "info_timelimit_truncated", "infos_timelimit_truncated")
+
+OBS = ("observations", "observation", "obs", "states", "state")
+ACTION = ("actions", "action", "acts", "act", "acs")
+LATER = ("next", "new", "prime", "tp1")
+"""Words that turn an observation's name into the next one's."""
+SCALARS = {
+    "reward": (("rewards", "reward", "rew"), ("rews",)),
+    "terminated": (
+        ("terminals", "terminations", "terminated", "terminal", "termination"),
+        ("terminateds",),
+    ),
+    "truncated": (
+        ("timeouts", "truncations", "truncated", "timeout", "truncation"),
+        ("truncateds", *_TIME_LIMIT),
+    ),
+    "done": (("dones", "done"), ("episode_terminals",)),
+    "episode_start": (("episode_starts", "episode_start"), ()),
+    "episode": (
+        ("episode", "episode_id", "episode_index", "trajectory", "trajectory_id"),
+        ("episode_ids", "eps_id", "traj_id", "traj_ids", "collector_traj_ids"),
+    ),
+    "env": (("env_id", "env_ids", "env_index", "env_idx", "env"), ("info_env_id", "infos_env_id")),
+    "step": (("step", "timestep", "time_step", "step_index"), ("step_count", "frame_index")),
+}
+"""For each field with one value a row, its usual names, and those that count in their absence."""
+FIELDS = ("mask", "next_mask", "obs", "action", "next_obs", *SCALARS)
+LABELS = ("episode", "env")
+_OUTCOMES = ("reward", "terminated", "truncated", "done")
+
+
+def fold(name: object) -> str:
+    """One spelling for ``Obs 0``, ``obs[0]`` and ``# obs_0``."""
+    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+
+
+def scalar_positions(names: Sequence[str], field: str) -> list[int]:
+    """Where ``names`` has that field, best first."""
+    folded, tiers = [fold(name) for name in names], list(SCALARS[field])
+    # TorchRL files a step's outcome under "next". Its plain flags tell of the step before.
+    if field in _OUTCOMES:
+        later = tuple(f"next_{name}" for name in tiers[0])
+        both = "next_reward" in folded and "reward" in folded
+        tiers.insert(len(tiers) if both else 0, later)
+    for tier in tiers:
+        if found := [i for name in tier for i, x in enumerate(folded) if x == name]:
+            return found
+    return []
+
+
+def earlier(name: str) -> str | None:
+    """The folded name of the column whose next value this one is, if it is named so."""
+    words = fold(name).split("_")
+    for word in LATER:
+        rest = [x for x in words if x != word]
+        # new_obs follows obs, but new_orders need not follow orders.
+        if word in words and rest and (word == "next" or rest[0].rstrip("0123456789") in OBS):
+            return "_".join(rest)
+    return None
+
+
+def as_obs(folded: str) -> str:
+    """One spelling for ``state_0`` and ``observation_0``."""
+    return re.sub(rf"^(?:{'|'.join(OBS)})(?:_|(?=\d)|$)", "obs_", folded)
