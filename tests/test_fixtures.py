@@ -84,6 +84,25 @@ def test_a_stored_dataset_has_its_rows_and_its_fingerprint():
     assert data.fingerprint() == "e29e4c6abd167b3d75d41f9ca0f745e1"
 
 
+def test_a_stored_dataset_still_has_its_doubt():
+    with pytest.raises(canter.UsageError, match="terminated='done'"):
+        canter.train("cql", None, data=FIXTURES / "dataset-2", steps=1)
+    data = canter.Dataset.load(FIXTURES / "dataset-2", terminated="done")
+    assert (data.terminated.tolist(), data.returns.tolist()) == ([0, 1, 0, 0, 1], [1, 2])
+
+
+def test_a_stored_run_goes_on_reading_done_as_terminated(tmp_path):
+    folder = shutil.copytree(FIXTURES / "done-1", tmp_path / "project")
+    for name in ("config.toml", "run.json"):
+        file = folder / "run" / name
+        file.write_text(file.read_text().replace("/logs", str(folder)))
+    assert canter.resume(folder / "run", steps=6).learner.engine.updates == 6
+    assert "dataset has changed" not in (folder / "run" / "run.json").read_text()
+    with pytest.raises(canter.UsageError, match="terminated='done'"):
+        canter.train("iql", None, data=folder / "log.csv", steps=1, out=folder / "new")
+    assert not (folder / "new").exists()
+
+
 @pytest.mark.extras
 def test_a_stored_search_is_taken_up_though_options_have_been_added(tmp_path):
     @parts.options

@@ -132,9 +132,12 @@ def test_shuffled_rows_are_sorted_by_episode_and_step(load):
 
 
 LONG = log([12] * 6, limit=12)
+TURNS = np.argsort(np.arange(36) // 2 + 3.1 * np.sin(np.arange(36) // 2 / 4) * TWO["env"])
+UNEVEN = {key: x[TURNS] for key, x in TWO.items()}
 UNUSED = [
     (only(TWO, "terminated truncated", outcome="next_obs"), TWO, "next_obs", "outcome"),
     (only(TWO, "terminated truncated", worker="env"), TWO, "env", "worker"),
+    (only(UNEVEN, "terminated truncated", sim="env"), UNEVEN, "env", "sim"),
     (only(LONG, "terminated", cut_off="truncated"), LONG, "truncated", "cut_off"),
     (only(LONG, "terminated", run="episode"), LONG, "episode", "run"),
     (only(LONG, "terminated", t="step"), LONG, "step", "t"),
@@ -158,9 +161,17 @@ def test_nothing_is_inferred_while_a_column_that_could_tell_is_unused(
         assert data.terminated.sum() == 6
 
 
+def test_rows_that_were_shuffled_are_not_chained(load):
+    rows = np.random.default_rng(0).permutation(72)
+    arrays = {key: x[rows] for key, x in only(LONG, "terminated truncated").items()}
+    with pytest.raises(UsageError, match="'row' could"):
+        values(load(arrays | {"row": rows}))
+
+
 def test_columns_that_cannot_matter_do_not_get_in_the_way(load):
     noise = np.random.default_rng(0).random(72)
     extra = {"log_prob": noise, "row": np.arange(72), "seed": np.ones(72), "t": LONG["step"]}
+    extra |= {"greedy": noise > 0.3, "epoch": np.arange(72) // 25}
     check(load(only(LONG, "terminated truncated", success="done") | extra), LONG)
 
 

@@ -79,6 +79,7 @@ class GoalMethod:
         """Those that it has been seen to look up in its info."""
         self._tried: set[str] = set()
         self._in_batches: bool | None = None
+        self._one_info = False  # whether a batch takes one info, and not one for each row
 
     def __call__(self, reached: Leaves, wanted: Leaves) -> Any:
         """[B] The env's answers, in one call if that is seen to give the same."""
@@ -88,11 +89,9 @@ class GoalMethod:
         answers = self._guarded(self._one_by_one, reached, wanted, {})
         # Answers that are all alike would not tell a right batch from a wrong one.
         if self._in_batches is None and count and np.ptp(answers):
-            try:
-                together = self._together(reached, wanted)
-                self._in_batches = np.allclose(together, answers, atol=1e-7 * np.ptp(answers))
-            except Exception:
-                self._in_batches = False
+            self._in_batches = self._agrees(answers, reached, wanted, False) or self._agrees(
+                answers, reached, wanted, True
+            )
         return answers
 
     def check_info(self, reached: Leaves, wanted: Leaves) -> None:
@@ -119,6 +118,14 @@ class GoalMethod:
                 )
             self._tried.add(key)
 
+    def _agrees(self, answers: Any, reached: Leaves, wanted: Leaves, one_info: bool) -> bool:
+        self._one_info = one_info
+        try:
+            together = self._together(reached, wanted)
+        except Exception:
+            return False
+        return np.allclose(together, answers, atol=1e-7 * np.ptp(answers))
+
     def _is_apart(self, blank: Any, answers: Any) -> bool:
         """A key that changes nothing may hold what no trial stood for, such as a word."""
         if self._name == TERMINATED:
@@ -132,8 +139,9 @@ class GoalMethod:
         return np.array([self._ask(reached, wanted, i, info) for i in range(count)]).reshape(count)
 
     def _together(self, reached: Leaves, wanted: Leaves) -> Any:
-        infos = np.full(len(reached[0]), _Info(self.keys, {}))
-        return self._ask(reached, wanted, slice(None), infos).reshape(len(infos))
+        info, count = _Info(self.keys, {}), len(reached[0])
+        infos = info if self._one_info else np.full(count, info)
+        return self._ask(reached, wanted, slice(None), infos).reshape(count)
 
     def _ask(self, reached: Leaves, wanted: Leaves, rows: Any, info: Any) -> Any:
         goals = (self._goal.unflatten([x[rows] for x in side]) for side in (reached, wanted))

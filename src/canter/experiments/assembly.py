@@ -1,12 +1,12 @@
 """Wire the parts together for one ``Config``."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from canter.algorithms.options import OfflineCriticOptions
 from canter.core.errors import UsageError, notice
 from canter.core.games import RANDOM
 from canter.core.options import idle_options
@@ -27,7 +27,7 @@ from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, differences, provenance
-from canter.storage.migrations import first_version
+from canter.storage.migrations import data_answers, first_version
 from canter.training.async_collector import AsyncCollector
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
@@ -86,9 +86,10 @@ class Assembly:
             source.with_state = casting.needs_state(config)
         self._eval_source = _evaluation_source(config, source)
         if algorithm.family == "offline":
-            self._data: Any = _dataset(
-                config.data, self._eval_source if config.eval_env else source
-            )
+            shown = _spaces_of(self._eval_source if config.eval_env else source)
+            self._data: Any = _dataset(config.data, shown, first_version(self._past))
+            if isinstance(algorithm, OfflineCriticOptions):
+                self._data.require_transitions()
             spec = self._data.spec
         else:
             envs: Any = stack.enter_context(_envs(config, source, self.ranks))
@@ -157,7 +158,7 @@ class Assembly:
         elif config.init is not None:
             WarmStart(config.init).apply(self.learner)
         if config.data is not None and config.algorithm.family == "off_policy":
-            data = _dataset(config.data, None).for_spec(self._data.envs.spec)
+            data = _dataset(config.data, self._data.envs.spec, first_version(self._past))
             prefill(self._data.buffer, data, self.learner.policy.layout)
 
     def trainer(self, folder: RunFolder | None) -> Trainer:
@@ -276,19 +277,21 @@ def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | 
     return source
 
 
-def _dataset(data: Any, source: EnvSource | None) -> Dataset:
-    if isinstance(data, str | os.PathLike):
-        data = Dataset.load(data)
-    if not isinstance(data, Dataset):
-        raise UsageError(
-            f"data must be a Dataset, a path or a Minari id, not a "
-            f"{type(data).__name__}. Dataset.from_arrays makes one from columns."
-        )
+def _dataset(given: Any, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
+    data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
+    data = data if spec is None else data.for_spec(spec)
+    answers = data_answers(version, data.doubts)
+    if answers.keys() - options.keys() and not isinstance(given, Dataset):
+        return _dataset(given, spec, version, **(options | answers))
+    return data
+
+
+def _spaces_of(source: EnvSource | None) -> EnvSpec | None:
     if source is None:
-        return data
+        return None
     with Player(source, 1) as player:
         if player.spec.game:
             raise UsageError(
                 "data holds the steps of one agent, and this env has several. Omit it."
             )
-        return data.for_spec(player.spec)
+        return player.spec

@@ -58,7 +58,7 @@ class Config(TrainerSettings):
         int, Option("How many snapshots self-play keeps.", low=1, high=1000, needs="self_play")
     ] = 8
     data: Annotated[
-        Any, Option("A Dataset, path or Minari id: to learn offline, or prefill replay.")
+        Any, Option("A Dataset, DataFrame, path or Minari id: to learn offline, or prefill replay.")
     ] = None
     holdout: Annotated[
         float | None,

@@ -4,7 +4,7 @@ Version 2 of policies and configs added options whose defaults are not what vers
 version 1 spells out what it did, so a stored policy acts, and a stored run goes on, as it began.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 POLICY_VERSION = 2
@@ -28,6 +28,12 @@ _REDEFAULTED_IN_2: dict[str, tuple[Any, ...]] = {
     "target_every": (250,),
 }
 """Options whose default or preset changed, with the values that version 1 gave them."""
+_DATA_IN_1: dict[str, dict[str, Any]] = {
+    "done": {"terminated": "done"},
+    "next_obs": {"next_obs": []},
+    "mask": {"mask": True},
+}
+"""For each doubt about a log, the options of ``Dataset.load`` that read it as version 1 did."""
 
 
 def migrate(kind: str, version: int, tree: Any) -> Any:
@@ -52,6 +58,12 @@ def migrate_config(table: Mapping[str, Any], version: int) -> dict[str, Any]:
 def redefaulted_since(version: int) -> dict[str, tuple[Any, ...]]:
     """The options that a script which leaves them out no longer gets as it did, and what it got."""
     return _REDEFAULTED_IN_2 if version == 1 else {}
+
+
+def data_answers(version: int, doubts: Iterable[str]) -> dict[str, Any]:
+    """What a run that began under that version took for granted about its data."""
+    answers = [_DATA_IN_1.get(topic, {}) for topic in doubts if version == 1]
+    return {name: x for each in answers for name, x in each.items()}
 
 
 def first_version(record: Mapping[str, Any]) -> int:

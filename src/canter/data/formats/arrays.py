@@ -21,6 +21,7 @@ Shapes = Mapping[str, tuple[int, ...] | None]
 _OBS = (*names.OBS, "obses", "s")
 _NEXT_OBS = ("obs2", "s2", "s_prime", "sp", "next_s", "s_next", "next_obses")
 _MASKS = ("action_masks", "action_mask", "infos_action_mask", "info_action_mask")
+_NEXT_MASKS = ("next_action_masks", "next_action_mask")
 _ASIDE = ("infos", "info", "metadata")
 """Groups that, by D4RL's convention, hold a simulator's own state."""
 
@@ -103,8 +104,8 @@ def _usual(field: str, free: list[str], keys: Mapping[str, str], shapes: Shapes)
         stems = (fold(keys["obs"]), *(x for x in names.OBS if x not in folded))
         later = [key for stem in stems for key in free if names.earlier(key) == stem]
         return later + [folded[x] for x in _NEXT_OBS if x in folded]
-    usual = {"obs": _OBS, "action": (*names.ACTION, "a"), "mask": _MASKS}
-    return [folded[x] for x in usual.get(field, [f"next_{x}" for x in _MASKS]) if x in folded]
+    usual = {"obs": _OBS, "action": (*names.ACTION, "a"), "mask": _MASKS, "next_mask": _NEXT_MASKS}
+    return [folded[x] for x in usual[field] if x in folded]
 
 
 def _is_under(key: str, group: str) -> bool:

@@ -20,11 +20,12 @@ class FrameTable:
     unit = "row"
 
     def __init__(self, frame: Any) -> None:
+        # As in its CSV file, the index comes first, and may have no name.
         index = frame.index
-        levels = [x for x in index.names if x is not None and x not in frame.columns]
-        self._columns = [index.get_level_values(x).to_numpy() for x in levels]
+        levels = [i for i, name in enumerate(index.names) if name not in frame.columns]
+        self._columns = [index.get_level_values(i).to_numpy() for i in levels]
         self._columns += [column.to_numpy() for _, column in frame.items()]
-        self.names = [str(name) for name in (*levels, *frame.columns)]
+        self.names = [str(name) for name in (*(index.names[i] or "" for i in levels), *frame)]
 
     def blocks(self, columns: Columns) -> Iterator[tuple[Any, dict[int, Any]]]:
         """Row numbers, and the values at each position that is in use."""

@@ -203,7 +203,7 @@ def _with_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) -> 
         doubt = _against_successors(dataset, log, options)
     if doubt:
         return dataset.doubting("next_obs", f"{dataset.origin.name} has no next_obs, and {doubt}")
-    if dataset.truncated is None and dataset.done is None and options.get("next_obs") is None:
+    if not (dataset.truncated is not None or "done" in log.columns or "next_obs" in options):
         notice(
             f"{dataset.origin.name} marks no time limits and shows no resets, so each row leads to "
             "the next unless it terminated. If episodes were cut short, pass time_limit=."
@@ -214,17 +214,20 @@ def _with_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) -> 
 def _against_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) -> str | None:
     """A reason to think that a row's next observation is not that of the next row."""
     others, otherwise = log.unused(), "or next_obs=[] to take each from the next row"
+    marked = bool(log.columns.keys() & {"truncated", "done", "episode", "episode_start", "step"})
+    marked |= any(options.get(name) is not None for name in ("truncated", "time_limit"))
     if (name := unused.possible_next_obs(dataset, others)) is not None:
         return f"{name!r} could hold them. Load it with next_obs={name!r}, {otherwise}"
-    if (name := unused.possible_break(dataset, others)) is not None:
+    if (name := unused.possible_break(dataset, others, marked)) is not None:
         return (
             f"{name!r} could mark its episodes or envs. Give that to truncated=, episode=, step= "
             f"or env= when loading it, {otherwise}"
         )
     if options.get("n_envs") is None and (count := motion.envs_in_turn(dataset.in_order)):
         return f"its rows look like {count} envs in turn. Load it with n_envs={count}, {otherwise}"
-    marked = dataset.flag("truncated").any() or options.get("truncated") is not None
-    if not marked and (limit := motion.unmarked_time_limit(dataset.in_order)):
+    if dataset.flag("truncated").any() or options.get("truncated") is not None:
+        return None
+    if dataset.done is None and (limit := motion.unmarked_time_limit(dataset.in_order)):
         return (
             f"it seems to reset every {limit} steps. Load it with time_limit={limit}, {otherwise}"
         )

@@ -16,7 +16,18 @@ from canter.data.formats.endings import ages
 _JUMP = 3
 """A move is a jump at this many times the usual one."""
 _MOST_ENVS = 64
+_MOST_ROWS = 30_000
 _LONGEST_LIMIT = 10_001
+
+
+def jumps_after(dataset: Dataset, rows: Any) -> bool:
+    """Whether the observations move much further after those rows than after others."""
+    moves = _lengths(np.diff(_features(dataset, dataset.obs), axis=0))
+    chosen = np.isin(np.arange(len(moves)), rows)
+    others = ~chosen & ~dataset.ends[: len(moves)]
+    if not (chosen.any() and others.any()):
+        return False
+    return bool(np.median(moves[chosen]) > _JUMP * np.median(moves[others]))
 
 
 def envs_in_turn(dataset: Dataset) -> int | None:
@@ -84,7 +95,7 @@ def without_resets(dataset: Dataset) -> Dataset:
 
 def _features(dataset: Dataset, leaves: Leaves) -> Any:
     """[R, F] in units of each feature's deviation. Codes are left out, as they have no distance."""
-    rows = slice(max(CHUNK_SCALARS // dataset.spec.obs.size, 2))
+    rows = slice(min(max(CHUNK_SCALARS // dataset.spec.obs.size, 2), _MOST_ROWS))
 
     def flat(tree: Leaves) -> Any:
         pairs = zip(dataset.spec.obs.leaves, tree, strict=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from canter.data.datasets import Dataset
+from canter.data.formats import motion
 from canter.data.formats.names import LATER, fold
 from canter.data.formats.sequences import codes
 
@@ -44,13 +45,23 @@ def possible_ending(dataset: Dataset, unused: Unused) -> str | None:
     return None
 
 
-def possible_break(dataset: Dataset, unused: Unused) -> str | None:
-    """One that could mark an episode's end, an episode or an env, where nothing else does."""
+def possible_break(dataset: Dataset, unused: Unused, marked: bool) -> str | None:
+    """One that could tell of an env or an episode, or of time limits unless they are ``marked``."""
     order = np.arange(len(dataset)) if dataset.order is None else dataset.order
     for name, column in unused.items():
-        held = order < len(column)
-        inside = ~dataset.in_order.ends[held][:-1] & (np.diff(np.flatnonzero(held)) == 1)
-        if _is_label(column) and _could_break(column.ravel()[order[held]], inside):
+        if not _is_label(column):
+            continue
+        held = np.flatnonzero(order < len(column))
+        inside = ~dataset.in_order.ends[held[:-1]] & (np.diff(held) == 1)
+        values = column.ravel()[order[held]]
+        labels = codes(values)
+        changes = (labels[1:] != labels[:-1]) & inside
+        if changes.any() and (
+            (dataset.order is None and _counts_out_of_step(values, inside))
+            or _takes_turns(labels, inside)
+            or (not marked and _marks_ends(labels, inside))
+            or motion.jumps_after(dataset.in_order, held[:-1][changes])
+        ):
             return name
     return None
 
@@ -71,16 +82,30 @@ def _is_among(column: Any, observed: Any) -> bool:
     return bool((np.max(shares, 0) > np.maximum((column == observed).mean(0), 0.6)).any())
 
 
-def _could_break(column: Any, inside: Any) -> bool:
-    """``inside`` is true for the rows that are taken to lead to the next."""
-    labels = codes(column)
-    changes, count = labels[1:] != labels[:-1], labels.max() + 1
-    if not (changes & inside).any():
+def _counts_out_of_step(values: Any, inside: Any) -> bool:
+    """A counter that skips or starts over, or the row numbers from before a shuffle.
+
+    ``inside`` is true for the rows that are taken to lead to the next.
+    """
+    if values.dtype.kind not in "iuf":
         return False
-    if count == 2:  # a flag, unless the rarer value marks only known ends, or only known starts
+    by_one = np.diff(values.astype(np.float64)) == 1
+    numbers_rows = len(np.unique(values)) == len(values) == np.ptp(values) + 1
+    return bool((numbers_rows or by_one[inside].mean() > 0.5) and not by_one[inside].all())
+
+
+def _takes_turns(labels: Any, inside: Any) -> bool:
+    """It goes round and round, and not just once in each episode, as a count of steps does."""
+    count = labels.max() + 1
+    if count > len(labels) / 2 or len(np.unique(labels[:count])) < count:
+        return False
+    goes_round = (labels[count:] == labels[:-count]).mean() > 0.9
+    return bool(goes_round and inside[labels[:-1] == count - 1].any())
+
+
+def _marks_ends(labels: Any, inside: Any) -> bool:
+    """Names that never come back, or a flag that is up at more than known ends or known starts."""
+    if (count := labels.max() + 1) == 2:
         rare = labels == np.bincount(labels).argmin()
         return bool((rare[:-1] & inside).any() and (rare[1:] & inside).any())
-    if column.dtype.kind in "iuf" and (np.diff(column)[inside] == 1).mean() > 0.5:
-        return bool((np.diff(column)[inside] != 1).any())  # a counter that skips or starts over
-    in_turn = count <= len(labels) / 2 and (labels[count:] == labels[:-count]).mean() > 0.9
-    return bool(in_turn or (changes.sum() == count - 1 and count <= len(labels) / 2))
+    return bool((np.diff(labels) != 0).sum() == count - 1 and count <= len(labels) / 2)
