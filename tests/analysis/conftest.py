@@ -36,12 +36,13 @@ def write_run(tmp_path, monkeypatch):
         status=None,
         held_out=None,
         algorithm=None,
+        record=None,
         **options,
     ):
         status = status or ("finished" if until is None else "running")
         until = steps if until is None else until
         folder = RunFolder(tmp_path / "runs" / f"run-{next(serial):03}" / f"seed-{seed}")
-        folder.write_record({"status": status, "step": until, "env": env})
+        folder.write_record({"status": status, "step": until, "env": env, **(record or {})})
         config = {"version": 1, "env": env, "seed": seed, "steps": steps, "label": label or "none"}
         config |= {"eval_every": every, "stop_at": "none", **options}
         config["algorithm"] = {"name": "ppo", "lr": 0.001, **(algorithm or {})}

@@ -51,6 +51,15 @@ def test_chromium_sees_the_figures_and_the_labels_as_text(awkward, awkward_label
     assert any(text.startswith("Too few seeds") for _, text in document.texts)
 
 
+def test_notices_stay_text_and_an_untrained_run_is_named(write_run, runs, tmp_path):
+    notice = "<script>alert(1)</script> & <b>more</b>"
+    write_run(until=1000, status="untrained", held_out=True, record={"notices": [notice]})
+    document = Document(report(runs).save(tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert not {"script", "b"} & set(document.tags)
+    assert any(text.endswith(notice) for _, text in document.texts)
+    assert ("td", "untrained") in document.texts
+
+
 def test_a_page_without_scores_still_lists_the_runs(write_run, runs, tmp_path):
     folder = write_run(until=0, every=0)
     document = Document(report(runs).save(tmp_path / "report.html").read_text(encoding="utf-8"))

@@ -60,10 +60,24 @@ def test_reference_scores_set_the_scale(ablation):
     assert "reference has no scores for B" in report(ablation, reference={"A": (0, 1)}).warnings[1]
 
 
-def test_an_env_where_all_runs_tie_counts_as_one(write_run, runs):
-    for env in "AB":
-        write_run(env=env, every=0)
-    assert rows(report(runs))["all envs", "base"]["iqm"] == 1
+@pytest.mark.parametrize(("tie", "every"), [(0, 250), (0, 0), (-200, 0), (-200, 250), (7, 0)])
+def test_an_env_where_all_runs_tie_never_counts_as_full_marks(write_run, runs, tie, every):
+    for label, score in (("bad", 0), ("good", 10)):
+        write_run(label, score - 1, env="A", every=0)
+        write_run(label, tie - 1, env="B", every=every)
+    found = report(runs)
+    assert [rows(found)["all envs", label]["iqm"] for label in ("bad", "good")] == [0, 0.5]
+    assert any("All runs score alike on B" in warning for warning in found.warnings)
+    assert rows(report(runs, reference={"B": (tie - 1, tie)}))["all envs", "bad"]["iqm"] == 0.5
+
+
+def test_luckier_held_out_episodes_are_no_gain_but_a_rising_curve_is(write_run, runs):
+    for seed in range(2):
+        write_run(score=0, env="flat", seed=seed)  # evaluations of 0, and a held-out score of 1
+        write_run(score=499, env="solved", seed=seed)
+    found = report(runs)
+    assert rows(found)["all envs", "base"]["iqm"] == 0.5
+    assert any("All runs score alike on flat," in warning for warning in found.warnings)
 
 
 def test_only_shared_envs_are_aggregated_whatever_their_seeds(ablation, write_run):

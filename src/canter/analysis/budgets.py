@@ -92,6 +92,8 @@ def _left_out(
     def why(run: StoredRun) -> str:
         if results.get(run) is not None:
             return "its score is not finite"
+        if run.problems and not len(run.curve.steps):
+            return f"{run.status}, with a damaged file"
         if not run.held_out and not len(run.curve.steps):
             lack = "did not log this metric" if run.source == LOGGED else "never evaluated"
             return f"{run.status}, {lack}"
@@ -109,7 +111,7 @@ def _left_out(
 
 def _caveats(env: str, scored: list[Scored], step: int, at: int | None, best: bool) -> list[str]:
     runs, caveats = [s.run for s in scored], []
-    if unfinished := [run for run in runs if run.status != "finished" and not run.met_target]:
+    if unfinished := [run for run in runs if not run.complete]:
         statuses = [run.status for run in unfinished]
         kinds = ", ".join(f"{statuses.count(kind)} {kind}" for kind in sorted(set(statuses)))
         caveats.append(

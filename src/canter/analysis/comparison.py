@@ -11,6 +11,7 @@ from canter.analysis.budgets import HELD_OUT, Contest, score_env
 from canter.analysis.groups import Difference, Groups, differences, group_runs, natural
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
+from canter.analysis.remarks import notices, untrained_runs
 from canter.analysis.scales import Scale, find_scales
 from canter.analysis.seed_counts import too_few_seeds
 from canter.analysis.statistics import (
@@ -194,6 +195,12 @@ def compare(
             )
         )
     scales = find_scales(contests, reference, warnings)
+    if len(shared) > 1 and (level := [env for env in shared if scales[env].is_level]):
+        warnings.append(
+            f"All runs score alike on {listed(level)}, with no gain from training, so there each "
+            f"counts as 0 over {ALL_ENVS}. reference sets another scale."
+        )
+    warnings += [*untrained_runs(grouped), *notices(grouped)]
     if warning := too_few_seeds(contests):
         warnings.insert(0, warning)
     return Comparison(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from canter.analysis.comparison import BAND_RESAMPLES, Comparison
-from canter.analysis.reading import Series, StoredRun
+from canter.analysis.reading import StoredRun
+from canter.analysis.series import Series
 from canter.analysis.statistics import Band, Floats, estimate_curve
 
 _POINTS = 100

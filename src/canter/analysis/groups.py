@@ -1,9 +1,11 @@
 """Which runs are seeds of one experiment, and which options tell the experiments apart."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from canter.analysis.env_names import env_names
+from canter.analysis.options import UNSET, assignments, split, varied
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
 from canter.runs import differing_parts
@@ -11,7 +13,6 @@ from canter.runs import differing_parts
 Groups = dict[str, dict[str, list[StoredRun]]]
 """Runs by env, then by group."""
 
-_UNSET = "none"
 # These change how closely a run is measured, not what it learns or how it is played.
 _MEASURING = frozenset(("eval_every", "eval_episodes", "eval_seeds", "info_keys"))
 _PROTOCOL = ("eval_seeds", "eval_deterministic", "eval_max_steps", "eval_env")
@@ -27,15 +28,15 @@ class Difference(NamedTuple):
 
 def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
     """Sort runs into envs and groups, with one run for each seed."""
-    envs = _env_names(runs)
+    envs = env_names(runs)
     names = _group_names(runs, envs)
     groups: Groups = {}
     for env in sorted(set(envs.values()), key=natural):
-        members = _split((run for run in runs if envs[run] == env), names.__getitem__)
+        members = split((run for run in runs if envs[run] == env), names.__getitem__)
         groups[env] = {}
         for name in sorted(members, key=natural):
             where = f"{name} on {env}"
-            if mixed := _varied(map(_experiment, members[name])):
+            if mixed := varied(map(_experiment, members[name])):
                 warnings.append(
                     f"{where} mixes runs that differ in {listed(mixed)}. They count as seeds of "
                     "one experiment; if they are not, give them different labels."
@@ -44,11 +45,13 @@ def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
                 warnings.append(f"{where} mixes runs whose code differs in its {listed(edited)}.")
             groups[env][name] = _one_per_seed(members[name], where, warnings)
         settings = [_settings(run) for group in groups[env].values() for run in group]
-        if unlike := [k for k in _varied(settings) if k.startswith(("env_kwargs.", *_PROTOCOL))]:
+        if unlike := [k for k in varied(settings) if k.startswith(("env_kwargs.", *_PROTOCOL))]:
             warnings.append(
                 f"Runs on {env} differ in {listed(unlike)}, so they were not scored on the same "
                 "episodes."
             )
+        if "env" in differing_parts(_env_code(groups[env])):
+            warnings.append(f"The groups on {env} differ in the code of that env.")
     return groups
 
 
@@ -58,10 +61,10 @@ def differences(groups: Groups) -> list[Difference]:
     for env, members in groups.items():
         settings = {name: [_settings(run) for run in runs] for name, runs in members.items()}
         for key in dict.fromkeys(k for group in settings.values() for s in group for k in s):
-            default = {"env_kwargs": _UNSET}.get(key.partition(".")[0])
+            default = {"env_kwargs": UNSET}.get(key.partition(".")[0])
             # An option that only one algorithm has is covered by the difference in algorithm.
             values = {
-                name: " / ".join(sorted({s.get(key, _UNSET) for s in group}, key=natural))
+                name: " / ".join(sorted({s.get(key, UNSET) for s in group}, key=natural))
                 for name, group in settings.items()
                 if default or any(key in s for s in group) or _has_peer(key, group, settings)
             }
@@ -74,6 +77,12 @@ def differences(groups: Groups) -> list[Difference]:
 def natural(text: str) -> list[str | int]:
     """A sort key that puts ``n2`` before ``n10``."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", text))]
+
+
+def _env_code(members: Mapping[str, Sequence[StoredRun]]) -> list[dict[str, str]]:
+    """Of each group, unless they differ in their wrappers, which are listed as an option."""
+    runs = [group[0] for group in members.values()]
+    return [] if "wrappers" in varied(run.options for run in runs) else [run.code for run in runs]
 
 
 def _has_peer(
@@ -94,43 +103,12 @@ def _experiment(run: StoredRun) -> dict[str, str]:
     return {"algorithm": run.algorithm, **options}
 
 
-def _varied(tables: Iterable[Mapping[str, str]]) -> list[str]:
-    rows = list(tables)
-    keys = sorted({key for row in rows for key in row})
-    return [key for key in keys if len({row.get(key, _UNSET) for row in rows}) > 1]
-
-
-def _split(
-    runs: Iterable[StoredRun], key: Callable[[StoredRun], str]
-) -> dict[str, list[StoredRun]]:
-    parts: dict[str, list[StoredRun]] = {}
-    for run in runs:
-        parts.setdefault(key(run), []).append(run)
-    return parts
-
-
-def _assignments(table: Mapping[str, str], keys: Iterable[str]) -> str:
-    return " ".join(f"{key}={table.get(key, _UNSET)}" for key in keys)
-
-
-def _env_names(runs: Sequence[StoredRun]) -> dict[StoredRun, str]:
-    """Other ``env_kwargs`` make another env, unless they are what the labels set out to compare."""
-    names: dict[StoredRun, str] = {}
-    for env, members in _split(runs, lambda run: run.env).items():
-        keys = _varied(run.env_kwargs for run in members)
-        labels = _split(members, lambda run: run.label or "")
-        apart = any(_varied(run.env_kwargs for run in label) for label in labels.values())
-        for run in members:
-            names[run] = f"{env} {_assignments(run.env_kwargs, keys)}" if apart else env
-    return names
-
-
 def _group_names(runs: Sequence[StoredRun], envs: Mapping[StoredRun, str]) -> dict[StoredRun, str]:
     names = {run: run.label for run in runs if run.label is not None}
     labels = set(names.values())
     unlabelled = (run for run in runs if run.label is None)
-    for algorithm, members in _split(unlabelled, lambda run: run.algorithm).items():
-        for run, variant in _variants(list(_split(members, envs.__getitem__).values())).items():
+    for algorithm, members in split(unlabelled, lambda run: run.algorithm).items():
+        for run, variant in _variants(list(split(members, envs.__getitem__).values())).items():
             name = f"{algorithm} {variant}".rstrip()
             names[run] = f"{name} (no label)" if name in labels else name
     return names
@@ -138,8 +116,8 @@ def _group_names(runs: Sequence[StoredRun], envs: Mapping[StoredRun, str]) -> di
 
 def _variants(by_env: Sequence[Sequence[StoredRun]]) -> dict[StoredRun, str]:
     """One algorithm's runs, named by the options that vary within an env."""
-    keys = sorted({key for runs in by_env for key in _varied(map(_experiment, runs))})
-    variants = {run: _assignments(run.options, keys) for runs in by_env for run in runs}
+    keys = sorted({key for runs in by_env for key in varied(map(_experiment, runs))})
+    variants = {run: assignments(run.options, keys) for runs in by_env for run in runs}
     present = [{variants[run] for run in runs} for runs in by_env]
     if not keys:
         return variants
@@ -147,8 +125,8 @@ def _variants(by_env: Sequence[Sequence[StoredRun]]) -> dict[StoredRun, str]:
     shared = set.intersection(*(names for names in present if len(names) > 1))
     rest = [run for run, variant in variants.items() if variant not in shared]
     if rest and all(len(names - shared) <= 1 for names in present):
-        by_preset = dict.fromkeys(_varied(run.options for run in rest), "(by env)")
-        variants |= dict.fromkeys(rest, _assignments(rest[0].options | by_preset, keys))
+        by_preset = dict.fromkeys(varied(run.options for run in rest), "(by env)")
+        variants |= dict.fromkeys(rest, assignments(rest[0].options | by_preset, keys))
     return variants
 
 

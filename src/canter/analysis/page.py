@@ -146,14 +146,14 @@ def _scale_grid(comparison: Comparison) -> Grid:
 
 def _run_grid(comparison: Comparison) -> Grid:
     scores = {
-        scored.run: (group, rounded([scored.value])[0], scored.source)
-        for contest in comparison.contests.values()
+        scored.run: (env, group, rounded([scored.value])[0], scored.source)
+        for env, contest in comparison.contests.items()
         for group, members in contest.groups.items()
         for scored in members
     }
     grid = [["env", "group", "seed", "status", "step", "score", "score from", "folder"]]
     for run in comparison.runs:
-        group, *score = scores.get(run, (run.label or run.algorithm, "", "left out"))
+        env, group, *score = scores.get(run, (run.env, run.label or run.algorithm, "", "left out"))
         state = [str(run.seed), run.status, f"{run.step:,}"]
-        grid.append([run.env, group, *state, *score, printable(run.path)])
+        grid.append([env, group, *state, *score, printable(run.path)])
     return grid

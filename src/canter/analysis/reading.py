@@ -1,19 +1,24 @@
 """Finding run folders, and reading one that may be unfinished or still being written."""
 
-import csv
-import io
 import os
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from canter.analysis.phrases import printable
-from canter.analysis.statistics import Floats
+from canter.analysis.options import flatten
+from canter.analysis.phrases import counted, printable
+from canter.analysis.result_files import CLOCK, COMPLETE, ENDED, EPISODE_METRICS, ResultFiles
+from canter.analysis.series import (
+    Series,
+    evaluation_curve,
+    held_out_scores,
+    logged_curve,
+    training_curve,
+)
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.runs import RunFolder
 from canter.runs.log import info_column
@@ -21,10 +26,8 @@ from canter.storage import as_cell, from_cell
 from canter.storage.files import FilePath, read_bytes
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 
-EPISODE_METRICS = ("return", "length")
 EVALUATIONS, TRAINING, LOGGED = "evaluation", "training episodes", "logged value"
 
-_CLOCK = "time/elapsed"
 _NOT_OPTIONS = frozenset(
     (
         *("version", "env", "env_kwargs", "env_label", "seed", "label", "algorithm", "out"),
@@ -35,13 +38,6 @@ _NOT_OPTIONS = frozenset(
 )
 
 
-class Series(NamedTuple):
-    """Finite values by rising step."""
-
-    steps: Floats
-    values: Floats
-
-
 @dataclass(frozen=True, eq=False)
 class StoredRun:
     """What a report needs of one run, for one metric."""
@@ -50,6 +46,9 @@ class StoredRun:
     label: str | None
     algorithm: str
     env: str
+    """The env's label, or else its own name."""
+    env_source: str
+    """The env as the config has it: an id, an import name, or a mark that it had neither."""
     env_kwargs: dict[str, str]
     options: dict[str, str]
     """The run's and the algorithm's options that are part of the experiment, as text."""
@@ -70,16 +69,25 @@ class StoredRun:
     clock: Series
     met_target: bool
     """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
+    notices: list[str]
+    problems: list[str]
+    """What is wrong with the files that are left unused."""
+    metric_names: set[str]
+    """What it has logged, and what its evaluations have recorded."""
 
     @property
     def ended(self) -> bool:
-        return self.status in ("finished", "stopped")
+        return self.status in ENDED
+
+    @property
+    def complete(self) -> bool:
+        return self.status in COMPLETE or self.met_target
 
     @property
     def reach(self) -> int:
         """The largest budget at which it has a score."""
         # A finished run overshoots by up to a round, which is no difference in budget.
-        if self.status == "finished" or self.met_target:
+        if self.complete:
             return self.budget
         if self.ended and self.held_out:
             return self.step
@@ -112,17 +120,9 @@ def read_run(path: Path, metric: str) -> StoredRun:
     """One run, or a ``StorageError`` that says why it cannot be read."""
     folder = RunFolder(path)
     config = _read_config(folder.config)
-    record = folder.read_record() if folder.record.exists() else {}
-    if not isinstance(record, dict) or not isinstance(record.get("step", 0), int):
-        raise StorageError(f"{folder.record} has no whole number for 'step'. Restore the file.")
-    held_out: dict[str, float] = {}
-    if metric in EPISODE_METRICS:
-        curve, source = _episode_curve(folder, metric)
-        held_out = _held_out(folder.scores, metric)
-    elif len((curve := _logged(folder.metrics, f"eval/{metric}")).steps):
-        source, held_out = EVALUATIONS, _held_out_info(folder.scores, metric)
-    else:
-        curve, source = _logged(folder.metrics, metric), LOGGED
+    record = _read_record(folder) if folder.record.exists() else {}
+    files = ResultFiles(folder, record, metric)
+    curve, source, held_out = _measurements(files, metric)
     algorithm, label = dict(config["algorithm"]), config.get("label", "none")
     name, env_kwargs = algorithm.pop("name"), config.get("env_kwargs")
     options = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
@@ -132,8 +132,10 @@ def read_run(path: Path, metric: str) -> StoredRun:
         options["schedules stretched at step"] = stretched
     if isinstance(objects := record.get("callbacks"), dict):  # a config holds only import names
         options["callbacks"] = [*options.get("callbacks", ()), *objects]
-    finals = [row for row in _rows(folder.scores, "policy", "step") if row[1].isdigit()]
-    code = record.get("code")
+    status, policies = record.get("status", "unknown"), files.scores.text("policy")
+    if status == "finished" and _learned_nothing(files, config, record.get("ranks", 1)):
+        status = "untrained"
+    logged = {from_cell(name) for name in set(files.metrics.text("name"))}
     # A user's algorithm may have an option that is named like one of the run's.
     options |= {f"algorithm.{k}" if k in config else k: v for k, v in algorithm.items()}
     return StoredRun(
@@ -141,32 +143,46 @@ def read_run(path: Path, metric: str) -> StoredRun:
         label=None if label in ("none", "") else printable(label),
         algorithm=printable(name),
         env=printable(record.get("env") or config.get("env", "none")),
-        env_kwargs=_flatten(env_kwargs) if isinstance(env_kwargs, dict) else {},
-        options=_flatten(options),
+        env_source=printable(config.get("env", "none")),
+        env_kwargs=flatten(env_kwargs) if isinstance(env_kwargs, dict) else {},
+        options=flatten(options),
         seed=config["seed"],
-        status=printable(record.get("status", "unknown")),
+        status=printable(status),
         budget=config["steps"],
         step=record.get("step", 0),
         curve=curve,
         source=source,
         held_out=held_out,
-        episodes=sum(policy == "last" for policy, _ in finals),
-        best_step=next((int(step) for policy, step in finals if policy == "best"), None),
-        code=_flatten(code) if isinstance(code, dict) else {},
-        clock=_logged(folder.metrics, _CLOCK),
-        met_target=record.get("status") == "stopped" and _met_target(folder, config),
+        episodes=int((policies == "last").sum()),
+        best_step=next(map(int, files.scores[policies == "best"].finite("step")), None),
+        code=flatten(record.get("code", {})),
+        clock=logged_curve(files, CLOCK),
+        met_target=status == "stopped" and _met_target(files, config),
+        notices=[printable(each) for each in record.get("notices", ())],
+        problems=[*files.problems, *_gaps(files, metric)],
+        metric_names=logged | {name.removeprefix("eval/") for name in logged},
     )
 
 
-def metric_names(path: Path) -> set[str]:
-    """What a run has logged, and what its evaluations have recorded."""
-    logged = {from_cell(name) for (name,) in _rows(RunFolder(path).metrics, "name")}
-    return logged | {name.removeprefix("eval/") for name in logged}
+def _read_record(folder: RunFolder) -> dict[str, Any]:
+    record = {"notices": [], "code": {}, "config": {}, "ranks": 1, **folder.read_record()}
+    kinds = {
+        "status": str,
+        "step": int,
+        "notices": list,
+        "code": dict,
+        "config": dict,
+        "ranks": int,
+    }
+    for key, kind in kinds.items():
+        if not isinstance(record.get(key), kind):
+            raise StorageError(f"{folder.record} has no valid {key!r}. Restore the file.")
+    return record
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config = tomllib.loads(read_bytes(path).decode())
+        config = tomllib.loads(read_bytes(path).decode("utf-8-sig"))
     except ValueError as error:
         raise StorageError(f"{path} is not valid TOML ({first_line(error)}). Repair it.") from error
     version = config.get("version", CONFIG_VERSION)
@@ -181,120 +197,53 @@ def _read_config(path: Path) -> dict[str, Any]:
     return migrate_config(config, version) if isinstance(version, int) else config
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in table.items():
-        if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
-        else:
-            flat[printable(prefix + key)] = printable(_option_text(value))
-    return flat
+def _measurements(files: ResultFiles, metric: str) -> tuple[Series, str, dict[str, float]]:
+    """A metric's curve, where that comes from, and its held-out scores."""
+    if metric in EPISODE_METRICS:
+        curve, source = evaluation_curve(files, metric), EVALUATIONS
+        # The untrained policy's evaluation alone says less than the training episodes do.
+        if not curve.steps.any() and files.evaluations.path not in files.damaged:
+            training = training_curve(files, metric)
+            curve, source = (training, TRAINING) if len(training.steps) else (curve, source)
+        return curve, source, held_out_scores(files, metric)
+    curve, column = logged_curve(files, f"eval/{metric}"), as_cell(info_column(metric))
+    recorded = column in files.scores.header and any(files.scores.text(column))
+    if len(curve.steps) or recorded:
+        return curve, EVALUATIONS, held_out_scores(files, column)
+    return logged_curve(files, metric), LOGGED, {}
 
 
-def _option_text(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_option_text, value))}]"
-    # 1 and 1.0 are one setting, and must not make two groups.
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+def _gaps(files: ResultFiles, metric: str) -> list[str]:
+    """A run may log NaN, so that is no damage. But an earlier value then stands in for it."""
+    rows = [files.logged(name).numbers("value") for name in (metric, f"eval/{metric}")]
+    count = int((~np.isfinite(np.concatenate(rows))).sum())
+    if not count or metric in EPISODE_METRICS:
+        return []
+    return [f"{files.metrics.path} is not finite for {metric} in {counted(count, 'row')}."]
 
 
-def _rows(path: Path, *columns: str) -> Iterator[list[str]]:
-    """These columns of the whole lines. A line cut short could pass for one with other numbers."""
-    try:
-        data = path.read_bytes()
-        text = data[: data.rfind(b"\n") + 1].decode(errors="replace")
-        reader = csv.reader(io.StringIO(text, newline=""))
-        if (header := next(reader, None)) is None:
-            return
-        if missing := [column for column in columns if column not in header]:
-            raise StorageError(f"{path} has no column {missing[0]!r}. Restore it or remove it.")
-        indices = [header.index(column) for column in columns]
-        yield from ([row[i] for i in indices] for row in reader if len(row) == len(header))
-    except FileNotFoundError:
-        return
-    except (OSError, csv.Error) as error:
-        raise StorageError(f"cannot read {path}: {error}. Restore it or remove it.") from error
+def _learned_nothing(files: ResultFiles, config: Mapping[str, Any], ranks: int) -> bool:
+    """Whether the metrics show no update, or none while the learning rate was above 0."""
+    names = files.metrics.text("name").astype(str)
+    updates = files.metrics[np.strings.startswith(names, "train/updates")]
+    updated = updates.finite("step")[updates.numbers("value") != 0]
+    if not len(updated):
+        return len(updates) > 0
+    rates = files.metrics[np.strings.startswith(names, "schedule/lr")]
+    if not len(rates) or rates.numbers("value")[rates.finite("step") >= updated.min()].any():
+        return False
+    # A schedule may have run out between two rows, unless the first covers one round alone.
+    lr, rollout = (config["algorithm"].get(name) for name in ("lr", "rollout_steps"))
+    return lr == 0 or (isinstance(rollout, int) and updated.min() <= rollout * ranks)
 
 
-def _pairs(rows: Iterator[list[str]]) -> tuple[Floats, Floats]:
-    """Steps and values in order of step, without the rows that are garbled."""
-    pairs = []
-    for step, value in rows:
-        with suppress(ValueError):
-            pairs.append((int(step), float(value)))
-    steps, values = np.array(pairs, np.float64).reshape(-1, 2).T
-    order = np.argsort(steps, kind="stable")
-    return steps[order], values[order]
-
-
-def _finite(steps: Floats, values: Floats) -> Series:
-    finite = np.isfinite(values)
-    return Series(steps[finite], values[finite])
-
-
-def _last_at_each_step(steps: Floats, values: Floats) -> Series:
-    last = np.diff(steps, append=np.inf) > 0
-    return _finite(steps[last], values[last])
-
-
-def _logged(path: Path, name: str) -> Series:
-    rows = _rows(path, "name", "step", "value")
-    return _last_at_each_step(*_pairs(row[1:] for row in rows if from_cell(row[0]) == name))
-
-
-def _episode_curve(folder: RunFolder, metric: str) -> tuple[Series, str]:
-    evaluations = _evaluations(folder.evaluations, metric)
-    # The untrained policy's evaluation alone says less than the training episodes do.
-    if not evaluations.steps.any():
-        training = _training(folder.episodes, metric)
-        if len(training.steps):
-            return training, TRAINING
-    return evaluations, EVALUATIONS
-
-
-def _evaluations(path: Path, metric: str) -> Series:
-    steps, values = _pairs(_rows(path, "step", metric))
-    steps, which, counts = np.unique(steps, return_inverse=True, return_counts=True)
-    means = np.bincount(which, values) / counts
-    # Every evaluation of a run plays the same episodes, so a shorter one is still being written.
-    whole = len(steps) - (len(steps) > 1 and counts[-1] < counts[-2])
-    return _finite(steps[:whole], means[:whole])
-
-
-def _training(path: Path, metric: str) -> Series:
-    """A trailing mean over a tenth of the episodes, and at most 100."""
-    steps, values = _finite(*_pairs(_rows(path, "step", metric)))
-    ends = np.arange(1, len(values) + 1)
-    starts = np.maximum(ends - np.clip(len(values) // 10, 1, 100), 0)
-    sums = np.concatenate([[0.0], values.cumsum()])
-    return _last_at_each_step(steps, (sums[ends] - sums[starts]) / (ends - starts))
-
-
-def _met_target(folder: RunFolder, config: Mapping[str, Any]) -> bool:
+def _met_target(files: ResultFiles, config: Mapping[str, Any]) -> bool:
     """A callback can stop a run too, so the status alone does not tell."""
     target, by = config.get("stop_at"), config.get("score_by", "return")
     if not isinstance(target, int | float):
         return False
+    scores = logged_curve(files, f"eval/{by}").values
     if by in EPISODE_METRICS:
-        scores = _evaluations(folder.evaluations, by).values
-    else:
-        scores = _logged(folder.metrics, f"eval/{by}").values
+        scores = np.append(scores, evaluation_curve(files, by).values)
     # The trainer sums the same episodes in another order.
     return bool(((scores >= target) | np.isclose(scores, target, rtol=1e-9, atol=0)).any())
-
-
-def _held_out_info(path: Path, key: str) -> dict[str, float]:
-    try:
-        # Many envs report success only when there is one.
-        return _held_out(path, as_cell(info_column(key)), "0" if key == "is_success" else "")
-    except StorageError:  # something else that is logged under eval/, with no column
-        return {}
-
-
-def _held_out(path: Path, metric: str, blank: str = "") -> dict[str, float]:
-    values: dict[str, list[float]] = {}
-    for policy, value in _rows(path, "policy", metric):
-        with suppress(ValueError):
-            number = float(value or blank)
-            values.setdefault(policy, []).append(number)
-    return {policy: sum(numbers) / len(numbers) for policy, numbers in values.items()}

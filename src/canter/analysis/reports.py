@@ -11,14 +11,8 @@ from canter.analysis.curves import env_curves
 from canter.analysis.figures import draw, render
 from canter.analysis.page import as_page
 from canter.analysis.phrases import listed, printable
-from canter.analysis.reading import (
-    EPISODE_METRICS,
-    LOGGED,
-    StoredRun,
-    find_runs,
-    metric_names,
-    read_run,
-)
+from canter.analysis.reading import LOGGED, StoredRun, find_runs, read_run
+from canter.analysis.result_files import EPISODE_METRICS
 from canter.analysis.scales import Reference, check_reference
 from canter.analysis.statistics import RESAMPLES
 from canter.analysis.tables import as_csv, as_latex, as_rows, as_text
@@ -179,8 +173,13 @@ def _read_all(paths: Sequence[FilePath], metric: str, warnings: list[str]) -> li
         raise UsageError(
             f"there is no run under {where}. Name a folder that train or sweep wrote to as out."
         )
-    if metric not in EPISODE_METRICS and not any(len(run.curve.steps) for run in runs):
-        logged = {name for run in runs for name in metric_names(run.path)}
+    problems = [problem for run in runs for problem in run.problems]
+    warnings.extend(problems)
+    measured = any(len(run.curve.steps) or run.held_out for run in runs)
+    if metric not in EPISODE_METRICS and not measured:
+        logged = {name for run in runs for name in run.metric_names}
+        if problems and not logged:
+            raise StorageError(f"no run under {where} has metrics that can be read: {problems[0]}")
         if metric not in logged:
             raise unknown("metric", metric, [*EPISODE_METRICS, *sorted(logged)])
     return runs

@@ -21,9 +21,14 @@ class Scale(NamedTuple):
     one: float
     given: bool
 
+    @property
+    def is_level(self) -> bool:
+        """Whether no run has shown that the env can be played any better."""
+        return self.one == self.zero
+
     def __call__(self, scores: Floats) -> Floats:
-        if self.one == self.zero:
-            return scores - self.one + 1
+        if self.is_level:
+            return np.zeros_like(scores)
         return (scores - self.zero) / (self.one - self.zero)
 
 
@@ -48,18 +53,40 @@ def check_reference(reference: Reference) -> dict[str, Scale]:
 def find_scales(
     contests: Mapping[str, Contest], given: Mapping[str, Scale], warnings: list[str]
 ) -> dict[str, Scale]:
-    if given and (missing := [env for env in contests if env not in given]):
+    found = {env: given[name] for name, env in _spellings(contests).items() if name in given}
+    if given and (missing := [env for env in contests if env not in found]):
         warnings.append(
             f"reference has no scores for {listed(missing)}, so the runs there set the scale. It "
             f"names {listed(given)}."
         )
-    return {env: given.get(env) or _observed(contest) for env, contest in contests.items()}
+    return {env: found.get(env) or _observed(contest) for env, contest in contests.items()}
+
+
+def _spellings(contests: Mapping[str, Contest]) -> dict[str, str]:
+    """Each name by which runs know one env alone, and last the names that the report gives."""
+    envs: dict[str, set[str]] = {}
+    for env, contest in contests.items():
+        for scored in (s for group in contest.groups.values() for s in group):
+            envs.setdefault(scored.run.env, set()).add(env)
+    own = {name: min(found) for name, found in envs.items() if len(found) == 1}
+    return {name: env for name, env in own.items() if name not in contests} | {
+        env: env for env in contests
+    }
 
 
 def _observed(contest: Contest) -> Scale:
     scored = [s for group in contest.groups.values() for s in group]
     scores = [s.value for s in scored]
     # Without the untrained policies, the noise among runs that all did well would fill the scale.
-    untrained = [s.run.curve.values[0] for s in scored if s.run.curve.steps[:1].tolist() == [0]]
-    zero = min(min(scores), float(np.mean(untrained)) if untrained else math.inf)
+    curves = [s.run.curve.values for s in scored if s.run.curve.steps[:1].tolist() == [0]]
+    zero = min(min(scores), float(np.mean([x[0] for x in curves])) if curves else math.inf)
+    # Held-out episodes are other ones, so a gain over the untrained has to show in a curve too.
+    gained = any(x.max() > x[0] and not _alike(x.max(), x[0]) for x in curves)
+    if _alike(zero, max(scores)) or (_alike(min(scores), max(scores)) and not gained):
+        zero = max(scores)
     return Scale(zero, max(scores), given=False)
+
+
+def _alike(one: float, other: float) -> bool:
+    """But for the order of a sum, or the digits that a spreadsheet keeps."""
+    return math.isclose(one, other, rel_tol=1e-9)

@@ -1,0 +1,158 @@
+"""A run's four result files, checked against its record and against each other."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.analysis.phrases import counted
+from canter.analysis.result_tables import Damaged, ResultTable, empty_table, read_table
+from canter.core.errors import StorageError
+from canter.runs import RunFolder
+from canter.runs.log import info_column
+from canter.storage import as_cell
+
+COMPLETE = ("finished", "untrained")
+"""The statuses of a run that has used up its budget."""
+ENDED = (*COMPLETE, "stopped")
+EPISODE_METRICS = ("return", "length")
+CLOCK = "time/elapsed"
+
+_METRIC_COLUMNS = ("step", "name", "value")
+_EPISODE_COLUMNS = ("step", "env", *EPISODE_METRICS)
+_SCORE_COLUMNS = ("step", "seed", *EPISODE_METRICS)
+_ROUNDING = 1e-4
+"""Of the largest value, how far a spreadsheet's rounding may move a mean."""
+
+
+class ResultFiles:
+    """A damaged file counts as empty, and ``problems`` says what is wrong with it.
+
+    Only the final scores of a run that has ended raise, since nothing else can stand in for them.
+    ``metric`` is what will be read from the files.
+    """
+
+    def __init__(self, folder: RunFolder, record: Mapping[str, Any], metric: str) -> None:
+        self._metric = metric
+        self.problems: list[str] = []
+        self.damaged: set[Path] = set()
+        self._ended, self._step = record.get("status") in ENDED, record.get("step", 0)
+        # What the run was told, and so what it must have written. An edit to the config is not.
+        told = record.get("config", {})
+        seeds = told.get("eval_seeds")
+        self._episodes = len(seeds) if isinstance(seeds, list) else told.get("eval_episodes")
+        self._whole = self._ended and bool(told)
+        self.metrics = self._read(folder.metrics, _METRIC_COLUMNS, self._check_metrics)
+        self.episodes = self._read(folder.episodes, _EPISODE_COLUMNS, self._check_episodes)
+        self.evaluations = self._read(folder.evaluations, _SCORE_COLUMNS, self._check_evaluations)
+        with self._setting_aside(folder.metrics):
+            self._check_evaluations_logged()
+        if folder.metrics in self.damaged:
+            self.metrics = empty_table(folder.metrics, _METRIC_COLUMNS)
+        self._evaluated = bool(len(self.evaluations) or len(self.logged("eval/return")))
+        self.scores = self._read(folder.scores, ("policy", *_SCORE_COLUMNS), self._check_scores)
+        if self._ended and folder.scores in self.damaged:
+            raise StorageError(self.problems[-1])
+        if self._whole and self._evaluated and not folder.scores.exists():
+            self.problems.append(f"{folder.scores} is missing.")
+        if len(self.scores) and not record:
+            self.problems.append(f"{folder.record} is missing, so the run counts as unfinished.")
+
+    def logged(self, name: str) -> ResultTable:
+        return self.metrics[self.metrics.text("name") == as_cell(name)]
+
+    @contextmanager
+    def _setting_aside(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self.problems.append(str(error))
+            self.damaged.add(path)
+
+    def _read(
+        self, path: Path, columns: tuple[str, ...], check: Callable[[ResultTable], ResultTable]
+    ) -> ResultTable:
+        if path.exists():
+            with self._setting_aside(path):
+                return check(read_table(path, columns, growing=not self._ended))
+        return empty_table(path, columns)
+
+    def _check_metrics(self, table: ResultTable) -> ResultTable:
+        table.numbers("value")
+        for name in (CLOCK, self._metric, f"eval/{self._metric}"):
+            table[table.text("name") == as_cell(name)].check_ends("value")
+        steps = table.finite("step")
+        table[table.text("name") == CLOCK].check_distinct(*_METRIC_COLUMNS)
+        # The count of updates comes after the losses.
+        closed = any(x.startswith("train/updates") for x in table[steps == self._step].text("name"))
+        if self._whole and not closed:
+            raise Damaged(table.path, f"it lacks the run's last step, {self._step:,}")
+        return table
+
+    def _check_episodes(self, table: ResultTable) -> ResultTable:
+        values = {name: table.finite(name) for name in EPISODE_METRICS}
+        table.check_distinct(*_EPISODE_COLUMNS)
+        steps, logs = table.finite("step"), np.unique(self.logged(CLOCK).finite("step"))
+        # Each row of metrics holds the means of the episodes since the row before.
+        which = np.searchsorted(logs, steps)
+        counts = np.bincount(which, minlength=len(logs) + 1)
+        for name in EPISODE_METRICS if self._whole else ():
+            logged = self.logged(f"train/{name}")
+            rows = np.searchsorted(logs, ends := logged.finite("step"))
+            means = np.bincount(which, values[name], len(counts))[rows] / counts[rows].clip(1)
+            slack = _ROUNDING * np.abs(values[name]).max(initial=0)
+            unlike = (counts[rows] == 0) | (np.abs(means - logged.numbers("value")) > slack)
+            if unlike.any():
+                problem = f"its episodes up to step {ends[unlike][0]:,.0f} are not those that the "
+                raise Damaged(table.path, f"{problem}run's metrics were taken over")
+        return table
+
+    def _check_evaluations(self, table: ResultTable) -> ResultTable:
+        table.check_ends(self._metric)
+        steps = table.finite("step")
+        known, counts = np.unique(steps, return_counts=True)
+        wanted = self._episodes or counts.max(initial=0)
+        if not self._ended and len(known) and counts[-1] < wanted:  # it is still being written
+            table, known = table[steps < known[-1]], known[:-1]
+            steps = table.finite("step")
+        for step in known:
+            _check_played(table[steps == step], wanted, f"at step {step:,.0f}")
+        logged = self.logged("eval/return").finite("step")
+        if self._ended and len(lost := np.setdiff1d(logged, known)):
+            raise Damaged(table.path, f"it lacks the evaluation at step {lost[0]:,.0f}")
+        return table
+
+    def _check_evaluations_logged(self) -> None:
+        logged = self.logged("eval/capped").finite("step")  # an evaluation's last row
+        lost = np.setdiff1d(self.evaluations.finite("step"), logged)
+        if self._whole and len(self.metrics) and len(lost):
+            raise Damaged(self.metrics.path, f"it lacks the evaluation at step {lost[0]:,.0f}")
+
+    def _check_scores(self, table: ResultTable) -> ResultTable:
+        if not len(table) and not (self._whole and self._evaluated):
+            return table
+        table.check_ends(as_cell(info_column(self._metric)))
+        policies = table.text("policy")
+        if len(lines := table.lines[(policies != "last") & (policies != "best")]):
+            raise Damaged(table.path, f"the policy in line {lines[0]} is neither last nor best")
+        last, best = table[policies == "last"], table[policies == "best"]
+        for name, rows in (("last", last), ("best", best)):
+            _check_played(
+                rows, self._episodes or max(len(last), len(best)), f"of the {name} policy"
+            )
+        if self._whole and (last.finite("step") != self._step).any():
+            raise Damaged(table.path, f"its last policy is not that of step {self._step:,}")
+        return table
+
+
+def _check_played(rows: ResultTable, wanted: int, whose: str) -> None:
+    """One evaluation: each of its episodes, once."""
+    for name in ("step", *EPISODE_METRICS):
+        rows.finite(name)
+    # An env may take no seeds, and a spreadsheet may round them: 1.61E+09.
+    seeded = np.array([seed.isdigit() for seed in rows.text("seed")], bool)
+    rows[seeded].check_distinct("seed")
+    if len(rows) != wanted:
+        raise Damaged(rows.path, f"it has {counted(len(rows), 'episode')} {whose}, not {wanted}")
