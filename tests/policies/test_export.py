@@ -253,6 +253,26 @@ def test_onnx_file_describes_itself(tmp_path):
     assert EnvSpec.from_json(json.loads(stored)) == policy.spec
 
 
+@extras
+def test_onnx_file_has_the_ir_version_of_its_opset(tmp_path):
+    import onnx
+
+    build("ppo", spec_of(VECTOR, TORQUES)).export(tmp_path / "policy.onnx")
+    model = onnx.load(tmp_path / "policy.onnx")
+    assert model.ir_version == onnx.helper.find_min_ir_version_for(model.opset_import) == 8
+
+
+@pytest.mark.parametrize("suffix", [ONNX, pytest.param(".pt2", marks=pytest.mark.slow)])
+def test_an_export_does_not_run_without_its_mask(suffix, tmp_path):
+    path, obs = tmp_path / f"policy{suffix}", np.zeros((2, 4), np.float32)
+    build("dqn", spec_of(VECTOR, Discrete(3), "info")).export(path)
+    with pytest.raises((ValueError, TypeError), match="action_mask|tree spec"):
+        if suffix == ".onnx":
+            session_of(path).run(None, {"obs": obs})
+        else:
+            torch.export.load(path).module()(torch.tensor(obs))
+
+
 def test_pt2_holds_no_pickle_and_no_critic_and_takes_keys_in_any_order(tmp_path):
     def critic(inputs, outputs):
         return torch.nn.Sequential(

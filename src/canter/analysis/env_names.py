@@ -122,13 +122,20 @@ def _codes(runs: Sequence[StoredRun]) -> dict[StoredRun, str]:
         known = [run for run in members if not _goes_by_code(run)]
         twins = {}
         for run in filter(_goes_by_code, members):
-            twins[run] = next((other for other in known if not _other_code(run, other)), run)
+            alike = (x for x in known if not _other_code(run, x) or _is_an_edit(run, x))
+            twins[run] = next(alike, run)
             known += [run] * (twins[run] is run)
         if any(_other_code(known[0], other) for other in known):
             for run, twin in twins.items():
                 digest = twin.code.get("env", "").rpartition(":")[2][:6] or "installed"
                 codes[run] = digest if _goes_by_code(twin) else UNSET
     return codes
+
+
+def _is_an_edit(one: StoredRun, other: StoredRun) -> bool:
+    """Seeds under one label, on a script's own class or function, which a report warns of."""
+    said = {(run.label, run.env_source) for run in (one, other)}
+    return one.label is not None and said == {(one.label, f"{_UNNAMED}: {one.env}>")}
 
 
 def _goes_by_code(run: StoredRun) -> bool:

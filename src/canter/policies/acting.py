@@ -17,6 +17,11 @@ def check_spaces(policy: Policy, spec: EnvSpec) -> None:
                 f"the policy's {what} are {ours}, but the env's are {theirs}. Use the env, "
                 "env_kwargs and wrappers that it was trained with."
             )
+    if policy.spec.mask and not spec.mask:
+        raise UsageError(
+            "the policy was trained with action masks, but this env gives none. Use the wrappers "
+            "that it was trained with, or give the env an action_masks()."
+        )
 
 
 def _fits(inner: Space, outer: Space, box_bounds: bool) -> bool:

@@ -18,6 +18,8 @@ Runner = Callable[[Leaves], Leaves]
 
 OPSET = 18
 """The oldest that PyTorch's exporter writes directly, so that old runtimes read it too."""
+IR_VERSION = 8
+"""That of this opset. The exporter states a later one, which old runtimes refuse unread."""
 SPEC_KEY = "canter.spec"
 
 
@@ -42,6 +44,7 @@ class Onnx:
         # Each node carries a stack trace, with the paths of the machine that made it.
         self._passes.ClearMetadataAndDocStringPass()(model)
         model.metadata_props[SPEC_KEY] = json.dumps(self.signature.spec.to_json())
+        model.ir_version = IR_VERSION
         data = exported.model_proto.SerializeToString()
         self._onnx.checker.check_model(data)
         return data

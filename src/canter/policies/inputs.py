@@ -1,6 +1,6 @@
 """What a user hands to ``act``, checked and made into a batch of tensors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from canter.core.errors import UsageError, first_line
-from canter.core.specs import Leaves, Space
+from canter.core.specs import MASK_KEY, EnvSpec, Leaves, Space
 
 
 def _tensor(value: Any, device: torch.device) -> Tensor:
@@ -83,6 +83,23 @@ def misscaled_image(space: Space, leaves: Leaves) -> str | None:
             if (largest := float(x.float().max())) > high + (high - low):
                 return f"{path or 'the image'} holds {largest:g}, but the env's is {leaf}."
     return None
+
+
+def shown_mask(spec: EnvSpec, obs: Any) -> Any:
+    """For a caller who gave no mask: that in ``obs``, or ``None`` where the env has none."""
+    if not spec.mask:
+        return None
+    shown = spec.obs.children.get(MASK_KEY)
+    fits = shown is not None and shown.size == spec.mask_size
+    if fits and isinstance(obs, Mapping) and MASK_KEY in obs:
+        return obs[MASK_KEY]
+    if spec.mask == "obs":
+        raise UsageError(f"the observation lacks {MASK_KEY!r}. Give it there, or as mask=.")
+    source = "env.action_masks()" if spec.mask == "method" else f"info[{MASK_KEY!r}]"
+    raise UsageError(
+        "this policy was trained with action masks, and may act illegally without one. Pass "
+        f"mask={source}, or a mask of ones to allow every action."
+    )
 
 
 def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Tensor:

@@ -17,8 +17,8 @@ from canter.core.games import listed
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
 from canter.core.signatures import argument_names
-from canter.core.specs import MASK_KEY, EnvSpec
-from canter.policies.inputs import batch_mask
+from canter.core.specs import EnvSpec
+from canter.policies.inputs import batch_mask, shown_mask
 from canter.policies.policy import Policy
 
 
@@ -105,8 +105,8 @@ class MultiAgentPolicy(nn.Module):
         role = self._role_to_act(obs, agent)
         if isinstance(role.player, Policy):
             return role.player.step(obs, state, deterministic, mask)
-        if mask is None and role.spec.mask == "obs":
-            mask = obs[MASK_KEY]
+        if mask is None and (not callable(role.player) or "mask" in argument_names(role.player)):
+            mask = shown_mask(role.spec, obs)
         if callable(role.player):
             return with_keywords(role.player)(obs, str(agent), mask), None
         space, layout = role.spec.action, ActionLayout(role.spec.action)

@@ -14,14 +14,14 @@ from canter.core.actions import ActionLayout, Bound
 from canter.core.errors import UsageError, notice
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
-from canter.core.specs import MASK_KEY, EnvSpec, Leaves
+from canter.core.specs import EnvSpec, Leaves
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
 from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
 from canter.nets.preparation import Preparation, Preprocessing
 from canter.policies.exploration import Exploration
-from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image
+from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image, shown_mask
 from canter.policies.rules import RULES, check_fit
 
 
@@ -60,7 +60,7 @@ class Policy(nn.Module):
         self.network = self.make_network(description.architecture, self.rule.outputs)
         self._noise_size = self.network.noise_size
         self._rng = stream(seed, "act")
-        self._said: set[str] = set()
+        self._said_scale = False
         self._built = self._layers()
         self.eval()
 
@@ -147,8 +147,8 @@ class Policy(nn.Module):
 
         A recurrent policy returns its next state as well.
         """
-        if mask is None and self.spec.mask == "obs":
-            mask = obs[MASK_KEY].flatten(1)
+        if mask is None and self.spec.mask:
+            mask = shown_mask(self.spec, obs).flatten(1)
         legal = None if mask is None else mask.bool()
         chosen, state = self.choose(self.spec.obs.flatten(obs), legal, state)
         action = self.spec.action.unflatten(self.layout.decode(chosen))
@@ -160,9 +160,7 @@ class Policy(nn.Module):
         """Checked tensors for one observation or a batch, and whether it was a batch."""
         leaves, batched = batch_obs(self.spec.obs, obs, self.device, needed)
         if mask is None and self.spec.mask == "obs":
-            if MASK_KEY not in obs:
-                raise UsageError(f"the observation lacks {MASK_KEY!r}. Give it there, or as mask=.")
-            mask = obs[MASK_KEY]
+            mask = shown_mask(self.spec, obs)
         if mask is not None:
             mask = batch_mask(self.spec.action, mask, len(leaves[0]), self.device)
         return leaves, mask, batched
@@ -201,10 +199,11 @@ class Policy(nn.Module):
         leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
         count = len(leaves[0])
         if mask is None and self.spec.mask:
-            risk = "Without mask=, it may act illegally."
-            self._say_once("mask", f"this policy learned with action masks. {risk}")
-        if "scale" not in self._said and (found := misscaled_image(self.spec.obs, leaves)):
-            self._say_once("scale", f"{found} Pass it as the env gives it.")
+            mask = batch_mask(self.spec.action, shown_mask(self.spec, obs), count, self.device)
+        # No error, since an env may exceed its own bounds, and a policy has then learned so.
+        if not self._said_scale and (found := misscaled_image(self.spec.obs, leaves)):
+            self._said_scale = True
+            notice(f"{found} Pass it as the env gives it.")
         state = batch_state(self.state_size, state, count, self.device)
         drawn = () if deterministic else self.draw_noise(self.rule.exploration(count), self._rng)
         noise = [None if x is None else torch.tensor(x, device=self.device) for x in drawn]
@@ -218,11 +217,6 @@ class Policy(nn.Module):
             parts = tuple(x[0] if leaf.kind == "discrete" else x[0, ...] for x, leaf in pairs)
             state = None if state is None else state[0]
         return self.spec.action.unflatten(parts), state
-
-    def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            notice(message)
 
     def _layers(self) -> list[tuple[str, str]]:
         layers = self.network.named_modules(remove_duplicate=False)
