@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import zipfile
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -138,11 +139,73 @@ def test_vec_normalize(tmp_path, notices):
     policy = from_sb3(path, "Pendulum-v1", **given)
     assert_same_actions(model, policy, model.observation_space, envs.normalize_obs)
     assert notices == []
-    from_sb3(path, "Pendulum-v1")
-    assert len(notices) == 1 and "obs_mean=" in notices[0]
+    assert "was trained under VecNormalize" in refusal(path, "Pendulum-v1")
     for change in ({"obs_var": None}, {"obs_mean": np.zeros(2)}, {"obs_var": -np.ones(3)}):
         with pytest.raises(canter.UsageError, match=f"{next(iter(change))} is"):
             from_sb3(path, "Pendulum-v1", **{**given, **change})
+
+
+def trained(tmp_path, name, make, **normalizing):
+    """A model that has taken steps, under ``VecNormalize`` if there are settings for one."""
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    envs = DummyVecEnv([make])
+    envs = VecNormalize(envs, **normalizing) if normalizing else envs
+    model, path = saved(tmp_path, name, envs, net_arch=[16])
+    model.learn(64).save(path)
+    return model, path, envs
+
+
+@extras
+@pytest.mark.parametrize("name", ["PPO", "A2C", "DQN", "TD3", "DDPG", "SAC"])
+@pytest.mark.parametrize("settings", [{"norm_obs": True}, {"clip_obs": 1.5, "epsilon": 0.1}])
+def test_a_normalised_model_is_refused_until_its_normalizer_is_given(name, settings, tmp_path):
+    env = "MountainCar-v0" if name == "DQN" else "Pendulum-v1"
+    model, path, envs = trained(tmp_path, name, lambda: gym.make(env), **settings)
+    assert "normalizer=" in refusal(path, env)
+    policy = from_sb3(path, env, normalizer=envs)
+    assert_same_actions(model, policy, model.observation_space, envs.normalize_obs)
+
+
+@extras
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_plain_model_is_asked_about_only_where_its_zip_cannot_tell(tmp_path):
+    def pendulum(dtype=np.float32):
+        return gym.wrappers.DtypeObservation(gym.make("Pendulum-v1"), dtype)
+
+    doubles = partial(pendulum, np.float64)
+    for name, make, settings in [
+        ("PPO", pendulum, {}),
+        ("SAC", doubles, {}),
+        ("SAC", pendulum, {"norm_obs": False}),
+    ]:
+        model, path, _ = trained(tmp_path, name, make, **settings)
+        assert_same_actions(model, from_sb3(path, make), model.observation_space)
+    assert "may have been" in refusal(trained(tmp_path, "SAC", doubles, norm_obs=True)[1], doubles)
+    model, path, _ = trained(tmp_path, "SAC", pendulum)
+    assert "may have been" in refusal(path, pendulum)
+    assert_same_actions(model, from_sb3(path, pendulum, normalizer=False), model.observation_space)
+    with pytest.raises(canter.UsageError, match="VecNormalize.load"):
+        from_sb3(path, pendulum, normalizer="vec_normalize.pkl")
+
+
+@extras
+def test_gymnasiums_normalizer(tmp_path):
+    wrapper = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+    model, path, _ = trained(tmp_path, "PPO", lambda: wrapper)
+    wrapper.update_running_mean = False
+    assert "NormalizeObservation" in refusal(path, "Pendulum-v1")
+    policy = from_sb3(path, "Pendulum-v1", normalizer=wrapper)
+    assert_same_actions(model, policy, wrapper.env.observation_space, wrapper.observation)
+
+
+@extras
+def test_an_import_needs_no_mask_and_obeys_one(tmp_path):
+    model, path = saved(tmp_path, "PPO", "Taxi-v4")
+    policy = from_sb3(path, "Taxi-v4")
+    assert_same_actions(model, policy, model.observation_space)
+    assert [policy.act(7, mask=mask) for mask in np.eye(6)] == list(range(6))
+    assert canter.evaluate(policy, "Taxi-v4", 2).mean >= -200  # an illegal step costs 10
 
 
 @extras
@@ -193,14 +256,14 @@ def test_other_policies_are_refused(tmp_path):
 
 
 @extras
-def test_another_env_is_refused(tmp_path, notices):
+def test_another_env_is_refused(tmp_path):
     _, path = saved(tmp_path, "PPO", env_of(VECTOR, TORQUES))
     assert "on observations Box(-3, 3, (4,)" in refusal(path, "Pendulum-v1")
     assert "the env's are Discrete(2)" in refusal(path, "CartPole-v1")
     assert "on actions" in refusal(path, env_of(VECTOR, Box(-1, 1, (3,))))
     assert "on observations" in refusal(path, env_of(Dict(a=VECTOR), TORQUES))
-    from_sb3(path, env_of(Box(-5, 5, (4,)), TORQUES))
-    assert len(notices) == 1 and "other bounds" in notices[0]
+    assert "normalizer=False" in refusal(path, env_of(Box(-5, 5, (4,)), TORQUES))
+    from_sb3(path, env_of(Box(-5, 5, (4,)), TORQUES), normalizer=False)
     _, path = saved(tmp_path, "PPO", env_of(VECTOR, MultiDiscrete([2, 3])))
     assert "MultiDiscrete([2, 3])" in refusal(path, env_of(VECTOR, MultiDiscrete([3, 2])))
 

@@ -13,12 +13,18 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from canter.core.actions import ActionLayout
-from canter.core.errors import CanterError, StorageError, UsageError, first_line, notice
+from canter.core.errors import CanterError, StorageError, UsageError, first_line
 from canter.core.specs import EnvSpec, Space
 from canter.engine.randomness import seeded
 from canter.envs import Player
 from canter.envs.sources import as_source
 from canter.experiments.sb3_files import Weights, read_zip
+from canter.experiments.sb3_normalizers import (
+    Statistics,
+    check_not_normalized,
+    given_statistics,
+    standardize,
+)
 from canter.experiments.sb3_spaces import (
     check_env_fits,
     class_name,
@@ -73,13 +79,15 @@ def from_sb3(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    normalizer: Any = None,
     obs_mean: ArrayLike | None = None,
     obs_var: ArrayLike | None = None,
 ) -> Policy:
     """The ``MlpPolicy`` of a saved PPO, A2C, DQN, TD3, DDPG or SAC model. Nothing is unpickled.
 
-    ``env`` is what ``train`` takes. For a model trained under ``VecNormalize``, ``obs_mean`` and
-    ``obs_var`` are its ``obs_rms.mean`` and ``obs_rms.var``.
+    ``env`` is what ``train`` takes. ``normalizer`` is the ``VecNormalize`` that the model was
+    trained under, or ``False`` for none. ``obs_mean`` and ``obs_var`` stand for one with those
+    statistics, and the default ``clip_obs`` and ``epsilon``.
     """
     if not isinstance(zip, str | os.PathLike):
         raise UsageError(
@@ -90,10 +98,12 @@ def from_sb3(
         path = Path(f"{path}.zip")
     data, weights = read_zip(path)
     with Player(as_source(env, env_kwargs, wrappers), 1) as player:
-        spec = dataclasses.replace(player.spec, n_envs=1)
-    statistics = _statistics(spec.obs, obs_mean, obs_var)
+        # The model has learned with no masks, so it needs none to act.
+        spec = dataclasses.replace(player.spec, n_envs=1, mask=None)
+    statistics = given_statistics(spec.obs, normalizer, obs_mean, obs_var)
+    known = statistics is not None or normalizer is not None
     try:
-        return _convert(str(path), data, weights, spec, statistics)
+        return _convert(str(path), data, weights, spec, statistics, known)
     except CanterError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -104,18 +114,28 @@ def from_sb3(
 
 
 def _convert(
-    source: str, data: dict[str, Any], weights: Weights, spec: EnvSpec, statistics: Any
+    source: str,
+    data: dict[str, Any],
+    weights: Weights,
+    spec: EnvSpec,
+    statistics: Statistics | None,
+    known: bool,
 ) -> Policy:
+    """``known`` is whether the user has said if the observations were normalised."""
     options = data.get("policy_kwargs") or {}
     obs, action = (stored_space(data[f"{x}_space"], source) for x in ("observation", "action"))
     family = _family(source, data, options, weights)
     activation = _activation(source, family, options)
-    check_env_fits(obs, action, spec, source)
+    check_env_fits(obs, action, spec, source, any_bounds=known)
+    if not known:
+        check_not_normalized(data, obs, source)
     layers, extra, settings = _layers(family, weights), {}, {}
 
     # With statistics, the first layer gets standardised values on both sides.
     if statistics is None:
         layers[0] = _first_layer(layers[0], obs, spec.obs, options.get("normalize_images", True))
+    else:
+        layers[0] = layers[0]._replace(weight=layers[0].weight * statistics.stretch)
     if family.rule == "Greedy":
         settings["epsilon"] = float(data.get("exploration_rate", 0.0))
     elif family.rule == "Stochastic":
@@ -125,12 +145,6 @@ def _convert(
             )
         elif spec.action.kind == "multi_binary":
             layers[-1] = _as_pairs(layers[-1])
-        # Off-policy models fill this in with or without VecNormalize.
-        if statistics is None and data.get("_last_original_obs") is not None:
-            notice(
-                f"{source} was trained under VecNormalize, whose statistics are not in the zip. "
-                "Unless norm_obs was off, pass obs_mean= and obs_var=, from its obs_rms."
-            )
 
     architecture = Architecture(
         family.role,
@@ -146,7 +160,7 @@ def _convert(
         state |= {f"network.body.{2 * index}.{name}": x for name, x in layer._asdict().items()}
     policy.load_weights(state)
     if statistics:
-        _standardize(policy, max(data.get("num_timesteps", 0), 1), *statistics)
+        standardize(policy, max(data.get("num_timesteps", 0), 1), statistics)
     return policy
 
 
@@ -227,38 +241,3 @@ def _in_unit_range(layer: Layer, log_std: Any, space: Space) -> tuple[Layer, Any
 def _as_pairs(layer: Layer) -> Layer:
     """A Bernoulli logit x is the categorical logits (0, x)."""
     return Layer(*(np.stack([0 * x, x], 1).reshape(-1, *x.shape[1:]) for x in layer))
-
-
-def _statistics(space: Space, mean: Any, variance: Any) -> tuple[Any, Any] | None:
-    if mean is None and variance is None:
-        return None
-    if space.kind != "box" or space.dtype == "bool" or space.is_grid or is_picture(space):
-        raise UsageError(
-            f"obs_mean and obs_var apply to a Box that is not an image, and the env's observations "
-            f"are {space}. Normalise them in a wrapper."
-        )
-    arrays = []
-    for name, given, least in (("obs_mean", mean, -np.inf), ("obs_var", variance, 0)):
-        array = np.asarray(given)
-        fits = array.dtype.kind in "fiu" and array.shape == space.shape
-        if not fits or not (np.isfinite(array) & (array >= least)).all():
-            raise UsageError(
-                f"{name} is {' '.join(repr(given).split()):.60}. Give both obs_rms.mean and "
-                f"obs_rms.var of the VecNormalize, as finite arrays of shape {space.shape}."
-            )
-        arrays.append(array.astype(np.float64))
-    return arrays[0], arrays[1]
-
-
-def _standardize(policy: Policy, count: int, mean: Any, variance: Any) -> None:
-    """``VecNormalize`` at its defaults has our clipping, and adds 1e-8 to the variance."""
-    steps: Any = policy.prepare.leaves[0]
-    divisor, standardizer = math.prod(steps[0].divisors), steps[1]
-    for buffer, value in (
-        (standardizer.moments.count, count),  # so that further training moves them slowly
-        (standardizer.moments.mean, mean / divisor),
-        (standardizer.moments.variance, variance / divisor**2),
-        (standardizer.shift, mean / divisor),
-        (standardizer.scale, divisor / np.sqrt(variance + 1e-8)),
-    ):
-        buffer.copy_(torch.as_tensor(value))

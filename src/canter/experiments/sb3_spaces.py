@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.core.actions import UNBOUNDED
-from canter.core.errors import UsageError, notice
+from canter.core.errors import UsageError
 from canter.core.specs import EnvSpec, Space
 
 _KINDS = {
@@ -59,7 +59,7 @@ def _numbers(printed: object, shape: tuple[int, ...]) -> NDArray[np.float64]:
     return np.array(words, np.float64).reshape(shape if len(words) == math.prod(shape) else ())
 
 
-def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str) -> None:
+def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str, any_bounds: bool) -> None:
     """Refuse an env other than the one whose stored spaces are ``obs`` and ``action``."""
     ours = spec.obs
     if _is_transposed(obs, ours):
@@ -73,9 +73,11 @@ def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str) -> Non
         if not alike or what == "actions" or own.kind != "box":
             raise UsageError(f"{found}. Give the env, env_kwargs and wrappers that it had.")
         doubt = found
-    if doubt:
-        # An observation's bounds change no action, and do change between versions of one env.
-        notice(f"{doubt}, with other bounds. Check that this is the same env.")
+    if doubt and not any_bounds:
+        raise UsageError(
+            f"{doubt}, so a wrapper may have rescaled them. Pass that in wrappers=, or a "
+            "NormalizeObservation as normalizer=. If there was none, pass normalizer=False."
+        )
 
 
 def _shown(space: Space) -> str:
