@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -152,6 +153,29 @@ def test_tune_prunes_goes_on_and_confirms_its_winner(tmp_path):
             out=tmp_path / "a",
             **{**settings, "space": {"gamma": [0.5]}},
         )
+
+
+@pytest.mark.extras
+def test_tune_goes_on_after_a_torn_line_in_its_log(tmp_path):
+    def search(trials):
+        settings = {**SHORT, "steps": 64, "space": {"lr": (1e-4, 1e-2)}, "confirm_seeds": 0}
+        tuned = canter.tune(small("ppo"), "CartPole-v1", out=tmp_path, trials=trials, **settings)
+        return [(trial.state.name, trial.params, trial.value) for trial in tuned.study.trials]
+
+    wanted, log = search(2), tmp_path / "study.log"
+    whole = log.read_bytes()
+    lines = whole.splitlines(keepends=True)
+    for data in (whole[:-1], whole + bytes(30), whole + lines[-1][:25] + lines[0], whole[:-9]):
+        log.write_bytes(data)
+        assert search(2) == wanted
+    # Torn in the second trial's draw, before its run began.
+    drawn = max(i for i, line in enumerate(lines) if b'"param_name"' in line)
+    log.write_bytes(b"".join(lines[:drawn]) + lines[drawn][:30])
+    shutil.rmtree(tmp_path / "trials/1")
+    assert search(2) == search(2) == wanted
+    log.write_bytes(b"".join([*lines[:2], b"{\n", *lines[3:]]))
+    with pytest.raises(canter.StorageError, match="study.log is damaged in line 3"):
+        search(2)
 
 
 @pytest.mark.extras

@@ -18,6 +18,7 @@ from canter.experiments.executors import check_executor, submit_jobs
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.search import SearchSpace
 from canter.experiments.stored_defaults import with_stored_defaults
+from canter.experiments.study_log import open_journal
 from canter.experiments.sweeping import IN_PARALLEL, sweep
 from canter.runs import Progress, RunFolder
 from canter.storage.migrations import migrate_config
@@ -121,24 +122,11 @@ def _same(key: str, then: Any, now: Any) -> bool:
     return key == "version" or then == now
 
 
-class _NoLock:
-    """The folder's own lock covers the study. Optuna's lock file would outlive a killed process."""
-
-    def acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        """There is nothing to give back."""
-
-
 def _open_study(optuna: Any, base: Config, path: Path, prune: bool) -> Any:
-    journal = optuna.storages.journal
     median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
     return optuna.create_study(
         study_name="canter",
-        storage=journal.JournalStorage(
-            journal.JournalFileBackend(str(path / "study.log"), _NoLock())
-        ),
+        storage=open_journal(optuna, path / "study.log"),
         direction="maximize",
         pruner=median if prune else optuna.pruners.NopPruner(),
         load_if_exists=True,
@@ -180,15 +168,19 @@ class _Search:
     def _jobs(self, trials: int) -> Iterator[Job]:
         for left in self.study.get_trials(states=[self._states.RUNNING]):
             # Optuna has no public way to take up a trial that an earlier process left running.
+            self._seed_sampler(left.number)
             yield self._job(self._optuna.Trial(self.study, left._trial_id))
         begun = [state for state in self._states if state is not self._states.WAITING]
         while (number := len(self.study.get_trials(states=begun))) < trials:
-            # Seeded for each trial, so that a resumed search draws what an unbroken one would.
-            seed = derive(self._base.seed, "tune", number) % 2**32
-            self.study.sampler = self._optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=UNPRUNED_TRIALS
-            )
+            self._seed_sampler(number)
             yield self._job(self.study.ask())
+
+    def _seed_sampler(self, number: int) -> None:
+        """For each trial, so that a resumed search draws what an unbroken one would."""
+        seed = derive(self._base.seed, "tune", number) % 2**32
+        self.study.sampler = self._optuna.samplers.TPESampler(
+            seed=seed, n_startup_trials=UNPRUNED_TRIALS
+        )
 
     def _job(self, trial: Any) -> Job:
         drawn = self._space.draw(trial)
