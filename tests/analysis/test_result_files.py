@@ -114,13 +114,15 @@ def test_a_last_cell_that_may_be_cut_is_not_used(copy):
     assert found.table[0]["seeds"] == 2
 
 
-def resaved(text, delimiter=",", encoding="utf-8", end="\r\n", quoting=0, change=lambda x: x):
+def resaved(
+    text, delimiter=",", encoding="utf-8", end="\r\n", quoting=0, decimal=".", change=lambda x: x
+):
     def shown(cell):
         try:
             number = f"{float(cell):.11G}"
         except ValueError:
             return cell
-        return number.replace(".", ",") if delimiter == ";" else number
+        return number.replace(".", decimal)
 
     file, (header, *rows) = io.StringIO(), csv.reader(io.StringIO(text))
     writer = csv.writer(file, delimiter=delimiter, lineterminator=end, quoting=quoting)
@@ -132,7 +134,8 @@ def resaved(text, delimiter=",", encoding="utf-8", end="\r\n", quoting=0, change
     "save",
     [
         lambda text: resaved(text, encoding="utf-8-sig"),
-        lambda text: resaved(text, delimiter=";"),
+        lambda text: resaved(text, delimiter=";", decimal=","),
+        lambda text: resaved(text, decimal=","),
         lambda text: resaved(text, delimiter="\t", encoding="utf-16"),
         lambda text: resaved(text, end="\r", quoting=csv.QUOTE_ALL),
         lambda text: resaved(text).rstrip(),

@@ -61,7 +61,7 @@ class ResultFiles:
             self.problems.append(f"{folder.record} is missing, so the run counts as unfinished.")
 
     def logged(self, name: str) -> ResultTable:
-        return self.metrics[self.metrics.text("name") == as_cell(name)]
+        return self.metrics[self.metrics.text("name") == as_cell(name).strip()]
 
     @contextmanager
     def _setting_aside(self, path: Path) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from canter.analysis.statistics import Floats
 from canter.core.errors import StorageError
 
 _DELIMITERS = ",;\t"
+_DECIMAL_COMMA = re.compile(r'"-?\d+,(\d{1,2}|\d{4,})"')
+"""In a quoted cell, where it cannot be one that marks thousands."""
 
 
 class Damaged(StorageError):
@@ -94,7 +97,8 @@ def read_table(path: Path, columns: Sequence[str], *, growing: bool) -> ResultTa
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
         header = [name.strip() for name in next(reader, [])]
-        rows = [(reader.line_num, row) for row in reader if any(row)]
+        stripped = ([*map(str.strip, row)] for row in reader)
+        rows = [(reader.line_num, row) for row in stripped if any(row)]
     except csv.Error as error:
         raise Damaged(path, f"line {reader.line_num} is not CSV ({error})") from error
     if missing := [column for column in columns if column not in header]:
@@ -110,6 +114,6 @@ def read_table(path: Path, columns: Sequence[str], *, growing: bool) -> ResultTa
     cells = np.array([row for _, row in rows], object).reshape(-1, width)
     # What a spreadsheet has saved may lack the last line break, and is whole all the same.
     resaved = "\r" in text or delimiter != ","
-    decimal = "." if delimiter == "," else ","
+    decimal = "," if delimiter != "," or _DECIMAL_COMMA.search(text) else "."
     lines = np.array([line for line, _ in rows], int)
     return ResultTable(path, header, lines, cells, decimal, None if resaved else open_line)

@@ -61,7 +61,8 @@ def recording(path: Path, rate: float) -> Iterator[Callable[[Any], None]]:
     ffmpeg = require("imageio_ffmpeg", "video")
     make_folder(path.absolute().parent)
     unfinished = path.absolute().with_name(f".{os.getpid()}-{path.name}")
-    pictures, stack, writers = Pictures(), ExitStack(), {}
+    pictures, stack = Pictures(), ExitStack()
+    writers: dict[tuple[int, ...], Any] = {}  # one, which the first frame's size opens
 
     def add(frame: Any) -> None:
         picture = pictures(frame)
