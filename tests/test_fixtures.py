@@ -70,6 +70,8 @@ def test_a_stored_policy_gives_the_actions_that_it_gave(name):
     policy = canter.load(FIXTURES / "policies-1" / f"{name}.safetensors")
     for known in ACTIONS[name]:
         given = {key: value for key, value in known.items() if key != "action"}
+        if given.get("agent") == "red_0":  # it learned with masks, and acted here with all allowed
+            given["mask"] = np.ones((*np.shape(known["action"]), 3))
         np.testing.assert_allclose(policy.act(**given), known["action"], atol=1e-5)
     if name == "agents":
         assert policy.act([0, 1], mask=[0, 0, 1], agent="red_1") == 2  # it plays at random
