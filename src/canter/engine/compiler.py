@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from canter.core import toolchain
 from canter.core.errors import first_line, notice
 from canter.core.stops import STOP_SIGNALS
 from canter.engine import internals, rewrites, standalone
@@ -30,8 +31,7 @@ _RECIPE = [Path(str(x.__file__)) for x in (internals, rewrites, standalone)] + s
 
 def missing_compiler() -> str | None:
     """The name of the C++ compiler that Inductor would call, if it is not on the path."""
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    name = os.environ.get("CXX", default)
+    name = toolchain.compiler_name()
     return None if shutil.which(name) else name
 
 
@@ -61,6 +61,8 @@ def cache_key(program: Program) -> str:
         sys.implementation.cache_tag,
         platform.libc_ver(),
         instruction_set(),
+        toolchain.compiler(),
+        toolchain.kernel_variables(),
         [file.read_text(encoding="utf-8") for file in _RECIPE],
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -72,27 +74,48 @@ def compile_program(program: Program) -> Callable[[], Any]:
         compiled = internals.compile_callable(program.as_function(), program.inputs)
         return lambda: compiled(*program.inputs)
     entry = cache_folder() / cache_key(program)
-    if (constants := _read(entry)) is not None:
-        return _load(entry / _library_name(entry), program.inputs + constants)
-    with warnings.catch_warnings(), _signals_held():
-        warnings.simplefilter("ignore")  # Inductor's imports trip PyTorch's own deprecations
-        library, constants = _build(program)
-    try:
-        _write(entry, library, constants)
-    except OSError as error:
-        notice(
-            f"cannot write the compile cache ({first_line(error)}), so the next run compiles "
-            "again. Set CANTER_CACHE to a writable folder."
-        )
-    return _load(library, program.inputs + constants)
+    if (constants := _read(entry)) is None:
+        with warnings.catch_warnings(), _signals_held():
+            warnings.simplefilter("ignore")  # Inductor's imports trip PyTorch's own deprecations
+            with internals.one_at_a_time(entry.name):
+                if (constants := _read(entry)) is None:  # or another process has just built it
+                    return _build(program, entry)
+    return _load(entry / _library_name(entry), program.inputs + constants)
 
 
-def _build(program: Program) -> tuple[Path, list[Tensor]]:
+def cause(error: Exception) -> str:
+    """Why compiling failed, in one line. Of a compiler's output, that is its first error."""
+    if not hasattr(error, "output"):
+        return first_line(error)
+    lines = [line.strip() for line in str(error.output).splitlines()]
+    errors = [line[line.index("error") :] for line in lines if "error:" in line]
+    said = next(filter(None, [*errors, *reversed(lines)]), "it gave no reason")
+    return f"{toolchain.compiler_name()} failed: {said:.200}"
+
+
+def _build(program: Program, entry: Path) -> Callable[[], Any]:
+    """The graph alone says which kind of library it gets. The other kind has other bits."""
     wrapper = internals.generate_wrapper(program.as_function(), program.inputs, rewrites.REWRITES)
-    if source := standalone.source(wrapper, program.inputs):
-        with suppress(RuntimeError):  # a statement that has no stand-in does not compile
-            return internals.build_source(source), wrapper.constants
-    return internals.build_wrapper(wrapper), wrapper.constants
+    source = standalone.source(wrapper, program.inputs)
+
+    def attempt() -> Callable[[], Any]:
+        with internals.building():
+            library = internals.build_source(source) if source else internals.build_wrapper(wrapper)
+            run = _load(library, program.inputs + wrapper.constants)
+            try:
+                _write(entry, library, wrapper.constants)
+            except OSError as error:
+                notice(
+                    f"cannot write the compile cache ({first_line(error)}), so the next run "
+                    "compiles again. Set CANTER_CACHE to a writable folder."
+                )
+        return run
+
+    try:
+        return attempt()
+    except (RuntimeError, OSError, ImportError) as error:  # memory may be short, for a moment
+        notice(f"compiling again, since {cause(error)}")
+    return attempt()
 
 
 def _load(library: Path, inputs: list[Tensor]) -> Callable[[], Any]:
@@ -127,16 +150,17 @@ def _read(entry: Path) -> list[Tensor] | None:
         index = json.loads((entry / "index.json").read_text())
         if index["digests"] != _digests(entry, entry):
             return None
+        stored = safetensors.torch.load_file(entry / "constants.safetensors")
+        values = [stored[str(number)] for number in range(len(stored))]
+        constants = [
+            torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(value)
+            for value, strides in zip(values, index["strides"], strict=True)
+        ]
     except (OSError, ValueError, KeyError, TypeError):
         return None
     if os.access(entry, os.W_OK):
         os.utime(entry)
-    stored = safetensors.torch.load_file(entry / "constants.safetensors")
-    values = [stored[str(number)] for number in range(len(stored))]
-    return [
-        torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(value)
-        for value, strides in zip(values, index["strides"], strict=True)
-    ]
+    return constants
 
 
 def _write(entry: Path, library: Path, constants: list[Tensor]) -> None:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from canter.core.toolchain import compiler_name
 from canter.engine.convolutions import gpu_rewrites
 
 _ENTRY = "inductor_entry_cpp"
-# Probing the instruction set and precompiling headers each take longer than the compile.
-_BUILDING = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class OperatorMode(TorchDispatchMode):
@@ -61,6 +62,13 @@ def unvalidated_distributions() -> Iterator[None]:
         yield
     finally:
         distribution.set_default_validate_args(before)
+
+
+def hook_tables(owners: Sequence[torch.nn.Module | Tensor]) -> list[dict[int, Any]]:
+    """Those that are not empty, of these modules and parameters and of all modules alike."""
+    tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+    tables += [getattr(owner, name, None) for owner in owners for name in _HOOKS]
+    return [table for table in tables if table]
 
 
 def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -131,6 +139,27 @@ class Wrapper(NamedTuple):
         return self.recipe["main_code"]
 
 
+def _building_settings() -> dict[str, Any]:
+    """Inductor reads the environment once, and a program may change its config for other uses.
+
+    The cache's key has only the environment as it is now, so that is what must count.
+    """
+    unsafe, contract, march = (
+        os.environ.get(f"TORCHINDUCTOR_CPP_{name}")
+        for name in ("ENABLE_UNSAFE_MATH_OPT_FLAG", "ENABLE_FLOATING_POINT_CONTRACT_FLAG", "MARCH")
+    )
+    return {
+        "cpp.cxx": (compiler_name(),),
+        "cpp.enable_unsafe_math_opt_flag": unsafe == "1",
+        "cpp.enable_floating_point_contract_flag": contract or "off",
+        "cpp.march": march,
+        "cpp.simdlen": None,
+        # Probing the instruction set and precompiling headers each take longer than the compile.
+        "cpp.vec_isa_ok": True,
+        "cpp_cache_precompile_headers": False,
+    }
+
+
 def generate_wrapper(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
@@ -141,7 +170,7 @@ def generate_wrapper(
     from torch._inductor.codecache import CppWrapperCodeCache, PyCodeCache
 
     settings = {
-        **_BUILDING,
+        **_building_settings(),
         "cpp_wrapper": True,
         "fx_graph_cache": False,
         # Its patterns would move sums into products, in forms that a standalone library lacks.
@@ -159,21 +188,51 @@ def generate_wrapper(
     return Wrapper(dict(build.call_args.kwargs), list((record.constants or {}).values()), factors)
 
 
+@contextmanager
+def one_at_a_time(key: str) -> Iterator[None]:
+    """So that processes which need the same library do not each run a compiler."""
+    from torch._inductor.codecache import get_lock_dir
+    from torch.utils._filelock import FileLock
+
+    with FileLock(os.path.join(get_lock_dir(), f"canter-{key}.lock")):
+        yield
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Around a build and all use of its file, which is in a folder of its own until then.
+
+    Inductor's cache would hand back what another compiler of the same name has built, or what a
+    killed one has half written.
+    """
+    from unittest import mock
+
+    from torch._inductor import codecache, config
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    with (
+        tempfile.TemporaryDirectory(dir=cache_dir(), ignore_cleanup_errors=True) as folder,
+        mock.patch("torch._inductor.codecache.cache_dir", lambda: folder),
+        mock.patch.object(codecache.CppCodeCache, "cache", {}),
+        mock.patch.object(codecache.CppWrapperCodeCache, "cache", {}),
+        config.patch(_building_settings()),
+    ):
+        yield
+
+
 def build_wrapper(wrapper: Wrapper) -> Path:
     """The shared library of a wrapper, as Inductor wrote it."""
-    from torch._inductor import codecache, config
+    from torch._inductor import codecache
 
-    with config.patch(_BUILDING):
-        entry = codecache.CppWrapperCodeCache.load_pybinding(**wrapper.recipe)
+    entry = codecache.CppWrapperCodeCache.load_pybinding(**wrapper.recipe)
     return Path(str(sys.modules[entry.__self__.__spec__.name].__file__))
 
 
 def build_source(source: str) -> Path:
     """A shared library, with the headers and flags that Inductor's kernels need."""
-    from torch._inductor import codecache, config
+    from torch._inductor import codecache
 
-    with config.patch(_BUILDING):
-        return Path(codecache.CppCodeCache.load(source)._name)
+    return Path(codecache.CppCodeCache.load(source)._name)
 
 
 def load_wrapper(path: Path, inputs: Sequence[Tensor]) -> Callable[[], Any]:

@@ -19,10 +19,14 @@ from canter.engine.internals import Wrapper
 HEADERS = [Path(__file__).with_name(name) for name in ("products.h", "standalone.h")]
 LARGEST_PRODUCT = 2**27
 """Multiply-adds. Beyond this a BLAS is faster, and the wrapper's own time no longer counts."""
-_PROVIDED = {
-    f"aoti_torch_{name}"
-    for name in ("empty_strided", "new_tensor_handle", "cpu_mm_out", "cpu_addmm_out")
-}
+_PROVIDED = re.compile(
+    r"aoti_torch_(empty_strided|new_tensor_handle|cpu_mm_out|cpu_addmm_out)"
+    r"|cached_torch_(device_type_cpu|dtype_(bool|uint8|int(8|16|32|64)|float(32|64)))"
+    r"|reinterpret_tensor_wrapper|wrap_with_raii_handle_if_needed|AOTI_TORCH_ERROR_CODE_CHECK"
+    r"|cpp_fused\w*|\w*buf\d\w*|data_ptr|reset|move"
+)
+_NEEDED = re.compile(r"\b(?:cached_torch_\w+|\w+(?=(?:<[\w:, ]*>)?\())")
+"""The constants and the calls in a wrapper's statements."""
 _WRAPPER = re.compile(
     r"auto inputs = [^\n]*\(input_handles, (?P<count>\d+)\);"
     r"(?P<body>.*)\} // inductor_entry_impl(?P<kernels>.*)",
@@ -38,7 +42,7 @@ def source(wrapper: Wrapper, inputs: Sequence[Tensor]) -> str | None:
     parts, inputs = _WRAPPER.search(wrapper.source), [*inputs, *wrapper.constants]
     if parts is None or int(parts["count"]) != len(inputs):
         return None
-    if not set(re.findall(r"\baoti_torch_\w+", parts["body"])) <= _PROVIDED:
+    if not all(map(_PROVIDED.fullmatch, _NEEDED.findall(re.sub("//.*", "", parts["body"])))):
         return None
     shapes = [
         f"static constexpr int64_t {name}{number}[] = {{{', '.join(map(str, (*values, 0)))}}};"

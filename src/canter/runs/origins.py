@@ -1,8 +1,7 @@
-"""What a run was made with: versions, hardware and the commit of the user's code."""
+"""What a run was made with: versions, hardware, the compiler and the commit of the user's code."""
 
 import os
 import platform
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from canter.core import toolchain
+
 _PACKAGES = (
-    *("canter", "torch", "numpy", "gymnasium"),
+    *("canter", "torch", "triton", "numpy", "gymnasium"),
     *("mujoco", "box2d", "box2d-py", "ale-py", "minatar", "envpool", "pettingzoo", "mpe2"),
     *("gymnasium-robotics", "minigrid", "dm-control"),
 )
@@ -27,9 +28,15 @@ _MACHINE_TYPE = {
 }
 
 
-def provenance() -> dict[str, Any]:
-    """``versions``, ``hardware`` and ``git``, as JSON values. It imports none of the packages."""
-    return {"versions": versions(), "hardware": _hardware(), "git": _git()}
+def provenance(compiled: bool = True) -> dict[str, Any]:
+    """As JSON values, with a ``compiler`` if the run is ``compiled``. It imports no package."""
+    return {
+        "versions": versions(),
+        "hardware": _hardware(),
+        "variables": toolchain.kernel_variables(),
+        "compiler": toolchain.compiler() if compiled else None,
+        "git": _git(),
+    }
 
 
 def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str]:
@@ -50,7 +57,24 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
             # A simulator that only one side has cannot be the one that the run uses.
             if then and now and then != now:
                 reasons.append(f"{label} was {then} and is now {now}")
+    if "variables" in stored:
+        reasons += _changed_variables(stored, current)
+    if (then := stored.get("compiler")) and (now := current.get("compiler")):
+        if then["version"] != now["version"]:
+            reasons.append(f"the compiler was {then['version']} and is now {now['version']}")
+        elif then["digest"] != now["digest"]:
+            reasons.append(f"the compiler is another build of {now['version']}, or has other flags")
+        reasons += _changed_variables(then, now)
     return reasons
+
+
+def _changed_variables(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    then, now = stored["variables"], current["variables"]
+    return [
+        f"{name} was {then.get(name, 'unset')} and is now {now.get(name, 'unset')}"
+        for name in sorted({*then, *now})
+        if then.get(name) != now.get(name)
+    ]
 
 
 def _hardware() -> dict[str, Any]:
@@ -63,7 +87,7 @@ def _hardware() -> dict[str, Any]:
             cpu[key.strip()] = value.strip()
     model = cpu.get("model name")
     if sys.platform == "darwin":
-        model = _output("sysctl", "-n", "machdep.cpu.brand_string")
+        model = toolchain.output("sysctl", "-n", "machdep.cpu.brand_string")
     flags = cpu.get("flags", cpu.get("Features", "")).split()
     widest = next((name for name in _INSTRUCTION_SETS if name in flags), platform.machine())
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -80,7 +104,7 @@ def _hardware() -> dict[str, Any]:
 
 def _git() -> dict[str, Any] | None:
     # Untracked files do not count, or every run folder would make the next run dirty.
-    status = _output(
+    status = toolchain.output(
         *("git", "--no-optional-locks", "-C", _code_folder(), "status"),
         *("--porcelain=v2", "--branch", "--untracked-files=no"),
     )
@@ -102,14 +126,3 @@ def _code_folder() -> str:
         if not any(path.is_relative_to(Path(folder).resolve()) for folder in installed):
             return str(path.parent)
     return os.curdir
-
-
-def _output(*command: str) -> str:
-    """What a command prints, or nothing if it is missing, fails or is slow."""
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace").strip()
