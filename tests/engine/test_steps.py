@@ -159,8 +159,9 @@ def test_the_global_generator_is_neither_used_nor_moved(backend):
 
 
 def test_a_loss_that_is_not_finite_is_named():
+    fit = fitted(nn.Identity, "traced")
     with pytest.raises(DivergedError, match=r"^loss became nan"):
-        fitted(nn.Identity, "traced").step(np.full((8, 3), np.nan, np.float32), 1.0)
+        fit.step(np.full((8, 3), np.nan, np.float32), 1.0)
 
 
 def test_auto_goes_by_the_work_ahead():

@@ -100,7 +100,8 @@ class Sampler(nn.Module):
         self._drawn, weight = self._priorities.draw(buffer, self._count, rng, correction)
         source, arguments = self._read(buffer, self._drawn, rng)
         if source not in self._weighed:
-            self._weighed[source] = Source(source.tables, partial(self._weigh, source))
+            read = partial(_weigh, source, self._length, self.error)
+            self._weighed[source] = Source(source.tables, read)
         return Draw(self._weighed[source], (weight, *arguments))
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -125,8 +126,11 @@ class Sampler(nn.Module):
             self._hindsight = Hindsight(buffer)
         return self._hindsight.draw(positions, rng, options.hindsight_share, *returns)
 
-    def _weigh(self, source: Source, tables: Any, weight: Tensor, *arguments: Any) -> Batch:
-        batch = source.read(tables, *arguments)
-        if self._length:
-            weight = batch.weight * weight.repeat(self._length)
-        return batch._replace(weight=weight, error=self.error)
+
+def _weigh(
+    source: Source, length: int, error: Tensor, tables: Any, weight: Tensor, *arguments: Any
+) -> Batch:
+    batch = source.read(tables, *arguments)
+    if length:
+        weight = batch.weight * weight.repeat(length)
+    return batch._replace(weight=weight, error=error)

@@ -61,7 +61,7 @@ class TRPOLearner(nn.Module):
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
         self.measure = engine.estimate(self._measure)
-        self.gradient = engine.estimate(lambda batch: self._slope(self._measure(batch)[0]))
+        self.gradient = engine.estimate(self._gradient)
         self.fisher_product = engine.estimate(self._fisher_product)
         self.critic_step = engine.update(self._critic_step)
 
@@ -82,6 +82,9 @@ class TRPOLearner(nn.Module):
 
     def _slope(self, loss: Tensor, create_graph: bool = False) -> Tensor:
         return self.actor_weights.gradient(loss, create_graph)
+
+    def _gradient(self, batch: dict[str, Any]) -> Tensor:
+        return self._slope(self._measure(batch)[0])
 
     def _fisher_product(self, batch: dict[str, Any], vector: Tensor) -> Tensor:
         """(F + damping) vector, [P]. F is the KL's Hessian at the round's first policy."""

@@ -1,14 +1,13 @@
 """A CUDA graph around a traced or compiled step."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
 from canter.engine.recording import Undo
+from canter.engine.watching import no_garbage_collection
 
 WARM_UPS = 3
 
@@ -27,7 +26,8 @@ _neighbours: WeakValueDictionary[torch.cuda.Stream, _Neighbours] = WeakValueDict
 def as_cuda_graph(run: Callable[[], Any], undo: Undo, device: torch.device) -> Callable[[], None]:
     """Capture ``run``, whose tensors never move. The warm-up that capture needs is undone."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), _no_garbage_collection():
+    # Freeing an earlier learner's graph would spoil the capture in progress.
+    with torch.cuda.device(device), no_garbage_collection():
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         neighbours = _neighbours.setdefault(side, _Neighbours())
@@ -43,15 +43,3 @@ def as_cuda_graph(run: Callable[[], Any], undo: Undo, device: torch.device) -> C
             undo.restore()
     place = len(neighbours) - 1
     return lambda: neighbours[place].replay()
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Freeing an earlier learner's graph would spoil the capture in progress."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +21,10 @@ class Tally:
         self.latest = torch.zeros(len(names), device=device)
         """The last values, or the first that were not all finite."""
         self._on_cpu = device.type == "cpu"
-        self._readable: Any = self.latest.numpy() if self._on_cpu else self.latest
+
+    @cached_property
+    def _readable(self) -> Any:
+        return self.latest.numpy() if self._on_cpu else self.latest
 
     def add(self, values: Mapping[str, Tensor]) -> None:
         """Runs inside the graph."""

@@ -3,8 +3,10 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any, NoReturn, TypeVar, get_args
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -14,18 +16,22 @@ from torch import Tensor, nn
 from canter.core.errors import DivergedError, UsageError, notice, unknown
 from canter.core.schedules import Clock, Linear, Rate
 from canter.core.seeds import derive, rank_seed, stream
+from canter.engine.attributes import Attributes
 from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
-from canter.engine.randomness import seeded
+from canter.engine.randomness import lent, seeded
 from canter.engine.ranks import Ranks
-from canter.engine.steps import Estimate, Function, Update
+from canter.engine.reach import is_library
+from canter.engine.steps import Estimate, Function, Step, Update
 from canter.engine.targets import Target
 from canter.engine.wiring import Wiring
 
 M = TypeVar("M", bound=nn.Module)
 _IS_TRAINING = attrgetter("training")
+_TOLD: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+"""Why steps on a module run eagerly. A learner's engine and a collector's share the policy."""
 
 
 class Counts:
@@ -50,12 +56,10 @@ class Engine(nn.Module):
         steps: int | None = None,
         precision: Precision = "float32",
         _ranks: Ranks | None = None,
-        _quiet: bool = False,
     ) -> None:
         super().__init__()
         self.ranks = _ranks or Ranks.current()
         self._shared_seed, self.seed = seed, rank_seed(seed, self.ranks.rank)
-        self._quiet = _quiet
         if precision not in get_args(Precision):
             raise unknown("precision", precision, get_args(Precision))
         self.precision = precision
@@ -64,17 +68,21 @@ class Engine(nn.Module):
         self.clock = Clock(steps, self.ranks.size)
         self.counts = Counts()
         self.diagnostics = Diagnostics(self.device)
-        self._root: list[nn.Module] = [self]  # in a list, so that it is not a submodule
+        self._root: ref[nn.Module] = ref(self)
+        self._runs_users_code = True
         self._frozen: list[nn.Module] = []
         self._resting: list[nn.Module] = []  # what should be in evaluation mode now
         self._wiring: Wiring | None = None
+        self._attributes = Attributes(self)
         self._streams: dict[str, np.random.Generator] = {}
         self._schedules: list[tuple[Linear, Tensor]] = []
         self._rates: dict[str, Rate] = {}
         self._schedules_at: list[int] = [-1]
         self._periods: list[int] = []
         self._owned: set[int] = set()
-        self._updates: list[Update] = []
+        self._steps: list[ref[Step]] = []
+        self.step_backends: list[str] = []
+        self._uncompiled: set[int] = set()
         self._said: set[str] = set()
 
     def build(self, learner: Callable[..., M], *args: Any) -> M:
@@ -89,21 +97,50 @@ class Engine(nn.Module):
         return built
 
     def serve(self, root: M) -> M:
-        """Take ``root`` as the module whose state this engine's steps read and change."""
-        self._root[0] = root
+        """Take ``root`` as the module whose state this engine's steps read and change.
+
+        A learner holds its engine. So that dropping it frees all at once, nothing here holds the
+        learner itself, and what leads back to the engine through its parts is let go when it dies.
+        """
+        self._root = ref(root, partial(_release, ref(self)))
         self._frozen[:] = _frozen_parts(root)
-        self._resting[:] = root.modules()
+        self._attributes = Attributes(root)
+        self._resting[:] = [*root.modules()][1:]
+        parts = [*root.modules(), getattr(root, "options", self)]
+        self._runs_users_code = not all(is_library(type(part).__module__) for part in parts)
+        for _, step in self._live_steps():
+            step.hold_weakly(root)
         return root
+
+    def release(self) -> None:
+        self._frozen.clear()
+        self._resting.clear()
+        self._wiring = None
+        for _, step in self._live_steps():
+            step.release()
+
+    def enlist(self, step: Step) -> int:
+        """Returns its place in ``step_backends``."""
+        number = len(self._steps)
+        is_lowered = number in self._uncompiled and self.chosen_backend == "inductor"
+        self._steps.append(ref(step))
+        self.step_backends.append("traced" if is_lowered else self.chosen_backend)
+        step.hold_weakly(self.root)
+        return number
+
+    def _live_steps(self) -> list[tuple[int, Step]]:
+        return [(number, step) for number, each in enumerate(self._steps) if (step := each())]
 
     @property
     def root(self) -> nn.Module:
-        return self._root[0]
+        if (root := self._root()) is None:
+            raise UsageError("this engine's learner is gone. Keep the learner, not only its parts.")
+        return root
 
     @property
     def backend(self) -> str:
         """The back end that updates run on: the chosen one, unless one had to fall back."""
-        backends = [update.backend for update in self._updates] or [self.chosen_backend]
-        return min(backends, key=BACKENDS.index)
+        return min([self.chosen_backend, *self.step_backends], key=BACKENDS.index)
 
     @property
     def updates(self) -> int:
@@ -201,8 +238,7 @@ class Engine(nn.Module):
 
     def update(self, function: Callable[..., dict[str, Tensor] | None]) -> Update:
         """``function`` as one compiled call. It returns the numbers to log."""
-        self._updates.append(Update(self, function))
-        return self._updates[-1]
+        return Update(self, function)
 
     def function(self, function: Callable[..., Tensor]) -> Function:
         return Function(self, function)
@@ -221,7 +257,7 @@ class Engine(nn.Module):
     def inference(self) -> Iterator[None]:
         """For forward passes outside an update."""
         self.settle()
-        with torch.no_grad(), self.own_randomness():
+        with torch.no_grad(), self.own_randomness(users_code=True):
             yield
 
     def settle(self) -> None:
@@ -230,12 +266,16 @@ class Engine(nn.Module):
             self.root.eval()
 
     def shared_randomness(self, name: str) -> AbstractContextManager[None]:
-        """PyTorch's global generators, the same at this step on each rank and after a resume."""
-        return seeded(derive(self._shared_seed, name, self.clock.step), self.device)
+        """The global generators, the same at this step on each rank and after a resume."""
+        return lent(derive(self._shared_seed, name, self.clock.step), self.device)
 
-    def own_randomness(self, advance: bool = True) -> AbstractContextManager[None]:
+    def own_randomness(
+        self, advance: bool = True, users_code: bool = False
+    ) -> AbstractContextManager[None]:
+        """Only ``users_code``, run as it is written, may draw from more than PyTorch."""
         self.counts.calls += advance
-        return seeded(derive(self.seed, "dropout", self.counts.calls), self.device)
+        lend = lent if users_code and self._runs_users_code else seeded
+        return lend(derive(self.seed, "dropout", self.counts.calls), self.device)
 
     @contextmanager
     def training_mode(self) -> Iterator[None]:
@@ -298,12 +338,18 @@ class Engine(nn.Module):
             self._wiring.check_frozen() if quickly else self._wiring.check()
 
     def say(self, message: str) -> None:
-        self.say_once(message, message)
-
-    def say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said and not (self._quiet and topic == "eager"):
-            self._said.add(topic)
+        if message not in self._said:
+            self._said.add(message)
             notice(message)
+
+    def say_eager(self, name: str, reason: str) -> None:
+        """Once for each engine, unless another that has the same modules has given that reason."""
+        told = [_TOLD.setdefault(module, set()) for module in self.root.modules()]
+        if "eager" not in self._said and not any(reason in reasons for reasons in told):
+            notice(f"{name} runs eagerly, which is slower, since {reason}.")
+        self._said.add("eager")
+        for reasons in told:
+            reasons.add(reason)
 
     def __getstate__(self) -> NoReturn:
         raise UsageError(
@@ -318,6 +364,12 @@ class Engine(nn.Module):
             "counts": dict(vars(self.counts)),
             "streams": {name: rng.bit_generator.state for name, rng in self._streams.items()},
             "diagnostics": self.diagnostics.state_dict(),
+            "attributes": self._attributes.changed(self.root) if self._wiring else {},
+            "uncompiled": [
+                number
+                for number, backend in enumerate(self.step_backends)
+                if self.chosen_backend == "inductor" != backend
+            ],
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -329,6 +381,18 @@ class Engine(nn.Module):
             unused = stream(self.seed, name).bit_generator.state
             self.stream(name).bit_generator.state = state["streams"].get(name, unused)
         self.diagnostics.load_state_dict(state["diagnostics"])
+        if self._wiring:
+            self._attributes.restore(self.root, state.get("attributes", {}))
+        # What had stopped running compiled goes on so, or the run would have other bits.
+        self._uncompiled = set(state.get("uncompiled", ()))
+        for number, step in self._live_steps():
+            if number in self._uncompiled and step.backend == "inductor":
+                step.fall_back("traced")
+
+
+def _release(engine: ref[Engine], _: object) -> None:
+    if (alive := engine()) is not None:
+        alive.release()
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class Program:
 
     def as_function(self) -> Callable[..., Any]:
         """A function of the inputs, for a compiler."""
-        return _define(self.source, {})["step"]
+        return _define(self.source, {})
 
     def bind(self) -> Callable[[], None]:
         """The traced back end."""
@@ -78,7 +78,7 @@ class Program:
             lines.append(_line(replace(call, result=None) if in_buffer else call, f"f{number}"))
         once, each_time = lines[: len(made.once)], lines[len(made.once) :]
         body = _function("step", [], ["with guard():", *(f"    {x}" for x in [*each_time, "pass"])])
-        return _define("\n".join([*once, body]), scope)["step"]
+        return _define("\n".join([*once, body]), scope)
 
 
 def _fastest(call: Call) -> Callable[..., Any]:
@@ -103,21 +103,21 @@ def _takes_a_number(call: Call) -> bool:
 def _without_detach(calls: Sequence[Call]) -> list[Call]:
     """Autograd has had its say by now, so ``detach`` is only another name for a tensor."""
     aliases: dict[Value, Value] = {}
-
-    def rename(tree: Any) -> Any:
-        if isinstance(tree, list):
-            return [rename(part) for part in tree]
-        return aliases.get(tree, tree) if isinstance(tree, Value) else tree
-
     kept = []
     for call in calls:
-        args = rename(call.args)
+        args = _renamed(call.args, aliases)
         if call.operator in (aten.detach.default, aten.alias.default):
             aliases[call.result] = args[0]
         else:
-            kwargs = {key: rename(value) for key, value in call.kwargs.items()}
+            kwargs = {key: _renamed(value, aliases) for key, value in call.kwargs.items()}
             kept.append(Call(call.operator, args, kwargs, call.result))
     return kept
+
+
+def _renamed(tree: Any, aliases: dict[Value, Value]) -> Any:
+    if isinstance(tree, list):
+        return [_renamed(part, aliases) for part in tree]
+    return aliases.get(tree, tree) if isinstance(tree, Value) else tree
 
 
 def _live(calls: Sequence[Call]) -> list[Call]:
@@ -166,7 +166,7 @@ def _function(name: str, parameters: Sequence[Value], lines: Sequence[str]) -> s
     return "\n    ".join([head, *lines])
 
 
-def _define(source: str, scope: dict[str, Any]) -> dict[str, Any]:
+def _define(source: str, scope: dict[str, Any]) -> Callable[..., Any]:
     scope["torch"] = torch
     exec(compile(source, "<canter traced step>", "exec"), scope)
-    return scope
+    return scope.pop("step")  # left there, it and its tensors would be a cycle

@@ -1,14 +1,20 @@
-"""Lend PyTorch's global generator, which layers and dropout draw from, to one of our streams."""
+"""Lend the global generators, which layers, dropout and users' code draw from, a stream of ours."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
+
+_SPARES: list[np.random.BitGenerator] = []
+"""To swap NumPy's generator for one of these is far quicker than to make one, or to set a state."""
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Inside, the global generators start from ``seed``. Afterwards they are as they were."""
+    """Inside, PyTorch's global generators start from ``seed``. Afterwards they are as they were."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         torch.cuda.init()
@@ -22,3 +28,22 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+@contextmanager
+def lent(seed: int, device: torch.device) -> Iterator[None]:
+    """The same for Python's and NumPy's as well."""
+    python, numpy = random.getstate(), np.random.get_bit_generator()
+    state: Any = np.random.get_state(legacy=False)
+    random.seed(seed)
+    np.random.set_bit_generator(spare := _SPARES.pop() if _SPARES else np.random.MT19937(0))
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded(seed, device):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_bit_generator(numpy)
+        _SPARES.append(spare)
+        if state["has_gauss"]:  # the second of a pair of normals, which the swap has dropped
+            np.random.set_state(state)

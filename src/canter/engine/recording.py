@@ -93,8 +93,8 @@ class Undo:
             self._saved[where] = (whole, whole.clone())
 
     def current(self) -> list[Tensor]:
-        """The present contents of all that is kept, as bytes, so that NaN equals NaN."""
-        return [whole.clone().view(torch.uint8) for whole, _ in self._saved.values()]
+        """The present contents of all that is kept."""
+        return [whole.clone() for whole, _ in self._saved.values()]
 
     def restore(self) -> None:
         for whole, saved in self._saved.values():
@@ -198,7 +198,7 @@ def values_in(tree: Any) -> Iterator[Value]:
 def _refuse_value_dependence(operator: Any, args: Sequence[Any]) -> None:
     if torch.Tag.data_dependent_output in operator.tags:
         raise UntraceableError(
-            f"it turns a tensor into a Python value{_place_in_code()} (.item(), float(), an if, or "
+            f"it turns a tensor into a Python value{place_in_code()} (.item(), float(), an if, or "
             "a function that checks values, as one_hot does)"
         )
     if torch.Tag.dynamic_output_shape in operator.tags:
@@ -207,11 +207,11 @@ def _refuse_value_dependence(operator: Any, args: Sequence[Any]) -> None:
         )
         if not by_position:
             raise UntraceableError(
-                f"the shape of {operator}'s result{_place_in_code()} depends on the data"
+                f"the shape of {operator}'s result{place_in_code()} depends on the data"
             )
 
 
-def _place_in_code() -> str:
+def place_in_code() -> str:
     """The innermost line that is not PyTorch's or the engine's."""
     for frame, line in traceback.walk_stack(None):
         if not frame.f_globals.get("__name__", "").startswith(("torch.", "canter.engine.")):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from torch import Tensor
 from canter.core.errors import UsageError, first_line
 from canter.engine.arguments import Arguments, describe
 from canter.engine.capture import Captured, capture
-from canter.engine.compiler import compile_program
+from canter.engine.compiler import cause, compile_program
 from canter.engine.cuda_graphs import as_cuda_graph
 from canter.engine.diagnostics import Tally
-from canter.engine.guards import REMEDY, Guard, broken
+from canter.engine.guards import REMEDY, Guards
 from canter.engine.precision import using_precision
 from canter.engine.program import Program
 from canter.engine.ranks import AVERAGE
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from canter.engine.engine import Engine
 
 MAX_GRAPHS = 16
+MAX_FALSE_ALARMS = 8
+"""How often a step is recorded again, only to find that a change made no difference to it."""
 CHECK_WIRING_EVERY = 64
 """Updates. A whole check is too dear to do before each small update."""
 
@@ -39,7 +42,9 @@ class _Variant:
         self.keywords = keywords
         self.run: Callable[[], Any] | None = None  # None runs the function itself
         self.is_random = True
-        self.guards: list[Guard] = []
+        self.program: Program | None = None
+        self.guards = Guards()
+        self.false_alarms = 0
         self.result: Any = None
 
 
@@ -50,9 +55,32 @@ class Step:
         self.engine = engine
         self.function = function
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self.backend = engine.chosen_backend
-        """The lowest back end that any graph of this step had to take."""
         self._variants: dict[Any, _Variant] = {}
+        self._number = engine.enlist(self)
+
+    @property
+    def backend(self) -> str:
+        """What all its graphs run on: the lowest back end that any of them had to take."""
+        return self.engine.step_backends[self._number]
+
+    def fall_back(self, backend: str) -> None:
+        """Its graphs are made anew, as they would be in a resumed run."""
+        self.engine.step_backends[self._number] = backend
+        self.forget_graphs()
+
+    def forget_graphs(self) -> None:
+        self._variants.clear()
+
+    def hold_weakly(self, owner: object) -> None:
+        """If its function is a method of ``owner``, the two would otherwise be a cycle."""
+        if isinstance(self.function, MethodType) and self.function.__self__ is owner:
+            self.function = partial(_call_method, self.function.__func__, ref(owner))
+
+    def release(self) -> None:
+        """Its learner is gone. Its function and its guards may lead back to it."""
+        engine = self.engine
+        self.function = lambda *_, **__: engine.root  # which raises
+        self.forget_graphs()
 
     def _body(self, variant: _Variant) -> None:
         raise NotImplementedError
@@ -66,11 +94,11 @@ class Step:
         if variant is None:
             variant = self._add_variant(key, args, keywords, leaves)
         variant.arguments.fill(leaves)
-        if variant.guards and (name := broken(variant.guards)):
-            self._give_up(f"{name} changed; {REMEDY}")
+        if name := variant.guards.broken():
+            self._capture(variant, changed=name)
         engine = self.engine
         if variant.run is None:
-            with engine.own_randomness():
+            with engine.own_randomness(users_code=True):
                 self._body(variant)
         elif variant.is_random:
             with engine.own_randomness():
@@ -97,28 +125,36 @@ class Step:
         self._variants[key] = variant
         return variant
 
-    def _capture(self, variant: _Variant) -> None:
-        engine = self.engine
-        watched = [engine.clock, engine.counts]
+    def _capture(self, variant: _Variant, changed: str | None = None) -> None:
+        """Give it a graph. Once something has ``changed``, keep that only if it is still right."""
+        engine, body = self.engine, partial(self._body, variant)
+        root, watched = engine.root, [engine.clock, engine.counts]
         try:
-            captured = capture(
-                lambda: self._body(variant), variant.arguments, engine.root, watched, engine.device
-            )
+            captured = capture(body, self.function, variant.arguments, root, watched, engine.device)
         except Exception as error:
             # If the function itself is at fault, the eager run that follows raises that again.
             self._give_up(str(error) if isinstance(error, UntraceableError) else first_line(error))
             return
-        variant.run, variant.guards = captured.traced, captured.guards
+        variant.guards = Guards(captured.guards)
+        if variant.program is not None:
+            variant.false_alarms += 1
+            is_same = variant.program.same_as(captured.program)
+            if not is_same or variant.false_alarms > MAX_FALSE_ALARMS:
+                self._give_up(f"{changed} changed; {REMEDY}")
+            return
+        variant.run, variant.program = captured.traced, captured.program
         variant.is_random = captured.program.is_random
         if self.backend == "inductor":
             try:
                 variant.run = self._lower(captured, compile_program)
             except Exception as error:
-                self.backend = "traced"
-                engine.say(f"could not compile {self.name} ({first_line(error)}); it runs traced.")
+                self.fall_back("traced")
+                engine.say(f"could not compile {self.name} ({cause(error)}); it runs traced.")
         if self.backend == "traced" and engine.device.type == "cuda":
-            with suppress(UntraceableError):
+            try:
                 variant.run = self._lower(captured, Program.bind)
+            except UntraceableError as error:
+                engine.say(f"{self.name} runs without a CUDA graph, since {error}.")
 
     def _lower(
         self, captured: Captured, make: Callable[[Program], Callable[[], Any]]
@@ -138,10 +174,16 @@ class Step:
         return runs[0] if len(runs) == 1 else lambda: [run() for run in runs]
 
     def _give_up(self, reason: str) -> None:
-        self.backend = "eager"
+        self.engine.step_backends[self._number] = "eager"
         for variant in self._variants.values():
-            variant.run, variant.guards = None, []
-        self.engine.say_once("eager", f"{self.name} runs eagerly, which is slower, since {reason}.")
+            variant.run, variant.program, variant.guards = None, None, Guards()
+        self.engine.say_eager(self.name, reason)
+
+
+def _call_method(
+    method: Callable[..., Any], owner: ref[Any], /, *args: Any, **keywords: Any
+) -> Any:
+    return method(owner(), *args, **keywords)
 
 
 class Update(Step):
@@ -167,10 +209,10 @@ class Update(Step):
             return tally.read()
         return dict(zip(tally.names, ranks.mean_(tally.latest.clone()).tolist(), strict=True))
 
-    def _capture(self, variant: _Variant) -> None:
+    def _capture(self, variant: _Variant, changed: str | None = None) -> None:
         before = self.engine.diagnostics.state_dict()
         with using_precision(self.engine.precision, self.engine.device):
-            super()._capture(variant)
+            super()._capture(variant, changed)
         self.engine.diagnostics.load_state_dict(before)  # the trials may have made a new tally
 
     def _body(self, variant: _Variant) -> None:

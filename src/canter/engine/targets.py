@@ -24,6 +24,7 @@ class Target(nn.Module):
         self.network = copy.deepcopy(source, memo).eval()
         learned = [parameter for parameter in source.parameters() if parameter.requires_grad]
         self._weights = (flatten([memo[id(parameter)] for parameter in learned]), learned)
+        self._frozen = [(memo[id(x)], x) for x in source.parameters() if not x.requires_grad]
         self._source = (source,)  # in a tuple, so that it is not a submodule
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,11 +38,12 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def follow(self, tau: float | Tensor = 1.0) -> None:
-        """Move ``tau`` of the way to the source. Statistics, such as batch norm's, are copied."""
+        """Move ``tau`` of the way to the source. Statistics and frozen parameters are copied."""
         flat, learned = self._weights
         if isinstance(tau, Tensor) or tau < 1:
             flat.lerp_(as_vector(learned), tau)
         else:
             flat.copy_(as_vector(learned))
-        for ours, theirs in zip(self.network.buffers(), self._source[0].buffers(), strict=True):
+        buffers = zip(self.network.buffers(), self._source[0].buffers(), strict=True)
+        for ours, theirs in (*buffers, *self._frozen):
             ours.copy_(theirs)

@@ -25,7 +25,13 @@ class Wiring:
         named = dict(root.named_parameters())
         self._names, self._weights = list(named), list(named.values())
         self._memories = [weight.detach() for weight in self._weights]
+        self._addresses = [*map(Tensor.data_ptr, self._weights)]
         self._learns = [*map(_LEARNS, self._weights)]
+
+    def is_intact(self) -> bool:
+        """Whether graphs that were recorded since it was made still read the right memory."""
+        addresses = [*map(Tensor.data_ptr, self._weights)]
+        return addresses == self._addresses and self._identify() == self._identities
 
     def check(self) -> None:
         """It may run after every step, so its loops are left to ``map``."""

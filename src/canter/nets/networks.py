@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError, first_line, unknown
 from canter.core.names import resolve
 from canter.core.specs import Leaves, Space
+from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
 from canter.nets.layers import cnn, initialize_orthogonally, mlp
@@ -19,6 +21,8 @@ from canter.nets.memory import Memory
 from canter.nets.preparation import Preparation
 
 Factory = Callable[..., nn.Module] | str | None
+ATTRIBUTES = "_attributes."
+"""In a state dict, it comes before each number that has changed in a layer since it was made."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,19 @@ class Network(nn.Module):
             body, last = _body(architecture, inputs, outputs)
         self.body = Noisy(body, architecture.weight_noise) if architecture.weight_noise else body
         self._last = next((name for name, x in self.body.named_modules() if x is last), None)
+        self._attributes = Attributes(self)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for path, number in self._attributes.changed(self).items():
+            destination[prefix + ATTRIBUTES + path] = torch.from_numpy(np.array(number))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        start = prefix + ATTRIBUTES
+        names = [name for name in state_dict if name.startswith(start)]
+        changed = {name.removeprefix(start): state_dict.pop(name).item() for name in names}
+        self._attributes.restore(self, changed)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
     def noise_size(self) -> int:

@@ -1,6 +1,7 @@
 """A policy at work in many envs, step after step. Legend: N rows, A action scalars, S state."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from canter.core.seeds import derive, stream
 from canter.core.specs import Leaves
 from canter.engine import Engine
 from canter.engine.ranks import Ranks
+from canter.engine.wiring import Wiring
 from canter.policies.policy import Policy
 
 
@@ -34,16 +36,12 @@ class Behaviour:
         self.policy, self.rows = policy, rows
         seed = policy.seed if seed is None else seed
         backend = backend or policy.backend
-        # Whatever stops this from tracing stops the learner's update too, which says so.
         self.engine = Engine(
-            derive(seed, "acting"),
-            device=policy.device,
-            compile=backend,
-            _ranks=Ranks(),
-            _quiet=True,
+            derive(seed, "acting"), device=policy.device, compile=backend, _ranks=Ranks()
         )
-        self.engine.serve(policy)
-        self._forward = self.engine.function(self._action_and_state)
+        self._wiring = Wiring(self.engine.serve(policy))
+        self._forward = self.engine.function(partial(_action_and_state, policy))
+        self._forward.name = "the policy"
         self._rng = stream(seed, "acting")
         self.exploration = policy.rule.exploration(rows) if explore else None
         self._on_device = on_device
@@ -54,6 +52,12 @@ class Behaviour:
         if size := policy.state_size:
             both = torch.zeros(2, rows, size, device=policy.device if on_device else "cpu")
             self.seen_with = tuple(both if on_device else both.numpy())
+
+    def follow_policy(self) -> None:
+        """Record the forward pass again, if a layer or a parameter's data has been replaced."""
+        if not self._wiring.is_intact():
+            self._wiring = Wiring(self.engine.serve(self.policy))
+            self._forward.forget_graphs()
 
     def choose(self, obs: Leaves, mask: Any, random: bool = False, acting: Any = None) -> Any:
         """Actions [N, A] in the policy's units. Only the rows that are ``acting`` remember it."""
@@ -94,10 +98,6 @@ class Behaviour:
         for ours, stored in zip(self.seen_with, state["memory"], strict=True):
             ours[...] = torch.as_tensor(stored) if self._on_device else stored
 
-    def _action_and_state(self, *inputs: Any) -> Tensor:
-        action, state = self.policy.choose(*inputs)
-        return action if state is None else torch.cat([action, state], 1)
-
     def _act(self, obs: Leaves, mask: Any, acting: Any) -> Any:
         noise = self.policy.draw_noise(self.exploration, self._rng) if self.exploration else ()
         result = self._forward(obs, mask, self.seen_with[1] if self.seen_with else None, *noise)
@@ -110,3 +110,8 @@ class Behaviour:
         before[rows] = after[rows]
         after[rows] = self._array[rows, size:]
         return self._array[:, :size]
+
+
+def _action_and_state(policy: Policy, *inputs: Any) -> Tensor:
+    action, state = policy.choose(*inputs)
+    return action if state is None else torch.cat([action, state], 1)
