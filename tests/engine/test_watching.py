@@ -309,9 +309,10 @@ def test_a_compiled_run_follows_a_global_and_resumes_exactly_afterwards(tmp_path
 
     whole, eager = train(96), train(96, compile=False)
     torch.testing.assert_close(whole.policy.state_dict(), eager.policy.state_dict())
-    train(48, out=tmp_path)
-    resumed = canter.resume(tmp_path, steps=96, callbacks=[Flipping()])
-    assert_same_bits(resumed.learner, whole.learner)
+    for cut in (32, 48):  # before and after a step has met the change
+        train(cut, out=tmp_path / str(cut))
+        resumed = canter.resume(tmp_path / str(cut), steps=96, callbacks=[Flipping()])
+        assert_same_bits(resumed.learner, whole.learner)
 
 
 @pytest.mark.parametrize(

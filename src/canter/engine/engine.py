@@ -69,7 +69,8 @@ class Engine(nn.Module):
         self.counts = Counts()
         self.diagnostics = Diagnostics(self.device)
         self._root: ref[nn.Module] = ref(self)
-        self._runs_users_code = True
+        self.lends_numpy = True
+        """Whether eager steps are lent NumPy's and Python's generators, which only users' need."""
         self._frozen: list[nn.Module] = []
         self._resting: list[nn.Module] = []  # what should be in evaluation mode now
         self._wiring: Wiring | None = None
@@ -107,7 +108,7 @@ class Engine(nn.Module):
         self._attributes = Attributes(root)
         self._resting[:] = [*root.modules()][1:]
         parts = [*root.modules(), getattr(root, "options", self)]
-        self._runs_users_code = not all(is_library(type(part).__module__) for part in parts)
+        self.lends_numpy = not all(is_library(type(part).__module__) for part in parts)
         for _, step in self._live_steps():
             step.hold_weakly(root)
         return root
@@ -274,7 +275,7 @@ class Engine(nn.Module):
     ) -> AbstractContextManager[None]:
         """Only ``users_code``, run as it is written, may draw from more than PyTorch."""
         self.counts.calls += advance
-        lend = lent if users_code and self._runs_users_code else seeded
+        lend = lent if users_code and self.lends_numpy else seeded
         return lend(derive(self.seed, "dropout", self.counts.calls), self.device)
 
     @contextmanager
@@ -367,8 +368,8 @@ class Engine(nn.Module):
             "attributes": self._attributes.changed(self.root) if self._wiring else {},
             "uncompiled": [
                 number
-                for number, backend in enumerate(self.step_backends)
-                if self.chosen_backend == "inductor" != backend
+                for number, step in self._live_steps()
+                if self.chosen_backend == "inductor" and not step.stays_compiled()
             ],
         }
 

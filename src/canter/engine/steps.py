@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,11 @@ class Step:
         """What all its graphs run on: the lowest back end that any of them had to take."""
         return self.engine.step_backends[self._number]
 
+    def stays_compiled(self) -> bool:
+        """Whether its next call will run compiled, though a callback may just have had its turn."""
+        stale = (variant for variant in self._variants.values() if variant.guards.broken())
+        return self.backend == "inductor" and None not in map(self._renewed_guards, stale)
+
     def fall_back(self, backend: str) -> None:
         """Its graphs are made anew, as they would be in a resumed run."""
         self.engine.step_backends[self._number] = backend
@@ -94,8 +100,11 @@ class Step:
         if variant is None:
             variant = self._add_variant(key, args, keywords, leaves)
         variant.arguments.fill(leaves)
-        if name := variant.guards.broken():
-            self._capture(variant, changed=name)
+        if changed := variant.guards.broken():
+            if (guards := self._renewed_guards(variant)) is None:
+                self._give_up(f"{changed} changed; {REMEDY}")
+            else:
+                variant.guards, variant.false_alarms = guards, variant.false_alarms + 1
         engine = self.engine
         if variant.run is None:
             with engine.own_randomness(users_code=True):
@@ -121,27 +130,38 @@ class Step:
         variant = _Variant(Arguments(args, self.engine.device), keywords)
         if self.backend != "eager":
             variant.arguments.fill(leaves)
-            self._capture(variant)
+            with self._trying():
+                self._capture(variant)
         self._variants[key] = variant
         return variant
 
-    def _capture(self, variant: _Variant, changed: str | None = None) -> None:
-        """Give it a graph. Once something has ``changed``, keep that only if it is still right."""
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        """Around trial runs."""
+        yield
+
+    def _record(self, variant: _Variant) -> Captured:
         engine, body = self.engine, partial(self._body, variant)
-        root, watched = engine.root, [engine.clock, engine.counts]
+        watched = [engine.clock, engine.counts]
+        return capture(body, self.function, variant.arguments, engine.root, watched, engine.device)
+
+    def _renewed_guards(self, variant: _Variant) -> Guards | None:
+        """Those that hold now, if the step still records as the graph that it has."""
+        if variant.program and variant.false_alarms < MAX_FALSE_ALARMS:
+            with self._trying(), suppress(Exception):  # which an eager run would raise again
+                if variant.program.same_as((captured := self._record(variant)).program):
+                    return Guards(captured.guards)
+        return None
+
+    def _capture(self, variant: _Variant) -> None:
+        engine = self.engine
         try:
-            captured = capture(body, self.function, variant.arguments, root, watched, engine.device)
+            captured = self._record(variant)
         except Exception as error:
             # If the function itself is at fault, the eager run that follows raises that again.
             self._give_up(str(error) if isinstance(error, UntraceableError) else first_line(error))
             return
         variant.guards = Guards(captured.guards)
-        if variant.program is not None:
-            variant.false_alarms += 1
-            is_same = variant.program.same_as(captured.program)
-            if not is_same or variant.false_alarms > MAX_FALSE_ALARMS:
-                self._give_up(f"{changed} changed; {REMEDY}")
-            return
         variant.run, variant.program = captured.traced, captured.program
         variant.is_random = captured.program.is_random
         if self.backend == "inductor":
@@ -209,10 +229,11 @@ class Update(Step):
             return tally.read()
         return dict(zip(tally.names, ranks.mean_(tally.latest.clone()).tolist(), strict=True))
 
-    def _capture(self, variant: _Variant, changed: str | None = None) -> None:
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
         before = self.engine.diagnostics.state_dict()
         with using_precision(self.engine.precision, self.engine.device):
-            super()._capture(variant, changed)
+            yield
         self.engine.diagnostics.load_state_dict(before)  # the trials may have made a new tally
 
     def _body(self, variant: _Variant) -> None:
