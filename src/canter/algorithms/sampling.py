@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -70,7 +71,8 @@ class Sampler(nn.Module):
         self._hindsight: Hindsight | None = None
         self._priorities = Priorities(options.priority_exponent) if options.prioritized else None
         self._drawn: Any = None  # the positions whose errors the last update has left
-        self._weighed: dict[Source, Source] = {}
+        # Each refers back to this, so the step that reads it is left to keep it.
+        self._weighed: WeakValueDictionary[Source, Source] = WeakValueDictionary()
         if self._priorities:
             self.register_buffer("error", torch.full((self._count * (self._length or 1),), -1.0))
 
@@ -99,10 +101,9 @@ class Sampler(nn.Module):
         correction = engine.clock.read(correction)
         self._drawn, weight = self._priorities.draw(buffer, self._count, rng, correction)
         source, arguments = self._read(buffer, self._drawn, rng)
-        if source not in self._weighed:
-            read = partial(_weigh, source, self._length, self.error)
-            self._weighed[source] = Source(source.tables, read)
-        return Draw(self._weighed[source], (weight, *arguments))
+        if (weighed := self._weighed.get(source)) is None:
+            weighed = self._weighed[source] = Source(source.tables, partial(self._weigh, source))
+        return Draw(weighed, (weight, *arguments))
 
     def get_extra_state(self) -> dict[str, Any]:
         if self._priorities is None:
@@ -126,11 +127,8 @@ class Sampler(nn.Module):
             self._hindsight = Hindsight(buffer)
         return self._hindsight.draw(positions, rng, options.hindsight_share, *returns)
 
-
-def _weigh(
-    source: Source, length: int, error: Tensor, tables: Any, weight: Tensor, *arguments: Any
-) -> Batch:
-    batch = source.read(tables, *arguments)
-    if length:
-        weight = batch.weight * weight.repeat(length)
-    return batch._replace(weight=weight, error=error)
+    def _weigh(self, source: Source, tables: Any, weight: Tensor, *arguments: Any) -> Batch:
+        batch = source.read(tables, *arguments)
+        if self._length:
+            weight = batch.weight * weight.repeat(self._length)
+        return batch._replace(weight=weight, error=self.error)
