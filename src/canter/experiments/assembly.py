@@ -75,7 +75,9 @@ class Assembly:
             raise UsageError(
                 f"the run has {then} ranks, not {self.ranks.size}. {how}, or begin anew with init."
             )
-        if self._past.get("backend") == "traced":  # also where compiling was chosen, and failed
+        # A checkpoint says which steps could not be compiled, but for those of release 0.1.
+        is_old = "compiler" not in self._past.get("provenance", {})
+        if self._past.get("backend") == "traced" and is_old:
             self._past["resources"] = {**self._past["resources"], "backend": "traced"}
         source = (
             None
@@ -114,7 +116,9 @@ class Assembly:
             or (source.name if source else "dataset"),
             "resources": dataclasses.asdict(self.resources),
             "ranks": self.ranks.size,
-            "provenance": provenance(),
+            "provenance": provenance(
+                compiled=(self.resources.device, self.resources.backend) == ("cpu", "inductor")
+            ),
             "config": to_table(self.config),
             "first_version": first_version(self._past),
             "code": code_of(config),

@@ -14,7 +14,7 @@ from canter.core.names import import_name
 from canter.core.schedules import Clock, Linear
 from canter.core.specs import EnvSpec
 from canter.engine.randomness import seeded
-from canter.nets.networks import Architecture, Factory
+from canter.nets.networks import ATTRIBUTES, Architecture, Factory
 from canter.policies.policy import Description, Policy
 from canter.storage.migrations import POLICY_VERSION
 
@@ -93,7 +93,7 @@ def build_policy(
 def load_matching(policy: Policy, weights: Mapping[str, Any], source: str) -> None:
     """Load weights, or name the first that does not fit."""
     ours = policy.state_dict()
-    for name in (*ours, *weights):
+    for name in (name for name in (*ours, *weights) if ATTRIBUTES not in name):
         shapes = [
             tuple(side[name].shape) if name in side else "missing" for side in (weights, ours)
         ]

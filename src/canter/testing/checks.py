@@ -70,6 +70,13 @@ def keeps_its_statistics_current(subject: Subject, folder: Path) -> None:
     expect(counts and all(counts), "normalize_obs does nothing; call normalization.follow")
 
 
+class _Unlent:
+    """Lets a step's draws from NumPy or Python show. They are repeatable, but cannot be traced."""
+
+    def on_start(self, context: Any) -> None:
+        context.learner.engine.lends_numpy = False
+
+
 def follows_from_its_seed_alone(subject: Subject, folder: Path) -> None:
     def global_states() -> tuple[Any, ...]:
         numpy_state: Any = np.random.get_state()
@@ -84,7 +91,8 @@ def follows_from_its_seed_alone(subject: Subject, folder: Path) -> None:
     for seed in (7, 7, 8):
         random.random(), np.random.random(), torch.rand(())
         before = global_states()
-        run = subject.short_run({"encoder": Encoder}, seed=seed, steps=72, compile=False)
+        settings = {"seed": seed, "steps": 72, "compile": False, "callbacks": [_Unlent()]}
+        run = subject.short_run({"encoder": Encoder}, **settings)
         expect(global_states() == before, "it drew from a global generator; use engine.stream")
         learners.append(run.learner)
     assert_same_bits(learners[0], learners[1], "two runs of one seed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ class Context:
     """What a callback is given."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self._trainer = weakref.proxy(trainer)  # which holds this
         self.learner = trainer.learner
         self.score: Score | None = None
         """The latest evaluation. Its own ``step`` says when its policy was taken."""

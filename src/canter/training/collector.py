@@ -66,6 +66,7 @@ class Collector:
         amount = episodes if steps is None else steps
         if (steps is None) == (episodes is None) or amount is None or amount < 0:
             raise UsageError("collect takes steps= or episodes=, one of them, and at least 0.")
+        self.behaviour.follow_policy()
         n_envs, began = self.envs.spec.n_envs, self.steps
         finished: list[Episode] = []
         if episodes is None:

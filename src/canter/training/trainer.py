@@ -95,7 +95,7 @@ class Trainer:
         self._finals: tuple[Score | None, Score | None] = (None, None)
         self._logged_at = -1
         if collector is not None:
-            collector.on_episodes, collector.seconds = self._on_episodes, self.meter.seconds
+            collector.seconds = self.meter.seconds
 
     @property
     def step(self) -> int:
@@ -217,6 +217,9 @@ class Trainer:
         self._wishes = [0, 0]
         if self.collector:
             self.collector.paused = False
+            # Only while it runs, or the two would keep each other alive.
+            self.collector.on_episodes = self._on_episodes
+            stack.callback(setattr, self.collector, "on_episodes", None)
         self._write_record()
 
     def _begin(self) -> None:
