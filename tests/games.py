@@ -258,3 +258,81 @@ class Recall(TurnBased):
 
     def move(self, agent, action):
         return {agent: float(self.t > 2 and action == self.coins[agent])}, self.t == 4
+
+
+class Teams(Parallel):
+    """By default those that are named alike are a side. ``sides`` gives each agent's number."""
+
+    def __init__(self, names=("player_0", "player_1"), sides=None):
+        self.possible_agents = list(names)
+        self.side = dict(zip(names, sides or [name.split("_")[0] for name in names], strict=True))
+
+    def observe(self, agent):
+        return np.float32([0])
+
+
+class Dilemma(Teams):
+    """Playing 1 gains one's side 1 and costs the others 3, so only those who collude play 0."""
+
+    def move(self, actions):
+        def paid(agent):
+            return sum(
+                x * (1 if self.side[a] == self.side[agent] else -3) for a, x in actions.items()
+            )
+
+        return {agent: float(paid(agent)) for agent in actions}, self.agents, []
+
+
+class Race(Teams):
+    """The side that plays 1 most often wins. It must lead by ``margin``, or all draw."""
+
+    def __init__(self, names=("player_0", "player_1"), sides=(0, 1), length=1, margin=1, **pay):
+        super().__init__(names, sides)
+        self.length, self.margin = length, margin
+        self.pay = {"win": 1, "draw": 0, "loss": -1, "step": 0, **pay}
+
+    def begin(self):
+        self.points = dict.fromkeys(self.side.values(), 0)
+
+    def move(self, actions):
+        for agent, action in actions.items():
+            self.points[self.side[agent]] += action
+        if self.t < self.length:
+            return dict.fromkeys(actions, self.pay["step"]), [], []
+        return {a: self.pay["step"] + self.pay[self.outcome(a)] for a in actions}, self.agents, []
+
+    def outcome(self, agent):
+        second, best = sorted(self.points.values())[-2:]
+        if best - second < self.margin:
+            return "draw"
+        return "win" if self.points[self.side[agent]] == best else "loss"
+
+
+class Lock(Race):
+    """A race that only a side which plays 1 at every step can win, as random play never does."""
+
+    def __init__(self, names=("player_0", "player_1"), sides=(0, 1), shared=False, **pay):
+        super().__init__(names, sides, 16, **pay)
+        self.shared = shared
+
+    def outcome(self, agent):
+        full = 16 * len(self.possible_agents) // len(self.points)
+        opened = [side for side, points in self.points.items() if points == full]
+        if self.shared or len(opened) != 1:
+            return "win" if self.shared and opened else "draw"
+        return "win" if self.side[agent] in opened else "loss"
+
+
+class Crowd(Parallel):
+    """Many agents, and no state."""
+
+    observations = spaces.Box(0, 1, (8,))
+
+    def __init__(self, count):
+        self.possible_agents = [f"agent_{number}" for number in range(count)]
+
+    def observe(self, agent):
+        return self.rng.random(8, np.float32)
+
+    def move(self, actions):
+        return dict.fromkeys(actions, float(actions["agent_0"])), [], self.agents * (self.t == 4)

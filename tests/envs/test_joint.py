@@ -30,6 +30,12 @@ def test_a_turn_is_a_step_and_rewards_reach_an_agent_at_its_next_turn():
     assert [episode.info[f"return/{agent}"] for agent in "abc"] == [4, -0.5, 0]
 
 
+def test_what_is_paid_before_the_first_move_counts_for_the_first_to_move_too():
+    antes = broken(LateReward, begin=lambda self: self.owed.update(a=-10, b=-20))
+    *_, (_, step) = steps(antes, 6)
+    assert [step.episodes[0].info[f"return/{agent}"] for agent in "abc"] == [-6, -20.5, 0]
+
+
 def test_agents_leave_and_join():
     rows = [(*s[2:6], bool(step.truncated[0])) for s, step in steps(ComingAndGoing, 5)]
     acting, reward, terminated, truncated, cut_short = zip(*rows, strict=True)
@@ -82,6 +88,7 @@ def late(bad, good):
         (broken(TwoStep, observe=late(3, 0)), "'agent_1'.*outside Discrete"),
         (broken(TwoStep, move=lambda *_: ({"agent_0": np.inf}, [], [])), "'agent_0', reward"),
         (broken(TwoStep, state=lambda self: [np.nan if self.t else 0.0]), r"state\(\).*NaN"),
+        (broken(TwoStep, state=lambda self: self.positon), r"state\(\) raised AttributeError"),
         (broken(TwoStep, info=late({"action_mask": [1, 1]}, {})), "Give it in both"),
         (broken(Mixed, info=lambda *_: {"action_mask": [0, 0, 0]}), "'red_0'.*no legal action"),
         (broken(Nim, possible_agents=["a", "a"]), "each agent once"),

@@ -3,13 +3,24 @@
 import csv
 import json
 import os
+import random
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from games import ComingAndGoing, LateReward, Mixed, Nim, TwoStep, Unrepeatable, perfect, timid
+from games import (
+    ComingAndGoing,
+    Dilemma,
+    LateReward,
+    Mixed,
+    Nim,
+    TwoStep,
+    Unrepeatable,
+    perfect,
+    timid,
+)
 from gymnasium import spaces
 from probes import QUIET, StopAt, assert_same_bits, small
 
@@ -56,7 +67,7 @@ def test_the_same_bits_after_a_resume_and_with_workers(algorithm, env, settings,
     assert_same_bits(resumed.learner, whole.learner)
     for name in ("episodes.csv", "evaluations.csv"):
         assert table(tmp_path / "parts" / name) == table(tmp_path / "whole" / name)
-    assert [line for line in notices if "as one team" not in line] == []
+    assert notices == []
 
 
 class Interrupting(Nim):
@@ -276,6 +287,64 @@ def test_a_policy_of_several_agents_says_how_to_use_it():
             call()
 
 
+def test_an_agent_that_a_policy_does_not_know_is_played_by_its_own_team():
+    names = ["blue_0", "red_0"]
+    policy = train(DQN, Dilemma, env_kwargs={"names": names}, policies="team", steps=4).policy
+    for action, name in enumerate(names):
+        with torch.no_grad():
+            policy[name].network.body[-1].bias[action] = 100
+    larger = {"names": [*names, "blue_1", "red_1"]}
+    score = canter.evaluate(policy, Dilemma, 1, env_kwargs=larger, opponent="self")
+    assert (score.value("team_return/red"), score.value("team_return/blue")) == (2, -6)
+    with pytest.raises(UsageError, match=r"does not know 'green_0'.*policy\['blue_0'\]"):
+        canter.evaluate(policy, Dilemma, 1, env_kwargs={"names": ["red_0", "green_0"]})
+
+
+def test_a_random_opponent_does_not_act_without_its_mask():
+    policy = train(MAPPO, Mixed, policies={"red": "random"}, steps=4).policy
+    assert {int(policy.act([0, 1], mask=[1, 1, 0], agent="red_0")) for _ in range(20)} == {0, 1}
+    with pytest.raises(UsageError, match="Pass mask="):
+        policy.act([0, 1], agent="red_0")
+
+
+def by_global_chance(obs, mask):
+    return int(np.random.rand() + random.random() + torch.rand(()) > 1.5 and mask[1])
+
+
+def by_own_chance():
+    rng = np.random.default_rng(0)
+    return lambda obs, mask: int(rng.integers(2) and mask[1])
+
+
+class Alternating:
+    moves = 0
+
+    def __call__(self, obs, mask):
+        self.moves += 1
+        return int(self.moves % 7 < 3 and mask[1])
+
+    def state_dict(self):
+        return {"moves": self.moves}
+
+    def load_state_dict(self, state):
+        self.moves = state["moves"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [lambda: by_global_chance, by_own_chance, Alternating])
+def test_an_opponent_that_draws_or_remembers_resumes_exactly_however_it_is_evaluated(
+    make, tmp_path
+):
+    def played(name, **settings):
+        settings |= {"policies": {"player_1": make()}, "compile": False, "steps": 96}
+        train(DQN, "games:Nim", out=tmp_path / name, if_exists="resume", **settings)
+        return table(tmp_path / name / "episodes.csv")
+
+    whole, evaluated = played("whole"), {"eval_every": 32, "eval_episodes": 2}
+    played("parts", callbacks=[StopAt(48)], **evaluated)
+    assert played("parts", **evaluated) == whole
+
+
 @pytest.mark.extras
 def test_an_id_gives_the_parallel_form_and_takes_a_preset():
     with canter.make_envs("mpe2:mpe/simple_spread_v4", env_kwargs={"N": 4}) as envs:
@@ -310,13 +379,6 @@ class Rivals(TwoStep):
 
     def move(self, actions):
         return {"red_0": 1, "blue_0": -1}, self.agents * (self.t == 1), []
-
-
-@pytest.mark.parametrize(("policies", "mixers"), [("team", 2), ("shared", 1)])
-def test_qmix_gives_each_team_a_mixer_or_says_that_it_does_not(policies, mixers, notices):
-    run = train(QMIX, Rivals, policies=policies, steps=40, compile=False)
-    assert len(run.learner.members) == mixers
-    assert any("learn as one team" in line for line in notices) == (mixers == 1)
 
 
 def test_a_map_of_policies_loses_nothing_in_silence(notices):

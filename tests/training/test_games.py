@@ -87,8 +87,9 @@ def test_a_team_is_not_valued_by_an_action_that_its_mask_forbids():
 def test_qmix_takes_the_same_steps_on_each_back_end(backend):
     options = {"prioritized": True, "normalize_obs": True, "tau": 0.1, "random_steps": 200}
     settings = {**SETTINGS, "env_kwargs": {"continuous": False}, "steps": 136}
+    settings["policies"] = {"*": make("qmix", lr=1e-3, **options)}
     ours, eager = (
-        canter.train(make("qmix", lr=1e-3, **options), Mixed, **{**settings, "compile": compile})
+        canter.train(settings["policies"]["*"], Mixed, **{**settings, "compile": compile})
         for compile in (backend, False)
     )
     assert (ours.learner.engine.backend, ours.learner.engine.updates) == (backend, 10)

@@ -7,6 +7,7 @@ from canter.algorithms.ppo import PPO, PPOLearner
 from canter.core.errors import UsageError
 from canter.core.options import options
 from canter.core.specs import EnvSpec
+from canter.data.shared_states import SharedMinibatches, SharedStateBuffer
 from canter.policies.central import AGENT, OWN, STATE, OwnEncoder, own_keys
 
 
@@ -31,4 +32,12 @@ class MAPPO(PPO):
         given = {item.name: getattr(self, item.name) for item in dataclasses.fields(PPO)}
         encoder = self.encoder and OwnEncoder(self.encoder, spec.obs, self.preprocessing)
         seeing = {"actor_keys": own_keys(self.actor_keys), "encoder": encoder}
-        return PPO(**{**given, **seeing, "share_encoder": False}).build(spec, seed, **setup)
+        learner = PPO(**{**given, **seeing, "share_encoder": False}).build(spec, seed, **setup)
+        rng = learner.engine.stream("minibatches")
+        learner.minibatches = SharedMinibatches(self.batch_size, rng)
+        return learner
+
+    def make_buffer(
+        self, spec: EnvSpec, device: str = "cpu", env: Any = None, _spacing: int = 1
+    ) -> SharedStateBuffer:
+        return SharedStateBuffer(spec, STATE)

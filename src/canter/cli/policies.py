@@ -30,7 +30,7 @@ _EPISODE_FLAGS = {
     **flag("seeds", tuple[int, ...], "Play these seeds, one episode each.", low=0),
     **flag("deterministic", bool, "Act greedily, not by sampling.", True),
     **flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1),
-    **flag("opponent", str | None, "In a game: a run, policy file, module:function or random."),
+    **flag("opponent", str | None, "In a game: a run, policy, module:function, random or self."),
     **flag("side", str, "In a game, the team or agent to play. By default, each in turn."),
 }
 

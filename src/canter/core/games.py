@@ -14,6 +14,8 @@ from canter.core.specs import EnvSpec, Leaves, Space
 
 RANDOM = "random"
 """The player that picks uniformly among the legal actions."""
+SELF = "self"
+"""The opponent that is the policy itself, which then scores the mean over all its agents."""
 
 
 class Scene(NamedTuple):
@@ -58,7 +60,7 @@ class Game:
         """By PettingZoo's convention, ``red_0`` and ``red_1`` are the team ``red``."""
         teams: dict[str, tuple[str, ...]] = {}
         for agent in self.agents:
-            team = re.sub(r"(?<=.)_\d+$", "", agent)
+            team = team_of(agent)
             teams[team] = (*teams.get(team, ()), agent)
         return teams
 
@@ -131,6 +133,10 @@ class Game:
             f"act{'s' * (len(group.agents) == 1)} in {group.spec.action}"
             for group in self.groups
         )
+
+
+def team_of(agent: str) -> str:
+    return re.sub(r"(?<=.)_\d+$", "", agent)
 
 
 def listed(agents: Sequence[str]) -> str:

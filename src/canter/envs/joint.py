@@ -11,12 +11,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, first_line
 from canter.core.games import Game, Group, listed
 from canter.core.gym_spaces import to_gymnasium, to_space
 from canter.core.specs import MASK_KEY, EnvSpec, Leaves, Space
 from canter.envs import masks, values
 from canter.envs.faults import Fault
+from canter.envs.layers import layers
 
 
 class _Bench:
@@ -98,6 +99,7 @@ class JointEnv(gym.Env[Any, Any]):
             bench.clear(...)
         self._playing, self._left, self._infos = {}, [], {}
         self._scene.acting.fill(False)
+        self._clear_outcomes()
         if self.game.turn_based:
             self._advance_turn()
         else:
@@ -105,8 +107,8 @@ class JointEnv(gym.Env[Any, Any]):
             self._show_all(obs, {}, {}, {}, infos)
         if not self._scene.acting.any():
             raise Fault(None, "reset() left no agent to act. Put at least one in env.agents.")
+        self._returns[...] = self._scene.reward  # such as a blind that the first to move has paid
         self._clear_outcomes()
-        self._returns.fill(0)
         self._check()
         return self._leaves, {}
 
@@ -308,8 +310,15 @@ def _space(env: Any, name: str, agent: Any) -> Space:
 def _state_space(env: Any) -> Space | None:
     try:
         state = env.state()
-    except (AttributeError, NotImplementedError, TypeError):
+    except NotImplementedError:
         return None
+    except (AttributeError, TypeError) as error:
+        if not callable(getattr(layers(env)[-1], "state", None)):  # a wrapper only passed it on
+            return None
+        raise UsageError(
+            f"the env's state() raised {first_line(error)}. Mend it, or for critics that see all "
+            "observations instead, raise NotImplementedError there."
+        ) from error
     if (declared := getattr(env, "state_space", None)) is not None:
         return to_space(declared, "state_space")
     if state is None:

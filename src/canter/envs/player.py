@@ -146,7 +146,7 @@ class Player:
                 if isinstance(error, Fault):
                     raise error.error("at its first reset for evaluation") from error.__cause__
                 raise
-        self.slots = slots
+        self.source, self.slots = source, slots
         self.spec = self._stage.spec
         self._observations = ObservationGuard(self.spec.obs)
         self._actions = ActionGuard(self.spec.action)

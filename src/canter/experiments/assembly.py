@@ -22,6 +22,7 @@ from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
 from canter.experiments.continuing import callback_objects, stretches, way_on
 from canter.experiments.edits import check_edits, code_of
+from canter.experiments.findings import Findings
 from canter.experiments.players import open_player
 from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
@@ -104,9 +105,11 @@ class Assembly:
         continuous = any(leaf.kind == "box" for leaf in _action_leaves(spec))
         for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
             notice(line)
-        self._game, self._opponent = spec.game, None
+        self._game = spec.game
+        self._opponent: Any = None
         if self._game:
-            self._build_for_game(envs)
+            findings = Findings(source, self._game, self._past)
+            self._build_for_game(envs, findings)
         else:
             self._build(spec, None if algorithm.family == "offline" else envs, source)
         self.record: dict[str, Any] = {
@@ -124,6 +127,8 @@ class Assembly:
             "code": code_of(config),
             "callbacks": callback_objects(config),
         }
+        if self._game:
+            self.record["game"] = findings.record
         if algorithm.family == "offline":
             self.record["data"] = self._data.fingerprint()
         _check_ranks_agree(self.ranks, self.record["config"], spec)
@@ -141,11 +146,11 @@ class Assembly:
             kind = Overlap if config.overlap else Collector
             self._data = kind(self.learner.policy, envs, buffer)
 
-    def _build_for_game(self, envs: Any) -> None:
+    def _build_for_game(self, envs: Any, findings: Findings) -> None:
         config = self.config
         if self.ranks.size > 1:
             raise UsageError("several agents train in one process. Start this without torchrun.")
-        self.learner, self._data = casting.assemble_game(config, envs, self.resources)
+        self.learner, self._data = casting.assemble_game(config, envs, self.resources, findings)
         if config.eval_opponent is not None or config.self_play:
             self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
         if self._eval_source and (config.eval_env is not None or self._opponent is not None):
@@ -153,6 +158,8 @@ class Assembly:
                 match = Match(self.learner.policy, self._opponent)
                 for seed in range(len(envs.spec.game.sides)):
                     seat(match, player.spec, [seed], deterministic=True)
+        if self._eval_source and self._opponent is None:
+            self._opponent = findings.rivalry(self.learner.policy, self._eval_source)
 
     def begin(self) -> None:
         """What only the start of a run does: take the first weights, and prefill the replay."""

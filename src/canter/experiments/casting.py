@@ -9,6 +9,7 @@ from canter.core.errors import UsageError, notice, unknown
 from canter.core.games import Game, Group, listed
 from canter.core.seeds import derive
 from canter.experiments.config import Config
+from canter.experiments.findings import Findings
 from canter.experiments.players import is_algorithm, open_player, with_algorithms
 from canter.experiments.resources import Resources
 from canter.experiments.warm_starts import WarmStart
@@ -17,6 +18,7 @@ from canter.policies.policy import Policy
 from canter.training.game_collector import GameCollector
 from canter.training.game_learner import MultiAgentLearner
 from canter.training.movers import roles_for
+from canter.training.rivalry import Usual
 from canter.training.self_play import SelfPlay
 from canter.training.students import Cooperative, Independent, Student
 
@@ -27,6 +29,8 @@ class Part:
 
     player: Any
     groups: Sequence[Group]
+    usual: Usual | None = None
+    """For a team that random play could not confirm."""
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -54,7 +58,7 @@ def check_one_agent(config: Config) -> None:
         )
 
 
-def _cast(config: Config, game: Game) -> list[Part]:
+def _cast(config: Config, game: Game, findings: Findings) -> list[Part]:
     if config.data is not None:
         raise UsageError("data holds the steps of one agent, and this env has several. Omit it.")
     policies = with_algorithms(config.policies, config.algorithm, config.env)
@@ -68,16 +72,14 @@ def _cast(config: Config, game: Game) -> list[Part]:
                     f"policies names {agent!r} twice, as {named[agent]!r} and {key!r}. Keep one."
                 )
         parts.append(Part(player, game.alike(agents)))
-    if rest := [agent for agent in game.agents if agent not in named]:
-        if policies == "team":  # each with a mixer of its own, under VDN and QMIX
-            parts += [Part(config.algorithm, game.alike(agents)) for agents in game.teams.values()]
-        else:
-            sharing = [[agent] for agent in rest] if policies == "separate" else [rest]
-            groups = [group for agents in sharing for group in game.alike(agents)]
-            parts.append(Part(config.algorithm, groups))
-            teams = [team for team, agents in game.teams.items() if {*agents} & {*rest}]
-            if teams[1:] and getattr(config.algorithm, "multi_agent", None) == "team":
-                notice(f"{listed(teams)} learn as one team. If they compete, use policies='team'.")
+    if rest := tuple(agent for agent in game.agents if agent not in named):
+        mixes = getattr(config.algorithm, "multi_agent", None) == "team" and not game.turn_based
+        for pool in game.teams.values() if policies == "team" else [rest]:
+            teams, usual = findings.teams(pool) if mixes and pool[1:] else ([pool], None)
+            for team in teams:
+                sharing = [(agent,) for agent in team] if policies == "separate" else [team]
+                groups = [group for some in sharing for group in game.alike(some)]
+                parts.append(Part(config.algorithm, groups, usual))
     elif all(part.player != config.algorithm for part in parts):
         name = type(config.algorithm).__name__
         notice(f"policies gives every agent another player, so the run's {name} is not used.")
@@ -111,13 +113,13 @@ def _name(agents: Sequence[str], game: Game) -> str:
 
 
 def assemble_game(
-    config: Config, envs: Any, resources: Resources
+    config: Config, envs: Any, resources: Resources, findings: Findings
 ) -> tuple[MultiAgentLearner, GameCollector]:
     game: Game = envs.spec.game
     setup: dict[str, Any] = {"steps": config.steps, **resources.setup(config)}
     students: list[Student] = []
     fixed: list[Role] = []
-    for part in _cast(config, game):
+    for part in _cast(config, game, findings):
         groups = {_name(group.agents, game): group for group in part.groups}
         if not is_algorithm(part.player):
             player = open_player(part.player, f"in policies, the player of {listed(part.agents)}")
@@ -125,12 +127,12 @@ def assemble_game(
         elif getattr(part.player, "multi_agent", None) == "team":
             if config.self_play:
                 raise UsageError(
-                    f"{type(part.player).__name__} makes its agents one team, so they cannot play "
-                    "each other. For self_play, use PPO, MAPPO or DQN."
+                    f"{type(part.player).__name__} learns for one team at a time, with no snapshot "
+                    "in its seats. For self_play, use PPO, MAPPO or DQN."
                 )
             name = _name(part.agents, game)
             seed = derive(config.seed, "learner", name)
-            students.append(Cooperative(part.player, name, groups, envs, seed, **setup))
+            students.append(Cooperative(part.player, name, groups, envs, seed, part.usual, **setup))
         else:
             for name, group in groups.items():
                 seed = derive(config.seed, "learner", name)

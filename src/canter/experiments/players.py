@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.core.errors import UsageError, unknown
-from canter.core.games import RANDOM
+from canter.core.games import RANDOM, SELF
 from canter.core.names import resolve
 from canter.experiments.presets import tuned
 from canter.experiments.registry import algorithm_class, algorithm_name, check_algorithm
@@ -72,7 +72,7 @@ def open_player(given: Any, where: str, **opening: Any) -> Any:
 
     if isinstance(given, Run):
         given = given.policy
-    if isinstance(given, str) and given == RANDOM:
+    if isinstance(given, str) and given in (RANDOM, SELF):
         return given
     if isinstance(given, str | os.PathLike):
         if os.path.exists(given):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.core.errors import UsageError
+from canter.core.games import SELF
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.envs import EnvSource, Player
@@ -41,10 +42,10 @@ def watch(
     mode = "rgb_array" if video else "human"
     source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
     played, source = [], source.stacked_for(policy)
-    if opponent is not None or side is not None:
-        policy = Match(policy, opponent, side)
     with ExitStack() as stack:
         player = stack.enter_context(Player(source, SLOTS))
+        if player.spec.game or opponent is not None or side is not None:
+            policy = Match(policy, SELF if opponent is None else opponent, side)
         # In human mode an env draws by itself at each step.
         render = stack.enter_context(recording(Path(video), rate)) if video else None
         for seed in seeds or HELD_OUT_SEEDS[:episodes]:

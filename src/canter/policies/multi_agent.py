@@ -109,6 +109,8 @@ class MultiAgentPolicy(nn.Module):
             mask = shown_mask(role.spec, obs)
         if callable(role.player):
             return with_keywords(role.player)(obs, str(agent), mask), None
+        if mask is None and role.spec.mask:
+            raise UsageError(f"{agent!r} picks among its legal actions. Pass mask=.")
         space, layout = role.spec.action, ActionLayout(role.spec.action)
         legal = None if mask is None else batch_mask(space, mask, 1, torch.device("cpu")).numpy()
         leaves = layout.decode(layout.random(self._rng, 1, legal))

@@ -4,8 +4,10 @@ Version 2 of policies and configs added options whose defaults are not what vers
 version 1 spells out what it did, so a stored policy acts, and a stored run goes on, as it began.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 POLICY_VERSION = 2
 CONFIG_VERSION = 2
@@ -69,6 +71,26 @@ def data_answers(version: int, doubts: Iterable[str]) -> dict[str, Any]:
 def first_version(record: Mapping[str, Any]) -> int:
     """That of the config with which a run began. Going on with it rewrites the config."""
     return record.get("first_version", record.get("config", {}).get("version", CONFIG_VERSION))
+
+
+def game_findings(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a run knows of its game. Version 1 took any agents for one team, with one score."""
+    unasked: dict[str, Any] = {"teams": None, "rivalry": {"sides": [], "usual": None}}
+    return record.get("game", unasked if record else {})
+
+
+def with_shared_states(student: dict[str, Any], places: Sequence[int]) -> dict[str, Any]:
+    """MAPPO's part of a checkpoint. In version 1, each row held the leaves ``places`` in full."""
+    if "states" in (buffer := student["buffer"]):
+        return student
+    held, steps, finals = list(student["held"]["obs"]), {**buffer["steps"]}, {**buffer["finals"]}
+    states = {}
+    for place, name in ((place, f"obs{place}") for place in places):
+        parts = [held[place], steps[name], finals[name]]
+        states[name], ends = np.concatenate(parts), np.cumsum([len(part) for part in parts])
+        held[place], steps[name], finals[name] = np.split(np.arange(ends[-1]), ends[:-1])
+    buffer = {**buffer, "steps": steps, "finals": finals, "states": states}
+    return {**student, "held": {**student["held"], "obs": held}, "buffer": buffer}
 
 
 def _migrate_options(options: Any, version: int) -> Any:

@@ -14,7 +14,7 @@ from canter.core.protocols import History, State
 from canter.core.seeds import derive
 from canter.training.game_learner import MultiAgentLearner, by_learner
 from canter.training.matches import scored_by
-from canter.training.movers import Mover
+from canter.training.movers import Opponent
 from canter.training.seats import JointAction, Seats
 from canter.training.self_play import SelfPlay
 from canter.training.students import Students
@@ -37,7 +37,7 @@ class GameCollector:
         self._game, n_envs = envs.spec.game, envs.spec.n_envs
         self._engine, self._self_play = learner.engine, self_play
         self._opponents = [
-            Mover(role.player, Seats(self._game, role.agents, n_envs), derive(seed, role.name))
+            Opponent(role.player, Seats(self._game, role.agents, n_envs), derive(seed, role.name))
             for role in learner.policy.roles
             if not role.learned
         ]

@@ -85,7 +85,10 @@ class MultiAgentLearner(nn.Module):
         needs ``state``, or in a game that has none, that dict.
         """
         name = None if agent is None else str(agent)
-        return self._student(name).value(obs, name, Views(self._game, obs, mask, state))
+        views = Views(self._game, obs, mask, state)
+        owners = {self._students.get(each) for each in views.by_agent}
+        whose = next(iter(views.by_agent)) if name is None and len(owners) == 1 else name
+        return self._student(whose).value(obs, name, views)
 
     def _student(self, agent: str | None) -> Any:
         if agent is None:

@@ -50,7 +50,7 @@ class GameTrainer(Trainer):
     def _learn_once(self, student: Any, mark: list[int]) -> None:
         if student.stored > mark[1]:  # its agents may have had no turn in all this round
             student.learner.update(student.buffer)
-        student.buffer.clear()
+        student.clear()
         mark[:] = self.step, student.stored
 
     def _catch_up(self, student: Any, mark: list[int]) -> None:

@@ -10,13 +10,15 @@ import numpy as np
 
 from canter.core.batches import Episode
 from canter.core.errors import UsageError, unknown
-from canter.core.games import Game
+from canter.core.games import RANDOM, SELF, Game
 from canter.core.seeds import derive
 from canter.core.specs import EnvSpec, Leaves
 from canter.envs import Player
 from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
 from canter.training.movers import Mover, roles_for
+from canter.training.random_play import interests_in
+from canter.training.rivalry import Rivalry
 from canter.training.seats import JointAction, Seats
 
 OUTCOMES = ("win", "draw", "loss")
@@ -28,11 +30,22 @@ class Match:
 
     With no ``side``, it takes the agents that it learned to play. If that is all of them, the
     episode's seed picks a side, so that consecutive seeds take the sides in turn.
+
+    With no opponent, or ``SELF``, it plays every seat. Where its agents compete, that ranks no
+    policy above another, so with none the score is from a second game, against ``RANDOM``. A
+    ``Rivalry`` as the opponent is none, with that question answered already.
     """
 
     policy: Any
     opponent: Any = None
     side: str | None = None
+    sides: Sequence[tuple[str, ...]] = ()
+    """To take in turn, if not the game's own. The policy's fixed opponents then stay seated."""
+
+    @property
+    def is_facing(self) -> bool:
+        """Whether another player has some of the seats."""
+        return not (self.opponent in (None, SELF) or isinstance(self.opponent, Rivalry))
 
     def agents(self, game: Game, seed: int) -> tuple[str, ...]:
         """Those whose returns are the policy's score."""
@@ -40,12 +53,29 @@ class Match:
             if self.side not in game.sides:
                 raise unknown("side", self.side, game.sides)
             return game.sides[self.side]
-        roles = self.policy.roles if isinstance(self.policy, MultiAgentPolicy) else ()
-        fixed = {agent for role in roles if not role.learned for agent in role.agents}
-        own = tuple(agent for agent in game.agents if agent not in fixed) or game.agents
-        if self.opponent is None or len(own) < len(game.agents):
+        if self.sides:
+            return self.sides[seed % len(self.sides)]
+        own = self.learned(game)
+        if not self.is_facing or len(own) < len(game.agents):
             return own
         return list(game.sides.values())[seed % len(game.sides)]
+
+    def learned(self, game: Game) -> tuple[str, ...]:
+        """All agents but the policy's fixed opponents."""
+        roles = self.policy.roles if isinstance(self.policy, MultiAgentPolicy) else ()
+        fixed = {agent for role in roles if not role.learned for agent in role.agents}
+        return tuple(agent for agent in game.agents if agent not in fixed) or game.agents
+
+    def rivalry(self, player: Player) -> Rivalry:
+        """Among the agents whose mean return would be the score."""
+        if isinstance(self.opponent, Rivalry):
+            return self.opponent
+        game = player.spec.game
+        assert game is not None
+        own = self.learned(game)
+        if self.opponent is not None or self.side is not None or len(own) < 2:
+            return Rivalry()
+        return Rivalry.of(interests_in(player.source, own))
 
 
 def seat(
@@ -58,17 +88,20 @@ def seat(
             "the env has one agent, but 'random', opponent= and policies of several agents are for "
             "games. Use a PettingZoo env, or one agent's policy, as in policy['agent_0']."
         )
-    facing = match.opponent is not None
+    facing = match.is_facing
     if facing and len(game.sides) < 2:
         raise UsageError("the game has only one agent, so none is left for an opponent to play.")
     scored = [match.agents(game, seed) for seed in seeds]
     ours = np.ones((n_envs, len(game.agents)), bool)
     if facing:
         ours[: len(seeds)] = [[agent in own for agent in game.agents] for own in scored]
+    if match.sides:
+        ours |= ~np.isin(game.agents, match.learned(game))
+    stands_in = facing and not match.sides
     movers = []
     for number, (who, seated) in enumerate([(match.policy, ours), (match.opponent, ~ours)]):
         agents = [agent for k, agent in enumerate(game.agents) if seated[: len(seeds), k].any()]
-        for role in roles_for(who, agents, game, prefer_learned=facing) if agents else ():
+        for role in roles_for(who, agents, game, prefer_learned=stands_in) if agents else ():
             seats, seed = Seats(game, role.agents, n_envs), derive(number, role.name, *seeds)
             movers.append((Mover(role.player, seats, seed, not deterministic), seated))
     return movers
@@ -77,8 +110,34 @@ def seat(
 def play_match(
     player: Player, match: Match, seeds: Sequence[int], deterministic: bool, **settings: Any
 ) -> list[Episode]:
+    episodes = _play(player, match, seeds, deterministic, settings)
+    if not (rivalry := match.rivalry(player)).sides:
+        return episodes
+    against_chance = Match(match.policy, RANDOM, sides=rivalry.sides)
+    tests = _play(
+        player, against_chance, seeds, deterministic, {"max_steps": settings["max_steps"]}
+    )
+    own = [agent for side in rivalry.sides for agent in side]
+    return [_ranked(*pair, rivalry, own) for pair in zip(episodes, tests, strict=True)]
+
+
+def _ranked(episode: Episode, test: Episode, rivalry: Rivalry, agents: Sequence[str]) -> Episode:
+    """The policy's game with itself, with the result of its ``test`` against chance."""
+    if rivalry.usual is None:
+        outcome = {name: test.info[name] for name in OUTCOMES}
+    elif any(rivalry.usual.is_contest(each, agents) for each in (episode, test)):
+        outcome = {}  # a rate of wins in only these episodes would mislead
+    else:
+        return episode
+    info, capped = {**episode.info, **outcome}, episode.capped or test.capped
+    return dataclasses.replace(episode, total_reward=test.total_reward, info=info, capped=capped)
+
+
+def _play(
+    player: Player, match: Match, seeds: Sequence[int], deterministic: bool, settings: Any
+) -> list[Episode]:
     if len(seeds) > 1 and _keeps_state(match):
-        return [play_match(player, match, [seed], deterministic, **settings)[0] for seed in seeds]
+        return [_play(player, match, [seed], deterministic, settings)[0] for seed in seeds]
     movers, game = seat(match, player.spec, seeds, deterministic), player.spec.game
     assert game is not None
     joint = JointAction(game, player.spec.n_envs)
@@ -92,7 +151,7 @@ def play_match(
         return joint.leaves
 
     episodes = player.play(seeds, act, **settings)  # type: ignore[arg-type]
-    versus = None if match.opponent is None else game
+    versus = game if match.is_facing else None
     return [
         scored_by(episode, match.agents(game, seed), versus)
         for episode, seed in zip(episodes, seeds, strict=True)

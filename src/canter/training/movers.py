@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from canter.core.actions import ActionLayout
-from canter.core.errors import UsageError
-from canter.core.games import RANDOM, Game, Scene, listed
+from canter.core.errors import StorageError, UsageError
+from canter.core.games import RANDOM, Game, Scene, listed, team_of
 from canter.core.protocols import State
 from canter.core.seeds import stream
 from canter.core.specs import EnvSpec, Leaves
@@ -15,7 +15,9 @@ from canter.policies.acting import check_spaces
 from canter.policies.behaviour import Behaviour
 from canter.policies.multi_agent import MultiAgentPolicy, Role, with_keywords
 from canter.policies.policy import Policy
+from canter.storage.trees import check_storable
 from canter.training.answers import as_action
+from canter.training.private_state import PrivateState
 from canter.training.seats import JointAction, Seats
 
 
@@ -82,6 +84,32 @@ class Mover:
         return action
 
 
+class Opponent(Mover):
+    """A fixed player in training, where nothing else may move what a function draws or keeps."""
+
+    def __init__(self, player: Any, seats: Seats, seed: int) -> None:
+        super().__init__(player, seats, seed)
+        self._private = self._function and PrivateState(seed, player)
+        try:
+            check_storable(self._private and self._private.state_dict())
+        except StorageError as error:
+            whose = f"the fixed opponent for {listed(seats.agents)}"
+            raise UsageError(f"the state_dict() of {whose} cannot be saved: {error}") from None
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "private": self._private and self._private.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        if self._private and state.get("private"):
+            self._private.load_state_dict(state["private"])
+
+    def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
+        assert self._private is not None
+        with self._private:
+            return super()._ask(function, obs, mask, rows)
+
+
 def roles_for(
     player: Any, agents: Sequence[str], game: Game, prefer_learned: bool = False
 ) -> list[Role]:
@@ -112,8 +140,15 @@ def roles_for(
 def _member(policy: MultiAgentPolicy, agent: str, spec: EnvSpec, prefer_learned: bool) -> Any:
     role = policy.role_of(agent) if agent in policy.agents else None
     if role is None or (prefer_learned and not role.learned):
-        fitting = (r for r in policy.roles if r.learned and not _misfit(r.player, spec))
-        role = next(fitting, role)
+        fitting = [r for r in policy.roles if r.learned and not _misfit(r.player, spec)]
+        mates = [r for r in fitting if team_of(agent) in map(team_of, r.agents)]
+        if role is None and not mates and len({team_of(r.agents[0]) for r in fitting}) > 1:
+            names = listed([role.name for role in fitting])
+            raise UsageError(
+                f"the policy does not know {agent!r}, and those of {names} all fit it. Give one of "
+                f"them, as in policy[{fitting[0].agents[0]!r}]."
+            )
+        role = next(iter(mates or fitting), role)
     if role is None:
         raise UsageError(
             f"the policy acts for {listed(policy.agents)}, and none of them has the spaces of "

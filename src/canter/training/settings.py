@@ -37,7 +37,8 @@ class TrainerSettings:
     eval_max_steps: Annotated[int, Option("Cap on an evaluation episode.", low=1)] = MAX_STEPS
     eval_transitions: Annotated[bool, Option("Keep each evaluation's steps in memory.")] = False
     eval_opponent: Annotated[
-        Any, Option("In a game, whom to evaluate against. Under self_play, random by default.")
+        Any,
+        Option("In a game, whom to evaluate against, or self. Among rivals, random by default."),
     ] = None
     info_keys: Annotated[tuple[str, ...], Option("info entries to record at episode ends.")] = ()
     score_by: Annotated[str, Option("What picks the best policy: return, or an info key.")] = (

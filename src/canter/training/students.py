@@ -18,8 +18,13 @@ from canter.core.specs import Leaves
 from canter.policies import central
 from canter.policies.behaviour import Behaviour
 from canter.policies.multi_agent import Role
+from canter.storage.migrations import with_shared_states
 from canter.training.overviews import Views
+from canter.training.rivalry import Usual
 from canter.training.seats import JointAction, Seats
+
+CONTESTS = 5
+"""After this many episodes in which its agents' returns cancel, a team is known to be none."""
 
 
 class Independent:
@@ -50,9 +55,9 @@ class Independent:
         spacing, policy = len(game.agents) if game.turn_based else 1, self.learner.policy
         self.buffer = algorithm.make_buffer(spec, setup["device"], None, spacing)
         self.buffer.reserve_state(policy.state_size)
-        self._behaviour = Behaviour(policy, seats.count)
         if self._is_central:
             policy = central.narrowed(policy, own, algorithm.encoder, algorithm.actor_keys)
+        self._behaviour = Behaviour(policy, seats.count)
         self.roles = [Role(name, group.agents, group.spec, policy, learned=True)]
         self.stored = 0
         """How many transitions have been completed."""
@@ -60,7 +65,7 @@ class Independent:
         self._ends = [Episode(column, 0.0, 0) for column in range(seats.count)]
         self._held: dict[str, Any] = {
             "open": np.zeros(seats.count, bool),
-            "obs": list(spec.obs.zeros(seats.count)),
+            "obs": list(self.buffer.spec.obs.zeros(seats.count)),
             "mask": np.ones((seats.count, spec.mask_size), bool) if spec.mask else None,
             "action": np.zeros((seats.count, spec.action.size), np.float32),
             "reward": np.zeros(seats.count),
@@ -72,7 +77,9 @@ class Independent:
         if not (acting := seats.of(moving)).any():
             return
         obs, mask = self._obs(scene), seats.mask(scene)
-        action = behaviour.choose(obs, mask, random=random, acting=acting)
+        action = behaviour.choose(
+            obs[: len(seats.spec.obs.leaves)], mask, random=random, acting=acting
+        )
         seats.put(joint, self.learner.policy.layout.decode(action), acting)
         rows = ... if acting.all() else acting
         pairs = zip((*held["obs"], *held["memory"]), (*obs, *behaviour.seen_with), strict=True)
@@ -113,6 +120,15 @@ class Independent:
         for column in columns:
             self._behaviour.restart(column)
 
+    def clear(self) -> None:
+        """An on-policy round has been learned from. The moves that are held go on into the next."""
+        self.buffer.clear()
+        if self._is_central:
+            obs, places = self._held["obs"], self.buffer.places
+            numbers = self.buffer.keep_only(obs[places[0]])
+            for place in places:
+                obs[place][...] = numbers
+
     def abandon(self) -> None:
         """The episodes in progress are given up."""
         self._held["open"].fill(False)
@@ -143,6 +159,8 @@ class Independent:
         }
 
     def load_state_dict(self, state: State) -> None:
+        if self._is_central:
+            state = with_shared_states(state, self.buffer.places)
         self._held = {name: _writable(part) for name, part in state["held"].items()}
         self.stored = state["stored"]
         self._behaviour.load_state_dict(state["behaviour"])
@@ -152,7 +170,8 @@ class Independent:
         own = self._seats.obs(scene)
         if not self._is_central:
             return own
-        return (*own, *(leaf.repeat(len(self.agents), 0) for leaf in scene.overview), self._which)
+        numbers = self.buffer.share(scene.overview).repeat(len(self.agents))
+        return (*own, *[numbers] * len(self.buffer.places), self._which)
 
 
 def _writable(part: Any) -> Any:
@@ -162,7 +181,10 @@ def _writable(part: Any) -> Any:
 
 
 class Cooperative:
-    """Agents whose one learner takes their joint transitions, with the mean of their rewards."""
+    """Agents whose one learner takes their joint transitions, with the mean of their rewards.
+
+    With ``usual``, it is not yet known that they are on one side, and their episodes are watched.
+    """
 
     def __init__(
         self,
@@ -171,6 +193,7 @@ class Cooperative:
         groups: Mapping[str, Group],
         envs: Any,
         seed: int,
+        usual: Usual | None = None,
         **setup: Any,
     ) -> None:
         game, n_envs = envs.spec.game, envs.spec.n_envs
@@ -190,7 +213,8 @@ class Cooperative:
             Behaviour(role.player, seats.count, derive(seed, role.name), backend=setup["compile"])
             for role, seats in zip(self.roles, self._seats, strict=True)
         ]
-        self._game = game
+        self._game, self._usual = game, usual
+        self._suspicion = 0
         self._action = np.zeros((n_envs, spec.action.size), np.float32)
         self.stored = 0
 
@@ -204,6 +228,7 @@ class Cooperative:
         self._action = np.concatenate(actions, 1)
 
     def record(self, step: Transition, after: Scene) -> None:
+        self._check_one_side(step.episodes)
         ours = self._view(after)
         over = step.terminated | step.truncated
         goes_on = (ours.truncated & ~ours.terminated).any(1)
@@ -251,6 +276,21 @@ class Cooperative:
         for behaviour, stored in zip(self._behaviours, state["behaviours"], strict=True):
             behaviour.load_state_dict(stored)
         self.buffer.load_checkpoint_state(state["buffer"])
+
+    def _check_one_side(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            if self._usual is None or not episode.info:
+                continue
+            # Allies' returns can cancel too, but only now and then.
+            if (contest := self._usual.is_contest(episode, self.agents)) is not None:
+                self._suspicion += 1 if contest else -CONTESTS
+            if self._suspicion >= CONTESTS:
+                name = type(self.algorithm).__name__
+                raise UsageError(
+                    f"{listed(self.agents)} turn out to win what others of them lose, which random "
+                    f"play never showed, and as one team they would collude. Give each team a key "
+                    f"in policies, as in policies={{{self.agents[0]!r}: {name.lower()!r}, ...}}."
+                )
 
     def _view(self, scene: Scene) -> Scene:
         """The team's part of the game's scene."""
