@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 from canter.experiments.registry import ALGORITHMS, algorithm_class
@@ -74,6 +75,13 @@ class BySeed(Probe):
     def move(self, action):
         info = {"is_success": self.length == 1, "shortfall": -self.length}
         return np.zeros(1, np.float32), 1.0, self.t == self.length, False, info
+
+
+def until_signalled(function, *arguments, **settings):
+    """The result that the exception of a signal carries."""
+    with pytest.raises((SystemExit, KeyboardInterrupt)) as stop:
+        function(*arguments, **settings)
+    return stop.value.result
 
 
 def environment(**changes):

@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
 from naive import CONTINUOUS, DISCRETE, B, batch_of
-from probes import QUIET, Chain, inputs, small, tensors
+from probes import QUIET, Chain, inputs, small, tensors, until_signalled
 
 import canter
 from canter.core.batches import Batch
@@ -126,7 +127,8 @@ def main(folder):
             folder / f"parts-{overlap}",
             [Once(signal.SIGTERM if overlap else "stop")],
         )
-        run = canter.train(algorithm, "CartPole-v1", out=parts, callbacks=callbacks, **settings)
+        train = partial(canter.train, algorithm, "CartPole-v1", out=parts, callbacks=callbacks)
+        run = until_signalled(train, **settings) if overlap else train(**settings)
         seen["stopped", overlap] = run.status, run.steps
         canter.resume(parts, callbacks=[])
     for key, lr, out in (("refusal", 0.1 * rank, None), ("apart", 0, folder / str(rank))):

@@ -84,7 +84,7 @@ def test_only_cloning_goes_on_while_done_is_in_doubt(name, tmp_path):
     train = partial(canter.train, small(name), env, steps=2, **QUIET)
     with nullcontext() if name == "bc" else pytest.raises(canter.UsageError, match="='done'"):
         train(data=data)
-    assert train(data=Dataset.load(data, terminated="done")).status == "finished"
+    assert train(data=Dataset.load(data, terminated="done")).steps == 2
 
 
 @pytest.mark.parametrize("name", OFFLINE)

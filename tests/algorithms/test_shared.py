@@ -101,6 +101,7 @@ def resumes_exactly(name, folder, **settings):
 
 
 @pytest.mark.parametrize("name", [*ONLINE, "bc"])
+@pytest.mark.slow
 def test_stopped_mid_episode_and_resumed_in_a_new_process(name, tmp_path):
     resumes_exactly(name, tmp_path)
 

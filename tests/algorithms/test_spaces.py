@@ -263,6 +263,7 @@ class Anything(gym.Env):
 @pytest.mark.parametrize("name", ONLINE)
 @settings(max_examples=12)
 @given(data=st.data())
+@pytest.mark.slow
 def test_generated_spaces_train_save_and_act(name, data, tmp_path_factory):
     any_box = boxes(np.float16, np.float32, np.float64, np.uint8, np.uint16, np.int32, np.uint64)
     observations = data.draw(trees(any_box | discrete))

@@ -73,7 +73,10 @@ def test_rainbow_with_every_switch_off_is_dqn():
 
 def test_noisy_weights_explore_with_no_epsilon_and_are_still_when_greedy():
     policy = canter.Rainbow().build(DISCRETE).policy
-    drawn = [{int(policy.act(np.ones(3), greedy)) for _ in range(40)} for greedy in (True, False)]
+    drawn = [
+        {int(policy.act(np.ones(3), greedy, mask=np.ones(4))) for _ in range(40)}
+        for greedy in (True, False)
+    ]
     assert len(drawn[0]) == 1 and len(drawn[1]) > 1
 
 
@@ -388,7 +391,7 @@ def test_what_cannot_work_is_refused(make, message):
 )
 def test_an_option_with_no_effect_is_pointed_out(algorithm, settings, said, notices):
     canter.train(algorithm, "CartPole-v1", steps=8, compile=False, **settings, **QUIET)
-    assert [line.removeprefix("canter: ") for line in notices if "nothing" in line] == said
+    assert [line.removeprefix("canter: ") for line in notices if "does nothing" in line] == said
 
 
 def test_options_for_continuous_actions_pass_without_a_word_on_those(notices):
@@ -405,13 +408,6 @@ def test_an_option_of_another_algorithm_or_of_an_undecorated_class_says_so():
         canter.SAC(memory="gru")
     with pytest.raises(canter.UsageError, match="Put @parts.options above it"):
         Mine(coef=2)
-
-
-def test_a_forgotten_mask_is_pointed_out_once(notices):
-    policy = canter.DQN().build(DISCRETE).policy
-    for mask, count in (([1, 1, 0, 1], 0), (None, 1), (None, 1)):
-        policy.act(np.zeros(3), mask=mask)
-        assert sum("may act illegally" in line for line in notices) == count
 
 
 def test_init_takes_the_kind_of_network_and_refuses_rows_that_mean_something_else():

@@ -114,6 +114,7 @@ def test_check_names_the_algorithms_that_suit(capsys):
     )
 
 
+@pytest.mark.slow
 def test_with_no_compiler_training_runs_and_says_so_once(tmp_path):
     flags = ["--steps", "1100", "--compile", "--out", tmp_path / "run"]
     done = python(
@@ -152,7 +153,9 @@ def test_a_wheel_installs_outside_the_checkout_and_trains(tmp_path, pytestconfig
         "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")
     )
     assert (tmp_path / "site/canter/py.typed").exists()
-    script = "import canter as c; print(c.__file__, c.train('ppo', 'CartPole-v1', steps=99).status)"
+    script = (
+        "import canter as c; print(c.__file__, c.train('ppo', 'CartPole-v1', steps=999).status)"
+    )
     done = python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert done.stdout.split() == [str(tmp_path / "site/canter/__init__.py"), "finished"]
 

@@ -175,6 +175,7 @@ print(runpy.run_path({__file__!r})["fitted"](torch.nn.Identity, True).engine.bac
 """
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_falls_back_to_traced(tmp_path):
     done = python("-c", COMPILE, CXX=shutil.which("false"), CANTER_CACHE=str(tmp_path))
     assert done.stdout.strip() == "traced"

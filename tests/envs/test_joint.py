@@ -83,7 +83,7 @@ def late(bad, good):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (broken(Secret, observe=late([np.nan], [0])), "env 0, step 1.*'agent_1'.*NaN"),
+        (broken(TwoStep, observe=late(np.nan, 0)), "env 0, step 1.*'agent_1'.*nan"),
         (broken(Secret, observe=late([0, 0], [0])), "'agent_1'.*shape"),
         (broken(TwoStep, observe=late(3, 0)), "'agent_1'.*outside Discrete"),
         (broken(TwoStep, move=lambda *_: ({"agent_0": np.inf}, [], [])), "'agent_0', reward"),

@@ -64,7 +64,7 @@ def test_envs_are_made_lazily_and_idle_rows_forget_earlier_calls():
         seen.append((obs[0].tolist(), obs[1].tolist(), mask.tolist(), active.tolist()))
         return act(obs, mask, active)
 
-    with Player(EnvSource(make), 4) as player:
+    with Player(EnvSource(make), 4, same_episodes=False) as player:
         player.play([0, 1], watch, max_steps=9)
         first = list(seen)
         assert [env.real_steps for env in made] == [by_hand(0), by_hand(1)]

@@ -16,7 +16,7 @@ from canter.envs import EnvSource, make_envs
 def test_a_vector_env_fixes_n_envs_and_is_not_closed(caplog):
     ready = SyncVectorEnv([Walk] * 3)
     source = EnvSource(ready)
-    assert (source.repeatable, source.fixed_n_envs) == (False, 3)
+    assert (source.repeatable, source.fixed_n_envs) == (True, 3)
     with pytest.raises(UsageError, match="n_envs is 2, but .* vector env of 3"):
         make_envs(source, 2)
     for env in (source, lambda: SyncVectorEnv([Walk] * 3)):
@@ -70,7 +70,7 @@ def test_tensors_stay_tensors():
         arrays = [*step.obs, *step.action, *step.next_obs, *envs.obs]
         assert all(map(torch.is_tensor, [*arrays, step.reward, step.terminated, step.truncated]))
         assert step.reward.dtype == torch.float64 and step.next_obs[0][:, 2].tolist() == [10, 12]
-        envs.env.state[1, 2] = torch.nan
+        envs.env.state[1, 2], envs.env.end[1] = torch.nan, 5
         with pytest.raises(EnvError, match="env 1, step 2 .*observation holds NaN"):
             envs.step((torch.tensor([10, 12]),))
 

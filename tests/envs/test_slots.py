@@ -41,7 +41,7 @@ def test_loose_flags_and_a_missing_info_are_accepted():
         ({"obs": None}, "observation is None"),
         ({"obs": [1, [2, 3], 4]}, "observation is"),
         ({"obs": np.array([1e300, 0, 0])}, "observation holds inf"),
-        ({"obs": np.float32([0, 0, np.nan]), "terminated": True}, "observation holds NaN"),
+        ({"obs": np.float32([0, 0, np.nan]), "truncated": True}, "observation holds NaN"),
         ({"reward": None}, "reward is None"),
         ({"reward": "1"}, "reward is '1'"),
         ({"reward": np.ones(2)}, "Return one number"),

@@ -226,8 +226,8 @@ def test_auto_uses_workers_only_where_they_pay_and_change_nothing():
         with make_envs(env, n_envs) as envs:
             return envs.workers
 
-    assert chosen(Slow) == (2 if cores() > 1 else 0)
-    assert chosen(Slow, 1) == chosen(Slow()) == chosen(Global) == 0
+    assert chosen(Slow) == chosen(Global) == (2 if cores() > 1 else 0)
+    assert chosen(Slow, 1) == chosen(Slow()) == 0
     assert chosen(lambda: lock and Slow()) == 0
     assert chosen(lambda: made.append(0) or Slow(len(made))) == 0
     assert suitable_workers(10e-6, 1000) == suitable_workers(1e-3, 8, steps=1000) == 0

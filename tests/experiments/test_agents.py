@@ -22,7 +22,7 @@ from games import (
     timid,
 )
 from gymnasium import spaces
-from probes import QUIET, StopAt, assert_same_bits, small
+from probes import QUIET, StopAt, assert_same_bits, small, until_signalled
 
 import canter
 from canter import UsageError
@@ -58,6 +58,7 @@ def table(path):
     ],
     ids=["mixed", "qmix", "self_play", "simple_spread", "tictactoe"],
 )
+@pytest.mark.slow
 def test_the_same_bits_after_a_resume_and_with_workers(algorithm, env, settings, tmp_path, notices):
     settings = {**settings, "eval_every": 96, "eval_episodes": 2}
     whole = train(algorithm, env, out=tmp_path / "whole", **settings)
@@ -85,7 +86,7 @@ class Interrupting(Nim):
 def test_a_signal_in_the_middle_of_a_round_loses_no_held_move():
     whole = train(MAPPO, Interrupting, **SELF_PLAY)
     Interrupting.countdown = 70
-    part = train(MAPPO, Interrupting, **SELF_PLAY)
+    part = until_signalled(train, MAPPO, Interrupting, **SELF_PLAY)
     assert part.status == "interrupted" and part.steps % 32
     assert_same_bits(canter.resume(part).learner, whole.learner)
 
@@ -122,6 +123,7 @@ def test_self_play_fills_its_pool_and_learns_only_from_its_own_moves():
 NAMES = ("=cmd|' /c',0", '../"blue"\n<b>', "@red 1")
 
 
+@pytest.mark.slow
 def test_logs_scores_and_files_are_by_agent_and_names_stay_text(tmp_path, capsys):
     kwargs = {"names": NAMES}
     run = train(MAPPO, "games:Mixed", env_kwargs=kwargs, out=tmp_path / "run", eval_episodes=4)
@@ -147,6 +149,7 @@ def test_logs_scores_and_files_are_by_agent_and_names_stay_text(tmp_path, capsys
     assert exported({"cue": torch.tensor([1, 0])})[0].numpy() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_report(tmp_path):
     settings = {**QUIET, "steps": 64, "eval_episodes": 1, "seeds": 2}
     canter.sweep({"a": MAPPO, "b": QMIX}, "games:ComingAndGoing", out=tmp_path, **settings)

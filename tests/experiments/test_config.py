@@ -230,3 +230,13 @@ def test_a_subclass_has_its_parents_preset_but_for_its_own_defaults():
 def test_a_subclass_whose_options_would_be_ignored_is_refused(body):
     with pytest.raises(canter.UsageError, match="Put @parts.options above it"):
         type("Mine", (canter.PPO,), body)()
+
+
+@pytest.mark.parametrize(
+    ("character", "name"), [("\u00a0", "no-break space"), ("\u200b", "zero width space")]
+)
+def test_a_character_that_cannot_be_seen_is_named(character, name, tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text(f'env = "CartPole-v1"\nsteps ={character}100\n', "utf-8")
+    with pytest.raises(canter.UsageError, match=f"line 2.*has a {name}"):
+        read_config(path)

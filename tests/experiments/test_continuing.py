@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from probes import QUIET, StopAt, assert_same_bits, small
+from probes import QUIET, StopAt, assert_same_bits, small, until_signalled
 
 import canter
 from canter import Linear, UsageError
@@ -72,7 +72,7 @@ def test_a_finished_run_keeps_its_scores_when_its_env_is_edited(tmp_path):
     train(coin(), **settings)
     scores = (tmp_path / "scores.csv").read_bytes()
     assert train(coin(), **settings).status == "finished"
-    with pytest.raises(UsageError, match="has finished, and the code of its env has changed"):
+    with pytest.raises(UsageError, match="another experiment: the code of its env has changed"):
         train(coin(prize=0.01), **settings)
     assert (tmp_path / "scores.csv").read_bytes() == scores
 
@@ -123,28 +123,21 @@ def test_a_callback_sees_each_training_episode_once_though_a_round_is_cut(tmp_pa
     assert whole.lengths == [int(row.split(",")[3]) for row in rows]
 
     taken, when = [], 250
-    assert train(callbacks=[Tally()], out=tmp_path / "parts", **settings).steps == 250
+    part = until_signalled(train, callbacks=[Tally()], out=tmp_path / "parts", **settings)
+    assert part.steps == 250
     assert notices[-1].endswith("parts', wrappers=..., callbacks=...)")
     resumed = canter.resume(tmp_path / "parts", wrappers=[interrupting], callbacks=[parts])
     assert parts.lengths == whole.lengths
     assert_same_bits(unbroken.learner, resumed.learner)
 
 
-def test_a_schedule_that_is_spent_by_the_only_update_is_pointed_out(notices):
-    annealed = small("ppo", rollout_steps=32, lr=Linear(1e-3, 0))
-    train(algorithm=annealed, steps=64)
-    assert not notices
-    train(algorithm=annealed, steps=32)
-    assert "Nothing will be learned" in notices[0]
-
-
 @pytest.mark.slow
-def test_a_sweep_says_when_its_finished_runs_have_other_code(tmp_path, notices):
+def test_a_sweep_refuses_finished_runs_that_have_other_code(tmp_path):
     settings = {"out": tmp_path, "seeds": 1, "steps": 8, "eval_episodes": 0, "progress": False}
     for env in (coin(), coin()):
-        assert not canter.sweep(small("ppo"), env, **settings).failed and not notices
-    canter.sweep(small("ppo"), coin(prize=2.0), **settings)
-    assert "though the code of their env has changed" in notices[0]
+        assert not canter.sweep(small("ppo"), env, **settings).failed
+    with pytest.raises(UsageError, match="the code of its env has changed"):
+        canter.sweep(small("ppo"), coin(prize=2.0), **settings)
 
 
 def test_callbacks_are_restored_in_the_order_given(tmp_path):

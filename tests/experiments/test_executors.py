@@ -8,7 +8,7 @@ from multiprocessing import get_context
 
 import psutil
 import pytest
-from probes import environment, small
+from probes import environment, small, until_signalled
 
 import canter
 from canter.cli.main import main
@@ -54,6 +54,7 @@ def starts(path):
     return [int(step) for step in (path / "starts").read_text().split()]
 
 
+@pytest.mark.slow
 def test_a_run_that_crashes_breaks_no_process_pool(tmp_path):
     envs = {"crash": lambda: os._exit(3), "pole": "CartPole-v1"}
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -70,7 +71,9 @@ def test_an_interrupted_search_tells_no_trial_and_goes_on(tmp_path):
     upset = Upset(signal.SIGINT, lambda pid=os.getpid(): [pid])  # noqa: B008
     settings = {**SHORT, "space": SPACE, "confirm_seeds": 0, "callbacks": [upset], "trials": 2}
     with ThreadPoolExecutor(1) as pool:
-        first = canter.tune(small("ppo"), "CartPole-v1", out=tmp_path, executor=pool, **settings)
+        first = until_signalled(
+            canter.tune, small("ppo"), "CartPole-v1", out=tmp_path, executor=pool, **settings
+        )
         assert first.signal == signal.SIGINT
         assert [trial.state.name for trial in first.study.trials] == ["RUNNING"] * 2
         assert RunFolder(tmp_path / "trials/0").read_record()["status"] == "interrupted"

@@ -12,7 +12,17 @@ import gymnasium as gym
 import psutil
 import pytest
 import torch
-from probes import QUIET, BySeed, Encoder, StopAt, assert_same_bits, environment, python, small
+from probes import (
+    QUIET,
+    BySeed,
+    Encoder,
+    StopAt,
+    assert_same_bits,
+    environment,
+    python,
+    small,
+    until_signalled,
+)
 
 import canter
 from canter import Linear, UsageError
@@ -124,6 +134,7 @@ def test_a_finished_run_keeps_its_scores_when_the_env_has_changed(tmp_path, noti
             return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: r * scale)
 
         settings = {"steps": steps, "eval_episodes": 2, "progress": False, "workers": 0}
+        settings["accept_changes"] = True
         notices.clear()
         canter.train(small("ppo"), env, out=tmp_path, if_exists="resume", **settings)
         return (tmp_path / "scores.csv").read_text(), any("is kept" in line for line in notices)
@@ -178,11 +189,12 @@ def test_another_back_end_or_version_still_resumes_and_says_why_once(tmp_path, n
 
 
 @pytest.mark.extras
-def test_bipedal_walker_resumes_whether_or_not_it_replays(tmp_path, notices):
+def test_bipedal_walker_resumes_exactly(tmp_path, notices):
     options = small("ppo", rollout_steps=1024, epochs=1, batch_size=512)
     train(options, "BipedalWalker-v3", steps=4096, out=tmp_path, callbacks=[StopAt(3000)])
-    assert canter.resume(tmp_path).steps == 4096
-    assert len(notices) == 1 and "not with the bits" in notices[0]
+    whole = train(options, "BipedalWalker-v3", steps=4096)
+    assert_same_bits(canter.resume(tmp_path).learner, whole.learner)
+    assert not notices
 
 
 def test_init_takes_the_weights_and_starts_a_new_run(tmp_path):
@@ -218,10 +230,10 @@ class Signals(gym.Wrapper):
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_returns_a_run_that_can_go_on(name, number, tmp_path):
+def test_a_signal_leaves_a_run_that_can_go_on(name, number, tmp_path):
     before, out = signal.getsignal(number), tmp_path if number == signal.SIGTERM else None
     Signals.number, Signals.countdown = number, 101
-    run = train(name, wrappers=[Signals], n_envs=2, out=out)
+    run = until_signalled(train, name, wrappers=[Signals], n_envs=2, out=out)
     assert (run.status, run.signal, run.steps, signal.getsignal(number)) == (
         "interrupted",
         number,
@@ -276,6 +288,7 @@ def test_the_command_survives_a_signal_and_keeps_others_out_meanwhile(number, tm
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.slow
 def test_a_worker_that_dies_changes_nothing(name, notices):
     class Kill:
         def on_round(self, context):
@@ -293,6 +306,7 @@ def test_a_worker_that_dies_changes_nothing(name, notices):
 @pytest.mark.parametrize(
     ("failure", "cause"), [("exit", "exit code 7"), ("hang", "3 s"), ("raise", "OSError")]
 )
+@pytest.mark.slow
 def test_an_env_that_keeps_failing_leaves_a_good_checkpoint(failure, cause, tmp_path):
     broken = tmp_path / "broken"
 

@@ -317,3 +317,32 @@ def test_bad_files_give_one_line(tmp_path):
         assert message in refusal(path, "CartPole-v1", canter.StorageError)
     with pytest.raises(canter.UsageError, match=r"model\.save"):
         from_sb3(object(), "CartPole-v1")
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("kind", ["recurrent", "normalized"])
+def test_a_model_plays_as_it_does_in_its_own_library(kind):
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    envs = make_vec_env("Pendulum-v1")
+    if kind == "recurrent":
+        model = RecurrentPPO("MlpLstmPolicy", envs, seed=0, policy_kwargs={"lstm_hidden_size": 8})
+    else:
+        envs = VecNormalize(envs, norm_reward=False)
+        model = PPO("MlpPolicy", envs, seed=0, n_steps=64).learn(64)
+        envs.training = False
+    model.policy.action_net.weight.data *= 300
+    theirs = []
+    for seed in (5, 6):
+        envs.seed(seed)
+        theirs.append(evaluate_policy(model, envs, 1)[0])
+    assert canter.evaluate(model, "Pendulum-v1", seeds=[5, 6]).returns == pytest.approx(theirs)
+    recorded = canter.record(model, "Pendulum-v1", episodes=1)
+    state, seen = None, envs.normalize_obs if kind == "normalized" else np.array
+    for obs, action in zip(recorded.obs[0][:9], recorded.action[0], strict=False):
+        wanted, state = model.predict(seen(obs), state, deterministic=True)
+        assert action == pytest.approx(wanted)

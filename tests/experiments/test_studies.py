@@ -14,6 +14,7 @@ from canter.cli.main import main
 SHORT = {"steps": 256, "eval_every": 128, "eval_episodes": 2, "progress": False}
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_failures_and_finishes_what_is_left(tmp_path, notices):
     broken = tmp_path / "broken"
 
@@ -61,6 +62,7 @@ def test_a_mistyped_env_is_refused_before_any_run(tmp_path, second, settings, me
     assert not (tmp_path / "s").exists()
 
 
+@pytest.mark.slow
 def test_seeds_with_other_callbacks_are_not_pooled_in_silence(tmp_path, notices):
     class Curriculum:
         def on_start(self, context):

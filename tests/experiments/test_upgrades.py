@@ -79,6 +79,7 @@ def test_a_change_of_the_users_is_still_refused(stored, tmp_path):
         canter.train(canter.SAC(**TINY), Level, out=tmp_path / "new", **settings)
 
 
+@pytest.mark.slow
 def test_a_seed_that_is_added_to_a_sweep_is_pooled_with_the_stored_one(stored):
     folder = stored("sweep")
     assert [run.status for run in sweep(folder, 2).runs] == ["finished"] * 2

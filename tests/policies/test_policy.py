@@ -19,6 +19,7 @@ def near_1000(env):
     return gym.wrappers.TransformObservation(env, lambda obs: obs + 1000, space)
 
 
+@pytest.mark.slow
 def test_last_and_best_act_in_a_new_process_as_they_did_when_saved(tmp_path):
     expected = []
     for name in ONLINE:

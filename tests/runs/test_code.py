@@ -1,6 +1,8 @@
 import pytest
 from probes import python
 
+from canter.core.contents import digest as value_digest
+from canter.core.reach import Reach
 from canter.runs import code_digest, differing_parts
 
 CELL = """
@@ -22,7 +24,7 @@ class Base:
     size: int = 103
 
 class Env(Base):
-    COST, made = 104, 201
+    COST, made = 104, 109
 
     def step(self, gain=105, *, bias=106, rng=object()):
         return np.mean([cached(), decorated(), 107]) in {"a", "b", "c"}  # 202
@@ -42,22 +44,24 @@ def make():
 def digest(text):
     scope = {"__name__": "__main__"}
     exec(text, scope)
-    return code_digest(scope["make"])
+    reach = Reach([scope["make"]])
+    values = {name: each.value for name, each in reach.variables.items()}
+    return f"{code_digest(reach.code)} {value_digest(values)}"
 
 
-@pytest.mark.parametrize("number", [*range(101, 109), *range(201, 204)])
+@pytest.mark.parametrize("number", [*range(101, 110), 202, 203])
 def test_an_edit_counts_only_in_code_that_the_factory_reaches(number):
     assert str(number) in CELL
     assert (digest(CELL.replace(str(number), "9")) != digest(CELL)) == (number < 200)
 
 
 def test_it_is_the_same_in_another_process():
-    script = f"{CELL}\nfrom canter.runs import code_digest\nprint(code_digest(make))"
+    script = "from runs.test_code import CELL, digest; print(digest(CELL))"
     assert python("-c", script, PYTHONHASHSEED="1").stdout.strip() == digest(CELL)
 
 
 def test_installed_code_has_none():
-    assert code_digest(pytest.approx, dict, None, code_digest) is None
+    assert Reach([pytest.approx, dict, None, code_digest]).code == []
 
 
 def test_digests_of_other_versions_are_not_compared():

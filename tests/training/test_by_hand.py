@@ -104,7 +104,7 @@ def test_a_change_between_intervals_survives_a_crash(tmp_path):
         return loop.learner
 
     whole = run("whole")
-    with pytest.raises(canter.UsageError, match="does not fit this replay buffer"):
+    with pytest.raises(canter.UsageError, match="buffer_size has changed"):
         run("killed", size=20)
     with pytest.raises(canter.StorageError, match="give that if_exists='resume'"):
         canter.train("dqn", "CartPole-v1", steps=8, out=tmp_path / "killed", if_exists="resume")

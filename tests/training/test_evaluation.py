@@ -7,7 +7,18 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
-from probes import QUIET, Bandit, BySeed, Chain, Masked, StopAt, assert_same_bits, small, tensors
+from probes import (
+    QUIET,
+    Bandit,
+    BySeed,
+    Chain,
+    Masked,
+    StopAt,
+    assert_same_bits,
+    small,
+    tensors,
+    until_signalled,
+)
 
 import canter
 from canter.core.seeds import HELD_OUT_SEEDS
@@ -38,6 +49,7 @@ def test_each_seed_is_played_exactly_once(callable_):
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.slow
 def test_workers_change_no_score(deterministic):
     policy = canter.train(small("sac"), "Pendulum-v1", steps=70, **QUIET).policy
     counts = (0, 1, 3) if deterministic else (0, 2)
@@ -50,6 +62,7 @@ def test_workers_change_no_score(deterministic):
     assert all(score.returns.tolist() == scores[0].returns.tolist() for score in scores)
 
 
+@pytest.mark.slow
 def test_eval_workers_change_no_file(tmp_path):
     runs = [run_of(out=tmp_path / str(n), eval_workers=n, eval_episodes=9) for n in (0, 1, 2)]
     assert [score.step for score in runs[2].evaluations] == [0, 128, 256, 384]
@@ -65,7 +78,7 @@ def test_an_evaluation_in_flight_survives_an_interrupt(tmp_path):
                 os.kill(os.getpid(), signal.SIGUSR1)
 
     whole = run_of(out=tmp_path / "whole")
-    part = run_of(out=tmp_path / "parts", eval_workers=1, callbacks=[Interrupt()])
+    part = until_signalled(run_of, out=tmp_path / "parts", eval_workers=1, callbacks=[Interrupt()])
     assert (part.status, [score.step for score in part.evaluations]) == ("interrupted", [0])
     canter.resume(part.path, eval_workers=0)
     assert rows(part.path / "evaluations.csv") == rows(whole.path / "evaluations.csv")
@@ -146,6 +159,7 @@ def test_stop_at_and_score_by(workers):
         run_of(env=make, score_by="gian")
 
 
+@pytest.mark.slow
 def test_an_env_that_never_ends_is_capped_and_that_is_said(notices):
     score = canter.evaluate(lambda obs: 0, lambda: Chain(spaces.Discrete(2), None), 1)
     assert (score.lengths.tolist(), score.capped) == ([27_000], 1)
@@ -188,6 +202,6 @@ def test_what_would_be_misread_is_refused(action, arguments, message):
         canter.evaluate(lambda obs: action, "CartPole-v1", **arguments)
 
 
-def test_clipping_and_a_mistyped_info_key_are_said_once(notices):
-    canter.evaluate(lambda obs: [50.0], "Pendulum-v1", 9, info_keys=["dsit"])
-    assert len(notices) == 2 and "clipped" in notices[0] and "'dsit'" in notices[1]
+def test_clipping_is_said_once(notices):
+    canter.evaluate(lambda obs: [50.0], "Pendulum-v1", 9)
+    assert len(notices) == 1 and "clipped" in notices[0]

@@ -31,6 +31,7 @@ def make(name, **changes):
 @pytest.mark.parametrize(
     "algorithm", [make("ppo"), make("dqn"), make("dqn", n_step=2)], ids=["ppo", "dqn", "n_step"]
 )
+@pytest.mark.slow
 def test_a_reward_that_arrives_late_counts_once_and_discounts_by_turn(algorithm):
     learner = canter.train(algorithm, LateReward, steps=3000, **SETTINGS).learner
     values = [learner.value(one_hot(t, 7), agent="abc"[t % 3]) for t in range(6)]
@@ -45,6 +46,7 @@ def test_one_who_leaves_is_not_bootstrapped_and_one_who_is_truncated_is(name):
 
 
 @pytest.mark.parametrize("name", ["vdn", "qmix"])
+@pytest.mark.slow
 def test_a_team_value_counts_only_those_who_are_present(name):
     learner = canter.train(make(name, gamma=0.5), ComingAndGoing, steps=2400, **SETTINGS).learner
     # The one who stays earns a third of a reward for ever, and the others theirs once or twice.
@@ -56,6 +58,7 @@ def test_a_team_value_counts_only_those_who_are_present(name):
 
 @pytest.mark.parametrize("policies", ["shared", "separate"])
 @pytest.mark.parametrize(("name", "score"), [("qmix", 8), ("vdn", 7)])
+@pytest.mark.slow
 def test_in_the_two_step_game_qmix_finds_8_and_vdn_settles_for_7(name, score, policies):
     algorithm = make(name, gamma=0.99, epsilon=1.0, lr=Linear(1e-2, 0), batch_size=128)
     run = canter.train(algorithm, TwoStep, steps=2400, policies=policies, **SETTINGS)
@@ -127,6 +130,7 @@ def test_mappo_gives_the_users_encoder_an_agents_own_observation(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ppo", "mappo", "qmix"])
+@pytest.mark.slow
 def test_agents_with_different_spaces_each_learn_within_their_masks(name):
     kwargs = {"env_kwargs": {"continuous": name != "qmix"}}
     algorithm = make(name, gamma=0.0, **({"epsilon": 0.5} if name == "qmix" else {}))
@@ -157,6 +161,7 @@ def test_every_online_algorithm_trains_as_an_independent_learner(name):
     assert run.learner.engine.updates > 0
 
 
+@pytest.mark.slow
 def test_a_memory_runs_across_the_other_agents_turns():
     scores = [
         canter.evaluate(canter.train(algorithm, Recall, steps=3000, **SETTINGS).policy, Recall, 64)
@@ -165,6 +170,7 @@ def test_a_memory_runs_across_the_other_agents_turns():
     assert scores[0].mean == 1 and scores[1].mean < 0.7
 
 
+@pytest.mark.slow
 def test_self_play_learns_nim_and_an_opponent_can_be_a_function():
     winning = {stones: stones % 3 - 1 for stones in (2, 4, 5, 7, 8)}
     for settings in (

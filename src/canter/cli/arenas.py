@@ -30,7 +30,8 @@ def arena_command(arguments: list[str]) -> int:
     line.expect(2, None, _USAGE)
     opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, _FLAGS)
     path = next((word for word in line.words if stored_settings(word)), line.words[0])
-    env, as_json = chosen_env(path, stored_settings(path), given), settings.pop("json", False)
+    env = chosen_env(path, stored_settings(path), given, opening.get("allow", ()))
+    as_json = settings.pop("json", False)
 
     from canter.experiments.arenas import arena
 

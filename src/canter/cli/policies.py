@@ -1,17 +1,20 @@
 """``canter eval`` and ``canter play``."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from canter.analysis.phrases import printable
 from canter.cli.flags import CommandLine, Flags, flag, print_help
-from canter.cli.training import RUN_FLAGS
+from canter.cli.training import ALLOW_FLAG, RUN_FLAGS
 from canter.core.errors import UsageError
 from canter.core.scores import Score
 from canter.experiments.config_reading import read_config
 from canter.experiments.config_writing import unnamed_in
+from canter.experiments.continuing import check_unedited
+from canter.experiments.trust import check_trusted
 from canter.runs import RunFolder
 from canter.training.settings import MAX_STEPS
 
@@ -20,7 +23,7 @@ Opened = tuple[Any, dict[str, Any], dict[str, Any]]
 
 OPENING_FLAGS = {
     **flag("best", bool, "Take the run's best policy, not its last.", False),
-    **flag("allow", tuple[str, ...], "Modules that a policy file may import for its networks."),
+    **ALLOW_FLAG,
 }
 ENV_FLAGS = {
     **flag("env", str, "The env, if not the run's own."),
@@ -79,8 +82,15 @@ def stored_settings(path: str) -> dict[str, Any]:
     return read_config(config).settings if config.is_file() else {}
 
 
-def chosen_env(path: str, stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def chosen_env(
+    path: str, stored: dict[str, Any], given: dict[str, Any], allow: Iterable[str]
+) -> dict[str, Any]:
     """The arguments that make the env: the run's own, unless flags give others."""
+    folder, own = RunFolder(path), "eval_env" if stored.get("eval_env") else "env"
+    taken = [name for name, flag in ((own, "env"), ("wrappers", "wrappers")) if flag not in given]
+    check_trusted({name: stored.get(name) for name in (*taken, "env_kwargs")}, folder.path, allow)
+    if folder.config.is_file() and "env" not in given:
+        check_unedited(read_config(folder.config), folder)
     env = {
         "env": stored.get("eval_env") or stored.get("env"),
         "wrappers": stored.get("wrappers", ()),
@@ -116,14 +126,20 @@ def open_with_env(line: CommandLine, own: Flags) -> Opened:
     from canter.experiments.loading import load_trusting
     from canter.experiments.players import open_player
 
-    policy, stored = load_trusting(line.words[0], **opening), stored_settings(line.words[0])
-    env = chosen_env(line.words[0], stored, given)
+    stored, allow = stored_settings(line.words[0]), opening.get("allow", ())
+    policy = load_trusting(line.words[0], **opening)
+    env = chosen_env(line.words[0], stored, given, allow)
+    if "opponent" in own and "opponent" not in settings:
+        check_trusted(
+            {"eval_opponent": stored.get("eval_opponent")}, RunFolder(line.words[0]).path, allow
+        )
     usual = stored.get("eval_opponent") or ("random" if stored.get("self_play") else None)
     if "opponent" in own and (opponent := settings.pop("opponent", usual)) is not None:
-        settings["opponent"] = open_player(opponent, "--opponent", allow=opening.get("allow", ()))
+        settings["opponent"] = open_player(opponent, "--opponent", allow=allow)
     if "info_keys" in own:
         keys = (*stored.get("info_keys", ()), stored.get("score_by", "return"))
-        settings.setdefault("info_keys", tuple(key for key in keys if key != "return"))
+        settings["_known_keys"] = tuple(key for key in keys if key != "return")
+        settings.setdefault("info_keys", settings["_known_keys"])
     return policy, env, settings
 
 

@@ -10,6 +10,7 @@ from canter.core.options import check_names, declared
 from canter.experiments.config import refuse_settings
 from canter.experiments.presets import tuned
 from canter.experiments.registry import algorithm_class
+from canter.training.signals import result_of
 
 _OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
 _SLURM = flag(
@@ -52,7 +53,8 @@ def sweep_command(arguments: list[str]) -> int:
 
     from canter.experiments.sweeping import sweep
 
-    result = sweep(groups, envs, seeds=seeds[0] if len(seeds) == 1 else seeds, **chosen, **settings)
+    chosen["seeds"] = seeds[0] if len(seeds) == 1 else seeds
+    result = result_of(lambda: sweep(groups, envs, **chosen, **settings))
     print(result)
     return 128 + result.signal if result.signal else int(bool(result.failed))
 
@@ -85,7 +87,8 @@ def tune_command(arguments: list[str]) -> int:
     from canter.experiments.tuning import tune
 
     settings = {**run_defaults(name, env, settings.get("steps")), **settings}
-    result = tune(tuned(name, env, **options), env, space=space, **chosen, **settings)
+    algorithm = tuned(name, env, **options)
+    result = result_of(lambda: tune(algorithm, env, space=space, **chosen, **settings))
     if result.changes:
         print("winner:", *(f"{key}={shown(value)}" for key, value in result.changes.items()))
         print(f"config: {result.config}")

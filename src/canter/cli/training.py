@@ -7,10 +7,11 @@ from canter.cli.flags import CommandLine, Flags, flag, print_help
 from canter.core.errors import UsageError
 from canter.core.options import declared
 from canter.experiments.config import Config, make_config
-from canter.experiments.config_reading import read_config
+from canter.experiments.config_reading import is_in_run_folder, is_stored_config, read_config
 from canter.experiments.continuing import FREE, check_changes
 from canter.experiments.presets import run_defaults, tuned
 from canter.experiments.registry import NAMES, algorithm_class
+from canter.training.signals import result_of
 
 RUN_FLAGS = {
     name: item for name, item in declared(Config).items() if name not in ("algorithm", "env")
@@ -19,7 +20,9 @@ FORMS = (
     "Counts may be written 1e6, 1_000_000 or 1M. A schedule is START:END, or START:END:STEPS. "
     "--no-NAME turns a switch off."
 )
+ALLOW_FLAG = flag("allow", tuple[str, ...], "Modules whose code a folder or policy file may name.")
 _FOLDER_FLAGS = {
+    **ALLOW_FLAG,
     **flag("out", str | None, "The run folder. By default, a new one under runs/."),
     **flag("if_exists", Literal["error", "resume", "overwrite"], "If it holds a run.", "error"),
     **flag(
@@ -38,6 +41,9 @@ def train_command(arguments: list[str]) -> int:
         raise UsageError(f"the algorithm and the env are words, not flags. Usage: {usage}")
     line.expect(0 if file else 1, 2, usage)
     named = dict(zip(("algorithm", "env"), line.words, strict=False))
+    if file and (is_stored_config(file.path) or is_in_run_folder(file.path)):
+        allow = [name for word in line.given.get("allow", ()) for name in word.split(",")]
+        file.check_trusted(allow, replaced={*line.given, *named} - {"algorithm"})
     algorithm = named.get("algorithm") or (file and file.algorithm)
     option_flags = declared(algorithm_class(algorithm)) if algorithm else {}
     folder, settings, options = line.read(_FOLDER_FLAGS, RUN_FLAGS, option_flags)
@@ -54,17 +60,17 @@ def train_command(arguments: list[str]) -> int:
 
 def resume_command(arguments: list[str]) -> int:
     usage = "canter resume FOLDER [flags]"
-    flags = {name: RUN_FLAGS[name] for name in FREE}
+    flags = {name: RUN_FLAGS[name] for name in FREE} | ALLOW_FLAG
     line = CommandLine.split(arguments, flags)
     if line.wants_help:
         return print_help(usage, {"what may change": flags}, "--steps is the new total.")
     line.expect(1, 1, usage)
-    check_changes(name.removeprefix("no_") for name in line.given)
+    check_changes(name.removeprefix("no_") for name in line.given if name != "allow")
     (changes,) = line.read(flags)
 
     from canter.experiments.running import resume
 
-    return _finish(resume(line.words[0], **changes))
+    return _finish(result_of(lambda: resume(line.words[0], **changes)))
 
 
 def _train_help(usage: str, words: list[str]) -> int:

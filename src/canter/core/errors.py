@@ -3,9 +3,13 @@
 import difflib
 import importlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 
+MAX_NOTICES = 100
+_KEPT: ContextVar[list[str] | None] = ContextVar("notices", default=None)
 _ELSEWHERE = {
     "learning_rate": "lr",
     "total_timesteps": "steps",
@@ -53,7 +57,22 @@ class DivergedError(CanterError, ArithmeticError):
 
 def notice(message: str) -> None:
     """Say one line on the ``canter`` logger, which prints to standard error by default."""
+    kept = _KEPT.get()
+    if kept is not None and message not in kept and len(kept) < MAX_NOTICES:
+        kept.append(message)
     logging.getLogger("canter").warning("canter: %s", message)
+
+
+@contextmanager
+def keeping_notices() -> Iterator[list[str]]:
+    """A list that fills with the notices given meanwhile. Within another, it is that one's."""
+    outer = _KEPT.get()
+    kept = [] if outer is None else outer
+    _KEPT.set(kept)
+    try:
+        yield kept
+    finally:
+        _KEPT.set(outer)
 
 
 def first_line(error: BaseException) -> str:

@@ -40,6 +40,11 @@ def to_space(space: Any, where: str = "the space", frames: int = 1) -> Space:
         children = {key: to_space(part, f"{where}[{key!r}]", frames) for key, part in parts.items()}
         return Space("dict" if keyed else "tuple", children=children)
     kind = type(space).__name__
+    if package_of(space) == "mjlab" and kind == "Box":
+        return Space("box", tuple(space.shape), space.dtype, space.low, space.high)
+    if package_of(space) == "mjlab" and kind == "Dict":
+        children = {key: to_space(part, f"{where}[{key!r}]") for key, part in space.spaces.items()}
+        return Space("dict", children=children)
     if package_of(space) == "gym":
         raise UsageError(f"{where} is a {kind} of the old gym package. Use gymnasium.spaces.")
     remedy = _REMEDIES.get(

@@ -3,9 +3,13 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from canter.core.errors import UsageError, first_line, unknown
+
+_OWN = "canter.nets.layers:flatten"
 
 
 def import_name(thing: Any) -> str | None:
@@ -26,18 +30,37 @@ def package_of(thing: object) -> str:
     return type(thing).__module__.partition(".")[0]
 
 
+def import_module(name: str) -> ModuleType:
+    """It looks in the current folder last."""
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def is_allowed(name: str, allow: Iterable[str]) -> bool:
+    """Whether ``allow`` holds this import name, its module, or a package above that.
+
+    An allowed module does not vouch for others that it imports, as in ``module:os.system``.
+    """
+    module, _, attribute = name.partition(":")
+    if name in (*allow, _OWN):
+        return True
+    if not any(f"{module}.".startswith(f"{entry}.") for entry in allow):
+        return False
+    above = attribute.rpartition(".")[0]
+    return "__" not in attribute and (not above or isinstance(resolve(f"{module}:{above}"), type))
+
+
 def resolve(name: str) -> Any:
-    """Import ``module:attribute``, looking in the current folder last."""
+    """Import ``module:attribute``."""
     module_name, colon, attribute = name.partition(":")
     if not (colon and module_name and attribute) or module_name.startswith("."):
         raise UsageError(f"{name!r} is not an import name. Write it as 'my_package.module:name'.")
     if module_name.endswith(".py") or "/" in module_name:
         module = module_name.removesuffix(".py").replace("/", ".")
         raise UsageError(f"{name!r} names a file. Name its module: '{module}:{attribute}'.")
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
-        found: Any = importlib.import_module(module_name)
+        found: Any = import_module(module_name)
     except ImportError as error:
         raise UsageError(
             f"cannot import {name!r} ({first_line(error)}). Install its package, or run from the "

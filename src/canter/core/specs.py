@@ -232,6 +232,8 @@ class EnvSpec:
     """Their names, where there are several. Empty for one agent."""
     game: Game | None = None
     """With several agents, their own spaces, and how ``obs`` and ``action`` join them."""
+    raw_obs: bool = False
+    """Whether the env has a wrapper to normalise observations, which Canter has switched off."""
 
     @property
     def mask_size(self) -> int:
@@ -240,6 +242,8 @@ class EnvSpec:
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         del plain["game"]  # only each agent's own spec is ever stored
+        if not self.raw_obs:  # so that a dataset's file and fingerprint stay those of format 1
+            del plain["raw_obs"]
         spaces = {"obs": self.obs.to_json(), "action": self.action.to_json()}
         return {**plain, **spaces, "agents": list(self.agents)}
 

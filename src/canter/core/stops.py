@@ -5,4 +5,5 @@ Terminals and schedulers send them to every process of a job. The main one decid
 
 import signal
 
-STOP_SIGNALS = {getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, x)}
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+STOP_SIGNALS = {getattr(signal, name) for name in _NAMES if hasattr(signal, name)}

@@ -21,6 +21,7 @@ from torch import Tensor
 from canter.core import toolchain
 from canter.core.errors import first_line, notice
 from canter.core.stops import STOP_SIGNALS
+from canter.core.toolchain import cache_folder
 from canter.engine import internals, rewrites, standalone
 from canter.engine.program import Program
 
@@ -33,12 +34,6 @@ def missing_compiler() -> str | None:
     """The name of the C++ compiler that Inductor would call, if it is not on the path."""
     name = toolchain.compiler_name()
     return None if shutil.which(name) else name
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("CANTER_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "canter"
 
 
 def instruction_set() -> str:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from canter.engine.bytecode import Key, mentions, uses
+from canter.core.bytecode import Key, mentions, uses
 from canter.engine.guards import MISSING, PLAIN, Contents, Guard
 from canter.engine.recording import UntraceableError
 

@@ -23,7 +23,7 @@ _PROVIDED = re.compile(
     r"aoti_torch_(empty_strided|new_tensor_handle|cpu_mm_out|cpu_addmm_out)"
     r"|cached_torch_(device_type_cpu|dtype_(bool|uint8|int(8|16|32|64)|float(32|64)))"
     r"|reinterpret_tensor_wrapper|wrap_with_raii_handle_if_needed|AOTI_TORCH_ERROR_CODE_CHECK"
-    r"|cpp_fused\w*|\w*buf\d\w*|data_ptr|reset|move"
+    r"|cpp_fused\w*|\w*buf\d\w*|RAIIAtenTensorHandle|\w+_cast|data_ptr|reset|move"
 )
 _NEEDED = re.compile(r"\b(?:cached_torch_\w+|\w+(?=(?:<[\w:, ]*>)?\())")
 """The constants and the calls in a wrapper's statements."""

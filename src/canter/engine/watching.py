@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from canter.core.bytecode import uses
 from canter.core.names import package_of
 from canter.engine import internals
-from canter.engine.bytecode import uses
 from canter.engine.guards import MISSING, PLAIN, REMEDY, Guard
 from canter.engine.reach import Reach, is_frozen, is_library
 from canter.engine.recording import UntraceableError, place_in_code

@@ -6,6 +6,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from canter.core.errors import UsageError, require
+from canter.envs.layers import layers, package
 
 FRAME_SKIP = 4
 FRAMES = 4
@@ -13,6 +14,12 @@ FRAMES = 4
 
 def is_atari(registration: Registration) -> bool:
     return registration.entry_point == "ale_py.env:AtariEnv"
+
+
+def is_preprocessed_atari(env: Any) -> bool:
+    """Whether this is a game as ``make_atari`` shows it, whoever has wrapped it."""
+    shape = getattr(getattr(env, "observation_space", None), "shape", None)
+    return "ale_py" in package(layers(env)[-1]) and shape == (FRAMES, 84, 84)
 
 
 def make_atari(registration: Registration, kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """``check_env``: what would go wrong in training, found in a few seconds."""
 
 import contextlib
-import itertools
+import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,14 +13,15 @@ import numpy as np
 from canter.core.errors import CanterError
 from canter.core.gym_spaces import bounds
 from canter.core.seeds import episode_seed, stream
-from canter.core.specs import EnvSpec, Leaves, Space
+from canter.core.specs import EnvSpec, Leaves
 from canter.envs import values
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
 from canter.envs.lockstep import Lockstep
 from canter.envs.making import make_envs
-from canter.envs.masks import joint_action
-from canter.envs.probing import suitable_workers, watching_global_generators
+from canter.envs.masks import joint_action, random_legal
+from canter.envs.player import Player
+from canter.envs.probing import suitable_workers
 from canter.envs.ready import Ready
 from canter.envs.slots import Slot
 from canter.envs.sources import EnvSource, as_source
@@ -69,14 +70,12 @@ def check_env(
 ) -> EnvReport:
     """Play an env with random actions and report on it. Only an env that is not found raises."""
     source, report = as_source(env, env_kwargs, wrappers), EnvReport()
-    with watching_global_generators() as used, contextlib.suppress(CanterError):
+    with contextlib.suppress(CanterError):
         _run_checks(source, report)
     if report.spec is not None:
-        warning = (
-            f"it draws from the global {' and '.join(used)} generator, so results depend on "
-            "workers and cannot be resumed exactly. Use self.np_random."
-        )
-        report.add("generators", warning if used else None, "no global generator is used")
+        drawn = " and ".join(sorted(source.lender.drawn))
+        fine = f"it draws from {drawn}, which Canter seeds for each env by itself"
+        report.add("generators", None, fine if drawn else "no global generator is used")
     return report
 
 
@@ -125,6 +124,11 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
             "state, or give the env state_dict() and load_state_dict()."
         )
         report.add("replay", warning if reasons else None, "an episode in progress is restored")
+    if source.repeatable:
+        with _failing_as(report, "evaluation"), Player(source, 1) as player:
+            starts = player.starts(len(tape))
+            starts.check_for_training()
+            report.add("evaluation", None, starts.summary)
 
 
 def _same(first: Leaves, second: Leaves) -> bool:
@@ -152,22 +156,6 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
     report.add("masks", None, f"read from {' and '.join(found)}" if found else none)
 
 
-def _random_action(space: Space, mask: Any, count: int, rng: np.random.Generator) -> Leaves:
-    scores = rng.random((count, sum(space.choices))) + (0 if mask is None else mask)
-    groups = iter(np.split(scores, np.cumsum(space.choices, dtype=int)[:-1], axis=1))
-    leaves = []
-    for leaf in space.leaves:
-        shape = (count, *leaf.shape)
-        if leaf.kind == "box":
-            low = np.where(leaf.low > -1e30, leaf.low, np.minimum(leaf.high, 1) - 2)
-            high = np.where(leaf.high < 1e30, leaf.high, np.maximum(low, -1) + 2)
-            leaves.append(rng.uniform(low, high, shape))
-        else:
-            picks = np.stack([next(groups).argmax(1) for _ in leaf.choices], axis=1)
-            leaves.append((picks.reshape(shape) + leaf.low).astype(leaf.dtype))
-    return tuple(leaves)
-
-
 def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
     """Returns the actions taken and the first of the observations that they were taken on."""
     spec, rng = envs.spec, stream(0, "check")
@@ -187,9 +175,9 @@ def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list
             if outside is None and (beyond := (batch < low) | (batch > high)).any():
                 outside = f"{values.field('observation', path)} held {batch[beyond].flat[0]}"
         if spec.game:
-            action = joint_action(spec.game, obs, partial(_random_action, rng=rng))
+            action = joint_action(spec.game, obs, partial(random_legal, rng=rng))
         else:
-            action = _random_action(spec.action, mask, spec.n_envs, rng)
+            action = random_legal(spec.action, mask, spec.n_envs, rng)
         start = time.perf_counter()
         step = envs.step(action)
         seconds += time.perf_counter() - start
@@ -204,7 +192,11 @@ def _play(envs: Lockstep | Ready, report: EnvReport) -> tuple[list[Leaves], list
     report.add("steps", None, f"{steps:,} random steps gave no NaN, infinity or wrong shape")
     warning = f"{outside}, outside its space's bounds. Widen them, or clip the observation."
     report.add("bounds", warning if outside else None, "observations stay within their bounds")
-    report.add("rewards", None, f"at most {largest:g} in size")
+    warning = (
+        f"none came in {steps:,} random steps, so learning may never begin. Reward progress, start "
+        "nearer the goal, or give demonstrations."
+    )
+    report.add("rewards", None if largest else warning, f"at most {largest:g} in size")
     warning = (
         f"none ended in {len(tape):,} steps. If none ever does, evaluation stops at its step cap; "
         "add gymnasium.wrappers.TimeLimit."
@@ -228,13 +220,17 @@ def _check_raw_values(
     env, actions = source.make(original=True), values.ActionGuard(spec.action)
     try:
         _check_mask_names(env, spec, report)
-        observations = [spec.obs.flatten(Slot(env, 0).reset(episode_seed(0, 0, 0))[0])]
+        slot = Slot(env, 0, source)
+        observations = [spec.obs.flatten(slot.reset(episode_seed(0, 0, 0))[0])]
+        copies = [copy.deepcopy(observations[0])]
         # An env that does not repeat itself may refuse the taped actions. Seeding is checked later.
         with contextlib.suppress(Exception):
             for action in tape[:10]:
-                obs, _, terminated, truncated, _ = env.step(actions.rows(action)[0])
-                observations.append(spec.obs.flatten(obs))
-                if terminated or truncated:
+                obs, _, ended, truncated, _ = slot.streams.run(env.step, actions.rows(action)[0])
+                if not (ended and (obs is None or any(map(values.is_void, spec.obs.flatten(obs))))):
+                    observations.append(spec.obs.flatten(obs))
+                    copies.append(copy.deepcopy(observations[-1]))
+                if ended or truncated:
                     break
     finally:
         source.release(env)
@@ -246,10 +242,11 @@ def _check_raw_values(
                 mistyped = f"{name} is a {type(value).__name__}, not a {leaf.dtype} array"
             elif (value.dtype, value.shape) != (leaf.dtype, leaf.shape):
                 mistyped = f"{name} is {value.dtype} {value.shape}, but its space is {leaf}"
-        arrays = [value for value in found if isinstance(value, np.ndarray)]
-        if any(np.may_share_memory(old, new) for old, new in itertools.pairwise(arrays)):
+        if not all(
+            np.array_equal(x, kept[position]) for x, kept in zip(found, copies, strict=True)
+        ):
             reused = f"{name} is the same array at every step"
     warning = f"{mistyped}. Canter converts it, and so may round it. Make the two agree."
     report.add("dtypes", warning if mistyped else None, "observations match their space")
     warning = f"{reused}. Canter copies it, but wrappers that keep it will break: return a copy."
-    report.add("arrays", warning if reused else None, "each observation is a new array")
+    report.add("arrays", warning if reused else None, "no step changes an earlier observation")

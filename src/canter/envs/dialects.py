@@ -1,7 +1,8 @@
 """What each kind of ready vector env can do about resets, seeds and calls."""
 
-import sys
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -9,13 +10,16 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from canter.core.errors import UsageError, notice
+from canter.core.errors import UsageError
+from canter.envs import pools
 from canter.envs.groups import apply
 from canter.envs.journal import Call
 from canter.envs.layers import layers, owner, package, stacked_frames
 from canter.envs.masks import METHOD
 
 Seeds = Sequence[int | None]
+ROW_ARGUMENTS = ("reset_mask", "env_idx", "env_ids")
+"""Gymnasium's, ManiSkill's and mjlab's ways to name the envs to reset."""
 
 
 class Dialect:
@@ -36,6 +40,18 @@ class Dialect:
         """Whether ``reset_rows`` is known to leave the other envs alone."""
         self.mode = self._declared_mode()
         self.resets_rows = self.resets_rows or self.mode is AutoresetMode.DISABLED
+        self.rows_by = "reset_mask"
+        """The one of ``ROW_ARGUMENTS`` by which ``reset`` is told the envs to reset."""
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether its mode has to be found out.
+
+        A simulator's class shares its metadata with wrappers, which write their own mode into it.
+        """
+        shared = isinstance(self.core, gym.Env) and "metadata" not in vars(self.core)
+        claimed = shared and self.mode is AutoresetMode.SAME_STEP and type(self) is Dialect
+        return self.mode is None or (claimed and not isinstance(self.env, gym.vector.VectorEnv))
 
     def _declared_mode(self) -> AutoresetMode | None:
         mode = getattr(self.core, "autoreset_mode", None)
@@ -65,7 +81,31 @@ class Dialect:
 
     def reset_rows(self, rows: Any, seeds: Seeds) -> Any:
         """Reset the envs marked in ``rows``, and return the whole batch. ``seeds`` is by env."""
-        return self.env.reset(options={"reset_mask": rows})
+        if self.rows_by == "reset_mask":
+            return self.env.reset(options={"reset_mask": rows})
+        chosen = rows.nonzero()[0] if isinstance(rows, np.ndarray) else rows.nonzero()[:, 0]
+        if self.rows_by == "env_ids":
+            return self.env.reset(env_ids=chosen)
+        return self.env.reset(options={"env_idx": chosen})
+
+    @contextmanager
+    def sparing(self, rows: Any) -> Iterator[None]:
+        """Undo what wrappers do to the other envs' entries when those ``rows`` are reset."""
+        before = [
+            (layer, name, copy.deepcopy(value))
+            for layer in layers(self.env)[:-1]
+            for name, value in vars(layer).items()
+            if isinstance(value, list) or int(getattr(value, "ndim", 0))
+            if len(value) == self.size
+        ]
+        yield
+        for layer, name, old in before:
+            # NormalizeReward's running return outlives an episode, but for a same-step reset.
+            spared = np.ones_like(rows) if name == "accumulated_reward" else ~rows
+            new = getattr(layer, name)
+            if type(new) is type(old) and getattr(getattr(new, "flags", None), "writeable", True):
+                for row in np.flatnonzero(spared).tolist() if isinstance(new, list) else [spared]:
+                    new[row] = old[row]
 
     def cancel_autoreset(self, rows: Sequence[int]) -> None:
         """For envs that have just ended, where ``reset_rows`` alone would not do it."""
@@ -159,15 +199,6 @@ class _CartPole(Dialect):
         return core.state.T.astype(np.float32), {}
 
 
-def _warn_of_scores(name: str, clips: bool, by_life: bool, clip_option: str) -> None:
-    changes = [f"{clip_option}=False"] * clips + ["episodic_life=False"] * by_life
-    if changes:
-        notice(
-            f"returns from this {name} may not be whole-game scores. Make it with "
-            f"{' and '.join(changes)}; Canter clips the rewards that it learns from."
-        )
-
-
 class _Atari(Dialect):
     seeds_each = resets_rows = is_atari = True
 
@@ -176,11 +207,6 @@ class _Atari(Dialect):
         if self.core.batch_size != self.size:
             raise UsageError("the Atari env is asynchronous. Make it without batch_size.")
         self.frames = self.core.single_observation_space.shape[0] if env is self.core else 1
-        # The options live in C++. Only an env that came from make_vec keeps a record of them.
-        options = getattr(self.core.spec, "kwargs", {})
-        by_life = bool(options.get("episodic_life") or options.get("life_loss_info"))
-        clips = bool(options.get("reward_clipping", True))
-        _warn_of_scores("AtariVectorEnv", clips, by_life, "reward_clipping")
 
     def reset(self, seeds: Seeds) -> Any:
         return self.env.reset(seed=np.array([-1 if seed is None else seed for seed in seeds]))
@@ -191,7 +217,7 @@ class _Atari(Dialect):
 
 
 class _EnvPool(Dialect):
-    unrestorable = "EnvPool can neither save nor reseed its envs"
+    unrestorable = "EnvPool cannot save its envs"
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -205,10 +231,12 @@ class _EnvPool(Dialect):
             self.frames = (
                 config["stack_num"] if config.get("gray_scale") and self.resets_rows else 1
             )
-            clips, by_life = bool(config.get("reward_clip")), bool(config["episodic_life"])
-            _warn_of_scores("EnvPool", clips, by_life, "reward_clip")
 
     def reset(self, seeds: Seeds) -> Any:
+        if None not in seeds:  # only a new pool takes seeds
+            *wrappers, _ = layers(self.env)
+            self.core = pools.remade(self.core, env_seed=list(seeds))
+            (wrappers[-1] if wrappers else self).env = self.core
         return self.env.reset()
 
     def reset_rows(self, rows: Any, seeds: Seeds) -> Any:
@@ -224,16 +252,50 @@ class _EnvPool(Dialect):
         return spread(obs), spread(info)
 
 
+class _ManiSkill(Dialect):
+    """Its envs reset by themselves only in a ``ManiSkillVectorEnv``, whatever they declare."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.trusted, self.rows_by = False, "env_idx"
+
+    def _declared_mode(self) -> AutoresetMode:
+        resets = getattr(self.core, "auto_reset", False)
+        return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
+
+
+class _Mjlab(Dialect):
+    """Its own resets are turned off while it steps, since they lose each final observation."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.rows_by = "env_ids"
+
+    def _declared_mode(self) -> AutoresetMode:
+        return AutoresetMode.DISABLED
+
+    def step(self, action: Any) -> Any:
+        declared, self.core.cfg.auto_reset = self.core.cfg.auto_reset, False
+        try:
+            return self.env.step(action)
+        finally:
+            self.core.cfg.auto_reset = declared
+
+
 def dialect_of(env: Any) -> Dialect:
     core = layers(env)[-1]
     if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
         return _SubEnvs(env)
     if type(env) is CartPoleVectorEnv:
         return _CartPole(env)
-    if "envpool" in package(core):
+    if pools.is_envpool(core):
         if not isinstance(core, gym.vector.VectorEnv):
             raise UsageError("this EnvPool has another interface. Use envpool.make_gymnasium.")
         return _EnvPool(env)
-    if "ale_py" in sys.modules and isinstance(core, sys.modules["ale_py"].AtariVectorEnv):
+    if pools.is_atari_vector(core):
         return _Atari(env)
+    if "mani_skill" in package(core):
+        return _ManiSkill(env)
+    if "mjlab" in package(core):
+        return _Mjlab(env)
     return Dialect(env)

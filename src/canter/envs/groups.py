@@ -9,11 +9,12 @@ from canter.core.specs import EnvSpec, Leaves
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, raised
 from canter.envs.journal import Begun, Call, Script, private
-from canter.envs.layers import layers, require_owner
+from canter.envs.kinds import is_vector
+from canter.envs.layers import require_owner
 from canter.envs.memory import Memory
 from canter.envs.seeding import Seeding
 from canter.envs.slots import Slot, require_alike
-from canter.envs.sources import EnvSource, is_vector
+from canter.envs.sources import EnvSource
 from canter.envs.values import ActionGuard
 
 
@@ -25,6 +26,9 @@ class Plan(NamedTuple):
     seeding: Seeding
     info_keys: tuple[str, ...]
 
+    def make(self, index: int, original: bool = False) -> Any:
+        return self.source.make(original, self.seeding.of(index, 0))
+
 
 class FoundVector(CanterError):
     """The source turns out to make a vector env, which no group can hold."""
@@ -33,8 +37,6 @@ class FoundVector(CanterError):
 class Description(NamedTuple):
     spec: EnvSpec
     saves_itself: bool
-    caveats: list[str]
-    """Why even a replay that reaches the right observation may not be exact."""
 
 
 class Replayed(NamedTuple):
@@ -81,23 +83,20 @@ class Group:
         for position, index in enumerate(self._envs):
             self._enter(index)
             if position == len(self._made):
-                self._made.append(plan.source.make())
+                self._made.append(plan.make(index))
             env = self._made[position]
             if is_vector(env):
                 raise FoundVector(f"{plan.source.name} makes both single and vector envs.")
-            slot = Slot(env, index, plan.info_keys)
+            slot = Slot(env, index, plan.source, plan.info_keys)
             obs, info = slot.reset(plan.seeding.of(index, 0))
-            specs.append(slot.describe(info, plan.n_envs, plan.source.clip_reward))
+            specs.append(slot.describe(info, plan.n_envs))
             require_alike(index, specs[-1], specs[0])
             self._slots.append(slot)
             # Envs may share one observation array, which the next reset would overwrite.
             self._first.append(private(Call("reset", (obs, info), None)).args)
-        self._memories = {slot.index: Memory(slot.env) for slot in self._slots}
+        self._memories = {slot.index: Memory(slot.env, slot.streams) for slot in self._slots}
         self._actions = ActionGuard(specs[0].action)
-        caveats = []
-        if type(layers(self._made[0])[-1]).__name__ == "BipedalWalker":
-            caveats.append("BipedalWalker keeps its physics world from one episode to the next")
-        return Description(specs[0], self._memories[self._envs[0]].complete, caveats)
+        return Description(specs[0], self._memories[self._envs[0]].complete)
 
     def attach(self, board: Board, side: int | None = 0) -> None:
         """Write to this board from now on, beginning with the first observations."""
@@ -126,7 +125,7 @@ class Group:
             if self._abandoned and slot.index in self._abandoned:
                 begun.append(self._cut_off(slot, side))
                 continue
-            info = slot.step(rows[position], side)
+            info = slot.step(rows[position], side, 1 - side)
             if info is not None:
                 begun.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
         return begun
@@ -173,7 +172,7 @@ class Group:
         for slot in self._slots:
             self._enter(slot.index)
             try:
-                results.append(apply(slot.env, call))
+                results.append(slot.streams.run(apply, slot.env, call))
             except UsageError:
                 raise
             except Exception as error:
@@ -203,7 +202,7 @@ class Group:
         slot, origin = self._slots[position], script.origin
         self._episodes[slot.index] = origin.episode
         for call in script.earlier:
-            apply(slot.env, call)
+            slot.streams.run(apply, slot.env, call)
         if script.actions is None:
             return Replayed("its episode is too long to replay")
         if origin.episode == 0 and not origin.snapshot and self._untouched:
@@ -217,13 +216,13 @@ class Group:
         total, calls = 0.0, list(reversed(script.during))
         for step, action in enumerate([*self._actions.rows(script.actions), None]):
             while calls and calls[-1][0] == step:
-                apply(slot.env, calls.pop()[1])
+                slot.streams.run(apply, slot.env, calls.pop()[1])
             if action is None:
                 break
             self._enter(slot.index)
-            if slot.step(action, side) is not None:
+            if slot.step(action, side, side) is not None:
                 for _, call in reversed(calls):
-                    apply(slot.env, call)
+                    slot.streams.run(apply, slot.env, call)
                 return Replayed("its episode ended early when it was replayed")
             total += self._board.reward[slot.index]
         return Replayed(None, None if origin.snapshot else float(total))

@@ -209,7 +209,7 @@ class JointEnv(gym.Env[Any, Any]):
             )
         (k, group, row), scene = self._seats[agent], self._scene
         try:
-            if obs is not None:
+            if obs is not None and not (terminated and _is_void(self._benches[group], obs)):
                 self._benches[group].show(row, obs, info, live)
             elif live:
                 raise Fault(None, "it must act, but has no observation. Return one.")
@@ -272,6 +272,10 @@ def _about(what: str) -> Iterator[None]:
         yield
     except Fault as fault:
         raise Fault(None, f"in {what}, {fault.text}") from None
+
+
+def _is_void(bench: _Bench, obs: Any) -> bool:
+    return any(map(values.is_void, values.split(None, bench.group.spec.obs, obs)))
 
 
 def _pair(result: Any) -> Any:

@@ -33,6 +33,15 @@ def _wrapped(layer: Any) -> Any:
     return None
 
 
+def code_of_layers(env: Any) -> list[Any]:
+    """Each layer's class, and the function that a wrapper such as ``TransformReward`` was given."""
+    stack = layers(env)
+    if isinstance(stack[-1], gym.vector.SyncVectorEnv):
+        stack += layers(stack[-1].envs[0])
+    given = [getattr(layer, "__dict__", {}).get("func") for layer in stack]
+    return [*map(type, stack), *filter(callable, given)]
+
+
 def is_game(env: Any) -> bool:
     """Whether this is an env of several agents, with PettingZoo's interface."""
     if isinstance(env, type | gym.Env) or not hasattr(env, "step"):

@@ -39,7 +39,7 @@ class Lockstep:
     """
 
     def __init__(self, plan: Plan, runner: Runner) -> None:
-        self._plan = plan
+        self._plan, self.source = plan, plan.source
         self._runner = runner
         self._side = 0
         self._sound = False
@@ -191,7 +191,7 @@ class Lockstep:
         self._sound = True
         if problems:
             self._restart(problems)
-        return [*explain(problems), *self._journal.gaps, *self._description.caveats]
+        return [*explain(problems), *self._journal.gaps]
 
     def rehearsal(self, envs: range) -> tuple[list[Script], int]:
         """The scripts that bring new envs to this step, and the side on which to play them."""

@@ -10,11 +10,12 @@ from canter.core.errors import CanterError, UsageError, notice
 from canter.core.launch import WORKER_TIMEOUT
 from canter.core.limits import cores
 from canter.envs.groups import FoundVector, Group, Plan
+from canter.envs.kinds import is_vector
 from canter.envs.lockstep import Lockstep
 from canter.envs.probing import choose_workers
 from canter.envs.ready import Ready
 from canter.envs.seeding import Seeding
-from canter.envs.sources import EnvSource, as_source, is_vector
+from canter.envs.sources import EnvSource, as_source
 from canter.envs.workers import Pool
 
 _MAKING_SECONDS = 0.5
@@ -54,6 +55,7 @@ def make_envs(
     source = as_source(env, env_kwargs, wrappers, frame_stack)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
+    source = source.sized(count)
     plan = Plan(source, count, Seeding(env_seeding, int(seed)), keys)
     if not source.repeatable and not is_vector(source.instance) and count > 1:
         raise UsageError(
@@ -67,7 +69,7 @@ def make_envs(
     # A copy can differ from the instance that the user set up, so that one stays where it is.
     undecided = workers == "auto" and count > 1 and cores() > 1 and source.instance is None
     before = _fingerprint(source) if undecided else None
-    made = [source.make(original=True)]
+    made = [plan.make(0, original=True)]
     try:
         if is_vector(made[0]):
             if asked:
@@ -77,7 +79,7 @@ def make_envs(
             # The real envs come first, so that a factory that counts its calls numbers them alike.
             deadline = time.perf_counter() + _MAKING_SECONDS
             while len(made) < count and time.perf_counter() < deadline:
-                made.append(source.make())
+                made.append(plan.make(len(made)))
             if _fingerprint(source) == before and (chosen := choose_workers(plan, steps)):
                 while made:
                     source.release(made.pop())

@@ -85,6 +85,23 @@ def first_legal(action: Space, mask: Any, count: int) -> Leaves:
     return leaves
 
 
+def random_legal(space: Space, mask: Any, count: int, rng: np.random.Generator) -> Leaves:
+    """A batch of random actions that obey ``mask``."""
+    scores = rng.random((count, sum(space.choices))) + (0 if mask is None else mask)
+    groups = iter(np.split(scores, np.cumsum(space.choices, dtype=int)[:-1], axis=1))
+    leaves = []
+    for leaf in space.leaves:
+        shape = (count, *leaf.shape)
+        if leaf.kind == "box":
+            low = np.where(leaf.low > -1e30, leaf.low, np.minimum(leaf.high, 1) - 2)
+            high = np.where(leaf.high < 1e30, leaf.high, np.maximum(low, -1) + 2)
+            leaves.append(rng.uniform(low, high, shape).astype(leaf.dtype))
+        else:
+            picks = np.stack([next(groups).argmax(1) for _ in leaf.choices], axis=1)
+            leaves.append((picks.reshape(shape) + leaf.low).astype(leaf.dtype))
+    return tuple(leaves)
+
+
 def joint_action(game: Game, obs: Leaves, choose: Callable[[Space, Any, int], Leaves]) -> Leaves:
     """A game's action, where ``choose(space, mask, count)`` gives that of a batch of agents."""
     leaves, n_envs = [], len(obs[0])

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from canter.core.streams import Streams, Unlent
 from canter.envs.layers import layers, package
 from canter.envs.packing import GENERATORS, pack, unpack
 
@@ -17,6 +18,10 @@ _LEARNED = {
         "return_rms.var",
         "return_rms.count",
         "discounted_reward",
+    ),
+    gym.wrappers.vector.NormalizeReward: (
+        *("return_rms.mean", "return_rms.var", "return_rms.count"),
+        "accumulated_reward",
     ),
     gym.wrappers.TimeLimit: ("_elapsed_steps",),
 }
@@ -58,14 +63,16 @@ def _rewind(holder: Any, name: str, saved: Any) -> None:
 
 
 class Memory:
-    """An env's generators, its wrappers' statistics, and each layer's own ``state_dict``.
+    """An env's generators and streams, its wrappers' statistics, and each layer's ``state_dict``.
 
     Made after the env's first reset, by when its generators exist.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, streams: Streams | None = None) -> None:
         self._layers = layers(env)
+        self._streams = None if isinstance(streams, Unlent) else streams
         core = self._layers[-1]
+        self.saves_itself = saves_itself(core)
         self._own = [depth for depth, layer in enumerate(self._layers) if saves_itself(layer)]
         self._emulator = core.ale if "ale_py" in package(core) else None
         self._paths = [
@@ -88,13 +95,16 @@ class Memory:
 
     def save(self, before_seeding: bool = False) -> dict[str, Any] | None:
         paths = self._lasting if before_seeding else self._paths
-        if not (paths or self._own):
+        streams = None if before_seeding else self._streams
+        if not (paths or self._own or streams):
             return None
         saved: dict[str, Any] = {
             "values": [
                 [d, path, pack(getattr(*_holder(self._layers[d], path)))] for d, path in paths
             ]
         }
+        if streams:
+            saved["streams"] = pack(streams.state_dict())
         states = [[depth, self._layers[depth].state_dict()] for depth in self._own]
         try:
             saved["own"] = pack(states)
@@ -112,6 +122,8 @@ class Memory:
             _rewind(*_holder(self._layers[depth], path), unpack(value))
         for depth, state in unpack(saved.get("own", [])):
             self._layers[depth].load_state_dict(state)
+        if "streams" in saved and self._streams:
+            self._streams.load_state_dict(unpack(saved["streams"]))
         if "emulator" in saved and self._emulator is not None:
             kind: Any = type(self._emulator.cloneState())
             state = kind.__new__(kind)

@@ -1,152 +1,50 @@
 """Playing episodes from given seeds, each exactly once, for evaluation."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
 from canter.core.batches import Episode
 from canter.core.errors import UsageError
-from canter.core.specs import MASK_KEY, EnvSpec, Leaves
-from canter.envs.board import FINAL, Board
+from canter.core.specs import MASK_KEY, Leaves
+from canter.core.streams import own_generators
+from canter.envs.board import FINAL
 from canter.envs.faults import Fault, raised
-from canter.envs.groups import Plan
-from canter.envs.masks import first_legal
-from canter.envs.ready import Ready
-from canter.envs.seeding import Seeding
-from canter.envs.slots import Slot, require_alike
-from canter.envs.sources import EnvSource, as_source, is_vector
+from canter.envs.sources import EnvSource, as_source
+from canter.envs.stages import open_stage
+from canter.envs.starts import Starts
 from canter.envs.values import ActionGuard, ObservationGuard, filler
 
 Act = Callable[[Leaves, Any, Any], Leaves]
 """From observations, masks and which rows are active, to actions."""
 
 
-class Stage(Protocol):
-    """Envs that can each play one episode. Row k belongs to the k-th seed."""
-
-    spec: EnvSpec
-    board: Board
-    """Side 0 holds what to act on. Side ``FINAL`` holds the last observation of an episode."""
-    width: int
-    """How many episodes can be played at once."""
-
-    def begin(self, seeds: dict[int, int]) -> None: ...
-    def step(self, rows: Sequence[int], action: Leaves) -> list[int]: ...
-    def summary(self, row: int) -> dict[str, float]: ...
-    def render(self) -> Any: ...
-    def close(self) -> None: ...
-
-
-class _SingleEnvs:
-    def __init__(self, source: EnvSource, first: Any, slots: int, keys: Sequence[str]) -> None:
-        self._source, self._keys = source, keys
-        self._slots = [Slot(first, 0, keys)]
-        self.spec = self._slots[0].describe(self._slots[0].reset(0)[1], slots, source.clip_reward)
-        self.board = Board(self.spec)
-        self.width = slots if source.repeatable else 1
-        self._slots[0].attach(self.board)
-        self._actions = ActionGuard(self.spec.action)
-
-    def begin(self, seeds: dict[int, int]) -> None:
-        for row, seed in seeds.items():
-            if row < len(self._slots):
-                obs, info = self._slots[row].reset(seed)
-            else:
-                env = self._source.make() if self._source.repeatable else self._slots[0].env
-                slot = Slot(env, row, self._keys)
-                self._slots.append(slot)
-                slot.attach(self.board)
-                obs, info = slot.reset(seed)
-                spec = slot.describe(info, self.spec.n_envs, self.spec.clip_reward)
-                require_alike(row, spec, self.spec)
-            self._slots[row].show(obs, info, 0)
-
-    def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
-        pairs = zip(rows, self._actions.rows(action), strict=True)
-        return [row for row, each in pairs if self._slots[row].step(each, 0) is not None]
-
-    def summary(self, row: int) -> dict[str, float]:
-        return self._slots[row].summary()
-
-    def render(self) -> Any:
-        return self._slots[0].env.render()
-
-    def close(self) -> None:
-        slots, self._slots = self._slots, []
-        for slot in slots:
-            self._source.release(slot.env)
-
-
-class _VectorRows:
-    """Every env of a vector env steps, but only the first episode of each counts."""
-
-    def __init__(self, source: EnvSource, env: Any, keys: tuple[str, ...]) -> None:
-        self._envs = Ready(env, Plan(source, 0, Seeding("independent", 0), keys), None)
-        self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
-        self.board = Board(self.spec)
-        self.width = self.spec.n_envs
-
-    def begin(self, seeds: dict[int, int]) -> None:
-        first = next(iter(seeds.values()))
-        self._envs.begin([seeds.get(row, first) for row in range(self.width)])
-        self._show(list(seeds), self._envs.obs, self._envs.mask, 0)
-
-    def _show(self, rows: Sequence[int], obs: Leaves, mask: Any, side: int) -> None:
-        host = self._envs.arrays.host
-        for shown, batch in zip(self.board.obs[side], obs, strict=True):
-            shown[rows] = host(batch)[rows]
-        if mask is not None:
-            self.board.mask[side][rows] = host(mask)[rows]
-
-    def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
-        envs, board, host = self._envs, self.board, self._envs.arrays.host
-        mask = None if envs.mask is None else host(envs.mask)
-        whole = first_legal(self.spec.action, mask, self.width)
-        for batch, chosen in zip(whole, action, strict=True):
-            batch[rows] = chosen
-        step = envs.step(whole)
-        for name in ("reward", "terminated", "truncated"):
-            getattr(board, name)[:] = host(getattr(step, name))
-        for side in (0, FINAL):
-            self._show(rows, step.next_obs, step.next_mask, side)
-        return [episode.env for episode in step.episodes if episode.env in rows]
-
-    def summary(self, row: int) -> dict[str, float]:
-        return self._envs.summary(row)
-
-    def close(self) -> None:
-        self._envs.close()
-
-    def render(self) -> Any:
-        frames = self._envs.env.render()
-        return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames
-
-
 class Player:
-    """Up to ``slots`` envs, made when they are first needed and kept between calls.
+    """Up to ``slots`` envs, made when they are first needed.
 
     Where the source makes a vector env, ``spec.n_envs`` is its size, and so is the batch's.
+    Without ``same_episodes``, each env goes on from whatever its last episode left in it.
     """
 
-    def __init__(self, source: EnvSource, slots: int, info_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        source: EnvSource,
+        slots: int,
+        info_keys: Sequence[str] = (),
+        same_episodes: bool = True,
+    ) -> None:
         if slots < 1:
             raise UsageError(f"slots is {slots}. Give at least 1.")
-        source = as_source(source, None, ())
+        self.source, self.slots = as_source(source, None, ()), slots
+        self._scoring = self.source.sized(slots).for_scores()
         keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        first = source.make()
-        if is_vector(first):
-            self._stage: Stage = _VectorRows(source, first, keys)
-        else:
-            try:
-                self._stage = _SingleEnvs(source, first, slots, keys)
-            except BaseException as error:
-                source.release(first)
-                if isinstance(error, Fault):
-                    raise error.error("at its first reset for evaluation") from error.__cause__
-                raise
-        self.source, self.slots = source, slots
+        try:
+            self._stage = open_stage(self._scoring, slots, keys)
+        except Fault as fault:
+            raise fault.error("at its first reset for evaluation") from fault.__cause__
+        self._same_episodes = same_episodes
+        self._starts: Starts | None = None
         self.spec = self._stage.spec
         self._observations = ObservationGuard(self.spec.obs)
         self._actions = ActionGuard(self.spec.action)
@@ -156,6 +54,12 @@ class Player:
                 if path.partition(".")[0] == MASK_KEY:
                     row[...] = 1
 
+    def starts(self, max_steps: int) -> Starts:
+        if self._starts is None:
+            with own_generators("rehearsals"):
+                self._starts = Starts(self._stage, self._scoring, max_steps)
+        return self._starts
+
     def play(
         self,
         seeds: Sequence[int],
@@ -164,29 +68,56 @@ class Player:
         max_steps: int,
         keep_transitions: bool = False,
         render: Callable[[Any], Any] | None = None,
+        first: int = 0,
+        only: int | None = None,
     ) -> list[Episode]:
-        """One episode for each seed, in their order. ``render`` is shown the first of them."""
+        """One episode for each seed, in their order. ``render`` is shown the first of them.
+
+        ``first`` is the position of the first in its evaluation. With ``only``, just the seed at
+        that index is played, as the very episode that it would be among the others.
+        """
         if len(seeds) > self.slots:
             raise UsageError(f"got {len(seeds)} seeds for {self.slots} slots. Play them in turns.")
         if max_steps < 1:
             raise UsageError(f"max_steps is {max_steps}. Give at least 1.")
+        stage, starts = self._stage, self.starts(max_steps) if self._same_episodes else None
+        width = 1 if starts and starts.alone else stage.width
         episodes: list[Episode] = []
-        for start in range(0, len(seeds), self._stage.width):
-            turn = list(enumerate(seeds))[start : start + self._stage.width]
-            by_row = {slot % self.spec.n_envs: int(seed) for slot, seed in turn}
-            shown = render if start == 0 else None
-            episodes += self._play(by_row, act, max_steps, keep_transitions, shown)
+        for start in range(0, len(seeds), width):
+            turn = {k % self.spec.n_envs: k for k in range(start, min(start + width, len(seeds)))}
+            playing = {row: k for row, k in turn.items() if only in (None, k)}
+            if only is not None and playing and not stage.is_vector:
+                turn = playing = {0: only}
+            if not playing:
+                continue
+            by_row = {row: int(seeds[k]) for row, k in turn.items()}
+            with own_generators("evaluation", *(by_row[row] for row in playing)):
+                try:
+                    for row, k in playing.items() if starts else ():
+                        starts.prepare(row, first + k, max_steps)  # type: ignore[union-attr]
+                except Fault as fault:
+                    raise fault.error("before an evaluation episode") from fault.__cause__
+                shown = None if episodes else render
+                episodes += self._play(
+                    by_row, list(playing), act, max_steps, keep_transitions, shown
+                )
         return episodes
 
     def _play(
-        self, seeds: dict[int, int], act: Act, max_steps: int, keep: bool, render: Any
+        self,
+        seeds: dict[int, int],
+        played: list[int],
+        act: Act,
+        max_steps: int,
+        keep: bool,
+        render: Any,
     ) -> list[Episode]:
         stage, board = self._stage, self._stage.board
         active = np.zeros(self.spec.n_envs, bool)
-        active[list(seeds)] = True
+        active[played] = True
         returns = np.zeros(self.spec.n_envs)
-        kept: dict[int, list[Any]] = {row: [] for row in seeds}
-        episodes, rows, step = {}, list(seeds), 0
+        kept: dict[int, list[Any]] = {row: [] for row in played}
+        episodes, rows, step = {}, played, 0
         try:
             self._blank(..., 0)
             stage.begin(seeds)
@@ -223,7 +154,7 @@ class Player:
         except Fault as fault:
             seed = f" with seed {seeds[fault.env]}" if fault.env in seeds else ""
             raise fault.error(f"step {step} of the evaluation episode{seed}") from fault.__cause__
-        return [episodes[row] for row in seeds]
+        return [episodes[row] for row in played]
 
     def _render(self, render: Any) -> None:
         if render is not None:
@@ -259,6 +190,8 @@ class Player:
         }
 
     def close(self) -> None:
+        if self._starts:
+            self._starts.put_back()
         self._stage.close()
 
     def __enter__(self) -> Self:

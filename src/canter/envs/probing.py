@@ -2,11 +2,7 @@
 
 import contextlib
 import pickle
-import random
 import time
-from collections.abc import Iterator
-
-import numpy as np
 
 from canter.core.limits import cores
 from canter.envs.board import Board
@@ -34,22 +30,6 @@ def suitable_workers(step_seconds: float, n_envs: int, steps: int | None = None)
     return min([0, *range(2, min(cores(), n_envs) + 1)], key=seconds)
 
 
-@contextlib.contextmanager
-def watching_global_generators() -> Iterator[list[str]]:
-    """Puts the global generators back afterwards, and lists those that were used meanwhile."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    used: list[str] = []
-    try:
-        yield used
-    finally:
-        if random.getstate() != python:
-            used.append("random")
-        if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy):
-            used.append("numpy.random")
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
 def _fastest_step(group: Group, board: Board) -> float:
     """The least of a few timings, which is the one that other programs disturbed least."""
     fastest, deadline = float("inf"), time.perf_counter() + 0.05
@@ -67,12 +47,11 @@ def _fastest_step(group: Group, board: Board) -> float:
 
 def choose_workers(plan: Plan, steps: int | None) -> int:
     """Time a spare env, made as a worker would make it. Any doubt means no workers."""
-    with watching_global_generators() as used:
-        try:
-            spare: Plan = pickle.loads(plan.source.send(plan))
-            with contextlib.closing(Group(spare._replace(n_envs=1), range(1))) as group:
-                seconds = _fastest_step(group, group.open()[1])
-        except Exception:
-            return 0  # The real envs will run into the same thing, and report it with its step.
-    # Each worker has global generators of its own, which would change the results.
-    return 0 if used else suitable_workers(seconds, plan.n_envs, steps)
+    try:
+        spare: Plan = pickle.loads(plan.source.send(plan))
+        with contextlib.closing(Group(spare._replace(n_envs=1), range(1))) as group:
+            spare.source.lender.stop_watching()  # which takes longer than a cheap step
+            seconds = _fastest_step(group, group.open()[1])
+    except Exception:
+        return 0  # The real envs will run into the same thing, and report it with its step.
+    return suitable_workers(seconds, plan.n_envs, steps)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.wrappers.vector import NormalizeReward
 
 from canter.core.batches import Transition
 from canter.core.errors import EnvError, UsageError
@@ -15,6 +16,7 @@ from canter.envs.dialects import Seeds
 from canter.envs.faults import Fault
 from canter.envs.groups import Plan
 from canter.envs.journal import TIDY_EVERY, Begun, Call, Journal, private
+from canter.envs.layers import layers
 from canter.envs.lockstep import require_same_layout
 from canter.envs.memory import Memory, saves_itself
 from canter.envs.vector_steps import VectorStepper, attempt
@@ -26,10 +28,9 @@ class Ready:
     workers = 0
 
     def __init__(self, env: Any, plan: Plan, n_envs: int | None) -> None:
-        self.env = env
         self.restarted: list[int] = []
         """The envs in which the latest ``load_state_dict`` had to begin new episodes."""
-        self._plan = plan
+        self._plan, self.source = plan, plan.source
         self._closed = False
         self._snapshot: tuple[int, Any] = (-1, None)
         try:
@@ -38,12 +39,20 @@ class Ready:
             self.spec, self.arrays = stepper.spec, stepper.arrays
             self._journal = Journal(self.spec, self._as_given(stepper.first_seeds))
             self._replays = self._dialect.seeds_each and self.arrays.device is None
-            self._memory = Memory(env) if saves_itself(self._dialect.core) else None
+            self._memory = (
+                Memory(env, stepper.streams) if saves_itself(self._dialect.core) else None
+            )
+            learns = any(isinstance(layer, NormalizeReward) for layer in layers(env))
+            self._statistics = Memory(env) if learns and self._memory is None else None
         except BaseException as error:
             plan.source.release(env)
             if isinstance(error, Fault):
                 raise error.error("at its first reset") from error.__cause__
             raise
+
+    @property
+    def env(self) -> Any:
+        return self._dialect.env
 
     @property
     def obs(self) -> Leaves:
@@ -140,6 +149,7 @@ class Ready:
             "mask": None if self._stepper.host_mask is None else self._stepper.host_mask.copy(),
             "pending": self._stepper.pending.copy(),
             "snapshot": snapshot if step == self._journal.step else None,
+            "statistics": self._statistics and self._statistics.save(),
         }
 
     def load_state_dict(self, state: State) -> list[str]:
@@ -152,6 +162,8 @@ class Ready:
             problem = self._restore(state.get("snapshot"), obs, calls)
         except Fault as fault:
             problem = f"their replay failed ({fault})"
+        if self._statistics:
+            self._statistics.load(state.get("statistics"))
         self.restarted = list(range(self._size)) if problem else []
         if problem:
             with contextlib.suppress(Fault):
@@ -189,7 +201,7 @@ class Ready:
         returns = self._replay(tape, first, began, calls)
         if not all(map(self.arrays.same, self.obs, obs)):
             return "their replay reached other observations"
-        same = np.array_equal(returns, journal.returns)
+        same = self._statistics or np.array_equal(returns, journal.returns)
         return None if same else "their replay earned other rewards"
 
     def _replay(self, tape: Leaves, first: int, began: Any, calls: list[Any]) -> Any:

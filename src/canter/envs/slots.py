@@ -6,16 +6,20 @@ from math import isfinite
 from typing import Any
 
 import numpy as np
-from gymnasium.utils import seeding
 
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
 from canter.core.specs import MASK_KEY, EnvSpec
 from canter.envs import masks, values
+from canter.envs.atari import is_preprocessed_atari
 from canter.envs.board import FINAL, Board
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.joint import JointEnv
-from canter.envs.layers import layers, observation_space, owner, package
+from canter.envs.layers import layers, observation_space, owner
+from canter.envs.normalizing import passes_observations
+from canter.envs.quirks import before_reset
+from canter.envs.sources import EnvSource
+from canter.envs.unseeded import Unseeded
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
 _FLAGS = frozenset({bool, np.bool_})
@@ -29,54 +33,45 @@ def _takes_seed(env: Any) -> bool:
     return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def split_reset(env: int | None, result: Any) -> tuple[Any, Any]:
-    if not (
-        isinstance(result, tuple | list)
-        and len(result) == 2
-        and (result[1] is None or isinstance(result[1], Mapping))
-    ):
-        raise old_api(env, f"reset() returned {values.brief(result)} with no info")
-    return result[0], result[1]
-
-
 class Slot:
     """Use in this order: ``reset``, ``describe``, ``attach``, ``show``, and then ``step``."""
 
-    def __init__(self, env: Any, index: int, info_keys: Sequence[str] = ()) -> None:
+    def __init__(self, env: Any, index: int, source: EnvSource, keys: Sequence[str] = ()) -> None:
         for name in ("observation_space", "action_space"):
             if getattr(env, name, None) is None:
                 raise UsageError(f"the env has no {name}. Set it to a space in __init__.")
         self.env = env
         self.index = index
         self.takes_seed = _takes_seed(env)
-        self._info_keys = info_keys
-        self._core = layers(env)[-1]
-        self._is_minatar = "minatar" in package(self._core)
+        self._source, self._info_keys = source, keys
+        self._before_reset = before_reset(core := layers(env)[-1])
+        self._core = core
         self._obs_space = observation_space(env)
         self._action_space = to_space(env.action_space, "action_space")
+        self.streams = source.streams_for(env)
+        self._unseeded = Unseeded(env, source.reach(env).names, self.takes_seed)
 
     def reset(self, seed: int | None) -> tuple[Any, Any]:
         """Begin an episode. Returns the observation and info for ``show``."""
-        if self._is_minatar:
-            # Its sticky action would otherwise carry over from the episode before.
-            self._core.game.last_action = 0
+        if self._before_reset:
+            self._before_reset(self._core)
+        if seed is not None:
+            self.streams.seed(seed)
+            self._unseeded.seed(seed)
         try:
-            if self.takes_seed:
-                result = self.env.reset(seed=seed)
-            else:
-                if seed is not None:
-                    self._core.np_random = seeding.np_random(seed)[0]
-                result = self.env.reset()
+            result = self.streams.run(self.env.reset, **{"seed": seed} if self.takes_seed else {})
         except Exception as error:
             raise raised(self.index, "reset()", error) from error
-        return split_reset(self.index, result)
+        return values.split_reset(self.index, result)
 
-    def describe(self, info: Any, n_envs: int, clip_reward: bool) -> EnvSpec:
+    def describe(self, info: Any, n_envs: int) -> EnvSpec:
         if isinstance(self.env, JointEnv):
             return self.env.game.spec(n_envs)
         has_method = owner(self.env, masks.METHOD) is not None
         mask = masks.find_source(self._action_space, self._obs_space, has_method, info)
-        return EnvSpec(self._obs_space, self._action_space, n_envs, mask, clip_reward)
+        clips = self._source.clip_reward or is_preprocessed_atari(self.env)
+        spaces = self._obs_space, self._action_space
+        return EnvSpec(*spaces, n_envs, mask, clips, raw_obs=passes_observations(self.env))
 
     def attach(self, board: Board) -> None:
         index, space = self.index, board.spec.obs
@@ -94,11 +89,11 @@ class Slot:
         self._terminated = board.terminated.data
         self._truncated = board.truncated.data
 
-    def step(self, action: Any, side: int) -> dict[str, float] | None:
-        """Step into ``side``. An episode that ends goes to ``FINAL``, and its info is returned."""
+    def step(self, action: Any, side: int, before: int) -> dict[str, float] | None:
+        """Step from ``before`` into ``side``. An end goes to ``FINAL``, and returns its info."""
         index = self.index
         try:
-            result = self.env.step(action)
+            result = self.streams.run(self.env.step, action)
         except Exception as error:
             raise raised(index, "step()", error) from error
         try:
@@ -122,6 +117,8 @@ class Slot:
             raise Fault(
                 index, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
             )
+        if terminated and not isinstance(self.env, JointEnv):
+            obs = values.standing_in(index, self._obs_space, obs, tuple(self._rows[before]))
         if terminated or truncated:
             self.show(obs, info, FINAL)
             return self.summary()

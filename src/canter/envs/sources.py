@@ -1,69 +1,36 @@
 """Whatever the user gave as an env, in one form that can make envs."""
 
 import contextlib
-import copy
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 from canter.core.names import resolve
 from canter.core.options import Declared, Option
-from canter.core.specs import Space
-from canter.envs import registry
+from canter.core.reach import Reach
+from canter.core.seeds import derive
+from canter.core.specs import EnvSpec, Space
+from canter.core.streams import Lender, Streams, Unlent
+from canter.envs import pools, registry
 from canter.envs.atari import is_atari, make_atari
+from canter.envs.copies import as_first_given, differs_from_copy, duplicate, note_use
 from canter.envs.joint import JointEnv
-from canter.envs.layers import is_game, layers, observation_space, package
-from canter.envs.pickling import dumps
+from canter.envs.kinds import display_name, entry_point, is_env, is_vector, require_supported
+from canter.envs.layers import code_of_layers, is_game, layers, observation_space
+from canter.envs.normalizing import pass_observations, pass_rewards
+from canter.envs.pickling import adopt_variables, dumps, export_variables
+from canter.envs.quirks import is_plain
 from canter.envs.stacking import stack_frames, stacked_space
+from canter.envs.unseeded import seeded_entropy
 from canter.envs.values import brief
 
+_COPIED_VECTORS = (gym.vector.SyncVectorEnv, CartPoleVectorEnv)
 _FRAME_STACK = Declared("frame_stack", int, Option("", low=1, high=1000), 1)
-
-
-def is_vector(env: Any) -> bool:
-    if isinstance(env, gym.vector.VectorEnv):
-        return True
-    # GPU simulators often subclass gymnasium.Env, or nothing, and say how many envs they hold.
-    return hasattr(layers(env)[-1], "num_envs") and (
-        not isinstance(env, gym.Env) or hasattr(layers(env)[-1], "single_action_space")
-    )
-
-
-def _is_env(thing: Any) -> bool:
-    return not isinstance(thing, type) and hasattr(thing, "step") and hasattr(thing, "reset")
-
-
-def _require_supported(env: Any, origin: str) -> None:
-    if isinstance(env, ModuleType) and hasattr(env, "env"):
-        raise UsageError(
-            f"{origin} is the module {env.__name__}. Pass its function env, or parallel_env."
-        )
-    if isinstance(env, gym.Env) and callable(getattr(env, "observation_space", None)):
-        raise UsageError(
-            f"{origin} is a gymnasium.Env with a space for each agent. Subclass PettingZoo's "
-            "ParallelEnv or AECEnv instead."
-        )
-    if "gym" in package(env):
-        raise UsageError(
-            f"{origin} is an env of the old gym package. Subclass gymnasium.Env, or wrap it in "
-            "shimmy.GymV21CompatibilityV0 or GymV26CompatibilityV0."
-        )
-    if "stable_baselines3" in package(env) and hasattr(env, "step_wait"):
-        raise UsageError(
-            f"{origin} is a Stable-Baselines3 VecEnv, which has the old four-value step. Pass the "
-            "function that makes one env, and n_envs."
-        )
-    if not _is_env(env):
-        raise UsageError(
-            f"{origin} is {brief(env)}, not an env. Give a Gymnasium id, 'module:callable', an "
-            "env, or a function that returns one."
-        )
 
 
 class EnvSource:
@@ -84,57 +51,72 @@ class EnvSource:
         for wrapper in self._wrappers:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
-        game = registry.find_game(env) if isinstance(env, str) else None
-        self._registration = registry.find(env) if isinstance(env, str) and not game else None
+        named = (pools.find_pool(env) or registry.find_game(env)) if isinstance(env, str) else None
+        self._registration = registry.find(env) if isinstance(env, str) and not named else None
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
+        self._is_pool = bool(named) and env.startswith(pools.PREFIX)
+        self._reach: Reach | None = None
+        self._met: list[Any] = []
+        """The user's code in the envs that were made here, which a factory need not name."""
+        self.lender = Lender()
         self._in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.instance: Any = None
         """The env that the user handed over, if any. Canter never closes it."""
-        self.name: str = env if isinstance(env, str) else _display_name(env)
+        self.name: str = display_name(env)
         self.repeatable = True
         """Whether more copies can be made."""
         self.with_state = True
         """Whether a game of several agents is asked for its ``state()`` at each step."""
+        self.scoring = False
+        """Whether its envs are for scores, which are in the env's own units and of whole games."""
+        self.raw_obs: bool | None = True
+        """Whether ``NormalizeObservation`` is passed over. With ``None``, unless it is fitted."""
         self.fixed_n_envs: int | None = None
         """The only number of envs that is possible, where that is known without making any."""
         self.clip_reward = self._registration is not None and is_atari(self._registration)
         if self._registration is None:
-            given = game or (resolve(env) if isinstance(env, str) else env)
-            if callable(given) and not _is_env(given):
+            given = named or (resolve(env) if isinstance(env, str) else env)
+            if callable(given) and not is_env(given):
                 self._factory = given
             else:
                 self._adopt(given)
 
     def _adopt(self, env: Any) -> None:
-        _require_supported(env, "env")
+        require_supported(env, "env")
         if self._kwargs:
             raise UsageError(
                 "env_kwargs cannot apply to an env that is already made. Pass its id or class."
             )
         self.instance = env
+        core = layers(env)[-1]
         if is_vector(env):
-            self.repeatable = False
             self.fixed_n_envs = int(next(x.num_envs for x in layers(env) if hasattr(x, "num_envs")))
-            return
+            if pools.can_be_remade(core):
+                self.instance, self._factory = None, functools.partial(pools.remade, env)
+                return
+        # A simulator of many envs may well seem to be copied, and then share its memory.
+        self.repeatable = not is_vector(env) or isinstance(core, _COPIED_VECTORS)
         try:
-            self._template = copy.deepcopy(env)
+            self._template = as_first_given(env) if self.repeatable else None
         except Exception:
-            self.repeatable, self.fixed_n_envs = False, 1
+            self.repeatable, self.fixed_n_envs = False, self.fixed_n_envs or 1
+        if self.repeatable and differs_from_copy(env, core):
+            raise UsageError(
+                f"this {self.name} was changed after it was made, in a way that its copies would "
+                "lack. Pass a function that makes the env and changes it."
+            )
 
-    def make(self, original: bool = False) -> Any:
-        """A new env, wrapped. With ``original``, or no way to copy it, the user's own instance."""
+    def make(self, original: bool = False, seed: int | None = None) -> Any:
+        """A new env, wrapped. With ``original``, or no way to copy it, the user's own instance.
+
+        What it draws from shared generators as it is made follows from ``seed``.
+        """
         try:
-            env = self._bare(original)
-            _require_supported(env, f"what {self.name} returned")
-            for wrapper in self._wrappers:
-                env = wrapper(env)
-                _require_supported(env, f"what the wrapper {_display_name(wrapper)} returned")
-            if self.frame_stack > 1:
-                env = self._stacked(env)
-            if is_game(env):
-                env = JointEnv(env, self.with_state)
+            self.reach()
+            with Streams(self.lender, derive(seed or 0, "making")).lent(), seeded_entropy():
+                env = self._wrapped(self._bare(original))
         except CanterError:
             raise
         except gym.error.UnregisteredEnv as error:
@@ -142,7 +124,7 @@ class EnvSource:
                 raise UsageError(f"making {self.name} failed: {first_line(error)}") from error
             registry.adopt(self._foreign_ids)
             self._foreign_ids = {}
-            return self.make(original)
+            return self.make(original, seed)
         except Exception as error:
             misused = isinstance(error, gym.error.DependencyNotInstalled) or (
                 isinstance(error, TypeError) and "argument" in str(error)
@@ -150,6 +132,69 @@ class EnvSource:
             kind = UsageError if misused else EnvError
             raise kind(f"making {self.name} raised {first_line(error)}") from error
         return env
+
+    def _wrapped(self, env: Any) -> Any:
+        require_supported(env, f"what {self.name} returned")
+        env = pools.with_game_scores(env, whole_games=self.scoring)
+        for wrapper in self._wrappers:
+            env = wrapper(env)
+            require_supported(env, f"what the wrapper {display_name(wrapper)} returned")
+        if self.raw_obs is not False:
+            pass_observations(env, unless_fitted=self.raw_obs is None)
+        if self.scoring:
+            pass_rewards(env)
+        if self.frame_stack > 1:
+            env = self._stacked(env)
+        return JointEnv(env, self.with_state) if is_game(env) else env
+
+    def reach(self, env: Any = None) -> Reach:
+        """The user's code behind these envs, and the values that all of them share."""
+        if self._reach is None:
+            self._reach = self.read_again()
+            self.lender.learn(self._reach)
+        if env is not None and self._reach.add(code := code_of_layers(env)):
+            self.lender.learn(self._reach)
+            self._met += code
+        return self._reach
+
+    def read_again(self) -> Reach:
+        """That, with the values as they are now."""
+        reach = Reach([*self.code, *self._wrappers, *self._met])
+        reach.add_arguments(self._kwargs)
+        return reach
+
+    @property
+    def code(self) -> list[Any]:
+        if self._registration is not None:
+            return [entry_point(self._registration)]
+        made = self.instance if self._template is None else self._template
+        return [self._factory] if made is None else code_of_layers(made)
+
+    def streams_for(self, env: Any) -> Streams:
+        self.reach(env)
+        return Unlent() if is_plain(env) else Streams(self.lender)
+
+    def sized(self, n_envs: int) -> "EnvSource":
+        """With that many envs, where Canter chooses the size of a vector env."""
+        return self.changed(_kwargs={"num_envs": n_envs, **self._kwargs}) if self._is_pool else self
+
+    def apart_from(self, training: "EnvSource") -> "EnvSource":
+        """This source, which must hand out no env that is training's."""
+        if not self.repeatable and layers(self.instance)[-1] is layers(training.instance)[-1]:
+            raise UsageError(
+                f"eval_env is the very {self.name} that trains, which cannot be copied, so "
+                "evaluating would cut its episodes short. Pass a second one, or eval_episodes=0."
+            )
+        return self.changed(_in_use=training._in_use)
+
+    def for_scores(self) -> "EnvSource":
+        """What it learns of these envs' draws is kept from training, whose bits must not change."""
+        return self.changed(scoring=True, lender=Lender(), _reach=None)
+
+    def seen_by(self, player: Any) -> "EnvSource":
+        """With ``NormalizeObservation`` as it was when ``player`` learned."""
+        spec = getattr(player, "spec", None)
+        return self.changed(raw_obs=spec.raw_obs if isinstance(spec, EnvSpec) else None)
 
     def _stacked(self, env: Any) -> Any:
         try:
@@ -197,7 +242,7 @@ class EnvSource:
                 return make_atari(self._registration, kwargs)
             return gym.make(self._registration, **kwargs)
         if self._factory is not None:
-            env = self._factory(**self._kwargs)
+            env = pools.made_by(functools.partial(self._factory, **self._kwargs))
             core = layers(env)[-1]
             if self._in_use.get(id(core), self) is core:
                 raise UsageError(
@@ -209,12 +254,15 @@ class EnvSource:
             return env
         if self.instance is not None and (original or not self.repeatable):
             return self.instance
-        return copy.deepcopy(self._template)
+        return duplicate(self._template)
 
     def release(self, env: Any) -> None:
         """Close an env that ``make`` returned, unless it is the user's own."""
         self._in_use.pop(id(layers(env)[-1]), None)
-        if not any(layer is self.instance for layer in layers(env)) and hasattr(env, "close"):
+        if any(layer is self.instance for layer in layers(env)):
+            if self._template is not None:
+                note_use(self.instance, self._template)
+        elif hasattr(env, "close"):
             env.close()
 
     @property
@@ -237,10 +285,15 @@ class EnvSource:
             raise TypeError("it is an env instance that cannot be copied")
         # The instance may have been stepped since the template was taken.
         foreign = {**self._foreign_ids, **registry.export()}
-        return {**vars(self), "instance": None, "_in_use": None, "_foreign_ids": foreign}
+        return {**vars(self), "instance": None, "_in_use": None, "_foreign_ids": foreign} | {
+            "_reach": export_variables(self.reach()),
+            "lender": None,
+            "_met": [],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _in_use=WeakValueDictionary())
+        adopt_variables(state["_reach"])
+        vars(self).update(state, _in_use=WeakValueDictionary(), _reach=None, lender=Lender())
 
     def __repr__(self) -> str:
         return f"EnvSource({self.name})"
@@ -256,30 +309,3 @@ def as_source(
             "give env_kwargs, wrappers and frame_stack to the EnvSource, not beside it."
         )
     return env
-
-
-def code_behind(env: Any) -> list[Any]:
-    """The functions and classes that make ``env``, found without making it."""
-    if _is_env(env):
-        return [type(layer) for layer in layers(env)]
-    if not isinstance(env, str):
-        return [env]
-    if registry.find_game(env):
-        return []
-    if (registration := registry.find(env)) is None:
-        return code_behind(resolve(env))
-    if isinstance(entry := registration.entry_point, str):  # loading it could take long
-        module, _, name = entry.partition(":")
-        entry = getattr(sys.modules.get(module), name, None)
-    return [entry]
-
-
-def _display_name(thing: Any) -> str:
-    while isinstance(thing, functools.partial):
-        thing = thing.func
-    if _is_env(thing):
-        core = layers(thing)[-1]
-        if is_game(core):
-            return str(getattr(core, "metadata", {}).get("name") or type(core).__name__)
-        return str(getattr(getattr(core, "spec", None), "id", None) or type(core).__name__)
-    return str(getattr(thing, "__name__", type(thing).__name__))

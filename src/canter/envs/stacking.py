@@ -12,7 +12,6 @@ from canter.core.specs import MASK_KEY, Space
 from canter.envs import values
 from canter.envs.layers import layers, stacked_frames
 from canter.envs.memory import saves_itself
-from canter.envs.slots import split_reset
 
 
 def stacked_space(space: Space, frames: int) -> Space:
@@ -56,18 +55,22 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
         self.stacked_space = stacked_space(self._single, frames)
         self.observation_space = to_gymnasium(self.stacked_space)
         self._stacks = self.stacked_space.zeros()
+        self._latest = self._single.zeros()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         more = {} if options is None else {"options": options}
-        obs, info = split_reset(None, self.env.reset(seed=seed, **more))
+        obs, info = values.split_reset(None, self.env.reset(seed=seed, **more))
         return self._push(obs, first=True), info
 
     def step(self, action: Any) -> Any:
         obs, *rest = self.env.step(action)
+        if len(rest) == 4 and rest[1]:
+            obs = values.standing_in(None, self._single, obs, self._latest)
         return self._push(obs, first=False), *rest
 
     def _push(self, obs: Any, first: bool) -> Any:
         stacks, given = [], values.split(None, self._single, obs)
+        self._latest = tuple(np.array(leaf) for leaf in given)
         for (path, leaf), old, new in zip(
             self._single.named_leaves, self._stacks, given, strict=True
         ):
@@ -89,10 +92,10 @@ class _SavedFrameStack(FrameStack):
     """For an env that saves itself, which then still needs no replay."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stacks": self._stacks}
+        return {"stacks": self._stacks, "latest": self._latest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._stacks = state["stacks"]
+        self._stacks, self._latest = state["stacks"], state.get("latest", self._latest)
 
 
 def stack_frames(env: Any, frames: int, name: str) -> FrameStack:

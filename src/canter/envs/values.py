@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from canter.core.errors import DivergedError, UsageError
 from canter.core.gym_spaces import bounds
 from canter.core.specs import Leaves, Space
-from canter.envs.faults import Fault
+from canter.envs.faults import Fault, old_api
 
 
 def field(name: str, path: str) -> str:
@@ -29,7 +30,26 @@ def as_array(value: Any) -> Any:
         array = np.asarray(value)
     except (TypeError, ValueError):
         return None
+    if array.dtype == object and all(isinstance(x, Real | np.bool_) for x in array.flat):
+        array = np.array(array.tolist())  # as a row of a table with columns of several types is
     return array if array.dtype.kind in "biuf" else None
+
+
+def is_void(value: Any) -> bool:
+    """Whether a leaf is ``None`` or not finite, as many envs make the one after a termination."""
+    array = as_array(value)
+    return array is None or (array.dtype.kind == "f" and 0 in np.isfinite(array).tobytes())
+
+
+def standing_in(env: int | None, space: Space, obs: Any, previous: Leaves) -> Any:
+    """A terminated step's observation, on which no value rests, with ``previous`` where void."""
+    if obs is None:
+        return space.unflatten(previous)
+    leaves = split(env, space, obs)
+    if not any(map(is_void, leaves)):
+        return obs
+    pairs = zip(leaves, previous, strict=True)
+    return space.unflatten([old if is_void(new) else new for new, old in pairs])
 
 
 def conform(env: int | None, name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -63,6 +83,16 @@ def split(env: int | None, space: Space, obs: Any) -> Leaves:
     except (KeyError, IndexError, TypeError) as error:
         found = f"lacks the key {error}" if isinstance(error, KeyError) else f"is {brief(obs)}"
         raise Fault(env, f"observation {found}, but its space is {space}.") from None
+
+
+def split_reset(env: int | None, result: Any, infos: Any = Mapping) -> tuple[Any, Any]:
+    if not (
+        isinstance(result, tuple | list)
+        and len(result) == 2
+        and (result[1] is None or isinstance(result[1], infos))
+    ):
+        raise old_api(env, f"reset() returned {brief(result)} with no info")
+    return result[0], result[1]
 
 
 def scalar(env: int, name: str, value: Any) -> float:

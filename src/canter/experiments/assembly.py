@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,18 +21,20 @@ from canter.experiments import casting
 from canter.experiments.config import Config
 from canter.experiments.config_writing import to_table
 from canter.experiments.continuing import callback_objects, stretches, way_on
-from canter.experiments.edits import check_edits, code_of
 from canter.experiments.findings import Findings
+from canter.experiments.identity import Identity
+from canter.experiments.moving import place_of
 from canter.experiments.players import open_player
 from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
-from canter.runs import RunFolder, differences, provenance
-from canter.storage.migrations import data_answers, first_version
+from canter.runs import RunFolder, another_experiment, differences, provenance
+from canter.storage.migrations import data_answers, first_version, passes_over_normalizers
 from canter.training.async_collector import AsyncCollector
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
 from canter.training.keeper import say_inexact
+from canter.training.lessons import UNTRAINED
 from canter.training.matches import Match, seat
 from canter.training.overlap import Overlap
 from canter.training.results import Run
@@ -63,14 +65,24 @@ class Continuation:
 class Assembly:
     """Envs, learner and buffer, built and checked before anything is written.
 
-    ``past`` is the record of the run that this one continues.
+    ``past`` is the record of the run that this one continues, which ``by_name`` the user has asked
+    to resume.
     """
 
     def __init__(
-        self, config: Config, stack: ExitStack, past: dict[str, Any] | None = None
+        self,
+        config: Config,
+        stack: ExitStack,
+        folder: RunFolder | None,
+        past: dict[str, Any] | None = None,
+        by_name: bool = False,
     ) -> None:
         algorithm, self._past = config.algorithm, dict(past or {})
         self.ranks = Ranks.current()
+        self._identity = folder and Identity(config, folder.path)
+        self._edits = self._identity.check(self._past, by_name=by_name) if self._identity else []
+        if self._identity:
+            self._identity.go_on_from(self._past)
         if (then := self._past.get("ranks", self.ranks.size)) != self.ranks.size:
             how = f"Start it with torchrun on {then}" if then > 1 else "Start it without torchrun"
             raise UsageError(
@@ -88,6 +100,8 @@ class Assembly:
         if source is not None:
             source.with_state = casting.needs_state(config)
         self._eval_source = _evaluation_source(config, source)
+        for each in filter(None, (source, self._eval_source)):
+            each.raw_obs = passes_over_normalizers(self._past)
         if algorithm.family == "offline":
             shown = _spaces_of(self._eval_source if config.eval_env else source)
             self._data: Any = _dataset(config.data, shown, first_version(self._past))
@@ -95,7 +109,8 @@ class Assembly:
                 self._data.require_transitions()
             spec = self._data.spec
         else:
-            envs: Any = stack.enter_context(_envs(config, source, self.ranks))
+            with self._watching():
+                envs: Any = stack.enter_context(_envs(config, source, self.ranks))
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
@@ -124,27 +139,50 @@ class Assembly:
             ),
             "config": to_table(self.config),
             "first_version": first_version(self._past),
-            "code": code_of(config),
+            "notices": [x for x in self._past.get("notices", []) if not x.startswith(UNTRAINED)],
             "callbacks": callback_objects(config),
         }
         if self._game:
             self.record["game"] = findings.record
         if algorithm.family == "offline":
-            self.record["data"] = self._data.fingerprint()
+            self.record["data"] = fingerprint = self._data.fingerprint()
+            if self._past.get("step") and self._past.get("data", fingerprint) != fingerprint:
+                if not config.accept_changes:
+                    raise another_experiment(
+                        folder.path if folder else None, "the dataset has changed"
+                    )
+                self._edits.append("the dataset has changed")
         _check_ranks_agree(self.ranks, self.record["config"], spec)
+
+    def _watching(self) -> AbstractContextManager[None]:
+        return self._identity.watching() if self._identity else nullcontext()
 
     def _build(self, spec: EnvSpec, envs: Any, source: EnvSource | None) -> None:
         config, algorithm = self.config, self.config.algorithm
         casting.check_one_agent(config)
         setup = self.resources.setup(config)
+        if spec.raw_obs and hasattr(algorithm, "normalize_obs"):  # in the wrapper's place
+            algorithm = dataclasses.replace(algorithm, normalize_obs=True)
         self.learner: Any = algorithm.build(spec, config.seed, steps=config.steps, **setup)
-        if config.eval_env is not None and self._eval_source is not None:
-            with Player(self._eval_source, 1) as player:
+        if self._eval_source is not None:
+            # So that a misfit is found now.
+            with self._watching(), Player(self._eval_source, 1) as player:
                 check_spaces(self.learner.policy, player.spec)
+                self._check_scores(player)
         if envs is not None:
             buffer = algorithm.make_buffer(spec, self.resources.device, source)
             kind = Overlap if config.overlap else Collector
             self._data = kind(self.learner.policy, envs, buffer)
+
+    def _check_scores(self, player: Player) -> None:
+        starts = player.starts(self.config.eval_max_steps)
+        if not self._past.get("step"):  # a run that has begun goes on as it was
+            starts.check_for_training()
+        if not starts.repeats:
+            notice(
+                f"{player.source.name} gave two episodes for one seed and the same actions, so its "
+                "scores vary by chance. Unless it is a real system, draw from self.np_random."
+            )
 
     def _build_for_game(self, envs: Any, findings: Findings) -> None:
         config = self.config
@@ -153,8 +191,9 @@ class Assembly:
         self.learner, self._data = casting.assemble_game(config, envs, self.resources, findings)
         if config.eval_opponent is not None or config.self_play:
             self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
-        if self._eval_source and (config.eval_env is not None or self._opponent is not None):
-            with Player(self._eval_source, 1) as player:  # so that a misfit is found now
+        if self._eval_source:
+            with self._watching(), Player(self._eval_source, 1) as player:
+                self._check_scores(player)
                 match = Match(self.learner.policy, self._opponent)
                 for seed in range(len(envs.spec.game.sides)):
                     seat(match, player.spec, [seed], deterministic=True)
@@ -181,6 +220,9 @@ class Assembly:
         trainer = kind(self.learner, self._data, out=folder, **settings)
         trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
         trainer.config, trainer.record = self.record["config"], self.record
+        if trainer.path:
+            self.record["place"] = place_of(trainer.path)
+        trainer.identify = self._identity.record if self._identity else dict
         trainer.way_on = way_on(self.config, self.record, trainer.path)
         return trainer
 
@@ -196,8 +238,7 @@ class Assembly:
             raise UsageError(
                 f"the run is at step {step:,} already. steps is the new total: give more."
             )
-        edits = check_edits(self._past, self.config, is_done=step >= trainer.budget)
-        reasons = trainer.load_state_dict(checkpoint.state) + edits
+        reasons = trainer.load_state_dict(checkpoint.state) + self._edits
         checkpoint.restore(trainer.histories)
         reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
         for name, now in dataclasses.asdict(self.resources).items():
@@ -205,9 +246,8 @@ class Assembly:
             # Any GPU's number will do.
             if str(then).partition(":")[0] != str(now).partition(":")[0]:
                 reasons.append(f"{name} was {then} and is now {now}")
-        if self._past.get("data") not in (None, self.record.get("data")):
-            reasons.append("the dataset has changed")
         reasons = list(dict.fromkeys(x for theirs in self.ranks.gather(reasons) for x in theirs))
+        reasons *= step < trainer.budget  # one that is over has no bits to lose
         if not self.ranks.rank:
             say_inexact(reasons)
         self.record["stretched"] = stretches(self._past, self.config, step)
@@ -215,7 +255,14 @@ class Assembly:
         return trainer
 
     def run(self, trainer: Trainer) -> Run:
-        run = trainer.run()
+        try:
+            return self._resumable(trainer.run_to_a_halt(), trainer)
+        except BaseException as error:
+            if isinstance(run := getattr(error, "result", None), Run):
+                self._resumable(run, trainer)
+            raise
+
+    def _resumable(self, run: Run, trainer: Trainer) -> Run:
         histories = {} if trainer.path else trainer.histories
         run._continuation = Continuation(
             self.config, self.record, trainer.last_state or {}, histories
@@ -278,7 +325,8 @@ def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | 
     if not config.eval_episodes:
         return None
     if config.eval_env is not None:
-        return EnvSource(config.eval_env, None, config.wrappers, config.frame_stack)
+        own = EnvSource(config.eval_env, None, config.wrappers, config.frame_stack)
+        return own if source is None else own.apart_from(source)
     if source and not source.repeatable and config.algorithm.family != "offline":
         notice(
             f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "

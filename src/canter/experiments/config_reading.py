@@ -3,7 +3,9 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,10 @@ from canter.core.errors import StorageError, UsageError, unknown
 from canter.core.options import Declared, declared
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_writing import unnamed_in
+from canter.experiments.moving import found_again, place_of
 from canter.experiments.registry import algorithm_class
+from canter.experiments.trust import check_trusted
+from canter.runs import RunFolder
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 
 MAX_BYTES = 10**7
@@ -29,6 +34,8 @@ def _read_argument(value: Any) -> Any:
         return value
     if value == {"python": "None"}:
         return None
+    if value.get("python") == "Path" and value.keys() == {"python", "path"}:
+        return Path(str(value["path"]))
     if value.get("python") == "tuple" and value.keys() == {"python", "items"}:
         return tuple(_read_argument(value["items"]))
     return {key: _read_argument(part) for key, part in value.items()}
@@ -68,6 +75,15 @@ class ConfigFile:
                     changes[key] = self.checked(key, value, valid)
         return make_config(algorithm, env, merged, changes if named else None)
 
+    @property
+    def table(self) -> dict[str, Any]:
+        return {**self.settings, "algorithm": [self.algorithm, self.options]}
+
+    def check_trusted(self, allow: Iterable[str], replaced: Iterable[str] = ()) -> None:
+        """For a file that Canter wrote, and so maybe for someone else."""
+        used = {name: value for name, value in self.table.items() if name not in set(replaced)}
+        check_trusted(used, self.path.absolute().parent, allow)
+
     def lacking(self, names: list[str]) -> UsageError:
         saved = names[0] in ("data", "init")
         way = "save it and give its path" if saved else "put it in a module and give module:name"
@@ -96,6 +112,7 @@ class ConfigFile:
             return UsageError(f"{key} belongs to the run. Move it above [algorithm].")
         if (
             self.algorithm
+            and ":" not in self.algorithm  # reading a file imports nothing
             and valid is declared(Config)
             and key in declared(algorithm_class(self.algorithm))
         ):
@@ -109,10 +126,7 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
     try:
         table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f"{path} is not valid TOML: {error}. Put text in straight "
-            "quotes, and write true and false in lower case."
-        ) from None
+        raise UsageError(f"{path} is not valid TOML: {error}. {_advice(text, error)}") from None
     file = ConfigFile(path, {}, None, {}, text)
     table = _folded(file, table)
     version = table.pop("version", CONFIG_VERSION)
@@ -128,6 +142,8 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
     algorithm, file.version = table.get("algorithm", {}), int(version)
     written = _folded(file, algorithm if isinstance(algorithm, dict) else {"name": algorithm})
     table = migrate_config({**table, "algorithm": written}, file.version)
+    if _has_moved(RunFolder(path.parent)):
+        table = found_again(table, path.absolute().parent)
     file.options = table.pop("algorithm")
     file.implied = frozenset(file.options.keys() - written.keys())
     name = file.options.pop("name", None)
@@ -142,6 +158,27 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
     if file.settings.get("env_kwargs"):
         file.settings["env_kwargs"] = _read_argument(file.settings["env_kwargs"])
     return file
+
+
+def _advice(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """A character that cannot be seen, as text copied from a page has, is named."""
+    number = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1 if number else -1]
+    for character in line:
+        if not character.isascii() and unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cf"):
+            name = unicodedata.name(character).lower()
+            return f"That line has a {name} (U+{ord(character):04X}). Type a plain space there."
+    return "Put text in straight quotes, and write true and false in lower case."
+
+
+def _has_moved(folder: RunFolder) -> bool:
+    with suppress(StorageError):
+        return folder.read_record().get("place") != place_of(folder.path)
+    return False
+
+
+def is_in_run_folder(path: Path) -> bool:
+    return RunFolder(path.parent).record.exists()
 
 
 def is_stored_config(path: Path) -> bool:

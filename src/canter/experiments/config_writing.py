@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def to_table(config: Config) -> dict[str, Any]:
     table["loggers"] = [
         described for described in map(describe_logger, config.loggers) if described
     ]
-    del table["algorithm"]
+    del table["algorithm"], table["accept_changes"]  # which is said anew each time
     table["algorithm"] = _algorithm(config.algorithm)
     return table
 
@@ -118,9 +119,11 @@ def written(name: str, value: Any) -> Any:
 
 
 def _argument(value: Any) -> Any:
-    """An argument of the user's env. It must come back as it was, and TOML lacks two types."""
+    """An argument of the user's env. It must come back as it was, and TOML lacks three types."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, Path):
+        return {"python": "Path", "path": str(value)}
     if value is None:
         return {"python": "None"}
     if isinstance(value, list | tuple):

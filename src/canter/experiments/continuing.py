@@ -14,6 +14,7 @@ from canter.core.schedules import Linear
 from canter.experiments.config import Config
 from canter.experiments.config_reading import ConfigFile, read_config
 from canter.experiments.config_writing import UNNAMED, to_table, unnamed_in, written
+from canter.experiments.moving import without_paths
 from canter.experiments.registry import algorithm_name
 from canter.experiments.stored_defaults import began_in, with_defaults_of
 from canter.runs import RunFolder
@@ -31,6 +32,7 @@ FREE = (
         "stop_at",
         "label",
         "env_label",
+        "accept_changes",
     ),
 )
 RESUPPLIED = (
@@ -67,7 +69,9 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
         fields = declared(type(config.algorithm))
         taken = {k: file.options[k] for k in FROM_INIT if k in file.options and k in fields}
         config = config.replace(algorithm=dataclasses.replace(config.algorithm, **taken))
-    if changed := _first_change(_as_table(file), to_table(config)):
+    has_digests = folder.record.exists() and "inputs" in folder.read_record()
+    tables = without_paths([_as_table(file), to_table(config)], keep_names=not has_digests)
+    if changed := _first_change(*tables):
         raise UsageError(
             f"{folder.path} holds another experiment: its {changed}. Give the same, or "
             "choose another folder."
@@ -79,9 +83,8 @@ def check_unedited(file: ConfigFile, folder: RunFolder) -> None:
     """A config that was cut short could still be valid, and would quietly take the defaults."""
     began = folder.read_record().get("config", {}) if folder.record.exists() else {}
     players = migrate_config(began, began.get("version", CONFIG_VERSION)).get("policies")
-    if changed := _first_change(
-        began | {"policies": players} if players else began, _as_table(file)
-    ):
+    tables = [began | {"policies": players} if players else began, _as_table(file)]
+    if changed := _first_change(*without_paths(tables, keep_names=True)):
         raise StorageError(
             f"{file.path} was edited or cut short: the run's {changed}. Restore it from the copy "
             "in run.json. To change the experiment, start a new run with init."

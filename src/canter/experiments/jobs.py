@@ -15,7 +15,9 @@ from typing import Any
 from canter.core.errors import CanterError, UsageError, first_line, notice
 from canter.core.launch import has_other_ranks
 from canter.envs import Child, ChildDied
+from canter.envs.pickling import Variables, adopt_variables, export_variables
 from canter.experiments.config import Config
+from canter.experiments.identity import reaches
 from canter.runs import Progress
 from canter.training.signals import catching_signals
 
@@ -35,9 +37,14 @@ class Job:
     error: str | None = None
 
     @property
-    def message(self) -> tuple[Config, Path, bool]:
+    def message(self) -> tuple[Config, Path, bool, Variables]:
         """What ``serve`` takes."""
-        return self.config, self.path, self.keep_going is not None
+        variables: Variables = []
+        with contextlib.suppress(CanterError):  # with an executor, the env need not be installed
+            variables = [
+                x for reach in reaches(self.config).values() for x in export_variables(reach)
+            ]
+        return self.config, self.path, self.keep_going is not None, variables
 
     @property
     def is_unfinished(self) -> bool:
@@ -145,7 +152,8 @@ def serve(connection: Connection) -> None:
         lambda record: not _ON_RESUMING.search(record.getMessage())
     )
     while True:
-        config, path, asks = connection.recv()
+        config, path, asks, variables = connection.recv()
+        adopt_variables(variables)
         callbacks = (*config.callbacks, _Reporter(connection, config.score_by if asks else None))
         try:
             run = start(config.replace(callbacks=callbacks, progress=False), path, "resume")

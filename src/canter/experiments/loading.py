@@ -7,6 +7,7 @@ from typing import Any
 
 from canter.core.errors import StorageError, UsageError
 from canter.experiments.config_reading import read_config
+from canter.experiments.trust import is_trusted, names_in
 from canter.nets.networks import Factory
 from canter.policies.files import build_policy, read_policy
 from canter.policies.multi_agent_files import build_policies
@@ -55,16 +56,10 @@ def load(
 def load_trusting(
     path: str | os.PathLike[str], best: bool = False, allow: Iterable[str] = ()
 ) -> Any:
-    """``load``, which like resuming may also import what a run folder's config names."""
-    config = RunFolder(path).config
-    if config.is_file():
-        file = read_config(config)
-        allow = (*allow, *_import_names([file.options, file.settings.get("policies")]))
+    """``load``, which may also import what a run folder's config names, where that is trusted."""
+    folder = RunFolder(path)
+    if folder.config.is_file():
+        file = read_config(folder.config)
+        named = names_in([file.options, file.settings.get("policies")])
+        allow = (*allow, *(name for name in named if is_trusted(name, folder.path)))
     return load(path, best, allow=allow)
-
-
-def _import_names(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        parts = value.values() if isinstance(value, dict) else value
-        return [name for part in parts for name in _import_names(part)]
-    return [value] if isinstance(value, str) and ":" in value else []

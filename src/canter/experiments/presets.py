@@ -33,13 +33,29 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     ours, theirs = declared(cls), declared(parent)
     own = {name for name in theirs if ours[name].default != theirs[name].default}
     entries = _presets().get(algorithm_name(parent) or "", [])
-    name = env if isinstance(env, str) else str(getattr(getattr(env, "spec", None), "id", ""))
+    name = env if isinstance(env, str) else _id_of(env)
     alone = name.rpartition(":")[2]
     names = (name, getattr(lookup(alone), "id", alone))  # module:callable is matched whole
     matching = (
         e for e in entries if any(fnmatchcase(n, each) for n in names for each in e["envs"])
     )
     return {key: value for key, value in next(matching, {}).items() if key not in own}
+
+
+def _id_of(env: Any) -> str:
+    """A made env's id. That of an Atari game stands for its preprocessing too."""
+    from canter.envs.atari import is_atari, is_preprocessed_atari
+
+    spec: Any = getattr(env, "spec", None)
+    is_raw = hasattr(env, "observation_space") and not hasattr(env, "num_envs")
+    if (
+        is_raw
+        and hasattr(spec, "entry_point")
+        and is_atari(spec)
+        and not is_preprocessed_atari(env)
+    ):
+        return ""
+    return str(getattr(spec, "id", ""))
 
 
 def preset(algorithm: str | type, env: Any = None, **changes: Any) -> Any:

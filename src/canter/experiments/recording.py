@@ -52,8 +52,8 @@ def record(
     # From the range of training's seeds, so that no evaluation plays an episode in the data.
     seeds = (episode_seed(derive(seed, "record"), 0, i) for i in itertools.count())
     policy, capped, said = snapshot(policy), 0, set[str]()
-    source = as_source(env, env_kwargs, wrappers, frame_stack).stacked_for(policy)
-    with _Recorder(source, SLOTS) as player:
+    source = as_source(env, env_kwargs, wrappers, frame_stack).seen_by(policy).stacked_for(policy)
+    with _Recorder(source, SLOTS, same_episodes=False) as player:
         if player.spec.game:
             raise UsageError(
                 f"a dataset holds the steps of one agent, and {source.name} has several. Use "

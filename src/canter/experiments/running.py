@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Literal
 
 from canter import storage
-from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.errors import StorageError, UsageError, keeping_notices, notice, unknown
 from canter.core.options import declared
 from canter.engine.ranks import Ranks
 from canter.experiments.assembly import Assembly
@@ -23,10 +23,12 @@ from canter.experiments.continuing import (
     to_pass_again,
     used_once,
 )
+from canter.experiments.trust import remember
 from canter.experiments.warm_starts import fitted_to_init
 from canter.runs import RunFolder, new_folder
 from canter.runs.folder import CHECKPOINT_NAME, matching
 from canter.training.results import Run
+from canter.training.signals import pass_on
 
 Path = str | os.PathLike[str]
 IfExists = Literal["error", "resume", "overwrite"]
@@ -46,9 +48,11 @@ def train(
     ``Config``, such as steps, seed, n_envs, eval_every and callbacks: ``canter train --help``
     lists them.
     """
-    return start(make_config(algorithm, env, settings), out, if_exists)
+    run = start(make_config(algorithm, env, settings), out, if_exists)
+    return pass_on(run.signal, run)
 
 
+@keeping_notices()
 def start(
     config: Config, out: Path | None, if_exists: str = "error", *, under: Path | None = None
 ) -> Run:
@@ -66,11 +70,13 @@ def start(
         raise UsageError("the ranks see different folders. Give all one out, on a disk they share.")
     if folder and folder.exists and if_exists == "resume":
         _require_config(folder)
-        return _resume_folder(folder, lambda: config)
+        return _resume_folder(folder, lambda: config, by_name=False)
     with ExitStack() as stack:
         if claimed := folder is not None and folder.exists:
             _claim(folder, if_exists, stack)  # type: ignore[arg-type]
-        parts = Assembly(fitted_to_init(config), stack)
+        # The folder under that one has no name yet, but paths lead from it as from any there.
+        place = folder if folder or under is None else RunFolder(os.path.join(under, "new"))
+        parts = Assembly(fitted_to_init(config), stack, place)
         parts.begin()
         if under is not None and folder is None:
             folder = RunFolder(
@@ -83,6 +89,7 @@ def start(
                 _claim(folder, if_exists, stack)
             folder.clear()
             storage.write_bytes(folder.config, to_text(parts.config).encode())
+            remember(read_config(folder.config).table, folder.path)
             if unnamed := to_pass_again(parts.config):
                 again = ", ".join(f"{name}=" for name in unnamed)
                 loading = ", ".join(f"{name}=" for name in unnamed if name in FACTORIES)
@@ -94,13 +101,22 @@ def start(
         return parts.run(trainer)
 
 
-def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
+def resume(
+    run: Run | Path, steps: int | None = None, *, allow: str | Iterable[str] = (), **changes: Any
+) -> Run:
     """Go on with a run, from its folder or from a ``Run``. ``steps`` is a new total.
 
     ``changes`` may set workers, eval_workers, worker_timeout, device, threads, compile, progress,
     loggers, callbacks, stop_at and the checkpoint settings, and pass again what had no import
-    name: env, algorithm, encoder and the like.
+    name: env, algorithm, encoder and the like. ``allow`` names modules that a folder's config may
+    run code of, beyond your own and env packages.
     """
+    resumed = _resume(run, steps, allow, changes)
+    return pass_on(resumed.signal, resumed)
+
+
+@keeping_notices()
+def _resume(run: Run | Path, steps: int | None, allow: Any, changes: dict[str, Any]) -> Run:
     check_changes(changes)
     factories = {name: changes.pop(name) for name in FACTORIES if name in changes}
     if steps is not None:
@@ -110,17 +126,20 @@ def resume(run: Run | Path, steps: int | None = None, **changes: Any) -> Run:
     if not isinstance(run, Run):
         folder = RunFolder(run)
         _require_config(folder)
+        read_config(folder.config).check_trusted(allow, replaced=changes)
         Ranks.join(_timeout(folder, changes))
         return _resume_folder(folder, lambda: _stored_config(folder, changes, factories))
     past = run._continuation
     if past is None:
         raise UsageError("this Run came from a trainer made by hand. Call its run() again instead.")
+    if run.path is None and not past.state:
+        raise UsageError("this Run ended in mid-round. Start a new one, with init=run.")
     config = past.config.replace(**changes)
     config = config.replace(algorithm=dataclasses.replace(config.algorithm, **factories))
     if run.path is not None:
         return _resume_folder(RunFolder(run.path), lambda: config)
     with ExitStack() as stack:
-        parts = Assembly(config, stack, past.record)
+        parts = Assembly(config, stack, None, past.record)
         return parts.run(parts.restored(None, lambda trainer: past))
 
 
@@ -162,11 +181,12 @@ def _require_config(folder: RunFolder) -> None:
         )
 
 
-def _resume_folder(folder: RunFolder, make: Callable[[], Config]) -> Run:
+def _resume_folder(folder: RunFolder, make: Callable[[], Config], by_name: bool = True) -> Run:
     with ExitStack() as stack:
         _lock(folder, stack)
         config = check_same_experiment(make(), folder)
-        parts = Assembly(config, stack, folder.read_record() if folder.record.exists() else None)
+        past = folder.read_record() if folder.record.exists() else None
+        parts = Assembly(config, stack, folder, past, by_name)
         trainer = parts.restored(folder, lambda trainer: trainer.keeper.checkpoints.load())
         if not parts.ranks.rank:
             storage.write_bytes(folder.config, to_text(parts.config).encode())

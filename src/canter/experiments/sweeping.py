@@ -15,12 +15,13 @@ from canter.envs import EnvSource
 from canter.experiments.config import Config, make_config
 from canter.experiments.config_reading import read_config
 from canter.experiments.continuing import callback_objects, check_same_experiment
-from canter.experiments.edits import edited_parts
 from canter.experiments.executors import check_executor, submit_jobs
+from canter.experiments.identity import check_folders
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
 from canter.experiments.registry import algorithm_name
 from canter.experiments.stored_defaults import began_in, with_defaults_of
 from canter.runs import Progress, RunFolder
+from canter.training.signals import pass_on
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def sweep(
                 configs.append(
                     make_config(name, env, {**IN_PARALLEL, **settings, **labels}, changes)
                 )
-    return run_sweep(configs, Path(out), jobs, progress, executor)
+    result = run_sweep(configs, Path(out), jobs, progress, executor)
+    return pass_on(result.signal, result)
 
 
 IN_PARALLEL = {"threads": 1, "workers": 0}
@@ -107,7 +109,9 @@ def run_sweep(
     _keep_stored_defaults(jobs)
     for job in jobs:
         job.status = _earlier_status(job)
-    _point_out_edits([job for job in jobs if job.status != "waiting"])
+    for job in {job.path.parent: job for job in jobs}.values():
+        check_folders(job.config, sorted(job.path.parent.glob("seed-*")))
+    _point_out_callbacks([job for job in jobs if job.status != "waiting"])
     waiting = [job for job in jobs if job.status == "waiting"]
     if executor is None:  # with one, the envs need not be installed here
         _look_up_envs([job.config for job in waiting])
@@ -150,7 +154,7 @@ def _earlier_status(job: Job) -> str:
         with suppress(StorageError):
             record = folder.read_record()
             if record["status"] == "stopped" or (
-                record["status"] == "finished" and record["step"] >= job.config.steps
+                record["status"] in ("finished", "untrained") and record["step"] >= job.config.steps
             ):
                 return record["status"]
     return "waiting"
@@ -164,9 +168,9 @@ def _look_up_envs(configs: list[Config]) -> None:
                 EnvSource(env, wrappers=config.wrappers)
 
 
-def _point_out_edits(done: list[Job]) -> None:
+def _point_out_callbacks(done: list[Job]) -> None:
     for job in {(job.config.label, job.config.env_label): job for job in done}.values():
-        with suppress(CanterError):  # with an executor, the env need not be installed here
+        with suppress(CanterError):
             record = RunFolder(job.path).read_record()
             had = [*record["config"].get("callbacks", ()), *record.get("callbacks", ())]
             named = [each for each in job.config.callbacks if isinstance(each, str)]
@@ -174,11 +178,6 @@ def _point_out_edits(done: list[Job]) -> None:
                 notice(
                     f"the finished runs in {job.path.parent} are kept, though their callbacks were "
                     f"{had}, not {now}. If that changes what is learned, use another label."
-                )
-            if parts := edited_parts(record, job.config):
-                notice(
-                    f"the finished runs in {job.path.parent} are kept, though the code of their "
-                    f"{parts[0]} has changed. Remove that folder to make them again."
                 )
 
 

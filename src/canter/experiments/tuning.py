@@ -15,13 +15,16 @@ from canter.experiments.config import Config, make_config
 from canter.experiments.config_writing import to_table, to_text
 from canter.experiments.continuing import FREE
 from canter.experiments.executors import check_executor, submit_jobs
+from canter.experiments.identity import check_folders
 from canter.experiments.jobs import Job, refuse_torchrun, run_jobs
+from canter.experiments.moving import without_paths
 from canter.experiments.search import SearchSpace
 from canter.experiments.stored_defaults import with_stored_defaults
 from canter.experiments.study_log import open_journal
 from canter.experiments.sweeping import IN_PARALLEL, sweep
 from canter.runs import Progress, RunFolder
 from canter.storage.migrations import migrate_config
+from canter.training.signals import pass_on, result_of
 
 UNPRUNED_TRIALS = 5
 """Trials that run to their end before any is pruned, or any is drawn by the model."""
@@ -82,12 +85,15 @@ def tune(
             stored = migrate_config(stored, stored["version"])
             base = with_stored_defaults(base, stored, stored["version"])
             searched = SearchSpace(base.algorithm, space)
+        check_folders(base, sorted(folder.path.glob("trials/*")))
         search = _Search(optuna, study, base, searched, folder.path)
         number = search.run(trials, at_once, progress, executor)
         if number:
             notice("the search was interrupted. Run it again to go on.")
-            return Tuning(folder.path, search.study, signal=number)
-        best = search.best_trial()
+        else:
+            best = search.best_trial()
+    if number:
+        return pass_on(number, Tuning(folder.path, search.study, signal=number))
     winner, file = searched.algorithm(best.params), folder.path / "best.toml"
     storage.write_bytes(file, to_text(base.replace(algorithm=winner)).encode())
     confirmation = None
@@ -98,7 +104,8 @@ def tune(
         fresh = range(base.seed + 1, base.seed + 1 + confirm_seeds)
         shared.pop("seed", None)
         groups = {"start": base.algorithm, f"winner-{best.number}": winner}
-        check = sweep(
+        confirm = partial(
+            sweep,
             groups,
             [env],
             out=folder.path / "confirmation",
@@ -108,18 +115,20 @@ def tune(
             progress=progress,
             **shared,
         )
+        check = result_of(confirm)
         number = check.signal
         if not number:
             confirmation = report(*(check.path / label for label in groups), baseline="start")
     changes = searched.changes(best.params)
-    return Tuning(folder.path, search.study, winner, changes, file, confirmation, number)
+    result = Tuning(folder.path, search.study, winner, changes, file, confirmation, number)
+    return pass_on(number, result)
 
 
 def _same(key: str, then: Any, now: Any) -> bool:
     """An option that a later release has added is no change to a stored search."""
     if key == "algorithm":
         return then.items() <= now.items()
-    return key == "version" or then == now
+    return key == "version" or without_paths(then, True) == without_paths(now, True)
 
 
 def _open_study(optuna: Any, base: Config, path: Path, prune: bool) -> Any:

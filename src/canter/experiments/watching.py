@@ -41,9 +41,9 @@ def watch(
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     mode = "rgb_array" if video else "human"
     source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
-    played, source = [], source.stacked_for(policy)
+    played, source = [], source.seen_by(policy).stacked_for(policy)
     with ExitStack() as stack:
-        player = stack.enter_context(Player(source, SLOTS))
+        player = stack.enter_context(Player(source, SLOTS, same_episodes=False))
         if player.spec.game or opponent is not None or side is not None:
             policy = Match(policy, SELF if opponent is None else opponent, side)
         # In human mode an env draws by itself at each step.

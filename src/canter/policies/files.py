@@ -10,7 +10,7 @@ import torch
 
 from canter import storage
 from canter.core.errors import CanterError, StorageError, UsageError, first_line
-from canter.core.names import import_name
+from canter.core.names import import_name, is_allowed
 from canter.core.schedules import Clock, Linear
 from canter.core.specs import EnvSpec
 from canter.engine.randomness import seeded
@@ -20,7 +20,6 @@ from canter.storage.migrations import POLICY_VERSION
 
 UNNAMED = "<unnamed>"
 """Stands for a factory that had no import name."""
-_OWN = "canter.nets.layers:flatten"
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
@@ -104,12 +103,6 @@ def load_matching(policy: Policy, weights: Mapping[str, Any], source: str) -> No
                 "network, memory, normalize_obs, preprocessing and factories."
             )
     policy.load_weights(weights)
-
-
-def is_allowed(name: str, allow: Iterable[str]) -> bool:
-    """Whether ``allow`` holds this import name, its module, or a package above that."""
-    module = name.partition(":")[0]
-    return any(name == entry or f"{module}.".startswith(f"{entry}.") for entry in (*allow, _OWN))
 
 
 def _allowed(path: Path, option: str, name: str, allow: Iterable[str]) -> str:

@@ -15,7 +15,8 @@ def _tensor(value: Any, device: torch.device) -> Tensor:
     # Always a copy: BLAS can round differently on memory that is aligned differently.
     if isinstance(value, Tensor):
         return value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    return torch.tensor(np.array(value, order="C"), device=device)
+    array = np.array(value, order="C")
+    return torch.tensor(np.array(array.tolist()) if array.dtype == object else array, device=device)
 
 
 def _given(space: Space, value: Any) -> list[Any]:

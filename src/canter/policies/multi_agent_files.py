@@ -9,11 +9,11 @@ from typing import Any
 from canter import storage
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.core.games import RANDOM, listed
-from canter.core.names import import_name, resolve
+from canter.core.names import import_name, is_allowed, resolve
 from canter.core.schedules import Clock
 from canter.core.specs import EnvSpec
 from canter.nets.networks import Factory
-from canter.policies.files import UNNAMED, build_policy, describe, is_allowed
+from canter.policies.files import UNNAMED, build_policy, describe
 from canter.policies.multi_agent import MultiAgentPolicy, Role
 from canter.policies.policy import Policy
 from canter.storage.migrations import POLICY_VERSION

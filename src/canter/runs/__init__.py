@@ -1,7 +1,7 @@
 """The run folder: checkpoints, logs, loggers and the progress display. Loads without PyTorch."""
 
 from canter.runs.checkpoints import Checkpoint, Checkpoints
-from canter.runs.code import code_digest, differing_parts
+from canter.runs.code import another_experiment, code_digest, content_digest, differing_parts
 from canter.runs.folder import RunFolder, new_folder
 from canter.runs.log import RunLog
 from canter.runs.loggers import describe_logger, make_loggers
@@ -18,7 +18,9 @@ __all__ = [
     "RunLog",
     "TensorBoard",
     "WandB",
+    "another_experiment",
     "code_digest",
+    "content_digest",
     "describe_logger",
     "differences",
     "differing_parts",

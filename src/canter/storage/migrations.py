@@ -73,6 +73,11 @@ def first_version(record: Mapping[str, Any]) -> int:
     return record.get("first_version", record.get("config", {}).get("version", CONFIG_VERSION))
 
 
+def passes_over_normalizers(record: Mapping[str, Any]) -> bool:
+    """A policy of version 1 has learned from what ``NormalizeObservation`` gave it."""
+    return first_version(record) > 1
+
+
 def game_findings(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """What a run knows of its game. Version 1 took any agents for one team, with one score."""
     unasked: dict[str, Any] = {"teams": None, "rivalry": {"sides": [], "usual": None}}

@@ -31,7 +31,7 @@ class AsyncCollector:
             "argument of AsyncCollector:", settings, inspect.signature(make_envs).parameters
         )
         making = [settings.pop(name, unset) for name, unset in _MAKING]
-        source = as_source(env, *making)
+        self.source = source = as_source(env, *making)
         source.send(source)  # an env that cannot be sent is refused here
         self._child = Child(
             "canter.training.actor_process:serve", source, {"n_envs": n_envs, **settings}

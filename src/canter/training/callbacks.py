@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import StorageError, UsageError, notice, unknown
@@ -24,10 +26,20 @@ class Context:
     """What a callback is given."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = weakref.proxy(trainer)  # which holds this
+        self._trainer: Any = weakref.proxy(trainer)  # which holds this
         self.learner = trainer.learner
         self.score: Score | None = None
         """The latest evaluation. Its own ``step`` says when its policy was taken."""
+
+    @contextmanager
+    def following(self, trainer: Trainer) -> Iterator[None]:
+        """Afterwards it shows the run as it ended, so that it and the trainer form no cycle."""
+        self._trainer = trainer
+        try:
+            yield
+        finally:
+            kept = ("step", "ended", "path", "ranks", "collector", "log")
+            self._trainer = SimpleNamespace(**{name: getattr(trainer, name) for name in kept})
 
     @property
     def step(self) -> int:

@@ -18,6 +18,7 @@ from canter.core.options import Declared, Option, check_names
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.envs import Child, ChildDied, Player
+from canter.envs.info_keys import InfoCheck
 from canter.envs.sources import as_source
 from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
@@ -85,7 +86,7 @@ class Evaluator:
             )
         self._source = as_source(env, env_kwargs, wrappers, frame_stack).changed(with_state=False)
         self._facing = None if opponent is None and side is None else (snapshot(opponent), side)
-        self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._settings = (deterministic, max_steps, transitions)
         self._timeout = worker_timeout
         self._player: Player | None = None
@@ -112,15 +113,16 @@ class Evaluator:
                 "or a function from an observation to an action."
             )
         frozen, seeds = snapshot(policy), seeds or self.seeds
+        source = self._source.seen_by(policy)
         if self._facing:
             frozen = Match(frozen, *self._facing)
         futures: list[Future[list[Episode]]] = []
-        for part in np.array_split(np.array(seeds, object), math.ceil(len(seeds) / SLOTS)):
-            job = Job(frozen, part.tolist(), *self._settings, self._said)
+        for part in np.array_split(range(len(seeds)), math.ceil(len(seeds) / SLOTS)):
+            job = Job(frozen, [seeds[k] for k in part], *self._settings, self._said, int(part[0]))
             if self._threads:
                 futures.append(self._threads.submit(self._in_worker, job))
             else:
-                self._player = self._player or Player(self._source, SLOTS, self._info_keys)
+                self._player = self._player or Player(source, SLOTS, self.info_keys)
                 futures.append(Future())
                 futures[-1].set_result(play(self._player, job))
         self._pending.append((step, futures))
@@ -155,7 +157,7 @@ class Evaluator:
         self.close()
 
     def _start(self) -> Child:
-        return Child("canter.training.playing:serve", self._source, self._info_keys)
+        return Child("canter.training.playing:serve", self._source, self.info_keys)
 
     def _in_worker(self, job: Job) -> list[Episode]:
         index = self._idle.get()
@@ -195,13 +197,6 @@ class Evaluator:
                 f"off at the cap of {self._settings[1]:,} steps. Give the env a time limit, or set "
                 "the cap (eval_max_steps in train, max_steps in evaluate)."
             )
-        if (
-            lacking := set(self._info_keys) - {"is_success", *score.info}
-        ) and "info" not in self._said:
-            self._said.add("info")
-            notice(
-                f"no evaluation episode ended with {min(lacking)!r} in its info. Check info_keys."
-            )
         return score
 
 
@@ -212,9 +207,12 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     transitions, env_kwargs, wrappers, frame_stack, opponent, side and worker_timeout. A policy that
     was trained on stacked frames gets them without being asked.
     """
-    valid = inspect.signature(Evaluator).parameters
+    valid, known = inspect.signature(Evaluator).parameters, set(settings.pop("_known_keys", ()))
     check_names("argument of evaluate:", settings, valid)
     making = [settings.pop(name, valid[name].default) for name in _MAKING]
-    with Evaluator(as_source(env, *making).stacked_for(policy), episodes, **settings) as evaluator:
+    source = as_source(env, *making).seen_by(policy).stacked_for(policy)
+    with Evaluator(source, episodes, **settings) as evaluator:
         evaluator.submit(policy, policy.clock.step if isinstance(policy, _POLICIES) else 0)
-        return evaluator.wait()[0]
+        score = evaluator.wait()[0]
+    InfoCheck(set(evaluator.info_keys) - known).look((), score, [source], is_last=True)
+    return score

@@ -10,7 +10,7 @@ from typing import Any
 from canter.core.errors import UsageError, notice, unknown
 from canter.core.protocols import History, State
 from canter.engine.ranks import Ranks
-from canter.runs import Checkpoints, RunFolder
+from canter.runs import Checkpoints, RunFolder, another_experiment
 from canter.runs.checkpoints import Checkpoint
 from canter.training.ranks import RankCheckpoints, vote
 
@@ -50,13 +50,18 @@ class Keeper:
         self._saved_at: int | None = None
         self._due = math.inf
 
-    def open(self, stack: ExitStack, is_new: bool) -> Checkpoint | None:
-        """Lock what the caller has not. Returns the checkpoint that a new trainer goes on from."""
+    def open(
+        self, stack: ExitStack, is_new: bool, experiment: Mapping[str, str]
+    ) -> Checkpoint | None:
+        """Lock what the caller has not. Returns the checkpoint that a new trainer goes on from.
+
+        ``experiment`` has digests, which those in the folder's record must equal.
+        """
         if self.folder and self._claims:
             self.folder.lock()
             stack.callback(self.folder.unlock)
             if self.folder.exists and is_new:
-                self._check_resumable(self.folder)
+                self._check_resumable(self.folder, experiment)
         vote(self._ranks, 0)  # so that rank 0 has checked and cleared the folder
         if self.checkpoints and self._ranks.rank:
             self.checkpoints.folder.lock()
@@ -68,7 +73,7 @@ class Keeper:
         self._due = perf_counter() + CHECKPOINT_SECONDS
         return self.checkpoints.load() if self.checkpoints and self._resumes and is_new else None
 
-    def _check_resumable(self, folder: RunFolder) -> None:
+    def _check_resumable(self, folder: RunFolder, experiment: Mapping[str, str]) -> None:
         if folder.config.exists() or not folder.record.exists():
             raise UsageError(
                 f"{self.path} already holds a run, or files like one's, that no trainer made by "
@@ -78,6 +83,9 @@ class Keeper:
             raise UsageError(
                 f"{self.path} already holds a run. Choose another out=, or pass if_exists='resume'."
             )
+        stored = folder.read_record().get("experiment", {})
+        for name in (name for name in stored if experiment.get(name, stored[name]) != stored[name]):
+            raise another_experiment(self.path, f"{name} has changed")
 
     @property
     def is_due(self) -> bool:

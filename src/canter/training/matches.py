@@ -114,9 +114,8 @@ def play_match(
     if not (rivalry := match.rivalry(player)).sides:
         return episodes
     against_chance = Match(match.policy, RANDOM, sides=rivalry.sides)
-    tests = _play(
-        player, against_chance, seeds, deterministic, {"max_steps": settings["max_steps"]}
-    )
+    plain = {name: settings[name] for name in ("max_steps", "first")}
+    tests = _play(player, against_chance, seeds, deterministic, plain)
     own = [agent for side in rivalry.sides for agent in side]
     return [_ranked(*pair, rivalry, own) for pair in zip(episodes, tests, strict=True)]
 
@@ -137,7 +136,9 @@ def _play(
     player: Player, match: Match, seeds: Sequence[int], deterministic: bool, settings: Any
 ) -> list[Episode]:
     if len(seeds) > 1 and _keeps_state(match):
-        return [_play(player, match, [seed], deterministic, settings)[0] for seed in seeds]
+        each = [settings | {"first": settings["first"] + k} for k in range(len(seeds))]
+        pairs = zip(seeds, each, strict=True)
+        return [_play(player, match, [seed], deterministic, own)[0] for seed, own in pairs]
     movers, game = seat(match, player.spec, seeds, deterministic), player.spec.game
     assert game is not None
     joint = JointAction(game, player.spec.n_envs)

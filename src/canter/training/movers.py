@@ -106,7 +106,7 @@ class Opponent(Mover):
 
     def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
         assert self._private is not None
-        with self._private:
+        with self._private.lent():
             return super()._ask(function, obs, mask, rows)
 
 

@@ -34,10 +34,13 @@ class Job:
     keep_transitions: bool = False
     said: set[str] = field(default_factory=set)
     """The notices given so far, for jobs that share this set."""
+    first: int = 0
+    """The position of its first episode in the evaluation."""
 
 
 def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -> list[Episode]:
-    settings = {
+    settings: dict[str, Any] = {
+        "first": job.first,
         "max_steps": job.max_steps,
         "keep_transitions": job.keep_transitions,
         "render": render,
@@ -48,16 +51,18 @@ def play(player: Player, job: Job, render: Callable[[Any], Any] | None = None) -
             return play_match(player, match, job.seeds, job.deterministic, **settings)
     if not isinstance(job.policy, Policy):
         # One episode after another, since a callable may keep state.
-        act = _callable_actor(job, player.spec)
-        return [player.play([seed], act, **settings)[0] for seed in job.seeds]  # type: ignore[arg-type]
+        return [
+            player.play(job.seeds, _callable_actor(job, player.spec), only=index, **settings)[0]
+            for index in range(len(job.seeds))
+        ]
     check_spaces(job.policy, player.spec)
     rows, episodes = player.spec.n_envs, []
     with using_threads(1):
         for start in range(0, len(job.seeds), rows):  # so that no row plays twice on one memory
             seeds = job.seeds[start : start + rows]
             act = _policy_actor(job.policy, seeds, rows, job.deterministic)
-            episodes += player.play(seeds, act, **settings)  # type: ignore[arg-type]
-            settings["render"] = None
+            episodes += player.play(seeds, act, **settings)
+            settings |= {"render": None, "first": job.first + start + rows}
     return episodes
 
 
@@ -75,11 +80,9 @@ def _policy_actor(
 
 def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
     function = job.policy
-    if hasattr(function, "predict"):  # a Stable-Baselines3 model
+    if hasattr(function, "predict"):
         mask_name = "action_masks" if "action_masks" in argument_names(function.predict) else None
-
-        def function(obs: Any, **masks: Any) -> Any:
-            return job.policy.predict(obs, deterministic=job.deterministic, **masks)[0]
+        function = _predictor(function, job.deterministic)
     else:
         named = argument_names(function)
         mask_name = next((name for name in ("mask", "action_masks") if name in named), None)
@@ -94,6 +97,24 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
     return act
 
 
+def _predictor(model: Any, deterministic: bool) -> Callable[..., Any]:
+    """One episode of a model with Stable-Baselines3's interface, played as that library would."""
+    normalizer = getattr(model, "get_vec_normalize_env", lambda: None)()
+    named, memory = (
+        argument_names(model.predict),
+        {"state": None, "episode_start": np.ones(1, bool)},
+    )
+
+    def predict(obs: Any, **masks: Any) -> Any:
+        seen = obs if normalizer is None else normalizer.normalize_obs(obs)
+        given = {name: value for name, value in memory.items() if name in named}
+        action, state = model.predict(seen, deterministic=deterministic, **given, **masks)
+        memory.update(state=state, episode_start=np.zeros(1, bool))
+        return action
+
+    return predict
+
+
 def serve(connection: Connection, source: EnvSource, info_keys: Sequence[str]) -> None:
     """An evaluation worker: answers each job with its episodes, or with an error."""
     player = None
@@ -101,7 +122,7 @@ def serve(connection: Connection, source: EnvSource, info_keys: Sequence[str]) -
         while True:
             job = connection.recv()
             try:
-                player = player or Player(source, SLOTS, info_keys)
+                player = player or Player(source.seen_by(job.policy), SLOTS, info_keys)
                 connection.send(play(player, job))
             except CanterError as error:
                 connection.send(type(error)(*error.args))

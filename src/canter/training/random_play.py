@@ -16,7 +16,6 @@ from canter.core.specs import Leaves
 from canter.envs import EnvSource, Player
 from canter.training.interests import Agents, Interests, Play
 from canter.training.movers import Mover
-from canter.training.private_state import PrivateState
 from canter.training.seats import JointAction, Seats
 
 MAX_SEEDS = 512
@@ -32,8 +31,7 @@ _found: WeakKeyDictionary[EnvSource, dict[Agents, Interests]] = WeakKeyDictionar
 def interests_in(source: EnvSource, agents: Agents) -> Interests:
     """The same for any run and any player, since no seed here is theirs."""
     if agents not in (found := _found.setdefault(source, {})):
-        # An env that draws from the global generators must neither move them nor depend on them.
-        with PrivateState(0), Player(source.changed(with_state=False), 2) as player:
+        with Player(source.changed(with_state=False), 2, same_episodes=False) as player:
             found[agents] = _find(player, agents)
     return found[agents]
 

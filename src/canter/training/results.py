@@ -8,7 +8,7 @@ from canter.core.scores import Score
 from canter.policies.multi_agent import MultiAgentPolicy
 from canter.policies.policy import Policy
 
-Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
+Status = Literal["running", "finished", "untrained", "stopped", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Run:
     learner: Any
     steps: int
     status: Status
-    """``finished`` its budget, ``stopped`` by a callback or ``stop_at``, or ``interrupted``."""
+    """``finished`` its budget, or did so ``untrained``; ``stopped`` by a callback or ``stop_at``;
+    ``interrupted``; or ``failed``."""
     path: Path | None
     evaluations: list[Score]
     metrics: dict[str, list[tuple[int, float]]]
@@ -46,7 +47,17 @@ class Run:
         """A ``Policy``, or in a game a ``MultiAgentPolicy``."""
         return self.learner.policy
 
+    def for_exception(self) -> "Run":
+        return _Carried(**vars(self))
+
     def __repr__(self) -> str:
         score = f", score={self.score.mean:.6g}" if self.score else ""
         path = f", path={str(self.path)!r}" if self.path else ""
         return f"Run(status={self.status!r}, steps={self.steps}{score}{path})"
+
+
+class _Carried(Run):
+    """A learner cannot be pickled, and must not keep its exception from leaving a process pool."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()

@@ -51,6 +51,9 @@ class TrainerSettings:
     checkpoint_every: Annotated[
         Count, Option("Steps between checkpoints; 0 for none. By default, about every 20 s.", low=0)
     ] = None
+    accept_changes: Annotated[
+        bool, Option("Go on with a folder's run though code, arguments or files have changed.")
+    ] = False
     keep_checkpoints: Annotated[int, Option("How many checkpoints to keep.", low=1)] = 2
     worker_timeout: Annotated[float, Option("Seconds that a worker may hang.", above=0)] = (
         WORKER_TIMEOUT

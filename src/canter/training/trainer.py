@@ -3,8 +3,8 @@
 import copy
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,21 +12,31 @@ import numpy as np
 import torch
 
 from canter.core.batches import Episode
-from canter.core.errors import CanterError, DivergedError, EnvError, UsageError, notice
+from canter.core.contents import digest
+from canter.core.errors import (
+    CanterError,
+    DivergedError,
+    EnvError,
+    UsageError,
+    keeping_notices,
+    notice,
+)
 from canter.core.protocols import History, Learner, State
 from canter.core.scores import Score
+from canter.envs.info_keys import InfoCheck
 from canter.nets.statistics import Standardizer, blind_until_measured
 from canter.runs import Progress, RunFolder, RunLog, make_loggers
 from canter.training.callbacks import Callbacks, Context
 from canter.training.collector import Collector
 from canter.training.keeper import Keeper, say_inexact
+from canter.training.lessons import Lesson
 from canter.training.meter import Meter
 from canter.training.overlap import Overlap
 from canter.training.ranks import MEET_EVERY, Pool, vote
 from canter.training.results import Interval, Run, Status
 from canter.training.scoreboard import Scoreboard, episode_metrics
 from canter.training.settings import TrainerSettings, default_intervals
-from canter.training.signals import catching_signals
+from canter.training.signals import catching_signals, pass_on
 
 
 class Trainer:
@@ -77,6 +87,8 @@ class Trainer:
         """What loggers are told about the run."""
         self.record: dict[str, Any] = {}
         """What ``run.json`` holds beside the run's status."""
+        self.identify: Callable[[], dict[str, Any]] = dict
+        """Gives the further entries of that record which may change as the run goes."""
         self.way_on = "call the trainer's run() again"
         """What an interrupted run tells its user to do."""
         self.ended: list[Episode] = []
@@ -94,6 +106,9 @@ class Trainer:
         self._wishes = [0, 0]  # to stop, and a signal, until the ranks have voted on them
         self._finals: tuple[Score | None, Score | None] = (None, None)
         self._logged_at = -1
+        self._notices: list[str] = []
+        self._lesson = Lesson(learner)
+        self._info_check = InfoCheck(options.recorded_keys)
         if collector is not None:
             collector.seconds = self.meter.seconds
 
@@ -102,10 +117,23 @@ class Trainer:
         return self._clock.step
 
     def run(self) -> Run:
-        """Train to the end. SIGINT, SIGTERM and SIGUSR1 checkpoint and stop."""
-        with catching_signals(self._interrupt):
-            for _ in self:
-                pass
+        """Train to the end. A signal to stop is passed on, once the run is saved."""
+        run = self.run_to_a_halt()
+        return pass_on(run.signal, run)
+
+    def run_to_a_halt(self) -> Run:
+        """Whatever it raises has the ``Run`` so far as its ``result``."""
+        try:
+            with catching_signals(self._interrupt):
+                for _ in self:
+                    pass
+        except BaseException as error:
+            with suppress(CanterError, AttributeError):
+                error.result = self._result().for_exception()  # type: ignore[attr-defined]
+            raise
+        return self._result()
+
+    def _result(self) -> Run:
         board = self.scoreboard
         return Run(
             self.learner,
@@ -148,6 +176,12 @@ class Trainer:
             except BaseException as error:
                 self.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 with suppress(CanterError):
+                    if self._has_trained and not isinstance(
+                        error, DivergedError | KeyboardInterrupt
+                    ):
+                        self.learner.engine.check_finite()
+                        self.keeper.save_policy(self.learner.policy)
+                with suppress(CanterError):
                     self._write_record(error=str(error))
                 raise
 
@@ -167,6 +201,7 @@ class Trainer:
             "pool": self._pool and self._pool.state_dict(),
             "log": self.log.state_dict(),
             "boundary": self._boundary,
+            "learned": self._lesson.is_learned,
             "backend": self.learner.engine.backend,
         }
 
@@ -196,6 +231,8 @@ class Trainer:
             self._pool.load_state_dict(state["pool"])
         self.log.load_state_dict(state["log"])
         self._boundary, self._begun = state["boundary"], True
+        self._lesson = Lesson(self.learner, state.get("learned", self.learner.engine.updates > 0))
+        self._info_check = InfoCheck(())
         return reasons
 
     def _round(self) -> bool:
@@ -203,7 +240,9 @@ class Trainer:
         raise NotImplementedError
 
     def _open(self, stack: ExitStack) -> None:
-        if checkpoint := self.keeper.open(stack, is_new=not self._begun):
+        self._notices = stack.enter_context(keeping_notices())
+        stack.enter_context(self._context.following(self))
+        if checkpoint := self.keeper.open(stack, not self._begun, self._experiment()):
             say_inexact(self.load_state_dict(checkpoint.state))
             checkpoint.restore(self.histories)
         if not self._begun:
@@ -222,11 +261,23 @@ class Trainer:
             stack.callback(setattr, self.collector, "on_episodes", None)
         self._write_record()
 
+    def _experiment(self) -> dict[str, str]:
+        """What a trainer that was made by hand must have again in order to resume its folder."""
+        if "config" in self.record or self.settings.accept_changes or not self.keeper.folder:
+            return {}
+        return self.record.setdefault("experiment", self._describe())
+
+    def _describe(self) -> dict[str, str]:
+        options = vars(self.learner.options).items()
+        return {name: digest(value) for name, value in options}
+
     def _begin(self) -> None:
         self._save_best()  # a resumed run may have left a later one behind
         self._callbacks.fire("on_start")
         if not self._begun and self._eval_every:
             self._evaluate()
+        elif not self.settings.eval_workers:
+            self._join()  # an evaluation that failed
         self._stop_if_good_enough()
         self._meet()
         if (
@@ -256,7 +307,7 @@ class Trainer:
             # All is as it was before the step that failed, unless another process has gone on.
             with suppress(CanterError):
                 if self.ranks.size == 1 and not isinstance(self.collector, Overlap):
-                    self._checkpoint()
+                    self._save_all(always=True)
                 error.args = (f"{error}{self.keeper.way_back}",)
             raise
 
@@ -267,6 +318,8 @@ class Trainer:
         """Returns whether an evaluation interval has ended."""
         before, self._boundary = self._boundary, self.step
         last = self.step >= self.budget
+        self._lesson.look()
+        self._check_info_keys(last)
         self._callbacks.fire("on_round")
         if last or self._passed(self._log_every, before):
             self._write_metrics()
@@ -299,10 +352,9 @@ class Trainer:
         done = self.step >= self.budget and self._boundary == self.step
         if done:
             self._join()
-        self.status = "finished" if done else "interrupted" if self._signal else "stopped"
-        self._checkpoint()
-        if self.path is None:
-            self.last_state = copy.deepcopy(self.state_dict())
+        ended: Status = "finished" if self._lesson.is_learned else "untrained"
+        self.status = ended if done else "interrupted" if self._signal else "stopped"
+        self._save_all()
         # What follows comes after the checkpoint, so a resumed run forgets it and is unchanged.
         if self.status == "stopped":
             if self._logged_at != self.step:
@@ -313,8 +365,8 @@ class Trainer:
             with self.meter.timing("evaluation"):
                 self._finals = last, best = self.scoreboard.final_scores()
             self.log.final(last, best, trained=self._has_trained)
-        if done and not self.learner.engine.updates:
-            notice("the run ended before its first update. Raise steps, or lower learning_starts.")
+        if self.status == "untrained":
+            notice(self._lesson.explanation)
         self._callbacks.fire("on_end")
         self._write_record()
         if self._signal and not done and not self.ranks.rank:
@@ -357,17 +409,39 @@ class Trainer:
         if self.scoreboard is None or self.scoreboard.has(self.step):
             return
         self._join()
-        with self.meter.timing("evaluation"):
+        with self._evaluating():
             self.scoreboard.submit()
         # A run must stop at the same step with any number of workers.
         if not self.settings.eval_workers or self.settings.stop_at is not None:
             self._join()
 
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Training is sound whatever befalls an evaluation, which a resumed run takes up again."""
+        try:
+            with self.meter.timing("evaluation"):
+                yield
+        except Exception as error:
+            if self.ranks.size == 1 and self.status == "running":
+                self.ended.clear()
+                with suppress(CanterError):
+                    self._save_all(always=True)
+                    if isinstance(error, CanterError):
+                        error.args = (f"{error}{self.keeper.way_back}",)
+            raise
+
+    def _check_info_keys(self, is_last: bool) -> None:
+        sources = [
+            getattr(self.collector and self.collector.envs, "source", None),
+            self.settings.eval_env,
+        ]
+        self._info_check.look(self.ended, self._context.score, sources, is_last)
+
     def _join(self) -> None:
         if self.scoreboard is None:
             return
         best = self.scoreboard.best
-        with self.meter.timing("evaluation"):
+        with self._evaluating():
             scores = self.scoreboard.join()
         if self.scoreboard.best is not best:
             self._save_best()
@@ -393,11 +467,16 @@ class Trainer:
     def _save_best(self) -> None:
         self.keeper.save_policy(self.scoreboard and self.scoreboard.best, best=True)
 
-    def _checkpoint(self) -> None:
+    def _save_all(self, always: bool = False) -> None:
+        self._checkpoint(always)
+        if self.path is None:
+            self.last_state = copy.deepcopy(self.state_dict())
+
+    def _checkpoint(self, always: bool = False) -> None:
         self.learner.engine.check_finite()
         if self.path is None:
             return
-        saves = self.settings.checkpoint_every != 0 or bool(self._signal)
+        saves = self.settings.checkpoint_every != 0 or bool(self._signal) or always
         with self.meter.timing("checkpoint"):
             if saves:
                 self.keeper.save(self.step, self.state_dict(), self.histories)
@@ -408,4 +487,8 @@ class Trainer:
 
     def _write_record(self, **more: Any) -> None:
         state = {"status": self.status, "step": self.step, "backend": self.learner.engine.backend}
-        self.keeper.write_record({**self.record, **state, **more})
+        if self.keeper.folder:
+            self.record["notices"] = [
+                *dict.fromkeys(self.record.get("notices", []) + self._notices)
+            ]
+            self.keeper.write_record({**self.record, **self.identify(), **state, **more})

@@ -5,9 +5,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from canter.core.errors import UsageError, notice
+from canter.core.errors import UsageError
 from canter.core.protocols import Learner, State
-from canter.core.schedules import Linear
 from canter.core.seeds import stream
 from canter.data.datasets import Dataset
 from canter.data.replay import ReplayBuffer
@@ -70,12 +69,6 @@ class OnPolicyTrainer(Trainer):
         _require(learner, "on_policy", collector.buffer, RolloutBuffer)
         _require_own_policy(learner, collector)
         super().__init__(learner, collector, **settings)
-        lr, first = learner.options.lr, learner.options.rollout_steps * self.ranks.size
-        if isinstance(lr, Linear) and not lr.at(first, self.budget) and not self.step:
-            notice(
-                f"lr is {lr}, and so 0 by the first update, at step {min(first, self.budget):,}. "
-                "Nothing will be learned: raise steps, or lower rollout_steps."
-            )
 
     def _round(self) -> bool:
         held = 0 if isinstance(self.collector, Overlap) else self.collector.buffer.steps
@@ -141,6 +134,9 @@ class OfflineTrainer(Trainer):
         self.data, self.held_out = data, None
         if holdout:
             self.data, self.held_out = data.split(holdout, stream(0, "holdout"))
+
+    def _describe(self) -> dict[str, str]:
+        return {**super()._describe(), "the dataset": self.data.fingerprint()}
 
     def _evaluate(self) -> None:
         if self.held_out is not None and self.learner.engine.updates:

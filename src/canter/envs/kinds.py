@@ -1,0 +1,92 @@
+"""What kind of thing the user gave as an env, what it is called, and what code is behind it."""
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+
+from canter.core.errors import UsageError
+from canter.core.names import resolve
+from canter.envs import pools, registry
+from canter.envs.layers import is_game, layers, package
+from canter.envs.values import brief
+
+
+def is_vector(env: Any) -> bool:
+    if isinstance(env, gym.vector.VectorEnv):
+        return True
+    # GPU simulators often subclass gymnasium.Env, or nothing, and say how many envs they hold.
+    if not hasattr(core := layers(env)[-1], "num_envs") or not isinstance(env, gym.Env):
+        return hasattr(core, "num_envs")
+    single = getattr(core, "single_observation_space", None)
+    is_unbatched = core.num_envs == 1 and env is not core and env.observation_space is single
+    return hasattr(core, "single_action_space") and not is_unbatched
+
+
+def is_env(thing: Any) -> bool:
+    return not isinstance(thing, type) and hasattr(thing, "step") and hasattr(thing, "reset")
+
+
+def require_supported(env: Any, origin: str) -> None:
+    if isinstance(env, ModuleType) and hasattr(env, "env"):
+        raise UsageError(
+            f"{origin} is the module {env.__name__}. Pass its function env, or parallel_env."
+        )
+    if isinstance(env, gym.Env) and callable(getattr(env, "observation_space", None)):
+        raise UsageError(
+            f"{origin} is a gymnasium.Env with a space for each agent. Subclass PettingZoo's "
+            "ParallelEnv or AECEnv instead."
+        )
+    if "gym" in package(env):
+        raise UsageError(
+            f"{origin} is an env of the old gym package. Subclass gymnasium.Env, or wrap it in "
+            "shimmy.GymV21CompatibilityV0 or GymV26CompatibilityV0."
+        )
+    if "stable_baselines3" in package(env) and hasattr(env, "step_wait"):
+        raise UsageError(
+            f"{origin} is a Stable-Baselines3 VecEnv, which has the old four-value step. Pass the "
+            "function that makes one env, and n_envs."
+        )
+    if not is_env(env):
+        raise UsageError(
+            f"{origin} is {brief(env)}, not an env. Give a Gymnasium id, 'module:callable', an "
+            "env, or a function that returns one."
+        )
+
+
+def code_behind(env: Any) -> list[Any]:
+    """The functions, classes and objects that make ``env``, found without making it."""
+    if is_env(env):
+        stack = layers(env)
+        inner = stack[-1].envs if isinstance(stack[-1], gym.vector.SyncVectorEnv) else ()
+        return stack + [layer for each in inner for layer in layers(each)]
+    if not isinstance(env, str):
+        return [env]
+    if env.startswith(pools.PREFIX) or registry.find_game(env):
+        return []
+    if (registration := registry.find(env)) is None:
+        return code_behind(resolve(env))
+    return [entry_point(registration), registration]
+
+
+def entry_point(registration: Any) -> Any:
+    """``None`` if its module is not loaded, which could take long."""
+    if not isinstance(entry := registration.entry_point, str):
+        return entry
+    module, _, name = entry.partition(":")
+    return getattr(sys.modules.get(module), name, None)
+
+
+def display_name(thing: Any) -> str:
+    if isinstance(thing, str):
+        return thing
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    if is_env(thing):
+        core = layers(thing)[-1]
+        if is_game(core):
+            return str(getattr(core, "metadata", {}).get("name") or type(core).__name__)
+        return str(getattr(getattr(core, "spec", None), "id", None) or type(core).__name__)
+    return str(getattr(thing, "__name__", type(thing).__name__))

@@ -1,0 +1,50 @@
+"""What other libraries' envs need so that an episode follows from its seed and actions alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from canter.envs.layers import layers, package
+
+_PLAIN_PACKAGES = ("gymnasium.", "ale_py.", "minatar.", "envpool.", "canter.envs.")
+_LEARNING = ("NormalizeObservation", "NormalizeReward")
+
+
+def is_plain(env: Any) -> bool:
+    """Whether it is known to carry nothing over a seeded reset, and to use no global generator."""
+    return all(map(is_plain_layer, layers(env)))
+
+
+def is_plain_layer(layer: Any) -> bool:
+    if isinstance(layer, gym.vector.SyncVectorEnv):
+        return all(map(is_plain, layer.envs))
+    if isinstance(layer, gym.vector.AsyncVectorEnv):
+        return False
+    if type(layer).__name__ in _LEARNING and layer.update_running_mean:
+        return False
+    # The ports of EnvPool are classes that a metaclass makes, in no module of their own.
+    kinds = [kind for kind in type(layer).__mro__ if kind.__module__ != "abc"]
+    function = getattr(layer, "__dict__", {}).get("func", kinds[0])
+    homes = kinds[0].__module__, getattr(function, "__module__", None)
+    return all(f"{home}.".startswith(_PLAIN_PACKAGES) for home in homes)
+
+
+def before_reset(core: Any) -> Callable[[Any], None] | None:
+    """What has to be done to this env before each reset."""
+    if "minatar" in package(core):
+        return _forget_sticky_action
+    if any(kind.__name__ == "BipedalWalker" for kind in type(core).__mro__):
+        return _renew_world
+    return None
+
+
+def _forget_sticky_action(core: Any) -> None:
+    core.game.last_action = 0
+
+
+def _renew_world(core: Any) -> None:
+    """A used world orders its contacts otherwise, which changes the last bits of each step."""
+    gravity = tuple(core.world.gravity)
+    core._destroy()
+    core.terrain, core.world = [], type(core.world)(gravity=gravity)
