@@ -33,9 +33,13 @@ CHECKS = {
 WRAPPED = ("tqc-", "droq-", "ppo-gru-", "dqn-lstm-")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * x.slow) for name, x in CHECKS.items()]
-)
+def marks(name):
+    """The quick tests take one algorithm of each family."""
+    is_quick = name.rpartition("-")[0] in ("ppo", "dqn", "sac", "iql") and not CHECKS[name].slow
+    return [] if is_quick else [pytest.mark.slow]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CHECKS])
 def test_contract(name, libraries):
     CHECKS[name]()
     assert bool(libraries) == CHECKS[name].slow
