@@ -8,7 +8,7 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.core.specs import Space
 from canter.data.dataset_columns import TREES, chunks, piled
-from canter.data.dataset_order import with_order
+from canter.data.dataset_order import ordered_rows, with_order
 from canter.data.datasets import Dataset
 
 _LOGGED = (*TREES, "reward", "terminated", "mask", "next_mask")
@@ -52,7 +52,7 @@ def concatenate(parts: list[Dataset]) -> Dataset:
             columns[name] = _join([part.flag(name) for part in parts])
     if any(part.order is not None for part in parts):
         starts = np.cumsum([0, *map(len, parts[:-1])])
-        orders = [start + _order(part) for start, part in zip(starts, parts, strict=True)]
+        orders = [start + ordered_rows(part) for start, part in zip(starts, parts, strict=True)]
         columns["order"] = np.concatenate(orders)
     clip_actions = any(part.clip_actions for part in parts)
     all_legal = all(part.all_legal for part in parts)
@@ -67,17 +67,13 @@ def _named(part: Dataset, number: int) -> Dataset:
 def _sealed(part: Dataset, parts: list[Dataset]) -> Dataset:
     """With a mark on each last row that holds whichever columns the whole ends up with."""
     part = with_order(part)
-    order, cut = _order(part), part.flag("cut") | part.flag("terminated")
+    order, cut = ordered_rows(part), part.flag("cut") | part.flag("terminated")
     cut[order[-1]] = True
     if any(other.next_obs is None for other in parts):
         cut[order] |= part.in_order.ends
     if part.done is not None and any(other.terminated is not None for other in parts):
         part = replace(part, terminated=part.flag("terminated"))
     return replace(part, cut=cut)
-
-
-def _order(part: Dataset) -> Any:
-    return np.arange(len(part)) if part.order is None else part.order
 
 
 def _join(columns: Any) -> Any:

@@ -11,7 +11,7 @@ from canter.core.errors import UsageError
 from canter.core.specs import MASK_KEY, Leaves
 from canter.data import dataset_checks as checks
 from canter.data.dataset_columns import Picked, chunks, piled, spans
-from canter.data.dataset_order import with_order
+from canter.data.dataset_order import ordered_rows, with_order
 
 if TYPE_CHECKING:
     from canter.data.datasets import Dataset
@@ -51,7 +51,7 @@ def _without_masks(dataset: Dataset) -> Dataset:
 
 def _following(dataset: Dataset, mask: Any) -> Any:
     """The mask of each row's next step. Where the log has no such step, it allows nothing."""
-    order = np.arange(len(dataset)) if dataset.order is None else dataset.order
+    order = ordered_rows(dataset)
     rows, known = np.empty_like(order), np.empty(len(order), bool)
     rows[order], known[order] = np.roll(order, -1), ~dataset.in_order.ends
     following = Picked(mask, rows)

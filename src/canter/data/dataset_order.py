@@ -48,6 +48,11 @@ def returns(dataset: Dataset) -> NDArray[np.float64]:
     return np.add.reduceat(reward, firsts)[finished & begun]
 
 
+def ordered_rows(dataset: Dataset) -> NDArray[np.int64]:
+    """The numbers of its rows [D], episode by episode."""
+    return np.arange(len(dataset)) if dataset.order is None else dataset.order
+
+
 def with_order(dataset: Dataset) -> Dataset:
     """With ``order``, if the next observations show that envs took turns to write a row."""
     if dataset.order is not None or (count := _count_envs(dataset)) == 1:

@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from canter.core.contents import attributes
 from canter.envs.layers import layers, package
 
 _PLAIN_PACKAGES = ("gymnasium.", "ale_py.", "minatar.", "envpool.", "canter.envs.")
@@ -13,10 +14,10 @@ _LEARNING = ("NormalizeObservation", "NormalizeReward")
 
 def is_plain(env: Any) -> bool:
     """Whether it is known to carry nothing over a seeded reset, and to use no global generator."""
-    return all(map(is_plain_layer, layers(env)))
+    return all(map(_is_plain_layer, layers(env)))
 
 
-def is_plain_layer(layer: Any) -> bool:
+def _is_plain_layer(layer: Any) -> bool:
     if isinstance(layer, gym.vector.SyncVectorEnv):
         return all(map(is_plain, layer.envs))
     if isinstance(layer, gym.vector.AsyncVectorEnv):
@@ -28,6 +29,16 @@ def is_plain_layer(layer: Any) -> bool:
     function = getattr(layer, "__dict__", {}).get("func", kinds[0])
     homes = kinds[0].__module__, getattr(function, "__module__", None)
     return all(f"{home}.".startswith(_PLAIN_PACKAGES) for home in homes)
+
+
+def own_layers(env: Any) -> list[Any]:
+    """Those that are not known to be plain."""
+    return [layer for layer in layers(env) if not _is_plain_layer(layer)]
+
+
+def own_attributes(env: Any) -> list[dict[str, Any]]:
+    """What each of those holds, but for the env that it wraps."""
+    return [attributes(layer) | {"env": None} for layer in own_layers(env)]
 
 
 def before_reset(core: Any) -> Callable[[Any], None] | None:

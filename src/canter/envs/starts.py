@@ -9,7 +9,7 @@ from typing import Any, Literal
 from canter.core.contents import attributes, digest
 from canter.core.errors import UsageError
 from canter.envs.layers import layers
-from canter.envs.quirks import is_plain, is_plain_layer
+from canter.envs.quirks import is_plain, own_attributes
 from canter.envs.rehearsals import STEPS, Trace, rehearsal_seed, rehearse, wrappers_learn
 from canter.envs.sources import EnvSource
 from canter.envs.stages import Stage
@@ -111,8 +111,7 @@ class Starts:
 
     def _attributes(self, row: int = 0) -> str:
         """A simulator of many envs always counts its steps, so it goes by its behaviour alone."""
-        stack = [] if self._stage.is_vector else layers(self._stage.env(row))
-        own = [attributes(layer) | {"env": None} for layer in stack if not is_plain_layer(layer)]
+        own = [] if self._stage.is_vector else own_attributes(self._stage.env(row))
         return digest(own, sample=True)
 
     def _attributes_at_a_start(self, row: int) -> str:

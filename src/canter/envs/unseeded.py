@@ -9,19 +9,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import seeding
 
-from canter.core.contents import atoms, attributes, is_generator
+from canter.core.contents import atoms, is_generator
 from canter.core.seeds import derive
 from canter.core.streams import reseed
 from canter.envs.layers import layers
-from canter.envs.quirks import is_plain_layer
+from canter.envs.quirks import own_attributes, own_layers
 
 
 class Unseeded:
     """``names`` are those in the env's code. A generator that it gave a seed is left alone."""
 
     def __init__(self, env: Any, names: Container[str], takes_seed: bool) -> None:
-        own = [layer for layer in layers(env) if not is_plain_layer(layer)]
-        held = atoms([attributes(layer) | {"env": None} for layer in own])
+        own, held = own_layers(env), atoms(own_attributes(env))
         self._generators = [each for each in held if is_generator(each) and _is_unseeded(each)]
         self._spaces = list(_spaces(own)) if "sample" in names else []
         self._core: Any = layers(env)[-1]

@@ -29,7 +29,12 @@ from canter.experiments.resources import choose_resources, own_cores
 from canter.experiments.warm_starts import WarmStart
 from canter.policies.acting import check_spaces
 from canter.runs import RunFolder, another_experiment, differences, provenance
-from canter.storage.migrations import data_answers, first_version, passes_over_normalizers
+from canter.storage.migrations import (
+    data_answers,
+    first_version,
+    passes_over_normalizers,
+    stays_traced,
+)
 from canter.training.async_collector import AsyncCollector
 from canter.training.collector import Collector
 from canter.training.game_trainer import GameTrainer
@@ -88,9 +93,7 @@ class Assembly:
             raise UsageError(
                 f"the run has {then} ranks, not {self.ranks.size}. {how}, or begin anew with init."
             )
-        # A checkpoint says which steps could not be compiled, but for those of release 0.1.
-        is_old = "compiler" not in self._past.get("provenance", {})
-        if self._past.get("backend") == "traced" and is_old:
+        if stays_traced(self._past):
             self._past["resources"] = {**self._past["resources"], "backend": "traced"}
         source = (
             None

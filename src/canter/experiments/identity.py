@@ -67,8 +67,9 @@ class Identity:
 
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
-        self.code = {part: code_digest(x.code) for part, x in reaches(config).items() if x.code}
-        self._inputs = self._read()
+        reached = reaches(config)
+        self.code = {part: code_digest(x.code) for part, x in reached.items() if x.code}
+        self._inputs = self._read(reached)
         self._opened: dict[Path, str | None] = {}
         self._kept: dict[str, Any] = {}
 
@@ -80,7 +81,7 @@ class Identity:
             yield
         self._opened = {x: content_digest(x) for x in sorted(found)[:MAX_ENTRIES]} | self._opened
 
-    def _read(self) -> dict[str, dict[str, str]]:
+    def _read(self, reached: Mapping[str, Reach]) -> dict[str, dict[str, str]]:
         """Digests by label: of what the call passes, of what the code looks up, of callbacks'
         attributes, and of what only the start of a run reads."""
         config = self._config
@@ -92,7 +93,7 @@ class Identity:
                 f"the callback {type(callback).__name__}'s {name}": digest(value)
                 for name, value in attributes(callback).items()
             }
-        for part, reach in reaches(config).items():
+        for part, reach in reached.items():
             words = reach.names | reach.strings
             for whole, (held, home) in reach.variables.items():
                 found = inputs["variables" if home else "arguments"]
@@ -120,7 +121,7 @@ class Identity:
         """Its entries in ``run.json``, as of now."""
         if self._kept:
             return self._kept
-        self._drop_state(self._read())
+        self._drop_state(self._read(reaches(self._config)))
         self._opened = {x: then for x, then in self._opened.items() if content_digest(x) == then}
         opened = [[os.path.relpath(x, self._folder), str(x), y] for x, y in self._opened.items()]
         of_env = {

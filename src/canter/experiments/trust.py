@@ -150,11 +150,11 @@ def _came_with(file: Path, folder: Path) -> bool:
 
 
 def _is_env_package(top: str) -> bool:
-    owners = importlib.metadata.packages_distributions().get(top, ())
+    if top in (*_ENV_PACKAGES, "ale_py", "minatar"):
+        return True
+    owners = importlib.metadata.packages_distributions().get(top, ())  # which reads every package
     needs = (line for owner in owners for line in importlib.metadata.requires(owner) or ())
-    return top in (*_ENV_PACKAGES, "ale_py", "minatar") or any(
-        line.lower().startswith(_ENV_PACKAGES) for line in needs
-    )
+    return any(line.lower().startswith(_ENV_PACKAGES) for line in needs)
 
 
 def _makes_envs(found: Any, attribute: str) -> bool:

@@ -78,6 +78,11 @@ def passes_over_normalizers(record: Mapping[str, Any]) -> bool:
     return first_version(record) > 1
 
 
+def stays_traced(record: Mapping[str, Any]) -> bool:
+    """A checkpoint of release 0.1 does not say which steps could not be compiled, so none is."""
+    return record.get("backend") == "traced" and "compiler" not in record.get("provenance", {})
+
+
 def game_findings(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """What a run knows of its game. Version 1 took any agents for one team, with one score."""
     unasked: dict[str, Any] = {"teams": None, "rivalry": {"sides": [], "usual": None}}

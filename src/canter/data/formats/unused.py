@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.data.dataset_order import ordered_rows
 from canter.data.datasets import Dataset
 from canter.data.formats import motion
 from canter.data.formats.names import LATER, fold
@@ -47,7 +48,7 @@ def possible_ending(dataset: Dataset, unused: Unused) -> str | None:
 
 def possible_break(dataset: Dataset, unused: Unused, marked: bool) -> str | None:
     """One that could tell of an env or an episode, or of time limits unless they are ``marked``."""
-    order = np.arange(len(dataset)) if dataset.order is None else dataset.order
+    order = ordered_rows(dataset)
     for name, column in unused.items():
         if not _is_label(column):
             continue
