@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 import canter
-from canter.experiments.presets import run_defaults
+from canter.config.presets import run_defaults
 
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"

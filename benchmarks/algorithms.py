@@ -20,7 +20,7 @@ from tasks import BitFlipping, cartpole_without_velocities, fetch_reach
 
 import canter
 from canter import Linear, preset
-from canter.experiments.presets import run_defaults
+from canter.config.presets import run_defaults
 
 POLE, PENDULUM, CAR = "CartPole-v1", "Pendulum-v1", "MountainCarContinuous-v0"
 EPISODES = 50

@@ -13,8 +13,9 @@ import psutil
 
 import canter
 from canter.core.batches import Transition
-from canter.core.specs import EnvSpec, Space
-from canter.runs import Checkpoints, RunFolder
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
+from canter.tracking import Checkpoints, RunFolder
 
 
 def resident() -> int:

@@ -26,7 +26,7 @@ from typing import Any
 from peers import sb3_ppo
 
 import canter
-from canter.runs import provenance
+from canter.tracking import provenance
 
 ENV = "CartPole-v1"
 EPISODES = 100

@@ -19,7 +19,6 @@ from pathlib import Path
 import psutil
 
 import canter
-from canter.experiments import running  # noqa: F401 (imported once, before the forks)
 
 SMALL = {"hidden": (32, 32), "normalize_obs": True, "lr": canter.Linear(1e-3, 1e-4)}
 REPLAY = {

@@ -75,8 +75,8 @@ def auto() -> None:
     from peers import with_canter
 
     import canter
-    from canter.experiments.config import make_config
-    from canter.experiments.resources import choose_resources
+    from canter.config.config import make_config
+    from canter.run.resources import choose_resources
 
     for workload, length in LENGTHS.items():
         with tempfile.TemporaryDirectory() as cache:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import canter
-from canter.engine.ranks import Ranks
+from canter.engine.distributed.ranks import Ranks
 
 QUIET = {"eval_every": 0, "progress": False, "threads": 1}
 

@@ -84,7 +84,7 @@ def compare(workload: Workload, arguments: argparse.Namespace) -> list[Reading]:
 
 
 def measure_all(arguments: argparse.Namespace) -> dict[str, Any]:
-    from canter.runs import provenance
+    from canter.tracking import provenance
 
     record = {**provenance(), "readings": []}
     for _, package in map(LIBRARIES.__getitem__, arguments.libraries):

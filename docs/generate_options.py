@@ -4,10 +4,10 @@ import inspect
 from pathlib import Path
 
 import canter
+from canter.config.config import Config
+from canter.config.registry import NAMES, algorithm_class
 from canter.core.options import CONTINUOUS_ACTIONS, Declared, declared
-from canter.experiments.config import Config
-from canter.experiments.continuing import FREE
-from canter.experiments.registry import NAMES, algorithm_class
+from canter.run.resuming import FREE
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """\

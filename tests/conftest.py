@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from canter.engine import standalone
+from canter.engine.native import standalone
 
 settings.register_profile(
     "seeded",

@@ -3,7 +3,8 @@
 import torch
 
 from canter.core.batches import Batch
-from canter.core.specs import EnvSpec, Space
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 
 B = 12
 CONTINUOUS = EnvSpec(Space("box", (3,)), Space("box", (2,), low=-1, high=1))
@@ -23,13 +24,13 @@ def shaken(algorithm, spec):
 def batch_of(action, next_mask=None):
     discount = 0.9 * (torch.rand(B) < 0.7)
     return Batch(
-        (torch.randn(B, 3),),
-        action,
-        3 * torch.randn(B),
-        (torch.randn(B, 3),),
-        discount,
-        None,
-        next_mask,
+        obs=(torch.randn(B, 3),),
+        action=action,
+        reward=3 * torch.randn(B),
+        next_obs=(torch.randn(B, 3),),
+        discount=discount,
+        mask=None,
+        next_mask=next_mask,
     )
 
 

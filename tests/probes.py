@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from canter.experiments.registry import ALGORITHMS, algorithm_class
+from canter.config.registry import ALGORITHMS, algorithm_class
 from canter.testing import probes as published
 from canter.testing.comparing import assert_same_bits as assert_same_bits
 from canter.testing.comparing import tensors as tensors

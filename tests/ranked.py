@@ -13,9 +13,9 @@ from naive import CONTINUOUS, DISCRETE, B, batch_of
 from probes import QUIET, Chain, inputs, small, tensors, until_signalled
 
 import canter
+from canter.buffers.replay import Steps
 from canter.core.batches import Batch
-from canter.data.replay import Steps
-from canter.engine.ranks import Ranks
+from canter.engine.distributed.ranks import Ranks
 
 HALVES = [
     ("dqn", "inductor"),
@@ -36,14 +36,16 @@ def update_on(name, backend, rows):
         torch.manual_seed(seed)
         whole = batch_of(torch.randint(4, (B, 1)).float() if name == "dqn" else torch.rand(B, 2))
         batch = Batch(
-            *(tuple(x[rows] for x in c) if isinstance(c, tuple) else c[rows] for c in whole[:5])
+            (name, tuple(x[rows] for x in c) if isinstance(c, tuple) else c[rows])
+            for name, c in whole.items()
+            if c is not None
         )
         noise = torch.randn(2, B, 2)[:, rows]
         if name == "ppo":
             columns = {"log_prob": noise[0, :, 0] - 2, "advantage": batch.reward, "mask": None}
             columns |= {"target": noise[1, :, 0], "value": noise[1, :, 1]}
             weight = torch.full_like(batch.reward, 1 / len(batch.reward))
-            learner.step({"obs": batch.obs, "action": batch.action, "weight": weight, **columns})
+            learner.step(batch.replace(weight=weight, **columns))
         elif name == "td3":
             learner.step(batch, noise[0], with_actor=True)
         else:

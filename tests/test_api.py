@@ -21,19 +21,19 @@ import canter
 from canter import parts, testing
 from canter.analysis.ratings import Bounded
 from canter.analysis.reports import Report
+from canter.buffers.rollout import Rollout
 from canter.cli.main import COMMANDS, main
+from canter.config.config import Config
+from canter.config.registry import NAMES, algorithm_class
 from canter.core.batches import Batch, Transition
 from canter.core.options import declared
-from canter.data.rollout import Rollout
-from canter.data.tapes import Steps
 from canter.envs import EnvReport, Finding
-from canter.experiments.arenas import Arena, Record
-from canter.experiments.config import Config
-from canter.experiments.registry import NAMES, algorithm_class
-from canter.experiments.sweeping import Outcome, Sweep
-from canter.experiments.tuning import Tuning
 from canter.nets.distributions import Gaussian
 from canter.nets.layers import cnn
+from canter.run.arena import Arena, Record
+from canter.sweeps.sweep import Outcome, Sweep
+from canter.sweeps.tune import Tuning
+from canter.training.background.steps import Steps
 from canter.training.callbacks import HOOKS, Context
 from canter.training.results import Interval
 

@@ -12,10 +12,10 @@ import pytest
 
 import canter
 from canter.cli.main import main
+from canter.config.reading import read_config
+from canter.config.registry import NAMES, algorithm_class
 from canter.core.numbers import parse_count
 from canter.core.options import declared
-from canter.experiments.config_reading import read_config
-from canter.experiments.registry import NAMES, algorithm_class
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

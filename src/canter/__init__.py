@@ -34,6 +34,10 @@ if TYPE_CHECKING:
     from canter.algorithms.tqc import TQC as TQC
     from canter.algorithms.trpo import TRPO as TRPO
     from canter.analysis import report as report
+    from canter.buffers.replay import ReplayBuffer as ReplayBuffer
+    from canter.buffers.rollout import RolloutBuffer as RolloutBuffer
+    from canter.config.loading import load as load
+    from canter.config.presets import preset as preset
     from canter.core.errors import CanterError as CanterError
     from canter.core.errors import DivergedError as DivergedError
     from canter.core.errors import EnvError as EnvError
@@ -41,28 +45,24 @@ if TYPE_CHECKING:
     from canter.core.errors import UsageError as UsageError
     from canter.core.schedules import Linear as Linear
     from canter.core.scores import Score as Score
-    from canter.data.datasets import Dataset as Dataset
-    from canter.data.replay import ReplayBuffer as ReplayBuffer
-    from canter.data.rollout import RolloutBuffer as RolloutBuffer
+    from canter.datasets.dataset import Dataset as Dataset
     from canter.envs import check_env as check_env
     from canter.envs import make_envs as make_envs
-    from canter.experiments.arenas import arena as arena
-    from canter.experiments.loading import load as load
-    from canter.experiments.presets import preset as preset
-    from canter.experiments.recording import record as record
-    from canter.experiments.running import resume as resume
-    from canter.experiments.running import train as train
-    from canter.experiments.sb3 import from_sb3 as from_sb3
-    from canter.experiments.sweeping import sweep as sweep
-    from canter.experiments.tuning import tune as tune
-    from canter.policies.multi_agent import MultiAgentPolicy as MultiAgentPolicy
+    from canter.evaluation.evaluator import Evaluator as Evaluator
+    from canter.evaluation.evaluator import evaluate as evaluate
+    from canter.interop.sb3 import from_sb3 as from_sb3
+    from canter.multiagent.policy import MultiAgentPolicy as MultiAgentPolicy
     from canter.policies.policy import Policy as Policy
-    from canter.runs import TensorBoard as TensorBoard
-    from canter.runs import WandB as WandB
-    from canter.training.async_collector import AsyncCollector as AsyncCollector
+    from canter.run.arena import arena as arena
+    from canter.run.record import record as record
+    from canter.run.train import resume as resume
+    from canter.run.train import train as train
+    from canter.sweeps.sweep import sweep as sweep
+    from canter.sweeps.tune import tune as tune
+    from canter.tracking import TensorBoard as TensorBoard
+    from canter.tracking import WandB as WandB
+    from canter.training.background.async_collector import AsyncCollector as AsyncCollector
     from canter.training.collector import Collector as Collector
-    from canter.training.evaluator import Evaluator as Evaluator
-    from canter.training.evaluator import evaluate as evaluate
     from canter.training.results import Run as Run
     from canter.training.trainers import OfflineTrainer as OfflineTrainer
     from canter.training.trainers import OffPolicyTrainer as OffPolicyTrainer
@@ -93,24 +93,24 @@ _MODULES = {
     "core.errors": ("CanterError", "DivergedError", "EnvError", "StorageError", "UsageError"),
     "core.schedules": ("Linear",),
     "core.scores": ("Score",),
-    "data.datasets": ("Dataset",),
-    "data.replay": ("ReplayBuffer",),
-    "data.rollout": ("RolloutBuffer",),
+    "datasets.dataset": ("Dataset",),
+    "buffers.replay": ("ReplayBuffer",),
+    "buffers.rollout": ("RolloutBuffer",),
     "envs": ("check_env", "make_envs"),
-    "experiments.arenas": ("arena",),
-    "experiments.loading": ("load",),
-    "experiments.presets": ("preset",),
-    "experiments.recording": ("record",),
-    "experiments.running": ("resume", "train"),
-    "experiments.sb3": ("from_sb3",),
-    "experiments.sweeping": ("sweep",),
-    "experiments.tuning": ("tune",),
-    "policies.multi_agent": ("MultiAgentPolicy",),
+    "run.arena": ("arena",),
+    "config.loading": ("load",),
+    "config.presets": ("preset",),
+    "run.record": ("record",),
+    "run.train": ("resume", "train"),
+    "interop.sb3": ("from_sb3",),
+    "sweeps.sweep": ("sweep",),
+    "sweeps.tune": ("tune",),
+    "multiagent.policy": ("MultiAgentPolicy",),
     "policies.policy": ("Policy",),
-    "runs": ("TensorBoard", "WandB"),
-    "training.async_collector": ("AsyncCollector",),
+    "tracking": ("TensorBoard", "WandB"),
+    "training.background.async_collector": ("AsyncCollector",),
     "training.collector": ("Collector",),
-    "training.evaluator": ("Evaluator", "evaluate"),
+    "evaluation.evaluator": ("Evaluator", "evaluate"),
     "training.results": ("Run",),
     "training.trainers": ("OfflineTrainer", "OffPolicyTrainer", "OnPolicyTrainer"),
 }

@@ -5,12 +5,12 @@ from canter.algorithms.options import OfflineOptions, OffPolicyOptions, OnPolicy
 from canter.algorithms.ppo import PPOLearner
 from canter.algorithms.sac import SACLearner
 from canter.algorithms.sampling import Sampler, critic_mean
+from canter.buffers.minibatches import Minibatches
 from canter.core.options import Option, options
-from canter.data.minibatches import Minibatches
 from canter.engine import Engine
 from canter.nets.networks import Architecture
+from canter.policies.heads import Deterministic, Greedy, Squashed, Stochastic
 from canter.policies.normalizers import Normalization
-from canter.policies.rules import Deterministic, Greedy, Squashed, Stochastic
 
 __all__ = [
     "Architecture",

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import canter
 from canter.algorithms.actor_critic import assess, estimate
-from canter.data import rollout as rollouts
+from canter.buffers import rollout as rollouts
 from canter.testing.probes import Bandit
 
 IMAGES = spaces.Box(0, 255, (8, 9, 3), np.uint8)

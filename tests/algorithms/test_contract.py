@@ -6,7 +6,7 @@ import torch
 
 import canter
 from canter import parts
-from canter.experiments.registry import ALGORITHMS
+from canter.config.registry import ALGORITHMS
 from canter.testing import contract
 
 SUBJECTS = {
@@ -82,19 +82,19 @@ def unsaved_average(learner, q):
         ("traces", {"update": lambda _, q: 0 * q.mean().item()}, "could not be traced"),
         ("follows", {"update": lambda _, q: np.random.random() * q.mean()}, "global generator"),
         ("resumes", {"update": unsaved_average}, "differ"),
-        ("learns_the_same", {"change": lambda b: b._replace(reward=b.reward + 1e-5)}, "constant"),
+        ("learns_the_same", {"change": lambda b: b.replace(reward=b.reward + 1e-5)}, "constant"),
         (
             "learns_the_same",
-            {"change": lambda b: b._replace(reward=b.reward.clamp(-1e4, 1e4))},
+            {"change": lambda b: b.replace(reward=b.reward.clamp(-1e4, 1e4))},
             "constant",
         ),
-        ("bootstraps", {"change": lambda b: b._replace(next_obs=b.obs)}, "worth 9"),
+        ("bootstraps", {"change": lambda b: b.replace(next_obs=b.obs)}, "worth 9"),
         (
             "learns_the_best",
-            {"change": lambda b: b._replace(discount=b.discount + 0.9)},
+            {"change": lambda b: b.replace(discount=b.discount + 0.9)},
             "pays 1|best",
         ),
-        ("obeys", {"change": lambda b: b._replace(next_mask=~b.next_mask)}, "worth 1.9|best"),
+        ("obeys", {"change": lambda b: b.replace(next_mask=~b.next_mask)}, "worth 1.9|best"),
     ],
 )
 def test_a_fault_fails_its_check(check, fault, reason):

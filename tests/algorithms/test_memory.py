@@ -10,8 +10,8 @@ from probes import QUIET, Probe, small
 import canter
 from canter import Linear
 from canter.algorithms.dqn import td_errors
+from canter.buffers.gathering import gathered
 from canter.core.batches import Window
-from canter.data.reading import gathered
 from canter.nets.memory import Memory
 
 CELLS = ["gru", "lstm"]
@@ -62,7 +62,7 @@ def test_replayed_sequences_give_the_q_values_of_acting_step_by_step(cell, n_ste
     batch = gathered(replay.sequences(np.arange(start, stop), 0.9, n_step, 4, 2))
     q_values, q, error = td_errors(learner, batch, double=False)
     positions = (np.arange(start, stop) + 2 * np.arange(4)[:, None]).ravel()
-    assert (batch.weight > 0).tolist() == (positions < stop).tolist()
+    assert (batch.importance > 0).tolist() == (positions < stop).tolist()
 
     def output(name, position, state):
         return policy.output((torch.tensor(replay.column(name, np.array([position]))),), state)

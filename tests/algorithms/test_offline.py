@@ -21,7 +21,8 @@ from torch.distributions import Normal
 import canter
 from canter import Dataset, Linear
 from canter.core.batches import Batch
-from canter.core.specs import EnvSpec, Space
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 
 WITH_CRITICS = [name for name in OFFLINE if name != "bc"]
 SETTLING = Linear(1e-2, 0)
@@ -119,7 +120,11 @@ def shaken(algorithm):
             parameter.add_(0.2 * torch.randn_like(parameter))
     obs, next_obs = torch.randn(2, B, 3)
     return learner, Batch(
-        (obs,), torch.rand(B, 2), torch.randn(B), (next_obs,), torch.full((B,), 0.9)
+        obs=(obs,),
+        action=torch.rand(B, 2),
+        reward=torch.randn(B),
+        next_obs=(next_obs,),
+        discount=torch.full((B,), 0.9),
     )
 
 

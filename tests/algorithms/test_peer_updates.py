@@ -10,7 +10,8 @@ from gymnasium.wrappers import TimeLimit
 
 import canter
 from canter.core.batches import Batch, Episode, Transition
-from canter.core.specs import EnvSpec, Space
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 
 pytestmark = pytest.mark.extras
 B, UPDATES = 32, 40
@@ -59,7 +60,13 @@ def gap_after_updates(name, **changes):
         drawn = peer.replay_buffer.sample(B)
         obs, next_obs = drawn.observations.float(), drawn.next_observations.float()
         discount = peer.gamma * (1 - drawn.dones[:, 0])
-        batch = Batch((obs,), drawn.actions, drawn.rewards[:, 0], (next_obs,), discount)
+        batch = Batch(
+            obs=(obs,),
+            action=drawn.actions,
+            reward=drawn.rewards[:, 0],
+            next_obs=(next_obs,),
+            discount=discount,
+        )
         first, second = torch.randn(B, 3), torch.randn(B, 3)
         if name == "TD3":
             learner.step(batch, first, with_actor=update % 2 == 0)

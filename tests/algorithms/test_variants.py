@@ -12,8 +12,9 @@ from torch.distributions import Categorical, Normal, kl_divergence
 
 import canter
 from canter import Linear
-from canter.core.specs import EnvSpec, Space
-from canter.data.reading import gathered
+from canter.buffers.gathering import gathered
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 
 
 def discrete_batch():
@@ -37,7 +38,7 @@ def pinball(quantiles, levels, targets):
 def test_rainbow_with_noise_duelling_double_targets_and_weights():
     options = canter.Rainbow(hidden=(), atoms=5, min_value=-4, max_value=4, normalize_reward=False)
     learner, support = shaken(options, DISCRETE), torch.tensor([-4.0, -2, 0, 2, 4])
-    batch = discrete_batch()._replace(weight=torch.rand(B), error=torch.zeros(B))
+    batch = discrete_batch().replace(importance=torch.rand(B), error=torch.zeros(B))
     noise, losses, kls = torch.randn(3, 25 + 3), [], []
 
     def probs(network, obs, drawn):
@@ -57,7 +58,7 @@ def test_rainbow_with_noise_duelling_double_targets_and_weights():
         log_probs = probs(online, obs, noise[0])[int(action)].log()
         losses.append(-wanted @ log_probs)
         kls.append((losses[-1] + torch.xlogy(wanted, wanted).sum()).item())
-    expected = mean(weight * loss for weight, loss in zip(batch.weight, losses, strict=True))
+    expected = mean(weight * loss for weight, loss in zip(batch.importance, losses, strict=True))
     assert learner.losses(batch, noise)["loss/critic"].item() == pytest.approx(expected, rel=1e-4)
     assert batch.error.tolist() == pytest.approx(kls, abs=1e-4)
 

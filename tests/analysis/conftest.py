@@ -7,7 +7,7 @@ import tomli_w
 
 from canter.core.batches import Episode
 from canter.core.scores import Score
-from canter.runs import RunFolder, RunLog
+from canter.tracking import RunFolder, RunLog
 
 
 def played(step, mean):

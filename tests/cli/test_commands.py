@@ -7,7 +7,7 @@ from probes import python
 
 import canter
 from canter.cli.main import COMMANDS, main
-from canter.experiments.config_reading import read_config
+from canter.config.reading import read_config
 
 
 def run(capsys, line, *more):
@@ -162,7 +162,7 @@ def test_a_wheel_installs_outside_the_checkout_and_trains(tmp_path, pytestconfig
 
 def test_a_sweeps_option_goes_to_the_algorithms_that_have_it(capsys, monkeypatch, tmp_path):
     swept = []
-    monkeypatch.setattr("canter.experiments.sweeping.run_jobs", lambda jobs, *_: swept.extend(jobs))
+    monkeypatch.setattr("canter.sweeps.sweep.run_jobs", lambda jobs, *_: swept.extend(jobs))
     line = "sweep ppo,dqn CartPole-v1 --seeds 1 --epochs 2 --vary n-step=2 lr=0.5 --out"
     assert run(capsys, line, tmp_path)[0] == 0
     groups = {job.config.label: job.config.algorithm for job in swept}

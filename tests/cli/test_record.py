@@ -5,7 +5,7 @@ import pytest
 import canter
 from canter.cli.main import main
 from canter.core.seeds import TRAINING_SEEDS
-from canter.experiments.recording import record
+from canter.run.record import record
 
 
 class Corridor(gym.Env):

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from canter.engine import Engine, capture
-from canter.engine.agreement import within_noise
+from canter.engine import Engine
+from canter.engine.trace import capture
+from canter.engine.trace.agreement import within_noise
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -9,7 +9,7 @@ from probes import QUIET, assert_same_bits
 
 import canter
 from canter.engine import Engine
-from canter.runs import differences, provenance
+from canter.tracking import differences, provenance
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch import nn
 
 import canter
 from canter.engine import Engine
-from canter.engine.convolutions import CONVOLUTIONS_AS_PRODUCTS
+from canter.engine.cuda.convolutions import CONVOLUTIONS_AS_PRODUCTS
 from canter.nets.layers import cnn
 
 aten = torch.ops.aten

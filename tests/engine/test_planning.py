@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from canter.engine.planning import MAX_BUFFER, WRITERS, plan
-from canter.engine.program import Program
-from canter.engine.recording import Undo, aten, record
+from canter.engine.trace.planning import MAX_BUFFER, WRITERS, plan
+from canter.engine.trace.program import Program
+from canter.engine.trace.recording import Undo, aten, record
 
 ROWS = torch.tensor([3, 0, 3, 1, 2, 5])
 

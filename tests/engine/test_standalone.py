@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from canter.engine import Engine, rewrites
-from canter.training.threads import using_threads
+from canter.engine import Engine
+from canter.engine.native import rewrites
+from canter.engine.threads import using_threads
 
 # m, k, n: one row, few columns, ragged tiles, several panels deep, and each way to share out.
 SHAPES = [(1, 32, 5), (7, 3, 19), (64, 64, 2), (13, 300, 33), (300, 70, 40), (20, 70, 300)]

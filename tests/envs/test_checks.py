@@ -8,7 +8,8 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.wrappers import TransformReward
 
-from canter.envs import check_env, checks
+from canter.envs import check as checks
+from canter.envs import check_env
 
 
 @pytest.fixture(autouse=True)

@@ -68,7 +68,7 @@ def test_the_state_is_shown_where_there_is_one_and_attributes_are_reached():
 
 @pytest.mark.parametrize("env", [Nim, Mixed, ComingAndGoing])
 def test_check_finds_nothing_wrong_and_plays_only_legal_moves(env, monkeypatch):
-    monkeypatch.setattr("canter.envs.checks.STEPS", 50)
+    monkeypatch.setattr("canter.envs.check.STEPS", 50)
     assert {finding.level for finding in canter.check_env(env).findings} == {"ok"}
 
 

@@ -10,8 +10,9 @@ import pytest
 from envs_zoo import Fragile, SelfSaving, Unseeded, Walk, stored, trace
 
 from canter.core.errors import EnvError, UsageError
-from canter.envs import journal, make_envs
-from canter.envs.packing import pack, unpack
+from canter.envs import make_envs
+from canter.envs.restore import journal
+from canter.envs.restore.packing import pack, unpack
 
 
 def resume(env, steps=13, **options):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from canter.core.errors import UsageError
-from canter.core.specs import Space
-from canter.envs import EnvSource, Player, make_envs, to_gymnasium, to_space
+from canter.core.spaces import Space
+from canter.envs import EnvSource, EpisodeRunner, make_envs, to_gymnasium, to_space
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 full_shapes = shapes.filter(len)
@@ -107,7 +107,7 @@ def test_extreme_bounds_survive():
 )
 def test_unsupported_spaces_are_refused_with_the_remedy(space, remedy):
     source = EnvSource(lambda: Echo(spaces.Dict(part=space)))
-    for make in (make_envs, lambda env: Player(env, 1)):
+    for make in (make_envs, lambda env: EpisodeRunner(env, 1)):
         with pytest.raises(UsageError, match=rf"observation_space\['part'\] is .*{remedy}"):
             make(source)
 

@@ -11,7 +11,7 @@ from probes import assert_same_bits, small
 import canter
 from canter.core.errors import UsageError
 from canter.core.seeds import HELD_OUT_SEEDS
-from canter.envs import EnvSource, Player, make_envs
+from canter.envs import EnvSource, EpisodeRunner, make_envs
 
 pytestmark = pytest.mark.extras
 
@@ -114,7 +114,7 @@ def test_envpool():
         obs, next_obs = np.array(row["obs"][0]), np.array(row["next_obs"][0])
         np.testing.assert_allclose(next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1], atol=1e-6)
         assert row["reward"] == [1, 1, 1]
-    with Player(EnvSource(make), 5) as player:
+    with EpisodeRunner(EnvSource(make), 5) as player:
         played = player.play(range(5), lambda *_: (np.zeros(3, int),), max_steps=99)
     assert len(played) == 5 and all(e.length == e.total_reward < 15 for e in played)
     with pytest.raises(UsageError, match="asynchronous"):

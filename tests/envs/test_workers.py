@@ -16,7 +16,7 @@ from envs_zoo import Fragile, Locked, SelfSaving, Slow, Unseeded, Walk, stored, 
 from canter.core.errors import EnvError, UsageError
 from canter.core.limits import cores
 from canter.envs import make_envs
-from canter.envs.probing import suitable_workers
+from canter.envs.workers.sizing import suitable_workers
 
 SAFE, FATAL = (np.array([10, 11, 10]),), (np.array([10, 11, 12]),)
 

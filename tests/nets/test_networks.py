@@ -5,7 +5,8 @@ from gymnasium import spaces
 from torch import distributions, nn
 
 import canter
-from canter.core.specs import EnvSpec, Space
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 from canter.envs import to_space
 from canter.nets.distributions import Categoricals, Gaussian, Mixed, squashed_sample
 from canter.nets.features import converter

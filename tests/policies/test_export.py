@@ -17,8 +17,8 @@ import canter
 from canter.cli.exporting import export_command
 from canter.core.specs import EnvSpec
 from canter.envs import to_gymnasium, to_space
-from canter.policies.export_checks import check, examples
-from canter.policies.export_graph import Signature
+from canter.policies.export.checks import check, examples
+from canter.policies.export.graph import Signature
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 extras = pytest.mark.extras

@@ -8,10 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from probes import small
 
 import canter
-from canter.core.games import RANDOM
-from canter.core.specs import EnvSpec
+from canter.core.specs import RANDOM, EnvSpec
 from canter.envs import to_space
-from canter.policies.multi_agent import MultiAgentPolicy, Role
+from canter.multiagent.policy import MultiAgentPolicy, Role
 
 VECTOR, OBS = Box(-1, 1, (2,)), np.zeros(2, np.float32)
 SOURCES = {"method": r"mask=env\.action_masks\(\)", "info": r"mask=info\['action_mask'\]"}

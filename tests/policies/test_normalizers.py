@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from probes import QUIET, Bandit, Chain, small
 
 import canter
-from canter.core.specs import Space
+from canter.core.spaces import Space
 from canter.nets.preparation import Preparation
 
 

@@ -10,7 +10,8 @@ from stored_envs import Corridor
 
 import canter
 from canter import storage
-from canter.core.specs import EnvSpec, Space
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 from canter.policies.normalizers import Moments
 
 

@@ -103,7 +103,7 @@ def test_any_safetensors_reader_finds_the_weights(path):
 
 def test_another_process_writes_the_same_bytes_without_loading_torch(path):
     code = """
-import sys, numpy as np, canter.runs, canter.storage
+import sys, numpy as np, canter.tracking, canter.storage
 tree = {"weights": {"actor.0.weight": np.arange(3.0)}, "lr": 1e-3}
 canter.storage.save(sys.argv[1], tree, kind="policy", version=1)
 assert "torch" not in sys.modules

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from probes import QUIET, BySeed, Masked, Probe, StopAt, assert_same_bits, small
 
 import canter
-from canter.data.reading import gathered
+from canter.buffers.gathering import gathered
 from canter.testing.comparing import assert_same_files
 
 

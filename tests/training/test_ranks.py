@@ -14,8 +14,8 @@ from probes import torchrun
 
 import canter
 from canter.engine import steps
-from canter.engine.program import Program
-from canter.engine.ranks import Ranks
+from canter.engine.distributed.ranks import Ranks
+from canter.engine.trace.program import Program
 from canter.testing.comparing import assert_same_bits, assert_same_files
 
 

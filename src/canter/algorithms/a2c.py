@@ -23,10 +23,10 @@ from canter.algorithms.options import (
     ValueCoef,
 )
 from canter.algorithms.sampling import read_round
+from canter.buffers.minibatches import Minibatches
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.options import options
 from canter.core.specs import EnvSpec
-from canter.data.minibatches import Minibatches
-from canter.data.rollout import RolloutBuffer
 from canter.engine import Engine
 from canter.ops.losses import standardize
 from canter.policies.normalizers import Normalization

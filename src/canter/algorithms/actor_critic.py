@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from canter.algorithms.options import PolicyGradientOptions
+from canter.buffers.rollout import Rollout
 from canter.core.batches import Window
 from canter.core.errors import UsageError
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.rollout import Rollout
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.networks import Architecture, Network
+from canter.policies.heads import Stochastic
 from canter.policies.policy import Policy
-from canter.policies.rules import Stochastic
 
 MAX_IMPORTANCE = 4.0
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter.data.rollout import Rollout
-from canter.engine.ranks import Ranks
+from canter.buffers.rollout import Rollout
+from canter.engine.distributed.ranks import Ranks
 from canter.ops.losses import standardize
 from canter.policies.normalizers import Normalization
 

@@ -10,12 +10,12 @@ from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import options
 from canter.core.specs import EnvSpec
-from canter.data.datasets import Dataset
+from canter.datasets.dataset import Dataset
 from canter.engine import Engine
 from canter.nets.distributions import Categoricals, Gaussian
+from canter.policies.heads import Stochastic
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Stochastic
 
 
 @options

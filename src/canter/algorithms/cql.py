@@ -18,14 +18,15 @@ from canter.algorithms.values import best_q_value, value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.datasets import Dataset
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.datasets.dataset import Dataset
 from canter.engine import Engine
 from canter.nets.distributions import masked
 from canter.nets.networks import Architecture
+from canter.policies.heads import Greedy, Squashed
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Greedy, Squashed
 
 
 @options

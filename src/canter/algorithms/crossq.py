@@ -18,10 +18,11 @@ from canter.algorithms.sac import (
 )
 from canter.algorithms.sampling import Sampler
 from canter.algorithms.values import least, value_of_greedy_action
+from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import options
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.replay import ReplayBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.layers import evaluating
 from canter.policies.normalizers import Normalization

@@ -13,16 +13,17 @@ from canter.algorithms.options import BatchSize, Hidden, LearningRate, Tau
 from canter.algorithms.sac import EntropyOptions, improve_actor, squared_errors
 from canter.algorithms.sampling import Sampler
 from canter.algorithms.values import least
+from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.replay import ReplayBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.combinations import Combinations
 from canter.nets.networks import Architecture, Ensemble
+from canter.policies.heads import Greedy, Stochastic, check_fit
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Greedy, Stochastic, check_fit
 
 
 @options

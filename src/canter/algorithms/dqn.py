@@ -23,17 +23,17 @@ from canter.algorithms.options import (
 )
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import best_q_value
+from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
-from canter.data.replay import ReplayBuffer
 from canter.engine import Engine
 from canter.nets.networks import Architecture
 from canter.ops.losses import huber
+from canter.policies.heads import Atoms, Greedy
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Atoms, Greedy
 from canter.policies.sequences import Reading
 
 EPSILON = Linear(1.0, 0.05, steps=10_000)

@@ -10,15 +10,16 @@ from canter.algorithms.options import OfflineCriticOptions
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.options import Option, options
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.datasets import Dataset
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.datasets.dataset import Dataset
 from canter.engine import Engine
 from canter.nets.distributions import Gaussian
 from canter.nets.networks import Architecture
 from canter.ops.losses import expectile
+from canter.policies.heads import Squashed, Stochastic, check_fit
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Squashed, Stochastic, check_fit
 
 
 @options

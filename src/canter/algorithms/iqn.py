@@ -10,7 +10,7 @@ from canter.algorithms.qrdqn import losses
 from canter.core.options import Option, options
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.policies.rules import Quantiles
+from canter.policies.heads import Quantiles
 
 
 @options

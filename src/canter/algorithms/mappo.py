@@ -7,8 +7,8 @@ from canter.algorithms.ppo import PPO, PPOLearner
 from canter.core.errors import UsageError
 from canter.core.options import options
 from canter.core.specs import EnvSpec
-from canter.data.shared_states import SharedMinibatches, SharedStateBuffer
-from canter.policies.central import AGENT, OWN, STATE, OwnEncoder, own_keys
+from canter.multiagent.central_critic import AGENT, OWN, STATE, OwnEncoder, own_keys
+from canter.multiagent.shared_states import SharedMinibatches, SharedStateBuffer
 
 
 @options

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
+from canter.buffers.hindsight.relabeling import check_goal_env
+from canter.buffers.replay import ReplayBuffer
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
 from canter.core.options import CONTINUOUS_ACTIONS, Option, options
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
-from canter.data.hindsight import check_goal_env
-from canter.data.replay import ReplayBuffer
-from canter.data.rollout import RolloutBuffer
 from canter.engine.optimizers import Method
 from canter.envs.sources import as_source
 from canter.nets.layers import Activation, Style

@@ -27,12 +27,12 @@ from canter.algorithms.options import (
     ValueCoef,
 )
 from canter.algorithms.sampling import read_round
+from canter.buffers.minibatches import Minibatches
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Window
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
-from canter.data.minibatches import Minibatches
-from canter.data.rollout import RolloutBuffer
 from canter.engine import Engine
 from canter.ops.losses import approximate_kl, clipped_squared_error, clipped_surrogate
 from canter.policies.normalizers import Normalization

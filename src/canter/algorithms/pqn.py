@@ -22,11 +22,12 @@ from canter.algorithms.options import (
 )
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import best_q_value
+from canter.buffers.minibatches import Minibatches
+from canter.buffers.rollout import Rollout, RolloutBuffer
 from canter.core.options import options
 from canter.core.schedules import Linear
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.minibatches import Minibatches
-from canter.data.rollout import Rollout, RolloutBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.policies.normalizers import Normalization
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from canter.algorithms.dqn import QOptions, copy_target_if_due, descend, make_q_policy
 from canter.algorithms.options import Hidden
 from canter.algorithms.sampling import Sampler, critic_mean
+from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
-from canter.core.games import Game, Scene
 from canter.core.options import Option, options
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.replay import ReplayBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec, Game, Scene
 from canter.engine import Engine
 from canter.nets.layers import mlp
 from canter.nets.networks import Architecture, Encoding

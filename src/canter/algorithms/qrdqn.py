@@ -13,7 +13,7 @@ from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.ops.atoms import midpoints
 from canter.ops.losses import quantile_loss
-from canter.policies.rules import Quantiles, of_action
+from canter.policies.heads import Quantiles, of_action
 
 
 @options

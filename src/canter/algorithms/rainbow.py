@@ -25,7 +25,7 @@ from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.ops.atoms import project
-from canter.policies.rules import Atoms, Greedy, of_action
+from canter.policies.heads import Atoms, Greedy, of_action
 
 
 @options

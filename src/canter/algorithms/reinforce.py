@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from canter.algorithms.actor_critic import make_policy, state_value, total_loss
 from canter.algorithms.options import LearningRate, PolicyGradientOptions, ValueCoef
 from canter.algorithms.sampling import read_round
+from canter.buffers.minibatches import Minibatches
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.minibatches import Minibatches
-from canter.data.rollout import RolloutBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.networks import Architecture
 from canter.ops.losses import standardize

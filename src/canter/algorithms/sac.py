@@ -22,18 +22,19 @@ from canter.algorithms.options import (
 )
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import Pool, least, mean, value_of_greedy_action
+from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.replay import ReplayBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.layers import Style
 from canter.nets.networks import Architecture, Ensemble
+from canter.policies.heads import Squashed
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Squashed
 
 Subset = Annotated[
     int | None, Option("Critics drawn for each target's minimum. By default, all.", low=1)

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter.buffers.gathering import gathered
+from canter.buffers.hindsight.relabeling import Hindsight, check_goal_spaces
+from canter.buffers.priorities import Priorities
+from canter.buffers.replay import ReplayBuffer
+from canter.buffers.rollout import Rollout, RolloutBuffer
 from canter.core.batches import Batch, Draw, Source
 from canter.core.errors import UsageError
 from canter.core.schedules import Linear
-from canter.data.hindsight import Hindsight, check_goal_spaces
-from canter.data.priorities import Priorities
-from canter.data.reading import gathered
-from canter.data.replay import ReplayBuffer
-from canter.data.rollout import Rollout, RolloutBuffer
 
 RELABELLED = 256
 """Transitions with hindsight goals that join the statistics at each refresh."""
@@ -40,8 +40,8 @@ def critic_mean(batch: Batch, loss: Tensor, error: Tensor) -> Tensor:
     """
     if batch.error is not None:
         size = error.detach().abs().reshape(-1, error.shape[-1]).mean(0)
-        batch.error.copy_(size * (batch.weight > 0))
-    return (loss if batch.weight is None else batch.weight * loss).mean(-1).sum()
+        batch.error.copy_(size * (batch.importance > 0))
+    return batch.mean(loss).sum()
 
 
 class Sampler(nn.Module):
@@ -130,5 +130,5 @@ class Sampler(nn.Module):
     def _weigh(self, source: Source, tables: Any, weight: Tensor, *arguments: Any) -> Batch:
         batch = source.read(tables, *arguments)
         if self._length:
-            weight = batch.weight * weight.repeat(self._length)
-        return batch._replace(weight=weight, error=self.error)
+            weight = batch.importance * weight.repeat(self._length)
+        return batch.replace(importance=weight, error=self.error)

@@ -18,16 +18,17 @@ from canter.algorithms.options import (
 )
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import value_of_greedy_action
+from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.replay import ReplayBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.networks import Architecture
+from canter.policies.heads import Deterministic
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.rules import Deterministic
 
 
 @options

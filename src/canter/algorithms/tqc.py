@@ -13,7 +13,8 @@ from canter.algorithms.values import mean
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
-from canter.core.specs import EnvSpec, Leaves
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.ops.atoms import midpoints
 from canter.ops.losses import quantile_loss

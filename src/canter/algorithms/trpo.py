@@ -14,12 +14,13 @@ from canter.algorithms.actor_critic import (
 )
 from canter.algorithms.options import BatchSize, GaeLambda, PolicyGradientOptions
 from canter.algorithms.sampling import read_round
+from canter.buffers.minibatches import Minibatches
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Draw
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
-from canter.core.specs import EnvSpec, Leaves
-from canter.data.minibatches import Minibatches
-from canter.data.rollout import RolloutBuffer
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.ops.losses import standardize
 from canter.ops.solvers import conjugate_gradient

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from canter.analysis.options import UNSET, assignments, split, varied
 from canter.analysis.reading import StoredRun
 from canter.core.errors import CanterError
-from canter.runs import differing_parts
+from canter.tracking import differing_parts
 
 _UNNAMED = "<unnamed"
 _VERSION = re.compile(r"-v\d+$")

@@ -8,7 +8,7 @@ from canter.analysis.env_names import env_names
 from canter.analysis.options import UNSET, assignments, split, varied
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
-from canter.runs import differing_parts
+from canter.tracking import differing_parts
 
 Groups = dict[str, dict[str, list[StoredRun]]]
 """Runs by env, then by group."""

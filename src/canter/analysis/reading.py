@@ -20,11 +20,11 @@ from canter.analysis.series import (
     training_curve,
 )
 from canter.core.errors import StorageError, UsageError, first_line
-from canter.runs import RunFolder
-from canter.runs.log import info_column
 from canter.storage import as_cell, from_cell
 from canter.storage.files import FilePath, read_bytes
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
+from canter.tracking import RunFolder
+from canter.tracking.log import info_column
 
 EVALUATIONS, TRAINING, LOGGED = "evaluation", "training episodes", "logged value"
 

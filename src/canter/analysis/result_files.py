@@ -10,9 +10,9 @@ import numpy as np
 from canter.analysis.phrases import counted
 from canter.analysis.result_tables import Damaged, ResultTable, empty_table, read_table
 from canter.core.errors import StorageError
-from canter.runs import RunFolder
-from canter.runs.log import info_column
 from canter.storage import as_cell
+from canter.tracking import RunFolder
+from canter.tracking.log import info_column
 
 COMPLETE = ("finished", "untrained")
 """The statuses of a run that has used up its budget."""

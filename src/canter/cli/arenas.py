@@ -6,7 +6,7 @@ from typing import Any
 
 from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, chosen_env, stored_settings
-from canter.training.settings import MAX_STEPS
+from canter.config.trainer_settings import MAX_STEPS
 
 _USAGE = "canter arena PLAYER PLAYER... [flags]"
 _FLAGS = {
@@ -33,7 +33,7 @@ def arena_command(arguments: list[str]) -> int:
     env = chosen_env(path, stored_settings(path), given, opening.get("allow", ()))
     as_json = settings.pop("json", False)
 
-    from canter.experiments.arenas import arena
+    from canter.run.arena import arena
 
     results = arena(line.words, **env, **opening, **settings)
     print(_as_json(results) if as_json else results)

@@ -3,7 +3,7 @@
 from canter.cli.flags import CommandLine, print_help
 from canter.cli.training import RUN_FLAGS
 from canter.envs import Finding, check_env
-from canter.experiments.suitability import suitable_algorithms
+from canter.run.suitability import suitable_algorithms
 
 
 def check_command(arguments: list[str]) -> int:

@@ -3,7 +3,7 @@
 from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.policies import OPENING_FLAGS
 from canter.core.errors import UsageError
-from canter.core.specs import MASK_KEY
+from canter.core.spaces import MASK_KEY
 
 USAGE = "canter export FOLDER_OR_POLICY_FILE OUT.onnx|OUT.pt2 [flags]"
 _FLAGS = flag("agent", str, "In a game, whose policy. By default, one file for each policy.")
@@ -21,9 +21,9 @@ def export_command(arguments: list[str]) -> int:
     source, out = line.words
 
     from canter.analysis.phrases import printable
-    from canter.experiments.loading import load_trusting
-    from canter.policies.export import export_policy
-    from canter.policies.multi_agent import MultiAgentPolicy
+    from canter.config.loading import load_trusting
+    from canter.multiagent.policy import MultiAgentPolicy
+    from canter.policies.export.exporting import export_policy
 
     policy = load_trusting(source, **opening)
     if several := isinstance(policy, MultiAgentPolicy):

@@ -9,14 +9,14 @@ import numpy as np
 from canter.analysis.phrases import printable
 from canter.cli.flags import CommandLine, Flags, flag, print_help
 from canter.cli.training import ALLOW_FLAG, RUN_FLAGS
+from canter.config.reading import read_config
+from canter.config.trainer_settings import MAX_STEPS
+from canter.config.trust import check_trusted
+from canter.config.writing import unnamed_in
 from canter.core.errors import UsageError
 from canter.core.scores import Score
-from canter.experiments.config_reading import read_config
-from canter.experiments.config_writing import unnamed_in
-from canter.experiments.continuing import check_unedited
-from canter.experiments.trust import check_trusted
-from canter.runs import RunFolder
-from canter.training.settings import MAX_STEPS
+from canter.run.resuming import check_unedited
+from canter.tracking import RunFolder
 
 Opened = tuple[Any, dict[str, Any], dict[str, Any]]
 """A policy, the arguments that make its env, and the command's own flags."""
@@ -52,7 +52,7 @@ def eval_command(arguments: list[str]) -> int:
     policy, env, settings = opened
     as_json = settings.pop("json", False)
 
-    from canter.training.evaluator import evaluate
+    from canter.evaluation.evaluator import evaluate
 
     score = evaluate(policy, **env, **({} if "seeds" in settings else {"episodes": 100}) | settings)
     print(_as_json(score) if as_json else _in_words(score))
@@ -70,7 +70,7 @@ def play_command(arguments: list[str]) -> int:
         return 0
     policy, env, settings = opened
 
-    from canter.experiments.watching import watch
+    from canter.evaluation.rendering import watch
 
     print(_in_words(watch(policy, **env, **settings)))
     return 0
@@ -123,8 +123,8 @@ def open_with_env(line: CommandLine, own: Flags) -> Opened:
     """The policy that the first word names, with the rest of the line read for it."""
     opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, own)
 
-    from canter.experiments.loading import load_trusting
-    from canter.experiments.players import open_player
+    from canter.config.loading import load_trusting
+    from canter.config.players import open_player
 
     stored, allow = stored_settings(line.words[0]), opening.get("allow", ())
     policy = load_trusting(line.words[0], **opening)

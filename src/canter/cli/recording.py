@@ -2,7 +2,7 @@
 
 from canter.cli.flags import CommandLine, flag, print_help
 from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_with_env
-from canter.training.settings import MAX_STEPS
+from canter.config.trainer_settings import MAX_STEPS
 
 _USAGE = "canter record RUN_FOLDER OUT [flags], or canter record POLICY_FILE OUT --env ENV [flags]"
 _FLAGS = {
@@ -23,7 +23,7 @@ def record_command(arguments: list[str]) -> int:
     out = line.words[1]
     policy, env, settings = open_with_env(line, _FLAGS)
 
-    from canter.experiments.recording import record
+    from canter.run.record import record
 
     dataset = record(policy, **env, out=out, **settings)
     summary, returns = f"wrote {len(dataset):,} transitions to {out}", dataset.returns

@@ -5,11 +5,11 @@ from typing import Any
 
 from canter.cli.flags import CommandLine, Flags, flag, print_help, shown
 from canter.cli.training import FORMS, RUN_FLAGS
+from canter.config.config import refuse_settings
+from canter.config.presets import tuned
+from canter.config.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.options import check_names, declared
-from canter.experiments.config import refuse_settings
-from canter.experiments.presets import tuned
-from canter.experiments.registry import algorithm_class
 from canter.training.signals import result_of
 
 _OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
@@ -51,7 +51,7 @@ def sweep_command(arguments: list[str]) -> int:
     seeds = chosen.pop("seeds", (5,))
     envs = [env for word in line.words[1:] for env in word.split(",")] or None
 
-    from canter.experiments.sweeping import sweep
+    from canter.sweeps.sweep import sweep
 
     chosen["seeds"] = seeds[0] if len(seeds) == 1 else seeds
     result = result_of(lambda: sweep(groups, envs, **chosen, **settings))
@@ -83,8 +83,8 @@ def tune_command(arguments: list[str]) -> int:
     _need_out(chosen, usage)
     _choose_executor(chosen)
 
-    from canter.experiments.presets import run_defaults
-    from canter.experiments.tuning import tune
+    from canter.config.presets import run_defaults
+    from canter.sweeps.tune import tune
 
     settings = {**run_defaults(name, env, settings.get("steps")), **settings}
     algorithm = tuned(name, env, **options)
@@ -135,7 +135,7 @@ def _need_out(chosen: dict[str, Any], usage: str) -> None:
 
 def _choose_executor(chosen: dict[str, Any]) -> None:
     if (asked := chosen.pop("slurm", False)) is not False:
-        from canter.experiments.slurm import slurm_executor
+        from canter.sweeps.slurm import slurm_executor
 
         chosen["executor"] = slurm_executor(chosen["out"], {} if asked is True else asked)
 

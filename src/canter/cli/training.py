@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any, Literal
 
 from canter.cli.flags import CommandLine, Flags, flag, print_help
+from canter.config.config import Config, make_config
+from canter.config.presets import run_defaults, tuned
+from canter.config.reading import is_in_run_folder, is_stored_config, read_config
+from canter.config.registry import NAMES, algorithm_class
 from canter.core.errors import UsageError
 from canter.core.options import declared
-from canter.experiments.config import Config, make_config
-from canter.experiments.config_reading import is_in_run_folder, is_stored_config, read_config
-from canter.experiments.continuing import FREE, check_changes
-from canter.experiments.presets import run_defaults, tuned
-from canter.experiments.registry import NAMES, algorithm_class
+from canter.run.resuming import FREE, check_changes
 from canter.training.signals import result_of
 
 RUN_FLAGS = {
@@ -52,7 +52,7 @@ def train_command(arguments: list[str]) -> int:
     else:
         config = make_config(algorithm, named.get("env"), settings, options)
 
-    from canter.experiments.running import start
+    from canter.run.train import start
 
     under = None if "out" in folder else "runs"
     return _finish(start(config, folder.get("out"), folder.get("if_exists", "error"), under=under))
@@ -68,7 +68,7 @@ def resume_command(arguments: list[str]) -> int:
     check_changes(name.removeprefix("no_") for name in line.given if name != "allow")
     (changes,) = line.read(flags)
 
-    from canter.experiments.running import resume
+    from canter.run.train import resume
 
     return _finish(result_of(lambda: resume(line.words[0], **changes)))
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.core.specs import Leaves, Space
+from canter.core.spaces import Leaves, Space
 
 Bound = Literal["clip", "tanh"]
 UNBOUNDED = 1e9

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from canter.core.specs import Leaves
+from canter.core.spaces import Leaves
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class Episode:
     length: int
     seed: int | None = None
     info: Mapping[str, float] = field(default_factory=dict)
-    """``is_success`` and the entries named by ``info_keys``, from the episode's last step."""
+    """``is_success`` and the ``info_keys`` at its last step, and the sums of its step keys."""
     capped: bool = False
     """Whether evaluation cut the episode off at its step cap."""
     transitions: Mapping[str, Any] | None = None
@@ -41,6 +41,11 @@ class Transition:
     episodes: Sequence[Episode] = ()  # one for each env whose episode ended, by env index
     state: Leaves = ()  # two of [N, S]: a recurrent policy's state before it saw obs, and after
     alive: Any = None  # [N] bool: false in a row where nothing acted; None for all
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """The step keys, as floats [N], or in a game [N, agents]. 0 where an info lacks one.
+
+    A key that a pattern matches is there from the step at which some env first gives it.
+    """
 
 
 class Window(NamedTuple):
@@ -54,19 +59,48 @@ class Window(NamedTuple):
     last: Any = None  # [B] the step, in W * sequences, that each transition's next_obs follows
 
 
-class Batch(NamedTuple):
-    """Sampled transitions as tensors. A target is ``reward + discount * value(next_obs)``."""
+class _Column:
+    """One of a batch's usual columns, as an attribute."""
 
-    obs: Leaves  # [B, ...] as the env gave them
-    action: Any  # [B, A] in the policy's units
-    reward: Any  # [B] discounted over up to n steps
-    next_obs: Leaves  # [B, ...] after those steps
-    discount: Any  # [B] gamma ** steps, or 0 after a termination
-    mask: Any = None  # [B, M]
-    next_mask: Any = None  # [B, M]
-    window: Window | None = None  # where the transitions are sequences, one step after another
-    weight: Any = None  # [B] of each transition in a loss; None for all 1
-    error: Any = None  # [B] where a loss leaves each transition's error, for prioritised replay
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "Batch | None", owner: type) -> Any:
+        return None if batch is None else batch.get(self._name)
+
+
+class Batch(dict[str, Any]):
+    """Rows of a rollout, a replay or a dataset, as named columns. One that is absent is ``None``.
+
+    A target is ``reward + discount * value(next_obs)``. With a memory, the rows are the steps of
+    sequences: all their first steps, then all their second, and so on.
+    """
+
+    obs = _Column()  # leaves of [B, ...], as the env gave them
+    action = _Column()  # [B, A] in the policy's units
+    reward = _Column()  # [B] discounted over up to n steps
+    next_obs = _Column()  # after those steps
+    discount = _Column()  # [B] gamma ** steps, or 0 after a termination
+    mask = _Column()  # [B, M]
+    next_mask = _Column()  # [B, M]
+    window = _Column()  # with a memory, the Window that the rows lie in
+    weight = _Column()  # [B] in a minibatch of a rollout: sums to 1, and is 0 in the padding
+    importance = _Column()  # [B] in a batch of a replay: a factor on each row's loss
+    error = _Column()  # [B] where a loss leaves each row's error, for priorities
+
+    @property
+    def extras(self) -> Mapping[str, Any]:
+        """[B] each: the step keys, and the columns that the learner's ``relabel`` has added."""
+        return self.get("extras") or {}
+
+    def replace(self, **columns: Any) -> "Batch":
+        return Batch(self, **columns)
+
+    def mean(self, values: Any) -> Any:
+        """Of ``values`` [..., B] over the rows, each as much as it counts."""
+        if self.weight is not None:
+            return (self.weight * values).sum(-1)
+        return (values if self.importance is None else self.importance * values).mean(-1)
 
 
 class Source:

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from canter.core.errors import UsageError
 from canter.core.names import package_of
-from canter.core.specs import Space
+from canter.core.spaces import Space
 
 _REMEDIES = {
     "Text": "Encode the text as a fixed-length MultiDiscrete or Box",

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from canter.core.batches import Transition
-from canter.core.specs import EnvSpec, Leaves
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 
 State = dict[str, Any]
 """Nested dicts and lists of JSON values and arrays: what a checkpoint can hold."""

@@ -1,218 +1,25 @@
-"""What an environment observes and accepts, in a form that can be stored as JSON.
+"""What a learner needs to know of its envs. Several agents have one joint observation and action.
 
-Observations and actions are trees of arrays. Inside Canter a tree travels as the tuple of its
-leaves, in the order of ``Space.leaves``; ``flatten`` and ``unflatten`` convert at the edges.
+Legend: N envs, K agents, G agents of one group, M mask entries.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
+from canter.core.spaces import Leaves, Space
 
-if TYPE_CHECKING:
-    from canter.core.games import Game
-
-Leaves = tuple[Any, ...]
-"""NumPy arrays or tensors, one for each leaf of a space, with the same leading axes."""
-
-Kind = Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
 MaskSource = Literal["method", "info", "obs"]
-MASK_KEY = "action_mask"
-LARGE_GRID = 16
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Space:
-    """One array (a leaf), or a dict or tuple of spaces."""
-
-    kind: Kind
-    shape: tuple[int, ...] = ()
-    dtype: str = "float32"
-    low: Any = None
-    """Inclusive bounds, as float64 arrays of ``shape``. A discrete leaf starts at ``low``."""
-    high: Any = None
-    children: Mapping[Any, Space] = field(default_factory=dict)
-    """By key for a dict, by position for a tuple."""
-    frames: int = 1
-    """Above 1, the first axis is a sliding stack of that many frames, oldest first."""
-
-    def __post_init__(self) -> None:
-        if self.is_leaf:
-            object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
-            for name, default in (("low", -np.inf), ("high", np.inf)):
-                bound = default if getattr(self, name) is None else getattr(self, name)
-                full = np.broadcast_to(np.asarray(bound, np.float64), self.shape)
-                object.__setattr__(self, name, full)
-
-    @property
-    def is_leaf(self) -> bool:
-        return self.kind not in ("dict", "tuple")
-
-    @cached_property
-    def named_leaves(self) -> tuple[tuple[str, Space], ...]:
-        """Each leaf with its dotted path, such as ``arm.joints.0``; a lone leaf's is empty."""
-        if self.is_leaf:
-            return (("", self),)
-        return tuple(
-            (f"{key}.{path}" if path else str(key), leaf)
-            for key, child in self.children.items()
-            for path, leaf in child.named_leaves
-        )
-
-    @cached_property
-    def leaves(self) -> tuple[Space, ...]:
-        return tuple(leaf for _, leaf in self.named_leaves)
-
-    @cached_property
-    def size(self) -> int:
-        """The number of scalars in one value."""
-        return sum(math.prod(leaf.shape) for leaf in self.leaves)
-
-    @cached_property
-    def choices(self) -> tuple[int, ...]:
-        """How many values each discrete scalar takes. A mask has ``sum(choices)`` entries."""
-        return tuple(
-            int(count)
-            for leaf in self.leaves
-            if leaf.kind != "box"
-            for count in np.ravel(leaf.high - leaf.low + 1)
-        )
-
-    @property
-    def is_image(self) -> bool:
-        """Whether this leaf suits a CNN: a grid of pixels or codes, or a large one of anything.
-
-        A small grid of measurements is a table, whose places each mean something of their own.
-        """
-        return self.is_grid and (self.has_pixels or sorted(self.shape)[-2] >= LARGE_GRID)
-
-    @property
-    def has_pixels(self) -> bool:
-        """Whether it holds bytes, small codes, or floats in a usual range of colours."""
-        if self.dtype in ("uint8", "int8", "bool") or self.kind == "multi_binary":
-            return True
-        if np.dtype(self.dtype).kind != "f":
-            return bool(self.low.min() >= -128 and self.high.max() <= 255)
-        ranges = ((0, 1), (-1, 1), (0, 255))
-        return any((self.low == low).all() and (self.high == high).all() for low, high in ranges)
-
-    @property
-    def is_grid(self) -> bool:
-        """Whether this leaf has the shape of an image, in either channel order."""
-        if self.kind not in ("box", "multi_binary"):
-            return False
-        if self.frames > 1:
-            frame = self.shape[1:]
-            return len(frame) in (2, 3) and sorted(frame)[-2] >= 5
-        if len(self.shape) == 2:
-            return self.dtype == "uint8" and min(self.shape) >= LARGE_GRID
-        if len(self.shape) == 3:
-            return sorted(self.shape)[1] >= 5
-        return len(self.shape) == 4 and self.shape[3] <= 4 and min(self.shape[1:3]) >= 5
-
-    def __getitem__(self, key: Any) -> Space:
-        return self.children[key]
-
-    def flatten(self, value: Any) -> Leaves:
-        """The leaves of a value laid out as the env lays it out."""
-        if self.is_leaf:
-            return (value,)
-        return tuple(
-            leaf for key, child in self.children.items() for leaf in child.flatten(value[key])
-        )
-
-    def unflatten(self, leaves: Sequence[Any]) -> Any:
-        """The env's layout of these leaves."""
-        return leaves[0] if self.is_leaf else self._assemble(iter(leaves))
-
-    def _assemble(self, leaves: Iterator[Any]) -> Any:
-        if self.is_leaf:
-            return next(leaves)
-        parts = {key: child._assemble(leaves) for key, child in self.children.items()}
-        return parts if self.kind == "dict" else tuple(parts.values())
-
-    def with_leaves(self, leaves: Sequence[Space | None]) -> Space | None:
-        """The same tree with other leaves. A ``None`` drops a leaf, and any branch left empty."""
-        return self._rebuild(iter(leaves))
-
-    def _rebuild(self, leaves: Iterator[Space | None]) -> Space | None:
-        if self.is_leaf:
-            return next(leaves)
-        rebuilt = {key: child._rebuild(leaves) for key, child in self.children.items()}
-        kept = {key: child for key, child in rebuilt.items() if child is not None}
-        if self.kind == "tuple":
-            kept = dict(enumerate(kept.values()))
-        return Space(self.kind, children=kept) if kept else None
-
-    def repeated(self, count: int) -> Space:
-        """This leaf with a new first axis of ``count`` values."""
-        kind = "multi_discrete" if self.kind == "discrete" else self.kind
-        return Space(kind, (count, *self.shape), self.dtype, self.low, self.high)
-
-    def zeros(self, *leading: int) -> Leaves:
-        """Zeroed NumPy leaves with the given leading axes."""
-        return tuple(np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.leaves)
-
-    def to_json(self) -> dict[str, Any]:
-        if not self.is_leaf:
-            children = [[key, child.to_json()] for key, child in self.children.items()]
-            return {"kind": self.kind, "children": children}
-        return {
-            "kind": self.kind,
-            "shape": list(self.shape),
-            "dtype": self.dtype,
-            "low": _compact(self.low),
-            "high": _compact(self.high),
-            "frames": self.frames,
-        }
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Space:
-        if "children" in stored:
-            children = {key: cls.from_json(child) for key, child in stored["children"]}
-            return cls(stored["kind"], children=children)
-        return cls(**stored)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Space) and self.to_json() == other.to_json()
-
-    def __hash__(self) -> int:
-        return hash((self.kind, self.size))
-
-    def __repr__(self) -> str:
-        if self.kind == "dict":
-            return f"Dict({', '.join(f'{k}: {v!r}' for k, v in self.children.items())})"
-        if self.kind == "tuple":
-            return f"Tuple({', '.join(map(repr, self.children.values()))})"
-        if self.kind == "box":
-            low, high = _shown(self.low, min), _shown(self.high, max)
-            return f"Box({low}, {high}, {self.shape}, {self.dtype})"
-        if self.kind == "multi_binary":
-            return f"MultiBinary({self.shape})"
-        start = f", start={self.low.astype(int).tolist()}" if self.low.any() else ""
-        if self.kind == "discrete":
-            return f"Discrete({self.choices[0]}{start})"
-        return f"MultiDiscrete({list(self.choices)}{start})"
-
-
-def _shown(bound: Any, widest: Any) -> str:
-    """A few bounds that differ are listed. Of many, the widest stands for all."""
-    values = bound.ravel().tolist()
-    if len(values) <= 8 and len(set(values)) > 1:
-        return f"[{', '.join(f'{x:g}' for x in values)}]"
-    return f"{widest(values):g}"
-
-
-def _compact(bound: Any) -> Any:
-    """One number where all are equal, so that an image's bounds stay short."""
-    first = float(bound.flat[0]) if bound.size else 0.0
-    return first if (bound == first).all() else bound.tolist()
+RANDOM = "random"
+"""The player that picks uniformly among the legal actions."""
+SELF = "self"
+"""The opponent that is the policy itself, which then scores the mean over all its agents."""
 
 
 @dataclass(frozen=True)
@@ -251,3 +58,134 @@ class EnvSpec:
     def from_json(cls, stored: Mapping[str, Any]) -> EnvSpec:
         spaces = {name: Space.from_json(stored[name]) for name in ("obs", "action")}
         return cls(**{**stored, **spaces, "agents": tuple(stored["agents"])})
+
+
+class Scene(NamedTuple):
+    """A joint observation by its parts, as arrays or tensors."""
+
+    obs: Sequence[Leaves]  # for each group [N, G, ...]: what each agent saw last
+    mask: Sequence[Any]  # for each group [N, G, M], or None
+    acting: Any  # [N, K] bool: who must act now
+    reward: Any  # [N, K] paid on the way here
+    terminated: Any  # [N, K] bool: whose episode ended on the way here
+    truncated: Any  # [N, K] bool
+    state: Leaves  # [N, ...] the global state, or nothing
+
+    @property
+    def overview(self) -> Leaves:
+        """The leaves of ``Game.overview``."""
+        return self.state or tuple(x.reshape(len(x), -1) for leaves in self.obs for x in leaves)
+
+
+@dataclass(frozen=True)
+class AgentGroup:
+    """Agents with the same spaces."""
+
+    agents: tuple[str, ...]
+    spec: EnvSpec
+    """Of any one of them."""
+
+
+@dataclass(frozen=True)
+class Game:
+    groups: tuple[AgentGroup, ...]
+    turn_based: bool = False
+    state: Space | None = None
+
+    @cached_property
+    def agents(self) -> tuple[str, ...]:
+        """In the order of the agent axis."""
+        return tuple(agent for group in self.groups for agent in group.agents)
+
+    @cached_property
+    def teams(self) -> dict[str, tuple[str, ...]]:
+        """By PettingZoo's convention, ``red_0`` and ``red_1`` are the team ``red``."""
+        teams: dict[str, tuple[str, ...]] = {}
+        for agent in self.agents:
+            team = team_of(agent)
+            teams[team] = (*teams.get(team, ()), agent)
+        return teams
+
+    @cached_property
+    def sides(self) -> dict[str, tuple[str, ...]]:
+        """Who plays against whom: the teams, or each agent where all are named alike."""
+        return self.teams if len(self.teams) > 1 else {agent: (agent,) for agent in self.agents}
+
+    @cached_property
+    def return_keys(self) -> dict[str, tuple[str, ...]]:
+        """The entries of an episode's info, each with the agents whose mean return it holds."""
+        by_team = {f"team_return/{team}": agents for team, agents in self.teams.items()}
+        return {**{f"return/{agent}": (agent,) for agent in self.agents}, **by_team}
+
+    def alike(self, agents: Iterable[str]) -> list[AgentGroup]:
+        """These agents, grouped by their spaces."""
+        chosen = set(agents)
+        found = [AgentGroup(tuple(a for a in g.agents if a in chosen), g.spec) for g in self.groups]
+        return [group for group in found if group.agents]
+
+    @cached_property
+    def obs(self) -> Space:
+        """The joint observation, whose leaves ``split`` and ``join`` convert."""
+        count = len(self.agents)
+        flags, masks = Space("box", (count,), "bool", 0, 1), []
+        for group in self.groups:
+            shape = (len(group.agents), group.spec.mask_size)
+            masks.append(Space("box", shape, "bool", 0, 1) if group.spec.mask else None)
+        obs = [tuple(x.repeated(len(g.agents)) for x in g.spec.obs.leaves) for g in self.groups]
+        reward, state = Space("box", (count,), "float64"), self.state.leaves if self.state else ()
+        leaves = self.join(Scene(obs, masks, flags, reward, flags, flags, state))
+        # As plain arrays, since each agent's part is checked under its own name.
+        return _row([Space("box", leaf.shape, leaf.dtype, leaf.low, leaf.high) for leaf in leaves])
+
+    @cached_property
+    def action(self) -> Space:
+        """The joint action: each group's leaves, [G, ...]. Only acting agents' rows are read."""
+        return _row([x.repeated(len(g.agents)) for g in self.groups for x in g.spec.action.leaves])
+
+    @cached_property
+    def overview(self) -> Space:
+        """What a central critic sees: the state, or with none, every agent's observation."""
+        stacked = [x.repeated(len(g.agents)) for g in self.groups for x in g.spec.obs.leaves]
+        flat = [Space(x.kind, (x.size,), x.dtype, x.low.ravel(), x.high.ravel()) for x in stacked]
+        return self.state or _row(flat)
+
+    def spec(self, n_envs: int) -> EnvSpec:
+        return EnvSpec(self.obs, self.action, n_envs, agents=self.agents, game=self)
+
+    def split(self, leaves: Leaves) -> Scene:
+        parts = iter(leaves)
+        obs = [tuple(islice(parts, len(group.spec.obs.leaves))) for group in self.groups]
+        masks = [next(parts) if group.spec.mask else None for group in self.groups]
+        acting, reward, terminated, truncated, *state = parts
+        return Scene(obs, masks, acting, reward, terminated, truncated, tuple(state))
+
+    def join(self, scene: Scene) -> Leaves:
+        obs = (leaf for leaves in scene.obs for leaf in leaves)
+        masks = (mask for mask in scene.mask if mask is not None)
+        return (*obs, *masks, *scene[2:6], *scene.state)
+
+    def split_action(self, leaves: Leaves) -> list[Leaves]:
+        """The joint action by group."""
+        parts = iter(leaves)
+        return [tuple(islice(parts, len(group.spec.action.leaves))) for group in self.groups]
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{listed(group.agents)} observe{'s' * (len(group.agents) == 1)} {group.spec.obs} and "
+            f"act{'s' * (len(group.agents) == 1)} in {group.spec.action}"
+            for group in self.groups
+        )
+
+
+def team_of(agent: str) -> str:
+    return re.sub(r"(?<=.)_\d+$", "", agent)
+
+
+def listed(agents: Sequence[str]) -> str:
+    """Names for a one-line message."""
+    more = f" and {len(agents) - 4} more" if len(agents) > 4 else ""
+    return ", ".join(map(repr, agents[:4])) + more
+
+
+def _row(leaves: Sequence[Space]) -> Space:
+    return Space("tuple", children=dict(enumerate(leaves)))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.core.batches import Draw
+from canter.core.batches import Batch, Draw
 
 _ARRAYS = (np.ndarray, Tensor)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -111,7 +111,8 @@ class Arguments:
 
 def _rebuild(tree: Any, convert: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: _rebuild(part, convert) for key, part in tree.items()}
+        rebuilt = {key: _rebuild(part, convert) for key, part in tree.items()}
+        return Batch(rebuilt) if isinstance(tree, Batch) else rebuilt
     if isinstance(tree, Draw) or not isinstance(tree, tuple | list):
         return convert(tree)
     parts = [_rebuild(part, convert) for part in tree]

@@ -19,13 +19,13 @@ from canter.core.seeds import derive, rank_seed, stream
 from canter.engine.attributes import Attributes
 from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
+from canter.engine.distributed.ranks import Ranks
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import lent, seeded
-from canter.engine.ranks import Ranks
-from canter.engine.reach import is_library
 from canter.engine.steps import Estimate, Function, Step, Update
 from canter.engine.targets import Target
+from canter.engine.trace.globals import is_library
 from canter.engine.wiring import Wiring
 
 M = TypeVar("M", bound=nn.Module)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from canter.core.toolchain import compiler_name
-from canter.engine.convolutions import gpu_rewrites
+from canter.engine.cuda.convolutions import gpu_rewrites
 
 _ENTRY = "inductor_entry_cpp"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
-from canter.engine.ranks import AVERAGE
+from canter.engine.distributed.ranks import AVERAGE
 
 Method = Literal["adam", "adamw", "rmsprop", "sgd"]
 

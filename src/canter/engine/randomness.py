@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from canter.core.streams import own_generators
+from canter.usercode.generators import own_generators
 
 
 @contextmanager

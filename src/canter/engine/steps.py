@@ -14,16 +14,16 @@ from torch import Tensor
 
 from canter.core.errors import UsageError, first_line
 from canter.engine.arguments import Arguments, describe
-from canter.engine.capture import Captured, capture
-from canter.engine.compiler import cause, compile_program
-from canter.engine.cuda_graphs import as_cuda_graph
+from canter.engine.cuda.graphs import as_cuda_graph
 from canter.engine.diagnostics import Tally
-from canter.engine.guards import REMEDY, Guards
+from canter.engine.distributed.ranks import AVERAGE
+from canter.engine.native.compiler import cause, compile_program
 from canter.engine.precision import using_precision
-from canter.engine.program import Program
-from canter.engine.ranks import AVERAGE
-from canter.engine.recording import UntraceableError
 from canter.engine.spinning import SPINNING
+from canter.engine.trace.capture import Captured, capture
+from canter.engine.trace.guards import REMEDY, Guards
+from canter.engine.trace.program import Program
+from canter.engine.trace.recording import UntraceableError
 
 if TYPE_CHECKING:
     from canter.engine.engine import Engine

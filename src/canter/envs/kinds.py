@@ -9,7 +9,8 @@ import gymnasium as gym
 
 from canter.core.errors import UsageError
 from canter.core.names import resolve
-from canter.envs import pools, registry
+from canter.envs import registry
+from canter.envs.external import envpool
 from canter.envs.layers import is_game, layers, package
 from canter.envs.values import brief
 
@@ -64,7 +65,7 @@ def code_behind(env: Any) -> list[Any]:
         return stack + [layer for each in inner for layer in layers(each)]
     if not isinstance(env, str):
         return [env]
-    if env.startswith(pools.PREFIX) or registry.find_game(env):
+    if env.startswith(envpool.PREFIX) or registry.find_game(env):
         return []
     if (registration := registry.find(env)) is None:
         return code_behind(resolve(env))

@@ -6,7 +6,7 @@ import gymnasium as gym
 
 from canter.core.errors import UsageError, unknown
 from canter.core.gym_spaces import to_space
-from canter.core.specs import Space
+from canter.core.spaces import Space
 
 _BOOKKEEPING = (
     gym.wrappers.TimeLimit,

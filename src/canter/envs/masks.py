@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.games import Game
-from canter.core.specs import MASK_KEY, Leaves, MaskSource, Space
+from canter.core.spaces import MASK_KEY, Leaves, Space
+from canter.core.specs import Game, MaskSource
 from canter.envs.faults import Fault
 from canter.envs.values import as_array, brief, filler
 

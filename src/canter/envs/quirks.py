@@ -5,8 +5,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from canter.core.contents import attributes
 from canter.envs.layers import layers, package
+from canter.usercode.contents import attributes
 
 _PLAIN_PACKAGES = ("gymnasium.", "ale_py.", "minatar.", "envpool.", "canter.envs.")
 _LEARNING = ("NormalizeObservation", "NormalizeReward")

@@ -15,7 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from canter.core.errors import UsageError, first_line, require, unknown
-from canter.envs.pickling import dumps
+from canter.processes.pickling import dumps
 
 _GAME_PACKAGES = ("pettingzoo", "mpe2")
 _EXTRAS = {

@@ -12,22 +12,24 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 from canter.core.names import resolve
 from canter.core.options import Declared, Option
-from canter.core.reach import Reach
 from canter.core.seeds import derive
-from canter.core.specs import EnvSpec, Space
-from canter.core.streams import Lender, Streams, Unlent
-from canter.envs import pools, registry
-from canter.envs.atari import is_atari, make_atari
-from canter.envs.copies import as_first_given, differs_from_copy, duplicate, note_use
-from canter.envs.joint import JointEnv
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
+from canter.envs import registry
+from canter.envs.external import envpool
 from canter.envs.kinds import display_name, entry_point, is_env, is_vector, require_supported
 from canter.envs.layers import code_of_layers, is_game, layers, observation_space
-from canter.envs.normalizing import pass_observations, pass_rewards
-from canter.envs.pickling import adopt_variables, dumps, export_variables
 from canter.envs.quirks import is_plain
-from canter.envs.stacking import stack_frames, stacked_space
-from canter.envs.unseeded import seeded_entropy
+from canter.envs.restore.copies import as_first_given, differs_from_copy, duplicate, note_use
+from canter.envs.restore.unseeded import seeded_entropy
 from canter.envs.values import brief
+from canter.envs.wrappers.atari import is_atari, make_atari
+from canter.envs.wrappers.frame_stack import stack_frames, stacked_space
+from canter.envs.wrappers.joint import JointEnv
+from canter.envs.wrappers.normalizing import pass_observations, pass_rewards
+from canter.processes.pickling import adopt_variables, dumps, export_variables
+from canter.usercode.generators import Lender, Streams, Unlent
+from canter.usercode.reach import Reach
 
 _COPIED_VECTORS = (gym.vector.SyncVectorEnv, CartPoleVectorEnv)
 _FRAME_STACK = Declared("frame_stack", int, Option("", low=1, high=1000), 1)
@@ -51,12 +53,14 @@ class EnvSource:
         for wrapper in self._wrappers:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
-        named = (pools.find_pool(env) or registry.find_game(env)) if isinstance(env, str) else None
+        named = (
+            (envpool.find_pool(env) or registry.find_game(env)) if isinstance(env, str) else None
+        )
         self._registration = registry.find(env) if isinstance(env, str) and not named else None
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
-        self._is_pool = bool(named) and env.startswith(pools.PREFIX)
+        self._is_pool = bool(named) and env.startswith(envpool.PREFIX)
         self._reach: Reach | None = None
         self._met: list[Any] = []
         """The user's code in the envs that were made here, which a factory need not name."""
@@ -93,8 +97,8 @@ class EnvSource:
         core = layers(env)[-1]
         if is_vector(env):
             self.fixed_n_envs = int(next(x.num_envs for x in layers(env) if hasattr(x, "num_envs")))
-            if pools.can_be_remade(core):
-                self.instance, self._factory = None, functools.partial(pools.remade, env)
+            if envpool.can_be_remade(core):
+                self.instance, self._factory = None, functools.partial(envpool.remade, env)
                 return
         # A simulator of many envs may well seem to be copied, and then share its memory.
         self.repeatable = not is_vector(env) or isinstance(core, _COPIED_VECTORS)
@@ -135,7 +139,7 @@ class EnvSource:
 
     def _wrapped(self, env: Any) -> Any:
         require_supported(env, f"what {self.name} returned")
-        env = pools.with_game_scores(env, whole_games=self.scoring)
+        env = envpool.with_game_scores(env, whole_games=self.scoring)
         for wrapper in self._wrappers:
             env = wrapper(env)
             require_supported(env, f"what the wrapper {display_name(wrapper)} returned")
@@ -242,7 +246,7 @@ class EnvSource:
                 return make_atari(self._registration, kwargs)
             return gym.make(self._registration, **kwargs)
         if self._factory is not None:
-            env = pools.made_by(functools.partial(self._factory, **self._kwargs))
+            env = envpool.made_by(functools.partial(self._factory, **self._kwargs))
             core = layers(env)[-1]
             if self._in_use.get(id(core), self) is core:
                 raise UsageError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from canter.core.errors import DivergedError, UsageError
 from canter.core.gym_spaces import bounds
-from canter.core.specs import Leaves, Space
+from canter.core.spaces import Leaves, Space
 from canter.envs.faults import Fault, old_api
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter.core.specs import Space
+from canter.core.spaces import Space
 
 MAX_ONE_HOT = 1024
 """Beyond this many choices, a code is split into digits."""

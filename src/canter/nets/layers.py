@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from canter.core.specs import Space
+from canter.core.spaces import Space
 from canter.nets.features import one_hot_width
 
 Activation = Literal[

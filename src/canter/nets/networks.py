@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from canter.core.errors import UsageError, first_line, unknown
 from canter.core.names import resolve
-from canter.core.specs import Leaves, Space
+from canter.core.spaces import Leaves, Space
 from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from canter.core.specs import LARGE_GRID, Leaves, Space
+from canter.core.spaces import LARGE_GRID, Leaves, Space
 from canter.nets.features import Cast, Image, converter, exact_dtype
 from canter.nets.statistics import PixelRange, Standardizer
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter.engine.ranks import Ranks
+from canter.engine.distributed.ranks import Ranks
 
 CLIP = 10.0
 

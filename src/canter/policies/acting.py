@@ -1,7 +1,8 @@
 """Whether a policy can act in an env."""
 
 from canter.core.errors import UsageError
-from canter.core.specs import EnvSpec, Space
+from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 from canter.policies.policy import Policy
 
 

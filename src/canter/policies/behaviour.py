@@ -11,9 +11,9 @@ from torch import Tensor
 from canter.core.errors import DivergedError
 from canter.core.protocols import State
 from canter.core.seeds import derive, stream
-from canter.core.specs import Leaves
+from canter.core.spaces import Leaves
 from canter.engine import Engine
-from canter.engine.ranks import Ranks
+from canter.engine.distributed.ranks import Ranks
 from canter.engine.wiring import Wiring
 from canter.policies.policy import Policy
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from canter.core.errors import UsageError, first_line
-from canter.core.specs import MASK_KEY, EnvSpec, Leaves, Space
+from canter.core.spaces import MASK_KEY, Leaves, Space
+from canter.core.specs import EnvSpec
 
 
 def _tensor(value: Any, device: torch.device) -> Tensor:

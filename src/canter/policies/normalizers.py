@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from canter.buffers.replay import ReplayBuffer, Steps
+from canter.buffers.rollout import Rollout
 from canter.core.batches import Batch
-from canter.data.datasets import Dataset
-from canter.data.replay import ReplayBuffer, Steps
-from canter.data.rollout import Rollout
-from canter.engine.ranks import Ranks
+from canter.datasets.dataset import Dataset
+from canter.engine.distributed.ranks import Ranks
 from canter.nets.preparation import Preparation
 from canter.nets.statistics import Moments, Scaler
 from canter.ops.returns import running_returns

@@ -14,15 +14,16 @@ from canter.core.actions import ActionLayout, Bound
 from canter.core.errors import UsageError, notice
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
-from canter.core.specs import EnvSpec, Leaves
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
 from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
 from canter.nets.preparation import Preparation, Preprocessing
 from canter.policies.exploration import Exploration
+from canter.policies.heads import RULES, check_fit
 from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image, shown_mask
-from canter.policies.rules import RULES, check_fit
 
 
 @dataclass(frozen=True)
@@ -239,7 +240,7 @@ class Policy(nn.Module):
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the greedy policy as ``.onnx`` or ``.pt2``, checked against this one."""
-        from canter.policies.export import export_policy
+        from canter.policies.export.exporting import export_policy
 
         export_policy(self, path)
 

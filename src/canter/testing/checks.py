@@ -17,13 +17,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from canter.config.loading import load
 from canter.core.errors import UsageError
 from canter.core.names import import_name
 from canter.core.schedules import Linear
+from canter.engine.threads import using_threads
 from canter.envs import make_envs
-from canter.experiments.loading import load
-from canter.experiments.recording import record
-from canter.experiments.running import resume
+from canter.evaluation.evaluator import evaluate
+from canter.run.record import record
+from canter.run.train import resume
 from canter.testing.comparing import assert_same_bits, assert_same_files, differing, expect, tensors
 from canter.testing.probes import (
     Bandit,
@@ -38,8 +40,6 @@ from canter.testing.probes import (
 )
 from canter.testing.subject import DISCRETE, Subject
 from canter.training.collector import Collector
-from canter.training.evaluator import evaluate
-from canter.training.threads import using_threads
 
 RESUME = "import canter, sys; canter.resume(sys.argv[1], workers=int(sys.argv[2]))"
 RESUMED: dict[str, Any] = {

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from canter.config.registry import algorithm_class, check_algorithm
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
 from canter.core.options import declared, idle_options
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
-from canter.data.datasets import Dataset
-from canter.experiments.registry import algorithm_class, check_algorithm
-from canter.experiments.running import train
+from canter.datasets.dataset import Dataset
+from canter.run.train import train
 from canter.training.results import Run
 
 QUIET: dict[str, Any] = {"progress": False, "eval_every": 0, "eval_episodes": 0, "workers": 0}

@@ -1,1 +1,1 @@
-"""The collector, the evaluator and the three trainers."""
+"""The training loop, its collector, callbacks and checkpoints."""

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from canter.buffers.replay import ReplayBuffer
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Episode, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import State, VectorEnv
 from canter.core.scores import Score
 from canter.core.specs import EnvSpec
-from canter.data.replay import ReplayBuffer
-from canter.data.rollout import RolloutBuffer
 from canter.policies.acting import check_spaces
 from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy

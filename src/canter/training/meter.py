@@ -8,7 +8,7 @@ from time import perf_counter
 from canter.core.batches import Episode
 from canter.core.protocols import State
 from canter.core.scores import Score
-from canter.training.scoreboard import episode_metrics
+from canter.evaluation.periodic import episode_metrics
 
 RECENT_EPISODES = 20
 

@@ -10,9 +10,9 @@ from canter.core.batches import Episode
 from canter.core.errors import StorageError
 from canter.core.protocols import History, State
 from canter.core.scores import Score
-from canter.engine.ranks import Ranks
-from canter.runs import Checkpoints, RunFolder
-from canter.runs.checkpoints import Checkpoint
+from canter.engine.distributed.ranks import Ranks
+from canter.tracking import Checkpoints, RunFolder
+from canter.tracking.checkpoints import Checkpoint
 
 MEET_EVERY = 16
 """Vector steps between votes. One costs about as much as a small update."""

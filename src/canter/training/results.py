@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from canter.core.scores import Score
-from canter.policies.multi_agent import MultiAgentPolicy
+from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
 
 Status = Literal["running", "finished", "untrained", "stopped", "interrupted", "failed"]

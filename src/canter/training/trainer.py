@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from canter.config.trainer_settings import TrainerSettings, default_intervals
 from canter.core.batches import Episode
-from canter.core.contents import digest
 from canter.core.errors import (
     CanterError,
     DivergedError,
@@ -24,19 +24,19 @@ from canter.core.errors import (
 from canter.core.protocols import History, Learner, State
 from canter.core.scores import Score
 from canter.envs.info_keys import InfoCheck
+from canter.evaluation.periodic import PeriodicEvaluation, episode_metrics
 from canter.nets.statistics import Standardizer, blind_until_measured
-from canter.runs import Progress, RunFolder, RunLog, make_loggers
+from canter.tracking import Progress, RunFolder, RunLog, make_loggers
+from canter.training.background.overlap import Overlap
 from canter.training.callbacks import Callbacks, Context
+from canter.training.checkpointing import Keeper, say_inexact
 from canter.training.collector import Collector
-from canter.training.keeper import Keeper, say_inexact
-from canter.training.lessons import Lesson
 from canter.training.meter import Meter
-from canter.training.overlap import Overlap
 from canter.training.ranks import MEET_EVERY, Pool, vote
 from canter.training.results import Interval, Run, Status
-from canter.training.scoreboard import Scoreboard, episode_metrics
-from canter.training.settings import TrainerSettings, default_intervals
 from canter.training.signals import catching_signals, pass_on
+from canter.training.untrained import Lesson
+from canter.usercode.contents import digest
 
 
 class Trainer:
@@ -70,7 +70,7 @@ class Trainer:
         self._eval_every = usual["eval_every"] if options.eval_every is None else options.eval_every
         self._log_every = options.log_every or usual["log_every"]
         self.scoreboard = (
-            Scoreboard(learner.policy, options, self._eval_every > 0) if evaluates else None
+            PeriodicEvaluation(learner.policy, options, self._eval_every > 0) if evaluates else None
         )
         self.ranks = ranks = learner.engine.ranks
         self.keeper = Keeper(out, options.keep_checkpoints, ranks, if_exists)

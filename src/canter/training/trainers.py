@@ -5,14 +5,14 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from canter.buffers.replay import ReplayBuffer
+from canter.buffers.rollout import RolloutBuffer
 from canter.core.errors import UsageError
 from canter.core.protocols import Learner, State
 from canter.core.seeds import stream
-from canter.data.datasets import Dataset
-from canter.data.replay import ReplayBuffer
-from canter.data.rollout import RolloutBuffer
+from canter.datasets.dataset import Dataset
+from canter.training.background.overlap import Overlap
 from canter.training.collector import Collector
-from canter.training.overlap import Overlap
 from canter.training.trainer import Trainer
 
 HOLDOUT = 0.1

@@ -1,0 +1,1 @@
+"""Tables of named columns, and the ways of keeping and drawing their rows."""

@@ -1,0 +1,131 @@
+"""Batches out of a replay buffer's tables, as pure tensor code that runs inside an update.
+
+Legend: N envs, B batch, K rows of an n-step return, L steps of a sequence, W steps of a window.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter.buffers.frames import Frames
+from canter.core.batches import Batch, Draw, Window
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.ops.returns import n_step_return, n_step_rows
+
+Tables = dict[str, Tensor]
+
+
+class Reader:
+    def __init__(
+        self, spec: EnvSpec, rows: int, frames: Mapping[int, Frames], spacing: int
+    ) -> None:
+        self._spec, self._rows, self._frames, self._spacing = spec, rows, frames, spacing
+
+    def reach(self, n_step: int) -> int:
+        """K: the rows in which to look for ``n_step`` live ones."""
+        return 1 + (n_step - 1) * self._spacing
+
+    def leaf(self, tables: Tables, name: str, index: int, slots: Tensor) -> Tensor:
+        values = tables[f"{name}{index}"].index_select(0, slots)
+        if index in self._frames:
+            return self._frames[index].gather(tables[f"frames{index}"], values)
+        return values
+
+    def obs(self, tables: Tables, name: str, slots: Tensor) -> Leaves:
+        return tuple(self.leaf(tables, name, i, slots) for i in range(len(self._spec.obs.leaves)))
+
+    def steps(self, gamma: float, tables: Tables, slots: Tensor) -> Batch:
+        """One-step transitions."""
+        reward, terminated = (tables[x].index_select(0, slots) for x in ("reward", "terminated"))
+        return self._batch(tables, slots, slots, reward, gamma * ~terminated)
+
+    def returns(
+        self,
+        gamma: float,
+        n_step: int,
+        tables: Tables,
+        positions: Tensor,
+        stop: Tensor,
+        outcomes: tuple[Tensor, Tensor] | None = None,
+    ) -> Batch:
+        """``outcomes`` are rewards and terminations [B, K] to use in place of the stored ones."""
+        return self._returns(gamma, n_step, tables, positions, stop, outcomes)[0]
+
+    def sequences(
+        self,
+        gamma: float,
+        n_step: int,
+        length: int,
+        burn_in: int,
+        tables: Tables,
+        positions: Tensor,
+        start: Tensor,
+        stop: Tensor,
+    ) -> Batch:
+        """L transitions from each position, step by step. They run on across episode ends."""
+        count, device = len(positions), positions.device
+        steps = torch.arange(-burn_in, length + self.reach(n_step) - 1, device=device)
+        rows = positions + self._spec.n_envs * steps[:, None]  # [W, count]
+        held = (rows >= start) & (rows < stop)
+        rows = rows.where(held, positions)
+        slots, trained = rows % self._rows, slice(burn_in, burn_in + length)
+        live = held & ~tables["idle"][slots]
+        batch, ahead = self._returns(gamma, n_step, tables, rows[trained].flatten(), stop)
+        window = Window(
+            state=tables["state"][slots],
+            first=tables["first"][slots],
+            live=live,
+            obs=self.obs(tables, "obs", slots.flatten()),
+            burn_in=burn_in,
+            last=torch.arange(length * count, device=device) + (burn_in + ahead) * count,
+        )
+        weight = live[trained].flatten().float()
+        return batch.replace(window=window, importance=weight / weight.mean())
+
+    def _returns(
+        self,
+        gamma: float,
+        n_step: int,
+        tables: Tables,
+        positions: Tensor,
+        stop: Tensor,
+        outcomes: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Batch, Tensor]:
+        """The batch, and how many rows ahead [B] each return ends."""
+        ahead = self._spec.n_envs * torch.arange(self.reach(n_step), device=positions.device)
+        chain = positions[:, None] + ahead  # [B, K]
+        slots = chain % self._rows
+        reward, terminated = outcomes or (tables["reward"][slots], tables["terminated"][slots])
+        alive = ~tables["idle"][slots]
+        follows = ((chain < stop) & ~tables["first"][slots])[:, 1:] & ~(terminated & alive)[:, :-1]
+        total, discount, last = n_step_return(reward, n_step_rows(follows, alive, n_step), gamma)
+        ended, last_slot = (x.gather(1, last[:, None])[:, 0] for x in (terminated, slots))
+        return self._batch(tables, slots[:, 0], last_slot, total, discount * ~ended), last
+
+    def _batch(
+        self, tables: Tables, slots: Tensor, last: Tensor, reward: Tensor, discount: Tensor
+    ) -> Batch:
+        masked = self._spec.mask
+        return Batch(
+            obs=self.obs(tables, "obs", slots),
+            action=tables["action"].index_select(0, slots),
+            reward=reward,
+            next_obs=self.obs(tables, "next_obs", last),
+            discount=discount,
+            mask=tables["mask"].index_select(0, slots) if masked else None,
+            next_mask=tables["next_mask"].index_select(0, last) if masked else None,
+        )
+
+
+def gathered(draw: Draw, device: torch.device | str = "cpu") -> Batch:
+    """A draw's batch, outside an update."""
+
+    def as_tensors(tree: Any) -> Any:
+        if isinstance(tree, tuple):
+            return tuple(as_tensors(part) for part in tree)
+        return torch.tensor(tree, device=device)
+
+    return Draw(draw.source, as_tensors(draw.arguments)).gather()

@@ -1,0 +1,264 @@
+"""The steps of one on-policy round. Legend: T time, N envs, F breaks, S recurrent state."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.buffers.table import Columns
+from canter.core.batches import Transition
+from canter.core.errors import UsageError
+from canter.core.protocols import History, State
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.engine.precision import using_precision
+from canter.ops.returns import generalized_advantages
+
+_CHUNK_SCALARS = 2**23
+_GPU_CHUNK_SCALARS = 2**26
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A round as tensors."""
+
+    obs: Leaves  # [T * N, ...]
+    action: Tensor  # [T * N, A]
+    mask: Tensor | None  # [T * N, M]
+    reward: Tensor  # [T, N]
+    terminated: Tensor  # [T, N]
+    truncated: Tensor  # [T, N]
+    first: Tensor  # [T, N] whether the step began an episode
+    alive: Tensor  # [T, N] false where nothing acted
+    state: Tensor | None  # [T * N, S] before each step
+    final_obs: Leaves  # [N + F, ...] what followed the last row, then each episode's end or pause
+    final_mask: Tensor | None  # [N + F, M]
+    final_state: Tensor | None  # [N + F, S]
+    final_at: Tensor  # [F] the steps, in T * N, after which those ends and pauses came
+    log_prob: Tensor | None = None  # [T * N] of each action, where an older policy chose them
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What losses read, for ``Minibatches.load``."""
+        columns = {"obs": self.obs, "action": self.action, "mask": self.mask}
+        memory = {} if self.state is None else {"state": self.state, "first": self.first.flatten()}
+        return {**columns, **memory}
+
+    def map(self, function: Callable[..., Tensor], obs: Leaves, *others: Tensor | None) -> Tensor:
+        """``function(obs, *others)`` over many rows, in chunks that bound the memory taken."""
+        scalars = _GPU_CHUNK_SCALARS if obs[0].is_cuda else _CHUNK_SCALARS
+        chunk = max(scalars // max(sum(leaf[0].numel() for leaf in obs), 256), 1)
+        results = []
+        with using_precision("float32", obs[0].device):  # cuDNN's own default is TF32
+            for start in range(0, len(obs[0]), chunk):
+                rows = slice(start, start + chunk)
+                rest = [None if other is None else other[rows] for other in others]
+                results.append(function(tuple(leaf[rows].clone() for leaf in obs), *rest))
+        return torch.cat(results)
+
+    def values(self, critic: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        """``critic(obs, mask, state)`` at each obs and each next_obs, both [T, N].
+
+        It is called on the round's rows in their order, and then on the final observations.
+        """
+        n_envs = self.reward.shape[1]
+        value = self.map(critic, self.obs, self.mask, self.state)
+        final = self.map(critic, self.final_obs, self.final_mask, self.final_state)
+        next_value = torch.cat([value[n_envs:], final[:n_envs]])
+        next_value[self.final_at] = final[n_envs:]
+        return value.view_as(self.reward), next_value.view_as(self.reward)
+
+    def advantages(
+        self, reward: Tensor, value: Tensor, next_value: Tensor, gamma: float, gae_lambda: float
+    ) -> Tensor:
+        """GAE over [T, N]. It runs across the rows that are not alive."""
+        ends, alive = (self.terminated, self.truncated), None
+        if not self.alive.all():  # an episode may also end while its row is idle
+            ends, alive = (ends[0], ends[1] | self.first.roll(-1, 0)), self.alive
+        return generalized_advantages(reward, value, next_value, *ends, gamma, gae_lambda, alive)
+
+
+class RolloutBuffer:
+    """Holds what a collector adds until it is cleared, and grows as needed."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = spec
+        self._device = torch.device(spec.tensor_device or "cpu")
+        n = spec.n_envs
+        self._obs_layout = {
+            f"obs{i}": (leaf.shape, leaf.stored_dtype) for i, leaf in enumerate(spec.obs.leaves)
+        }
+        self._final_layout = {
+            **self._obs_layout,
+            **({"mask": ((spec.mask_size,), "bool")} if spec.mask else {}),
+        }
+        self._first = np.ones(n, bool)  # whether each env's next step begins an episode
+        self._open = np.zeros(n, bool)  # whether its last row still needs a next_obs
+        self._final_at: list[int] = []
+        self._count = 0
+        self.log_probs: list[Any] = []
+        """Where an older policy acted, its log-probabilities: an [N] for each step added."""
+        self._allocate()
+
+    def _allocate(self) -> None:
+        self._pinned = False  # until a GPU first asks for a round
+        self._layout = {
+            "action": ((self.spec.action.size,), "float32"),
+            "reward": ((), "float32"),
+            **dict.fromkeys(("terminated", "truncated", "first", "alive"), ((), "bool")),
+            **self._final_layout,
+        }
+        self._steps = Columns(self._layout, 16 * self.spec.n_envs, self._device)
+        self._finals = Columns(self._final_layout, 2 * self.spec.n_envs, self._device)
+
+    def reserve_state(self, size: int) -> None:
+        """Keep a recurrent policy's state with each step. A collector calls this."""
+        if size and self._final_layout.get("state") != ((size,), "float32"):
+            if self._count:
+                raise UsageError("this buffer holds steps without this policy's state. Clear it.")
+            self._final_layout["state"] = ((size,), "float32")
+            self._allocate()
+
+    def __len__(self) -> int:
+        return int(self._steps.tensors["alive"][: self._count].sum())
+
+    @property
+    def steps(self) -> int:
+        """The env steps held: ``len``, plus the rows in which nothing acted."""
+        return self._count
+
+    def add(self, transition: Transition, action: Any) -> None:
+        """One step of every env, with ``action`` [N, A] in the policy's units."""
+        start, n, t = self._count, len(self._first), transition
+        if start + n > self._steps.rows:
+            self._steps = self._filled(self._steps.tensors, self._layout, 2 * start)
+        alive: Any = True
+        if t.alive is not None:
+            alive = torch.as_tensor(t.alive).cpu().numpy()
+            for env in np.flatnonzero(self._open & ~alive).tolist():
+                self._keep_final(env, start - n)
+        seen, next_seen = [*t.obs], [*t.next_obs]
+        if self.spec.mask:
+            seen, next_seen = [*seen, t.mask], [*next_seen, t.next_mask]
+        if "state" in self._layout:
+            seen, next_seen = [*seen, t.state[0]], [*next_seen, t.state[1]]
+        values = [action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
+        self._steps.put(slice(start, start + n), values)
+        self._finals.put(slice(0, n), next_seen)
+        self._open[...] = alive
+        self._first[self._open] = False
+        for episode in t.episodes:
+            self._keep_final(episode.env, start)
+            self._first[episode.env] = True
+        self._count += n
+
+    def cut(self) -> None:
+        """The episodes in progress were abandoned: their last steps count as truncated."""
+        last_row = self._count - len(self._first)
+        for env in np.flatnonzero(self._open).tolist():
+            self._steps.tensors["truncated"][last_row + env] = True
+            self._keep_final(env, last_row)
+        self._first.fill(True)
+
+    def clear(self) -> None:
+        self._count = 0
+        self._final_at.clear()
+        self.log_probs.clear()
+        self._open.fill(False)
+
+    def rollout(self, device: torch.device | str = "cpu") -> Rollout:
+        """The contents. On the buffer's own device they are views, valid until it is cleared."""
+        if not self._count:
+            raise UsageError("the rollout buffer is empty. Collect some steps before updating.")
+        steps, finals = self._contents_on(torch.device(device))
+        by_time = ("reward", "terminated", "truncated", "first", "alive")
+        return Rollout(
+            obs=tuple(steps[name] for name in self._obs_layout),
+            action=steps["action"],
+            mask=steps.get("mask"),
+            **{name: steps[name].view(-1, len(self._first)) for name in by_time},
+            state=steps.get("state"),
+            final_obs=tuple(finals[name] for name in self._obs_layout),
+            final_mask=finals.get("mask"),
+            final_state=finals.get("state"),
+            final_at=torch.tensor(self._final_at, dtype=torch.int64, device=device),
+            log_prob=self._log_prob(device),
+        )
+
+    @property
+    def histories(self) -> dict[str, History]:
+        return {}
+
+    def state_dict(self) -> State:
+        return copy.deepcopy(self.checkpoint_state())
+
+    def load_state_dict(self, state: State) -> None:
+        self.load_checkpoint_state(state)
+
+    def checkpoint_state(self) -> State:
+        steps, finals = self._contents()
+        flags = {"first": self._first, "open": self._open, "log_probs": np.array(self.log_probs)}
+        return {"steps": steps, "finals": finals, "final_at": self._final_at, **flags}
+
+    def load_checkpoint_state(self, state: State) -> None:
+        if state.get("steps", {}).keys() != self._layout.keys() or (
+            len(state["first"]) != len(self._first)
+        ):
+            raise UsageError(
+                "the saved state does not fit this rollout buffer. Make it with the envs that "
+                "it had."
+            )
+        self._count, self._final_at = len(state["steps"]["reward"]), list(state["final_at"])
+        self._first[...], self._open[...] = state["first"], state["open"]
+        self.log_probs = list(state["log_probs"])
+        self._steps = self._filled(state["steps"], self._layout, self._steps.rows)
+        self._finals = self._filled(state["finals"], self._final_layout, self._finals.rows)
+
+    def _log_prob(self, device: torch.device | str) -> Tensor | None:
+        if not self.log_probs:
+            return None
+        if len(self.log_probs) * len(self._first) != self._count:
+            raise UsageError(
+                "this round mixes an actor's steps with others. Keep to one collector."
+            )
+        return torch.tensor(np.concatenate(self.log_probs), device=device)
+
+    def _contents(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        finals = len(self._first) + len(self._final_at)
+        return (
+            {name: x[: self._count] for name, x in self._steps.tensors.items()},
+            {name: x[:finals] for name, x in self._finals.tensors.items()},
+        )
+
+    def _contents_on(self, device: torch.device) -> list[dict[str, Tensor]]:
+        uploads = self._device.type == "cpu" and device.type == "cuda"
+        if uploads and not self._pinned:
+            self._pinned = True
+            self._steps = self._filled(self._steps.tensors, self._layout, 0)
+            self._finals = self._filled(self._finals.tensors, self._final_layout, 0)
+        parts = [
+            {name: x.to(device, non_blocking=uploads) for name, x in part.items()}
+            for part in self._contents()
+        ]
+        if uploads:  # the next step that is added overwrites what is being read
+            torch.cuda.current_stream(device).synchronize()
+        return parts
+
+    def _keep_final(self, env: int, row_start: int) -> None:
+        """Keep what followed that env's latest row, since the next row will not show it."""
+        slot = len(self._first) + len(self._final_at)
+        if slot == self._finals.rows:
+            self._finals = self._filled(self._finals.tensors, self._final_layout, 2 * slot)
+        self._finals.copy_row(env, slot)
+        self._final_at.append(row_start + env)
+        self._open[env] = False
+
+    def _filled(self, contents: dict[str, Any], layout: Any, rows: int) -> Columns:
+        values = [contents[name] for name in layout]
+        columns = Columns(layout, max(rows, len(values[0])), self._device, pinned=self._pinned)
+        columns.put(slice(0, len(values[0])), values)
+        return columns

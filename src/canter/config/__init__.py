@@ -1,0 +1,1 @@
+"""What defines a run: settings, presets and config files. Loads without PyTorch."""

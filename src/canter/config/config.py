@@ -1,0 +1,155 @@
+"""Everything that defines a run. Loads without PyTorch."""
+
+import dataclasses
+from collections.abc import Container, Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from canter.config.players import with_algorithms
+from canter.config.presets import run_defaults, tuned
+from canter.config.registry import algorithm_class, check_algorithm
+from canter.config.trainer_settings import TrainerSettings, default_intervals
+from canter.core.errors import UsageError
+from canter.core.options import Option, check_names, declared, options
+
+Backend = Literal["auto", "eager", "traced", "inductor"]
+DEFAULT_STEPS = 100_000
+
+
+@options
+class Config(TrainerSettings):
+    algorithm: Annotated[Any, Option("A name, module:Class, or an algorithm object.")] = None
+    env: Annotated[Any, Option("A Gymnasium id, module:callable, a factory or an env.")] = None
+    env_kwargs: Annotated[dict[str, Any] | None, Option("Arguments for making the env.")] = None
+    wrappers: Annotated[
+        tuple[Any, ...], Option("Functions, or import names, that wrap each env.")
+    ] = ()
+    frame_stack: Annotated[
+        int, Option("How many of the latest observations the policy sees.", low=1, high=1000)
+    ] = 1
+    step_keys: Annotated[
+        tuple[str, ...],
+        Option("Numbers in each step's info to keep and sum. / reaches into dicts, * matches."),
+    ] = ()
+    seed: Annotated[int, Option("The one seed of the run.", low=0, high=2**63 - 1)] = 0
+    n_envs: Annotated[
+        int | None, Option("Envs stepped together. By default 8 on-policy, otherwise 1.", low=1)
+    ] = None
+    workers: Annotated[
+        Literal["auto"] | int,
+        Option("Processes that step the envs. Never changes a result.", low=0),
+    ] = "auto"
+    env_seeding: Annotated[
+        Literal["independent", "consecutive", "repeat"], Option("How training episodes are seeded.")
+    ] = "independent"
+    policies: Annotated[
+        Literal["shared", "team", "separate"] | dict[str, Any],
+        Option("In a game, which agents share a policy; or AGENTS=PLAYER, for those that differ."),
+    ] = "shared"
+    self_play: Annotated[bool, Option("In a game, also play against past snapshots.")] = False
+    snapshot_every: Annotated[
+        int, Option("Steps between self-play's snapshots.", low=1, needs="self_play")
+    ] = 5000
+    snapshot_share: Annotated[
+        float,
+        Option(
+            "Share of self-play's episodes that are against a snapshot.",
+            low=0,
+            high=1,
+            needs="self_play",
+        ),
+    ] = 0.5
+    keep_snapshots: Annotated[
+        int, Option("How many snapshots self-play keeps.", low=1, high=1000, needs="self_play")
+    ] = 8
+    data: Annotated[
+        Any, Option("A Dataset, DataFrame, path or Minari id: to learn offline, or prefill replay.")
+    ] = None
+    holdout: Annotated[
+        float | None,
+        Option(
+            "Offline, the share of data kept for a held-out loss. With no env, 0.1.",
+            low=0,
+            high=0.9,
+        ),
+    ] = None
+    init: Annotated[Any, Option("A run, run folder or policy to start from.")] = None
+    device: Annotated[str, Option("auto, cpu or cuda.")] = "auto"
+    compile: Annotated[
+        bool | Backend, Option("auto goes by the run's length; false is plain eager PyTorch.")
+    ] = "auto"
+    precision: Annotated[
+        Literal["float32", "tf32", "bf16"], Option("The networks' arithmetic inside updates.")
+    ] = "float32"
+    overlap: Annotated[
+        bool, Option("Collect the next round in another process, while this one updates.")
+    ] = False
+    threads: Annotated[
+        int | None, Option("PyTorch threads. By default, chosen from the networks' size.", low=1)
+    ] = None
+    label: Annotated[str | None, Option("The run's group in reports.")] = None
+    env_label: Annotated[str | None, Option("The env's name in reports, if not its own.")] = None
+
+    def replace(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, **changes)
+
+    def trainer_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in declared(TrainerSettings)}
+
+
+def make_config(
+    algorithm: Any, env: Any, settings: Mapping[str, Any], changes: Mapping[str, Any] | None = None
+) -> Config:
+    """A name takes the env's preset, with ``changes``. An object is used as given."""
+    settings = dict(settings)
+    if isinstance(algorithm, str) or changes is not None:
+        cls = algorithm_class(algorithm)
+        refuse_settings(changes or {}, declared(cls))
+        given = {name: value for name, value in settings.items() if value is not None}
+        settings = {**settings, **run_defaults(algorithm, env, given.get("steps")), **given}
+        algorithm = tuned(algorithm, env, **(changes or {}))
+    else:
+        if isinstance(check_algorithm(algorithm), type):
+            raise UsageError(f"the algorithm is a class. Pass {algorithm.__name__}().")
+        cls = type(algorithm)
+    for name in settings:
+        if name not in declared(Config) and name in declared(cls):
+            raise UsageError(
+                f"{name} is an option of the algorithm, not of train. Pass "
+                f"{cls.__name__}({name}=...), or preset(name, env, {name}=...)."
+            )
+    check_names("argument of train:", settings, [*declared(Config), "out", "if_exists"])
+    if type(settings.get("device")).__module__ == "torch":
+        settings["device"] = str(settings["device"])
+    config = Config(algorithm=algorithm, env=env, **settings)
+    _check_inputs(config)
+    steps = config.steps or DEFAULT_STEPS
+    # Fixed now, so that a larger budget on resume leaves the intervals as they were.
+    unset = {k: x for k, x in default_intervals(steps).items() if getattr(config, k) is None}
+    policies = with_algorithms(config.policies, algorithm, env)
+    return config.replace(steps=steps, policies=policies, **unset)
+
+
+def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:
+    """A sweep's groups differ in their algorithms alone."""
+    for name in changes:
+        if name in declared(Config) and name not in options:
+            raise UsageError(
+                f"{name} is a setting of the run, which a sweep's groups share. For each value, "
+                "call canter.sweep with the same folder and a label of its own."
+            )
+
+
+def _check_inputs(config: Config) -> None:
+    name, offline = type(config.algorithm).__name__, config.algorithm.family == "offline"
+    if offline and config.data is None:
+        raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
+    if config.algorithm.family == "on_policy" and config.data is not None:
+        raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
+    if offline and config.overlap:
+        raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")
+    if not offline and config.holdout:
+        raise UsageError(f"holdout is for offline algorithms, and {name} is not one. Leave it out.")
+    if config.frame_stack > 1 and config.env is None and config.eval_env is None and offline:
+        raise UsageError("frame_stack applies to envs, not to data. Record with it instead.")
+    if not offline and config.env is None:
+        raise UsageError(f"{name} needs an env: an id such as 'CartPole-v1', or a factory.")

@@ -1,0 +1,134 @@
+"""A ``Config`` as the text of ``config.toml``."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from canter.config.config import Config
+from canter.config.players import is_algorithm
+from canter.config.registry import algorithm_name
+from canter.core.names import import_name
+from canter.core.options import declared
+from canter.core.schedules import Linear
+from canter.core.specs import RANDOM
+from canter.storage.migrations import CONFIG_VERSION
+from canter.tracking import describe_logger
+
+UNNAMED = "<unnamed"
+_CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")
+
+
+@dataclass(frozen=True)
+class Lost:
+    """An argument that had no name, and that a resumed run no longer needs."""
+
+    text: str
+
+
+def to_table(config: Config) -> dict[str, Any]:
+    """Plain TOML values. What has no name that another process could find is marked so."""
+    table: dict[str, Any] = {"version": CONFIG_VERSION}
+    for name in sorted(declared(Config), key=lambda name: name not in ("env", "steps", "seed")):
+        table[name] = written(name, getattr(config, name))
+    # An object is not stored: a run can go on without it, and says so if it had state.
+    table["callbacks"] = [each for each in config.callbacks if isinstance(each, str)]
+    table["loggers"] = [
+        described for described in map(describe_logger, config.loggers) if described
+    ]
+    del table["algorithm"], table["accept_changes"]  # which is said anew each time
+    table["algorithm"] = _algorithm(config.algorithm)
+    return table
+
+
+def _algorithm(algorithm: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(algorithm)
+    return {
+        "name": algorithm_name(algorithm) or _unnamed(algorithm),
+        **{f.name: written(f.name, getattr(algorithm, f.name)) for f in fields},
+    }
+
+
+def _player(player: Any) -> Any:
+    if is_algorithm(player):
+        return _algorithm(player)
+    if isinstance(player, dict):  # an algorithm, as a file holds it
+        return player
+    source = getattr(player, "path", None) or player
+    if not isinstance(source, str | os.PathLike):
+        return import_name(player) or _unnamed(player)
+    is_path = source != RANDOM and os.path.exists(source)
+    return os.path.abspath(source) if is_path else os.fspath(source)
+
+
+def to_text(config: Config) -> str:
+    return tomli_w.dumps(to_table(config))
+
+
+def unnamed_in(table: Mapping[str, Any]) -> list[str]:
+    """The arguments that have to be passed again."""
+    options = {
+        "algorithm" if key == "name" else key: x for key, x in table.get("algorithm", {}).items()
+    }
+    return [
+        name for name, value in {**table, "algorithm": "", **options}.items() if _has_unnamed(value)
+    ]
+
+
+def _has_unnamed(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_unnamed, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.startswith(UNNAMED)
+
+
+def _unnamed(value: Any) -> str:
+    return f"{UNNAMED}: {getattr(value, '__name__', type(value).__name__).strip('<>')}>"
+
+
+def written(name: str, value: Any) -> Any:
+    if isinstance(value, Lost):
+        return value.text
+    if name == "env_kwargs" and value is not None:
+        return {key: _argument(part) for key, part in value.items()}
+    if name == "policies" and isinstance(value, dict):
+        return {str(key): _player(player) for key, player in value.items()}
+    if name == "eval_opponent" and value is not None:
+        return _player(value)
+    if name == "init" and value is not None:
+        path = getattr(value, "path", value)
+        return os.path.abspath(path) if isinstance(path, str | os.PathLike) else _unnamed(value)
+    if name == "data" and value is not None:
+        source = getattr(value, "source", value)
+        if not isinstance(source, str | os.PathLike):
+            return _unnamed(value)
+        return os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
+    if value is None:
+        return "none"
+    if isinstance(value, Linear):
+        return str(value)
+    if isinstance(value, tuple | list):
+        return [written(name, part) for part in value]
+    if isinstance(value, bool | int | float | str):
+        return value
+    return (import_name(value) if name in _CODE else None) or _unnamed(value)
+
+
+def _argument(value: Any) -> Any:
+    """An argument of the user's env. It must come back as it was, and TOML lacks three types."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Path):
+        return {"python": "Path", "path": str(value)}
+    if value is None:
+        return {"python": "None"}
+    if isinstance(value, list | tuple):
+        parts = [_argument(part) for part in value]
+        return {"python": "tuple", "items": parts} if isinstance(value, tuple) else parts
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _argument(part) for key, part in value.items()}
+    return value if type(value) in (bool, int, float, str) else _unnamed(value)

@@ -1,1 +1,0 @@
-"""Rollout buffer, replay and datasets."""

@@ -1,0 +1,107 @@
+"""Canter's own format: a folder of ``.npy`` columns, described by ``dataset.json``."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import UsageError, first_line
+from canter.core.specs import EnvSpec
+from canter.datasets.columns import ARRAYS, TREES, chunks
+from canter.datasets.dataset import Dataset
+from canter.datasets.validation import Origin
+from canter.storage import load_json, save_json
+from canter.storage.files import TEMPORARY, FilePath, make_folder, write_error
+from canter.storage.formats import damaged
+
+INDEX = "dataset.json"
+VERSION = 2
+"""It adds doubts. A dataset with none is written as version 1, which more releases can read."""
+_SETTINGS = ("clip_actions", "all_legal")
+
+
+def check_writable(folder: FilePath) -> None:
+    """Fail now where ``write_folder`` would fail later."""
+    with _staging(folder):
+        pass
+
+
+def write_folder(dataset: Dataset, folder: FilePath) -> None:
+    with _staging(folder) as staging:
+        columns = dataset.columns()
+        for name, column in columns.items():
+            header = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+            with open(staging / f"{name}.npy", "xb") as file:
+                np.lib.format.write_array_header_1_0(file, header)
+                file.writelines(np.ascontiguousarray(chunk).data for chunk in chunks(column))
+                file.flush()
+                os.fsync(file.fileno())
+        index = {"rows": len(dataset), "columns": list(columns), "spec": dataset.spec.to_json()}
+        index |= {name: x for name in (*_SETTINGS, "doubts") if (x := getattr(dataset, name))}
+        save_json(staging / INDEX, index, kind="dataset", version=VERSION if dataset.doubts else 1)
+        # A rename replaces an empty folder and refuses any other, so two writers cannot mix.
+        staging.rename(Path(folder).expanduser().resolve())
+
+
+def read_folder(folder: FilePath) -> Dataset:
+    """Every column is mapped. The values were checked before they were written."""
+    path = Path(folder).expanduser()
+    if not (path / INDEX).is_file():
+        raise UsageError(
+            f"{folder} is not a dataset: it has no {INDEX}. Name a data file, or make a dataset "
+            "with canter record or Dataset.save."
+        )
+    index = load_json(path / INDEX, kind="dataset", version=VERSION)
+    try:
+        spec, rows, names = EnvSpec.from_json(index["spec"]), index["rows"], set(index["columns"])
+        doubts = {topic: str(reason) for topic, reason in dict(index.get("doubts", {})).items()}
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(str(path / INDEX), first_line(error)) from error
+    columns: dict[str, Any] = {}
+    for name in TREES:
+        if name != "next_obs" or "next_obs.0" in names:
+            leaves = (spec.action if name == "action" else spec.obs).leaves
+            columns[name] = tuple(
+                _map(path / f"{name}.{i}.npy", (rows, *leaf.shape)) for i, leaf in enumerate(leaves)
+            )
+    for name in names.intersection(ARRAYS):
+        shape = (rows, spec.mask_size) if name.endswith("mask") else (rows,)
+        columns[name] = _map(path / f"{name}.npy", shape)
+    columns |= {name: bool(index.get(name)) for name in _SETTINGS}
+    source, origin = os.path.abspath(path), Origin(str(folder))
+    return Dataset(spec, **columns, doubts=doubts, source=source, origin=origin)
+
+
+def _map(path: Path, shape: tuple[int, ...]) -> Any:
+    try:
+        column = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError) as error:
+        raise damaged(str(path), first_line(error)) from error
+    if column.shape != shape or column.dtype.kind not in "biuf":
+        raise damaged(str(path), f"it holds {column.dtype} {column.shape}, not numbers {shape}")
+    return column
+
+
+@contextmanager
+def _staging(folder: FilePath) -> Iterator[Path]:
+    """A hidden folder beside the final one, which is removed unless it was renamed."""
+    path = Path(folder).expanduser().resolve()
+    staging = path.parent / TEMPORARY.replace("*", os.urandom(8).hex())
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UsageError(
+                f"{folder} already exists, and a dataset never overwrites. Name a new folder."
+            )
+        if path == Path.cwd():
+            raise UsageError(f"{folder} is the current folder. Name a new folder inside it.")
+        make_folder(path.parent)
+        staging.mkdir()
+        yield staging
+    except OSError as error:
+        raise write_error(folder, error) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,86 @@
+"""The action masks of a dataset whose env has them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.core.spaces import MASK_KEY, Leaves
+from canter.datasets import validation as checks
+from canter.datasets.columns import Picked, chunks, piled, spans
+from canter.datasets.episodes import ordered_rows, with_order
+
+if TYPE_CHECKING:
+    from canter.datasets.dataset import Dataset
+
+
+def with_masks(dataset: Dataset, mask: Any, next_mask: Any) -> Dataset:
+    """Fill in the masks that ``spec`` promises, from the observations or the next row."""
+    spec, has_next = dataset.spec, dataset.next_obs is not None
+    if spec.mask == "obs" or (mask is None and MASK_KEY in spec.obs.children):
+        mask = _mask_in(dataset, dataset.obs) if mask is None else mask
+        if next_mask is None and dataset.next_obs is not None:
+            next_mask = _mask_in(dataset, dataset.next_obs)
+    if mask is None:
+        return _without_masks(dataset)
+    checks.check_mask(spec.action, dataset.action, mask, dataset.origin)
+    if next_mask is None and has_next:
+        next_mask = _following(with_order(dataset), mask)
+    if next_mask is None:
+        return replace(dataset, mask=mask)
+    if next_mask.shape != mask.shape:
+        raise UsageError(f"next_mask has shape {next_mask.shape}. Give mask's: {mask.shape}.")
+    return _with_known(replace(dataset, mask=mask, next_mask=next_mask))
+
+
+def _without_masks(dataset: Dataset) -> Dataset:
+    """Cloning does without them. A value would count on actions that are not there to take."""
+    legal = np.ones((len(dataset), dataset.spec.mask_size), bool)
+    dataset = replace(dataset, mask=legal, next_mask=None if dataset.next_obs is None else legal)
+    if dataset.all_legal or dataset.flag("terminated").all():
+        return dataset
+    return dataset.doubting(
+        "mask",
+        f"the env has action masks and {dataset.origin.name} has none, so values would count on "
+        "illegal actions. Give them with mask=, or mask=True if every action was legal",
+    )
+
+
+def _following(dataset: Dataset, mask: Any) -> Any:
+    """The mask of each row's next step. Where the log has no such step, it allows nothing."""
+    order = ordered_rows(dataset)
+    rows, known = np.empty_like(order), np.empty(len(order), bool)
+    rows[order], known[order] = np.roll(order, -1), ~dataset.in_order.ends
+    following = Picked(mask, rows)
+    return piled(following[span] & known[span, None] for span in spans(mask))
+
+
+def _with_known(dataset: Dataset) -> Dataset:
+    """A next mask that allows nothing is not known, which matters unless the row terminated."""
+    masks = dataset.next_mask
+    empty = np.concatenate([~chunk.any(1) for chunk in chunks(masks)])
+    if not empty.any():
+        return dataset
+    going_on = ~dataset.flag("terminated")
+    dataset = replace(dataset, next_mask=piled(masks[x] | empty[x, None] for x in spans(masks)))
+    if dataset.all_legal or not (unknown := empty & going_on).any():
+        return dataset
+    if unknown.sum() <= max(going_on.sum() / 2, 1):
+        return replace(dataset, incomplete=dataset.flag("incomplete") | unknown)
+    return dataset.doubting(
+        "mask",
+        f"the rows of {dataset.origin.name} do not follow one another, so the legal actions at "
+        "their next observations are unknown. Give them with next_mask=",
+    )
+
+
+def _mask_in(dataset: Dataset, obs: Leaves) -> Any:
+    named = zip(dataset.spec.obs.named_leaves, obs, strict=True)
+    parts = [x for (path, _), x in named if path.partition(".")[0] == MASK_KEY]
+    return piled(
+        np.hstack([x[span].reshape(span.stop - span.start, -1) != 0 for x in parts])
+        for span in spans(*parts)
+    )

@@ -1,0 +1,1 @@
+"""Graphs compiled to native code."""

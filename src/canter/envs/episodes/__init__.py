@@ -1,0 +1,1 @@
+"""Whole episodes from given seeds, for evaluation and recording."""

@@ -1,0 +1,104 @@
+"""Episodes of a reference player, who acts at random, and always alike, among the legal actions."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core.errors import CanterError
+from canter.core.seeds import episode_seed, stream
+from canter.envs.episodes.stages import Stage
+from canter.envs.faults import Fault
+from canter.envs.layers import layers
+from canter.envs.masks import joint_action, random_legal
+from canter.envs.single.step_arrays import FINAL
+from canter.usercode.contents import digest
+
+STEPS = 200
+"""Enough to see how rows or wrappers act on an episode."""
+
+
+class Trace(NamedTuple):
+    digest: str
+    length: int
+
+
+def rehearsal_seed(number: int) -> int:
+    return episode_seed(0, -1, number)
+
+
+def rehearse(
+    stage: Stage, row: int, number: int = 0, steps: int = STEPS, beside: Sequence[int] = ()
+) -> Trace:
+    """Play that row's episode, with the rows ``beside`` it, and tell what it gave.
+
+    An env may refuse a random action. That only ends the episode: a real player may know better.
+    """
+    spec, board, rows = stage.spec, stage.board, [row, *beside]
+    choosers = {
+        each: partial(random_legal, rng=stream(0 if each == row else each, "rehearsal", number))
+        for each in rows
+    }
+    seen, length = hashlib.sha256(), 0
+
+    def choose(each: int) -> Any:
+        if spec.game:
+            obs = tuple(leaf[each : each + 1] for leaf in board.obs[0])
+            return joint_action(spec.game, obs, choosers[each])
+        return choosers[each](spec.action, board.mask[0][each : each + 1] if spec.mask else None, 1)
+
+    def note(side: int, reward: float) -> None:
+        seen.update(
+            b"".join([np.float64(reward).tobytes(), *(x[row].tobytes() for x in board.obs[side])])
+        )
+
+    with suppress(Fault, CanterError):
+        stage.begin(dict.fromkeys(rows, rehearsal_seed(number)))
+        note(0, 0.0)
+        while length < steps:
+            length += 1
+            action = tuple(map(np.concatenate, zip(*map(choose, rows), strict=True)))
+            ended = stage.step(rows, action)
+            note(FINAL if row in ended else 0, board.reward[row])
+            if row in ended:
+                break
+            rows = [each for each in rows if each not in ended]
+    return Trace(seen.hexdigest(), length)
+
+
+def wrappers_learn(stage: Stage) -> bool:
+    """Whether wrappers change one episode by the values in another, as running statistics do."""
+    (inside, outside), (same_inside, other_outside) = (_after_scaled(stage, x) for x in (1, 3))
+    stage.renew(0)
+    return inside == same_inside and outside != other_outside
+
+
+def _after_scaled(stage: Stage, factor: int) -> tuple[list[str], Trace]:
+    """An episode inside and outside the wrappers, after one whose values they saw so magnified."""
+    stage.renew(0)
+    core, inside = layers(stage.env(0))[-1], []
+    original = core.step
+
+    def magnified(action: Any) -> Any:
+        obs, reward, *rest = original(action)
+        return _scaled(obs, factor), _scaled(1.0 * reward, factor), *rest
+
+    def noted(action: Any) -> Any:
+        result = original(action)
+        inside.append(digest(result[:2]))
+        return result
+
+    core.step = magnified
+    rehearse(stage, 0)
+    core.step = noted
+    return inside, rehearse(stage, 0)
+
+
+def _scaled(value: Any, factor: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _scaled(part, factor) for key, part in value.items()}
+    is_amount = isinstance(value, float) or "float" in str(getattr(value, "dtype", ""))
+    return value * factor + (factor - 1) if is_amount else value

@@ -1,0 +1,201 @@
+"""Playing episodes from given seeds, each exactly once, for evaluation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from canter.core.batches import Episode
+from canter.core.errors import UsageError
+from canter.core.spaces import MASK_KEY, Leaves
+from canter.envs.episodes.stages import open_stage
+from canter.envs.episodes.starts import Starts
+from canter.envs.faults import Fault, raised
+from canter.envs.single.step_arrays import FINAL
+from canter.envs.sources import EnvSource, as_source
+from canter.envs.values import ActionGuard, ObservationGuard, filler
+from canter.usercode.generators import own_generators
+
+Act = Callable[[Leaves, Any, Any], Leaves]
+"""From observations, masks and which rows are active, to actions."""
+
+
+class EpisodeRunner:
+    """Up to ``slots`` envs, made when they are first needed.
+
+    Where the source makes a vector env, ``spec.n_envs`` is its size, and so is the batch's.
+    Without ``same_episodes``, each env goes on from whatever its last episode left in it.
+    """
+
+    def __init__(
+        self,
+        source: EnvSource,
+        slots: int,
+        info_keys: Sequence[str] = (),
+        same_episodes: bool = True,
+    ) -> None:
+        if slots < 1:
+            raise UsageError(f"slots is {slots}. Give at least 1.")
+        self.source, self.slots = as_source(source, None, ()), slots
+        self._scoring = self.source.sized(slots).for_scores()
+        keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        try:
+            self._stage = open_stage(self._scoring, slots, keys)
+        except Fault as fault:
+            raise fault.error("at its first reset for evaluation") from fault.__cause__
+        self._same_episodes = same_episodes
+        self._starts: Starts | None = None
+        self.spec = self._stage.spec
+        self._observations = ObservationGuard(self.spec.obs)
+        self._actions = ActionGuard(self.spec.action)
+        self._filler = filler(self.spec.obs, 1)
+        if self.spec.mask == "obs":
+            for (path, _), row in zip(self.spec.obs.named_leaves, self._filler, strict=True):
+                if path.partition(".")[0] == MASK_KEY:
+                    row[...] = 1
+
+    def starts(self, max_steps: int) -> Starts:
+        if self._starts is None:
+            with own_generators("rehearsals"):
+                self._starts = Starts(self._stage, self._scoring, max_steps)
+        return self._starts
+
+    def play(
+        self,
+        seeds: Sequence[int],
+        act: Act,
+        *,
+        max_steps: int,
+        keep_transitions: bool = False,
+        render: Callable[[Any], Any] | None = None,
+        first: int = 0,
+        only: int | None = None,
+    ) -> list[Episode]:
+        """One episode for each seed, in their order. ``render`` is shown the first of them.
+
+        ``first`` is the position of the first in its evaluation. With ``only``, just the seed at
+        that index is played, as the very episode that it would be among the others.
+        """
+        if len(seeds) > self.slots:
+            raise UsageError(f"got {len(seeds)} seeds for {self.slots} slots. Play them in turns.")
+        if max_steps < 1:
+            raise UsageError(f"max_steps is {max_steps}. Give at least 1.")
+        stage, starts = self._stage, self.starts(max_steps) if self._same_episodes else None
+        width = 1 if starts and starts.alone else stage.width
+        episodes: list[Episode] = []
+        for start in range(0, len(seeds), width):
+            turn = {k % self.spec.n_envs: k for k in range(start, min(start + width, len(seeds)))}
+            playing = {row: k for row, k in turn.items() if only in (None, k)}
+            if only is not None and playing and not stage.is_vector:
+                turn = playing = {0: only}
+            if not playing:
+                continue
+            by_row = {row: int(seeds[k]) for row, k in turn.items()}
+            with own_generators("evaluation", *(by_row[row] for row in playing)):
+                try:
+                    for row, k in playing.items() if starts else ():
+                        starts.prepare(row, first + k, max_steps)  # type: ignore[union-attr]
+                except Fault as fault:
+                    raise fault.error("before an evaluation episode") from fault.__cause__
+                shown = None if episodes else render
+                episodes += self._play(
+                    by_row, list(playing), act, max_steps, keep_transitions, shown
+                )
+        return episodes
+
+    def _play(
+        self,
+        seeds: dict[int, int],
+        played: list[int],
+        act: Act,
+        max_steps: int,
+        keep: bool,
+        render: Any,
+    ) -> list[Episode]:
+        stage, board = self._stage, self._stage.board
+        active = np.zeros(self.spec.n_envs, bool)
+        active[played] = True
+        returns = np.zeros(self.spec.n_envs)
+        kept: dict[int, list[Any]] = {row: [] for row in played}
+        episodes, rows, step = {}, played, 0
+        try:
+            self._blank(..., 0)
+            stage.begin(seeds)
+            self._blank(~active, 0)
+            self._observations.check(board.obs[0])
+            self._render(render)
+            while rows:
+                step += 1
+                before = [self._row(0, row) for row in rows] if keep else []
+                mask = None if board.mask[0] is None else board.mask[0].copy()
+                chosen = act(tuple(batch.copy() for batch in board.obs[0]), mask, active.copy())
+                action = tuple(np.asarray(batch)[rows] for batch in chosen)
+                action = self._actions.clean(action, len(rows))
+                ended = stage.step(rows, action)
+                if ended:
+                    board.copy_rows(ended, FINAL, 0)
+                self._observations.check(board.obs[0])
+                np.add(returns, board.reward, out=returns, where=active)
+                if rows[0] == 0:
+                    self._render(render)
+                for position, obs in enumerate(before):
+                    row = rows[position]
+                    taken = [batch[position] for batch in action]
+                    flags = board.terminated[row], board.truncated[row]
+                    kept[row].append((obs, taken, board.reward[row], self._row(0, row), *flags))
+                for row in rows if step == max_steps else ended:
+                    capped = row not in ended
+                    steps = self._stack(kept[row], capped) if keep else None
+                    total, info = float(returns[row]), stage.summary(row)
+                    episodes[row] = Episode(row, total, step, seeds[row], info, capped, steps)
+                    active[row] = False
+                    self._blank(row, 0)
+                rows = [row for row in rows if row not in episodes]
+        except Fault as fault:
+            seed = f" with seed {seeds[fault.env]}" if fault.env in seeds else ""
+            raise fault.error(f"step {step} of the evaluation episode{seed}") from fault.__cause__
+        return [episodes[row] for row in played]
+
+    def _render(self, render: Any) -> None:
+        if render is not None:
+            try:
+                frame = self._stage.render()
+            except Exception as error:
+                raise raised(0, "render()", error) from error
+            render(frame)
+
+    def _blank(self, rows: Any, side: int) -> None:
+        board = self._stage.board
+        for batch, row in zip(board.obs[side], self._filler, strict=True):
+            batch[rows] = row[0]
+        if self.spec.mask:
+            board.mask[side][rows] = True
+
+    def _row(self, side: int, row: int) -> list[Any]:
+        return [batch[row].copy() for batch in self._stage.board.obs[side]]
+
+    def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:
+        obs, action, reward, next_obs, terminated, truncated = zip(*steps, strict=True)
+
+        def columns(rows: Any) -> list[Any]:
+            return [np.array(column) for column in zip(*rows, strict=True)]
+
+        return {
+            "obs": self.spec.obs.unflatten(columns(obs)),
+            "action": self.spec.action.unflatten(columns(action)),
+            "reward": np.array(reward),
+            "next_obs": self.spec.obs.unflatten(columns(next_obs)),
+            "terminated": np.array(terminated),
+            "truncated": np.array([*truncated[:-1], truncated[-1] or capped]),
+        }
+
+    def close(self) -> None:
+        if self._starts:
+            self._starts.put_back()
+        self._stage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,174 @@
+"""Envs that each play one episode from a given seed: single ones, or the rows of a vector env."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.envs.external import envpool
+from canter.envs.external.vector_env import ExternalEnvs
+from canter.envs.kinds import is_vector
+from canter.envs.masks import first_legal
+from canter.envs.restore.snapshots import Memory
+from canter.envs.seeding import Seeding
+from canter.envs.single.groups import Plan
+from canter.envs.single.slots import Slot, require_alike
+from canter.envs.single.step_arrays import FINAL, StepArrays
+from canter.envs.sources import EnvSource
+from canter.envs.values import ActionGuard
+
+
+class Stage(Protocol):
+    spec: EnvSpec
+    board: StepArrays
+    """Side 0 holds what to act on. Side ``FINAL`` holds the last observation of an episode."""
+    width: int
+    """How many episodes can be played at once."""
+    is_vector: bool
+
+    def env(self, row: int) -> Any:
+        """The env that plays in that row."""
+
+    def renew(self, row: int) -> None:
+        """Put a newly made env there."""
+
+    def memory(self, row: int) -> Memory: ...
+    def begin(self, seeds: Mapping[int, int]) -> None: ...
+    def step(self, rows: Sequence[int], action: Leaves) -> list[int]: ...
+    def summary(self, row: int) -> dict[str, float]: ...
+    def render(self) -> Any: ...
+    def close(self) -> None: ...
+
+
+def open_stage(source: EnvSource, slots: int, keys: tuple[str, ...]) -> Stage:
+    first = source.make()
+    if is_vector(first):
+        return _VectorRows(source, first, slots, keys)
+    try:
+        return _SingleEnvs(source, first, slots, keys)
+    except BaseException:
+        source.release(first)
+        raise
+
+
+class _SingleEnvs:
+    """Each is made when it is first needed. One that cannot be copied plays in every row."""
+
+    is_vector = False
+
+    def __init__(self, source: EnvSource, first: Any, slots: int, keys: Sequence[str]) -> None:
+        self._source, self._keys = source, keys
+        self._slots = {0: Slot(first, 0, source, keys)}
+        self.spec = self._slots[0].describe(self._slots[0].reset(0)[1], slots)
+        self.board = StepArrays(self.spec)
+        self.width = slots if source.repeatable else 1
+        self._slots[0].attach(self.board)
+        self._actions = ActionGuard(self.spec.action)
+        self._unchecked: set[int] = set()
+
+    def _slot(self, row: int) -> Slot:
+        if row not in self._slots:
+            env = self._source.make() if self._source.repeatable else self._slots[0].env
+            self._slots[row] = Slot(env, row, self._source, self._keys)
+            self._slots[row].attach(self.board)
+            self._unchecked.add(row)
+        return self._slots[row]
+
+    def env(self, row: int) -> Any:
+        return self._slot(row).env
+
+    def renew(self, row: int) -> None:
+        if row in self._slots:
+            self._source.release(self._slots.pop(row).env)
+
+    def memory(self, row: int) -> Memory:
+        return Memory(self.env(row))
+
+    def begin(self, seeds: Mapping[int, int]) -> None:
+        for row, seed in seeds.items():
+            slot = self._slot(row)
+            obs, info = slot.reset(seed)
+            if row in self._unchecked:
+                require_alike(row, slot.describe(info, self.spec.n_envs), self.spec)
+                self._unchecked.remove(row)
+            slot.show(obs, info, 0)
+
+    def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
+        pairs = zip(rows, self._actions.rows(action), strict=True)
+        return [row for row, each in pairs if self._slots[row].step(each, 0, 0) is not None]
+
+    def summary(self, row: int) -> dict[str, float]:
+        return self._slots[row].summary()
+
+    def render(self) -> Any:
+        return self._slots[0].env.render()
+
+    def close(self) -> None:
+        for row in list(self._slots):
+            self.renew(row)
+
+
+class _VectorRows:
+    """Every env of a vector env steps, but only the first episode of each counts."""
+
+    is_vector = True
+
+    def __init__(self, source: EnvSource, env: Any, slots: int, keys: tuple[str, ...]) -> None:
+        self._plan, self._slots = Plan(source, 0, Seeding("independent", 0), keys), slots
+        self._open(env)
+        self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
+        self.board = StepArrays(self.spec)
+        self.width = self.spec.n_envs
+
+    def _open(self, env: Any) -> None:
+        if envpool.is_envpool(env) and env.num_envs > self._slots:  # it is made anew for each seed
+            env = envpool.remade(env, num_envs=self._slots, batch_size=self._slots, env_seed=[])
+        self._envs = ExternalEnvs(env, self._plan, None)
+
+    def env(self, row: int) -> Any:
+        return self._envs.env
+
+    def renew(self, row: int) -> None:
+        self._envs.close()
+        self._open(self._plan.source.make())
+
+    def memory(self, row: int) -> Memory:
+        return Memory(self._envs.env)
+
+    def begin(self, seeds: Mapping[int, int]) -> None:
+        first = next(iter(seeds.values()))
+        self._envs.begin([seeds.get(row, first) for row in range(self.width)])
+        self._show(list(seeds), self._envs.obs, self._envs.mask, 0)
+
+    def _show(self, rows: Sequence[int], obs: Leaves, mask: Any, side: int) -> None:
+        host = self._envs.arrays.host
+        for shown, batch in zip(self.board.obs[side], obs, strict=True):
+            shown[rows] = host(batch)[rows]
+        if mask is not None:
+            self.board.mask[side][rows] = host(mask)[rows]
+
+    def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
+        envs, board, host = self._envs, self.board, self._envs.arrays.host
+        mask = None if envs.mask is None else host(envs.mask)
+        whole = first_legal(self.spec.action, mask, self.width)
+        for batch, chosen in zip(whole, action, strict=True):
+            batch[rows] = chosen
+        step = envs.step(whole)
+        for name in ("reward", "terminated", "truncated"):
+            getattr(board, name)[:] = host(getattr(step, name))
+        for side in (0, FINAL):
+            self._show(rows, step.next_obs, step.next_mask, side)
+        return [episode.env for episode in step.episodes if episode.env in rows]
+
+    def summary(self, row: int) -> dict[str, float]:
+        return self._envs.summary(row)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def render(self) -> Any:
+        frames = self._envs.env.render()
+        return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames

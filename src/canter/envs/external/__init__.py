@@ -1,0 +1,1 @@
+"""Vector envs that the user made."""

@@ -1,0 +1,101 @@
+"""The few operations that a ready vector env needs, on NumPy arrays or on a device's tensors."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import DivergedError, UsageError
+from canter.core.gym_spaces import bounds
+from canter.core.spaces import Leaves, Space
+from canter.envs.faults import Fault
+from canter.envs.values import ActionGuard, ObservationGuard, conform
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+class HostArrays:
+    device: str | None = None
+
+    def __init__(self, obs: Space, action: Space) -> None:
+        self._observations = ObservationGuard(obs)
+        self._actions = ActionGuard(action)
+
+    def own(self, name: str, value: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """A contiguous copy of what the env returned."""
+        return np.array(conform(None, name, value, shape, np.dtype(dtype)), order="C")
+
+    def copy(self, batch: Any) -> Any:
+        return batch.copy()
+
+    def put(self, array: Any) -> Any:
+        """A NumPy array, where the env's arrays are."""
+        return array
+
+    def host(self, batch: Any) -> Any:
+        return batch
+
+    def same(self, first: Any, second: Any) -> bool:
+        return bool(np.array_equal(first, second))
+
+    def check(self, obs: Leaves) -> None:
+        self._observations.check(obs)
+
+    def clean(self, action: Leaves, count: int) -> Leaves:
+        return self._actions.clean(action, count)
+
+
+class DeviceArrays(HostArrays):
+    """Observations and actions stay on the device. Only verdicts about them come to the host."""
+
+    def __init__(self, obs: Space, action: Space, device: Any) -> None:
+        super().__init__(obs, action)
+        self._torch = sys.modules["torch"]
+        self.device = str(device)
+        self._obs, self._action = obs, action
+        self._obs_bounds = [[self.put(x) for x in bounds(leaf)] for leaf in obs.leaves]
+        self._action_bounds = [[self.put(x) for x in bounds(leaf)] for leaf in action.leaves]
+
+    def own(self, name: str, value: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        if not is_tensor(value):
+            return self.put(super().own(name, value, shape, dtype))
+        if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
+            found = tuple(value.shape)
+            raise Fault(None, f"{name} has shape {found}, but its space says {shape}.")
+        cast = value.detach().reshape(shape).to(self.device, getattr(self._torch, dtype))
+        return cast.clone(memory_format=self._torch.contiguous_format)
+
+    def copy(self, batch: Any) -> Any:
+        return batch.clone()
+
+    def put(self, array: Any) -> Any:
+        return self._torch.as_tensor(array, device=self.device)
+
+    def host(self, batch: Any) -> Any:
+        return batch.cpu().numpy()
+
+    def same(self, first: Any, second: Any) -> bool:
+        return bool(self._torch.equal(first, second))
+
+    def check(self, obs: Leaves) -> None:
+        for batch, leaf, (low, high) in zip(obs, self._obs.leaves, self._obs_bounds, strict=True):
+            usable = batch.isfinite() if leaf.kind == "box" else (batch >= low) & (batch <= high)
+            if not usable.all():
+                super().check(tuple(self.host(each) for each in obs))
+
+    def clean(self, action: Leaves, count: int) -> Leaves:
+        if not (isinstance(action, tuple | list) and all(map(is_tensor, action))):
+            return tuple(self.put(batch) for batch in super().clean(action, count))
+        shapes = [(count, *leaf.shape) for leaf in self._action.leaves]
+        if (found := [tuple(batch.shape) for batch in action]) != shapes:
+            raise UsageError(f"the actions have shapes {found}, but {self._action} needs {shapes}.")
+        cleaned = []
+        for batch, (low, high) in zip(action, self._action_bounds, strict=True):
+            if batch.is_floating_point():
+                if not batch.isfinite().all():
+                    raise DivergedError("an action is not finite: the policy has diverged.")
+                batch = batch if low.is_floating_point() else batch.round()
+            cleaned.append(batch.detach().to(self.device, low.dtype).clamp(low, high))
+        return tuple(cleaned)

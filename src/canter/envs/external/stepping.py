@@ -1,0 +1,347 @@
+"""Stepping a vector env that the user made, in Canter's one transition format."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from canter.core.batches import Transition
+from canter.core.errors import CanterError, UsageError, notice
+from canter.core.gym_spaces import to_space
+from canter.core.seeds import stream
+from canter.core.spaces import MASK_KEY, Leaves
+from canter.core.specs import EnvSpec
+from canter.envs import masks, values
+from canter.envs.external import autoreset, infos
+from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
+from canter.envs.external.dialects import ROW_ARGUMENTS, Seeds, dialect_of
+from canter.envs.faults import Fault, old_api, raised
+from canter.envs.restore.journal import Begun, Call
+from canter.envs.single.groups import Plan
+from canter.envs.wrappers.normalizing import passes_observations
+
+
+def attempt(what: str, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except CanterError:
+        raise
+    except Exception as error:
+        raise raised(None, what, error) from error
+
+
+class VectorStepper:
+    """Makes every step a real transition wherever the env allows it. It keeps no history.
+
+    An env that ends is reset at once with ``reset_mask``. Where a next-step env cannot do that, its
+    resetting step is passed on as a row that is not ``alive``, and until then it is ``pending``.
+    """
+
+    def __init__(self, env: Any, plan: Plan, n_envs: int | None) -> None:
+        self._plan = plan
+        self._said: set[str] = set()
+        self.sound = False
+        """False from the start of a step or a reset until it has gone through."""
+        self.streams = plan.source.streams_for(env)
+        self.dialect = dialect = dialect_of(env)
+        self.size = size = dialect.size
+        if n_envs not in (None, size):
+            raise UsageError(
+                f"n_envs is {n_envs}, but {self._plan.source.name} is a vector env of {size}. "
+                "Leave n_envs out."
+            )
+        frames = dialect.frames
+        obs = to_space(dialect.space("observation_space"), "single_observation_space", frames)
+        action = to_space(dialect.space("action_space"), "single_action_space")
+        if dialect.resets_rows and dialect.seeds_each and env is not dialect.core:
+            dialect.resets_rows = dialect.seeds_each = self._wrappers_pass_masks(obs.flatten)
+            dialect.resets_rows |= dialect.mode is AutoresetMode.DISABLED
+        self.first_seeds = [plan.seeding.of(row, 0) for row in range(size)]
+        first, info = self._reset(self.first_seeds)
+        sample = values.split(None, obs, first)[0]
+        self.arrays = HostArrays(obs, action)
+        if is_tensor(sample):
+            self.arrays = DeviceArrays(obs, action, sample.device)
+        source = masks.find_source(action, obs, dialect.has_masks(), info)
+        raw_obs = passes_observations(env)
+        self.spec = EnvSpec(
+            obs, action, size, source, dialect.is_atari, self.arrays.device, raw_obs=raw_obs
+        )
+        self._reader = masks.MaskReader(action)
+        self._arrive(first, info)
+        if dialect.is_doubtful:
+            self._find_mode()
+            self.reset(self.first_seeds)
+
+    def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
+        return attempt(what, self.streams.run, function, *args)
+
+    def _reset(self, seeds: Seeds) -> tuple[Any, Any]:
+        if seeds[0] is not None:
+            self.streams.seed(seeds[0])
+        return self._split(self._call("reset()", self.dialect.reset, seeds))
+
+    def _split(self, result: Any) -> tuple[Any, Any]:
+        raw, info = values.split_reset(None, result, Mapping | list | tuple)
+        return raw, infos.by_key(info, self.size)
+
+    def _take_step(self, action: Leaves) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
+        size, handed = (self.size,), [self.arrays.copy(batch) for batch in action]
+        result = self._call("step()", self.dialect.step, self.spec.action.unflatten(handed))
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            raise old_api(None, "step() did not return 5 values")
+        reward = values.conform(None, "reward", result[1], size, np.float64).copy()
+        terminated = values.conform(None, "terminated", result[2], size, np.bool_).copy()
+        truncated = values.conform(None, "truncated", result[3], size, np.bool_).copy()
+        return result[0], reward, terminated, truncated, infos.by_key(result[4], self.size)
+
+    def _find_mode(self) -> None:
+        dialect, rng = self.dialect, stream(0, "autoreset")
+
+        def flat(obs: Leaves) -> Any:
+            return np.hstack([self.arrays.host(leaf).reshape(self.size, -1) for leaf in obs])
+
+        def reset(seed: int) -> Any:
+            self.reset([seed] * self.size)
+            return flat(self.obs)
+
+        def step() -> autoreset.Outcome:
+            action = masks.random_legal(self.spec.action, self.host_mask, self.size, rng)
+            raw, reward, terminated, truncated, info = self._take_step(
+                self.arrays.clean(action, self.size)
+            )
+            mask, ended = self._blank_mask(), terminated | truncated
+            self._read_masks(mask, range(self.size), raw, info, np.ones(self.size, bool))
+            self.stand_at(self._leaves(raw), mask)
+            return autoreset.Outcome(flat(self.obs), reward, ended, infos.finals(info) is not None)
+
+        def resets_one_row() -> bool:
+            start, row = reset(0), np.arange(self.size) == 0
+            try:
+                moved = step().obs
+                after = dialect.reset_rows(self.arrays.put(row), [None] * self.size)
+                now = flat(self._leaves(self._split(after)[0]))
+            except Exception:
+                return False
+            spared = np.array_equal(now[1:], moved[1:]) and (moved[1:] != start[1:]).any()
+            return bool(spared and (now[0] != moved[0]).any())
+
+        found, has_ended = autoreset.find_mode(reset, step)
+        dialect.mode = found or dialect.mode
+        if dialect.mode is None and has_ended:
+            raise autoreset.undeclared(self._plan.source.name)
+        if found is AutoresetMode.DISABLED and self.size > 1:
+            for dialect.rows_by in ROW_ARGUMENTS:
+                with self.streams.lent():
+                    dialect.resets_rows = resets_one_row()
+                if dialect.resets_rows:
+                    break
+
+    def _wrappers_pass_masks(self, flatten: Callable[[Any], Leaves]) -> bool:
+        """Whether a partial reset with a seed for each env gets through the wrappers."""
+        first_only = np.arange(self.size) == 0
+        seed = self._plan.seeding.of(0, 0) or 0
+        try:
+            before = flatten(self._reset([seed] * self.size)[0])
+            others = [values.as_array(batch)[1:].copy() for batch in before]
+            after = self.streams.run(self.dialect.reset_rows, first_only, [seed + 1] * self.size)
+            after = flatten(after[0])
+        except Exception:
+            return False
+        pairs = zip(others, after, strict=True)
+        return all(np.array_equal(old, values.as_array(new)[1:]) for old, new in pairs)
+
+    def reset(self, seeds: Seeds) -> None:
+        self.sound = False
+        self._arrive(*self._reset(seeds))
+
+    def reset_rows(self, rows: Any, seeds: Seeds) -> None:
+        self.stand_at(*self._reset_rows(self.obs, self.host_mask, rows, seeds))
+
+    def apply(self, call: Call) -> list[tuple[Any, bool]]:
+        """Each env's result, and whether the call may have changed it."""
+        return self._call(repr(call.name), self.dialect.apply, call)
+
+    def refresh_masks(self) -> None:
+        """Ask ``action_masks()`` again, after a call that may have changed its answer."""
+        if self.spec.mask == "method" and self.sound:
+            mask = self._blank_mask()
+            self._read_masks(mask, range(self.size), None, None, self.pending)
+            self.stand_at(self.obs, mask)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            notice(message)
+
+    def _arrive(self, raw: Any, info: Any) -> None:
+        """Take in what a full reset returned."""
+        obs = self._leaves(raw)
+        self.arrays.check(obs)
+        mask = self._blank_mask()
+        self._read_masks(mask, range(self.size), raw, info)
+        self.pending = np.zeros(self.size, bool)
+        self.stand_at(obs, mask)
+
+    def stand_at(self, obs: Leaves, mask: Any) -> None:
+        self.obs, self.host_mask = obs, mask
+        self.mask = None if mask is None else self.arrays.put(mask)
+        self.sound = True
+
+    def _leaves(self, raw: Any, *, batched: bool = True) -> Leaves:
+        space, leading = self.spec.obs, (self.size,) if batched else ()
+        pairs = zip(space.named_leaves, values.split(None, space, raw), strict=True)
+        return tuple(
+            self.arrays.own(values.field("observation", path), x, leading + leaf.shape, leaf.dtype)
+            for (path, leaf), x in pairs
+        )
+
+    def _blank_mask(self) -> Any:
+        return np.ones((self.size, self.spec.mask_size), bool) if self.spec.mask else None
+
+    def _read_masks(
+        self, mask: Any, rows: Iterable[int], raw: Any, info: Any, ended: Any = None
+    ) -> None:
+        if mask is None:
+            return
+        if self.spec.mask == "method":
+            info = {MASK_KEY: attempt("action_masks()", self.dialect.masks)}
+        elif self.spec.mask == "obs":
+            info = {MASK_KEY: raw[MASK_KEY]}
+        if info and is_tensor(info.get(MASK_KEY)):
+            info = {MASK_KEY: values.as_array(info[MASK_KEY])}
+        for row in rows:
+            live = ended is None or not ended[row]
+            self._reader.write(row, infos.entry(info, MASK_KEY, row), mask[row], live)
+
+    def step(
+        self, action: Leaves, seed_of: Callable[[int], int | None]
+    ) -> tuple[Transition, Any, list[Begun]]:
+        """The transition, its rewards on the host, and the episodes that began after it."""
+        arrays, size, dialect = self.arrays, self.size, self.dialect
+        self.sound = False
+        raw, reward, terminated, truncated, info = self._take_step(action)
+        alive = ~self.pending if self.pending.any() else None
+        if alive is not None:
+            reward[~alive], terminated[~alive], truncated[~alive] = 0.0, False, False
+        for env in np.flatnonzero(~np.isfinite(reward)):
+            raise values.not_finite(int(env), "reward", reward[env])
+        ended = terminated | truncated
+        rows = np.flatnonzero(ended).tolist()
+        if rows and dialect.mode is None:  # no episode ended while it was tried
+            if infos.finals(info) is None:
+                raise Fault(None, str(autoreset.undeclared(self._plan.source.name)))
+            dialect.mode = AutoresetMode.SAME_STEP
+        same_step = bool(rows) and dialect.mode is AutoresetMode.SAME_STEP
+        # An env that can only be reset as a whole waits for its last episode to end.
+        idle = self.pending & (dialect.mode is AutoresetMode.DISABLED)
+        obs = next_obs = self._leaves(raw)
+        self._stand_in(obs, idle if same_step else idle | terminated)
+        arrays.check(obs)
+        mask = next_mask = self._blank_mask()
+        self._read_masks(mask, range(size), raw, info, None if same_step else ended | idle)
+        self._info, self._ended_at_once = info, ended & same_step
+        summaries = [self.summary(row) for row in rows]
+        seeds: list[int | None] = [None] * size
+        if rows:
+            if dialect.seeds_each:
+                for row in rows:
+                    seeds[row] = seed_of(row)
+            if same_step:
+                next_obs, next_mask = self._final(obs, mask, rows, info, terminated, truncated)
+            # An env that has reset itself is reset again only in order to be given its seed.
+            if dialect.resets_rows and (not same_step or seeds != [None] * size):
+                dialect.cancel_autoreset(rows)
+                obs, mask = self._reset_rows(obs, mask, ended, seeds)
+        waits = not same_step and not dialect.resets_rows
+        self.pending = idle | (ended & waits)
+        step = Transition(
+            self.obs,
+            action,
+            arrays.put(reward),
+            next_obs,
+            arrays.put(terminated),
+            arrays.put(truncated),
+            self.mask,
+            None if next_mask is None else arrays.put(next_mask),
+            alive=alive,
+        )
+        self.stand_at(obs, mask)
+        if dialect.mode is AutoresetMode.DISABLED and self.pending.all():
+            self.reset([None] * size)
+        pairs = zip(rows, summaries, strict=True)
+        return step, reward, [Begun(row, seeds[row], None, summary) for row, summary in pairs]
+
+    def _stand_in(self, obs: Leaves, rows: Any) -> None:
+        """In rows where no value rests on it, the observation before replaces one that is void."""
+        for row in np.flatnonzero(rows).tolist():
+            for new, old in zip(obs, self.obs, strict=True):
+                if values.is_void(new[row]):
+                    new[row] = old[row]
+
+    def summary(self, row: int) -> dict[str, float]:
+        """What is recorded of one env's info at the latest step."""
+        info = self._info
+        if self._ended_at_once[row]:
+            info = info.get("final_info", info)
+        keys = self._plan.info_keys
+        return values.numbers(
+            row, {k: infos.entry(info, k, row) for k in ("is_success", *keys)}, keys
+        )
+
+    def _final(
+        self, obs: Leaves, mask: Any, rows: list[int], info: Any, terminated: Any, truncated: Any
+    ) -> tuple[Leaves, Any]:
+        """The observations and masks at which episodes ended, where ``obs`` is already past it."""
+        finals, where = infos.finals(info), self.arrays.put(np.array(rows))
+        next_obs = tuple(self.arrays.copy(batch) for batch in obs)
+        if isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype == object):
+            for row in rows:
+                final = finals[row]
+                if terminated[row]:
+                    before = tuple(batch[row] for batch in self.obs)
+                    final = values.standing_in(row, self.spec.obs, final, before)
+                leaves = self._leaves(final, batched=False)
+                for batch, leaf in zip(next_obs, leaves, strict=True):
+                    batch[row] = leaf
+        else:
+            if finals is None and (truncated & ~terminated).any():
+                self._say_once(
+                    f"{self._plan.source.name} gives no info['final_obs'], so a truncated episode "
+                    "is bootstrapped from the observation before its last step."
+                )
+            source = self.obs if finals is None else self._leaves(finals)
+            for batch, final in zip(next_obs, source, strict=True):
+                batch[where] = final[where]
+            self._stand_in(next_obs, terminated)
+        self.arrays.check(next_obs)
+        if mask is None:
+            return next_obs, None
+        next_mask, last = mask.copy(), info.get("final_info") if info else None
+        if self.spec.mask == "obs":
+            last = {MASK_KEY: self.spec.obs.unflatten(next_obs)[MASK_KEY]}
+        for row in rows:
+            found = None if self.spec.mask == "method" else infos.entry(last, MASK_KEY, row)
+            self._reader.write(row, found, next_mask[row], live=False)
+        return next_obs, next_mask
+
+    def _reset_rows(self, obs: Leaves, mask: Any, rows: Any, seeds: Seeds) -> tuple[Leaves, Any]:
+        dialect, arrays = self.dialect, self.arrays
+        handed = rows.copy() if dialect.seeds_each else arrays.put(rows.copy())
+        with dialect.sparing(rows):
+            raw, info = self._split(self._call("reset()", dialect.reset_rows, handed, seeds))
+        fresh, others = self._leaves(raw), arrays.put(~rows)
+        for new, old in zip(fresh, obs, strict=True):
+            if not dialect.trusted and not arrays.same(new[others], old[others]):
+                raise Fault(
+                    None,
+                    "reset(options={'reset_mask': ...}) also changed envs outside the mask. Make "
+                    "the env and its wrappers honour it, or use same-step autoreset.",
+                )
+            new[others] = old[others]
+        arrays.check(fresh)
+        if mask is not None:
+            mask = mask.copy()
+            self._read_masks(mask, np.flatnonzero(rows).tolist(), raw, info)
+        return fresh, mask

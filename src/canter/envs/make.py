@@ -1,0 +1,110 @@
+"""``make_envs``: from whatever the user gave to envs that step together."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from canter.core.errors import CanterError, UsageError, notice
+from canter.core.launch import WORKER_TIMEOUT
+from canter.core.limits import cores
+from canter.envs.external.vector_env import ExternalEnvs
+from canter.envs.kinds import is_vector
+from canter.envs.seeding import Seeding
+from canter.envs.single.groups import FoundVector, Group, Plan
+from canter.envs.single.lockstep import Lockstep
+from canter.envs.sources import EnvSource, as_source
+from canter.envs.workers.pool import Pool
+from canter.envs.workers.sizing import choose_workers
+
+_MAKING_SECONDS = 0.5
+
+
+def make_envs(
+    env: Any,
+    n_envs: int | None = None,
+    *,
+    seed: int = 0,
+    workers: int | str = "auto",
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    frame_stack: int = 1,
+    env_seeding: str = "independent",
+    info_keys: Sequence[str] = (),
+    worker_timeout: float = WORKER_TIMEOUT,
+    steps: int | None = None,
+    _default_n_envs: int = 1,
+) -> Lockstep | ExternalEnvs:
+    """Envs that step together, already reset. Close them, or use them in a ``with`` block.
+
+    ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
+    ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else 1.
+    ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
+    ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
+    ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
+    """
+    if n_envs is not None and not _is_count(n_envs, 1):
+        raise UsageError(f"n_envs is {n_envs!r}. Give a whole number, at least 1.")
+    if workers != "auto" and not _is_count(workers, 0):
+        raise UsageError(f"workers is {workers!r}. Give 'auto' or a whole number, 0 for none.")
+    if not _is_count(seed, 0):
+        raise UsageError(f"seed is {seed!r}. Give a whole number, at least 0.")
+    if not worker_timeout > 0:
+        raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
+    source = as_source(env, env_kwargs, wrappers, frame_stack)
+    keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+    count = int(n_envs or source.fixed_n_envs or _default_n_envs)
+    source = source.sized(count)
+    plan = Plan(source, count, Seeding(env_seeding, int(seed)), keys)
+    if not source.repeatable and not is_vector(source.instance) and count > 1:
+        raise UsageError(
+            f"n_envs is {count}, but this {source.name} cannot be copied. Pass a function that "
+            "makes the env, or use n_envs=1."
+        )
+    asked = 0 if workers == "auto" else int(workers)
+    if asked and not is_vector(source.instance):
+        with contextlib.suppress(FoundVector):
+            return _in_workers(plan, min(asked, count), worker_timeout)
+    # A copy can differ from the instance that the user set up, so that one stays where it is.
+    undecided = workers == "auto" and count > 1 and cores() > 1 and source.instance is None
+    before = _fingerprint(source) if undecided else None
+    made = [plan.make(0, original=True)]
+    try:
+        if is_vector(made[0]):
+            if asked:
+                notice(f"workers is ignored: {source.name} is a vector env, and steps itself.")
+            return ExternalEnvs(made.pop(), plan, n_envs)
+        if before is not None:
+            # The real envs come first, so that a factory that counts its calls numbers them alike.
+            deadline = time.perf_counter() + _MAKING_SECONDS
+            while len(made) < count and time.perf_counter() < deadline:
+                made.append(plan.make(len(made)))
+            if _fingerprint(source) == before and (chosen := choose_workers(plan, steps)):
+                while made:
+                    source.release(made.pop())
+                with contextlib.suppress(CanterError):
+                    return _in_workers(plan, chosen, worker_timeout)
+        group, made = Group(plan, range(count), made), []
+        return Lockstep(plan, group)
+    finally:
+        for spare in made:
+            source.release(spare)
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _fingerprint(source: EnvSource) -> bytes | None:
+    """Changes where a factory keeps state between calls, which workers would not share."""
+    try:
+        return source.send(source.recipe)
+    except UsageError:
+        return None
+
+
+def _in_workers(plan: Plan, workers: int, timeout: float) -> Lockstep:
+    pool = Pool(plan, workers, timeout)
+    pool.books = envs = Lockstep(plan, pool)
+    return envs

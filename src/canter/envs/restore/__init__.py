@@ -1,0 +1,1 @@
+"""Bringing an env back to where a checkpoint left it."""

@@ -1,0 +1,1 @@
+"""Single envs, stepped together."""

@@ -1,0 +1,234 @@
+"""Several envs in one process, be it the main one or a worker."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from canter.core.errors import CanterError, UsageError
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.envs.faults import Fault, raised
+from canter.envs.kinds import is_vector
+from canter.envs.layers import require_owner
+from canter.envs.restore.journal import Begun, Call, Script, private
+from canter.envs.restore.snapshots import Memory
+from canter.envs.seeding import Seeding
+from canter.envs.single.slots import Slot, require_alike
+from canter.envs.single.step_arrays import FINAL, StepArrays
+from canter.envs.sources import EnvSource
+from canter.envs.values import ActionGuard
+
+
+class Plan(NamedTuple):
+    """What every group of one set of envs is told."""
+
+    source: EnvSource
+    n_envs: int
+    seeding: Seeding
+    info_keys: tuple[str, ...]
+
+    def make(self, index: int, original: bool = False) -> Any:
+        return self.source.make(original, self.seeding.of(index, 0))
+
+
+class FoundVector(CanterError):
+    """The source turns out to make a vector env, which no group can hold."""
+
+
+class Description(NamedTuple):
+    spec: EnvSpec
+    saves_itself: bool
+
+
+class Replayed(NamedTuple):
+    problem: str | None = None
+    total_reward: float | None = None
+    """Of the whole episode, where all of it was replayed."""
+
+
+def apply(env: Any, call: Call) -> tuple[Any, bool]:
+    """The result of a call, and whether it may have changed the env."""
+    holder = require_owner(env, call.name)
+    name, args, kwargs = private(call)
+    if kwargs is None:
+        setattr(holder, name, args[0])
+        return None, True
+    found = getattr(holder, name)
+    if callable(found):
+        return found(*args, **kwargs), True
+    if args or kwargs:
+        raise UsageError(f"the env's {name!r} is not a method. To change it, use set_attr.")
+    return found, False
+
+
+class Group:
+    """Use in this order: ``start``, ``attach``, and then the rest. Failures raise ``Fault``."""
+
+    workers = 0
+
+    def __init__(self, plan: Plan, envs: range, made: Sequence[Any] = ()) -> None:
+        self._plan = plan
+        self._envs = envs
+        self._made = list(made)
+        self._slots: list[Slot] = []
+        self._episodes = dict.fromkeys(envs, 0)
+        self._first: list[Any] = []
+        self._abandoned: set[int] = set()
+        self._untouched = True
+        self.watch: Callable[[int], None] | None = None
+        """Told which env is about to run, so that a crash or a hang can be traced to it."""
+
+    def start(self) -> Description:
+        """Make the envs and begin their first episodes."""
+        plan, specs = self._plan, []
+        for position, index in enumerate(self._envs):
+            self._enter(index)
+            if position == len(self._made):
+                self._made.append(plan.make(index))
+            env = self._made[position]
+            if is_vector(env):
+                raise FoundVector(f"{plan.source.name} makes both single and vector envs.")
+            slot = Slot(env, index, plan.source, plan.info_keys)
+            obs, info = slot.reset(plan.seeding.of(index, 0))
+            specs.append(slot.describe(info, plan.n_envs))
+            require_alike(index, specs[-1], specs[0])
+            self._slots.append(slot)
+            # Envs may share one observation array, which the next reset would overwrite.
+            self._first.append(private(Call("reset", (obs, info), None)).args)
+        self._memories = {slot.index: Memory(slot.env, slot.streams) for slot in self._slots}
+        self._actions = ActionGuard(specs[0].action)
+        return Description(specs[0], self._memories[self._envs[0]].complete)
+
+    def attach(self, board: StepArrays, side: int | None = 0) -> None:
+        """Write to this board from now on, beginning with the first observations."""
+        self._board = board
+        for slot, (obs, info) in zip(self._slots, self._first, strict=True):
+            slot.attach(board)
+            if side is not None:
+                slot.show(obs, info, side)
+
+    def open(self) -> tuple[Description, StepArrays]:
+        description = self.start()
+        self.attach(StepArrays(description.spec))
+        return description, self._board
+
+    def _enter(self, index: int) -> None:
+        if self.watch:
+            self.watch(index)
+
+    def step(self, action: Leaves, side: int) -> list[Begun]:
+        """Step each env, and begin a new episode where one ends."""
+        self._untouched = False
+        begun, rows, watch = [], self._actions.rows(action), self.watch
+        for position, slot in enumerate(self._slots):
+            if watch is not None:
+                watch(slot.index)
+            if self._abandoned and slot.index in self._abandoned:
+                begun.append(self._cut_off(slot, side))
+                continue
+            info = slot.step(rows[position], side, 1 - side)
+            if info is not None:
+                begun.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
+        return begun
+
+    def abandon(self, envs: Sequence[int]) -> None:
+        """These envs could not be replayed, so their next step only ends their episodes."""
+        self._abandoned.update(envs)
+
+    def _cut_off(self, slot: Slot, side: int) -> Begun:
+        board, index = self._board, slot.index
+        board.copy_rows(index, 1 - side, FINAL)
+        board.reward[index], board.terminated[index], board.truncated[index] = 0.0, False, True
+        return self._begin(slot, self._episodes[index] + 1, side)
+
+    def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
+        """Begin the episode with the given number in each env that is listed."""
+        self._untouched = False
+        slots = [slot for slot in self._slots if slot.index in episodes]
+        return [self._begin(slot, episodes[slot.index], side) for slot in slots]
+
+    def _begin(self, slot: Slot, episode: int, side: int, info: Any = None) -> Begun:
+        self._enter(slot.index)
+        seed = self._plan.seeding.of(slot.index, episode)
+        memory = self._remember(slot.index, before_seeding=seed is not None)
+        slot.show(*slot.reset(seed), side)
+        self._episodes[slot.index] = episode
+        self._abandoned.discard(slot.index)
+        return Begun(slot.index, seed, memory, info)
+
+    def _remember(self, index: int, before_seeding: bool = False) -> Any:
+        try:
+            return self._memories[index].save(before_seeding)
+        except Exception as error:
+            raise raised(index, "state_dict()", error) from error
+
+    def snapshots(self) -> list[Any]:
+        if self._abandoned:
+            raise Fault(min(self._abandoned), "it is not where its episode had got to")
+        return [self._remember(index) for index in self._envs]
+
+    def apply(self, call: Call) -> list[tuple[Any, bool]]:
+        self._untouched = False
+        results = []
+        for slot in self._slots:
+            self._enter(slot.index)
+            try:
+                results.append(slot.streams.run(apply, slot.env, call))
+            except UsageError:
+                raise
+            except Exception as error:
+                raise raised(slot.index, repr(call.name), error) from error
+        return results
+
+    def show_masks(self, side: int) -> None:
+        """Ask ``action_masks()`` again, since a call may have changed what is legal."""
+        for slot in self._slots:
+            if slot.index not in self._abandoned:
+                slot.show_mask(None, None, side)
+
+    def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
+        outcomes = []
+        self._abandoned.clear()
+        for position, script in enumerate(scripts):
+            self._enter(self._envs[position])
+            try:
+                outcomes.append(self._replay(position, script, side))
+            except Exception as error:
+                text = error if isinstance(error, Fault) else raised(None, "it", error)
+                outcomes.append(Replayed(f"its replay failed ({text})"))
+        self._untouched = False
+        return outcomes
+
+    def _replay(self, position: int, script: Script, side: int) -> Replayed:
+        slot, origin = self._slots[position], script.origin
+        self._episodes[slot.index] = origin.episode
+        for call in script.earlier:
+            slot.streams.run(apply, slot.env, call)
+        if script.actions is None:
+            return Replayed("its episode is too long to replay")
+        if origin.episode == 0 and not origin.snapshot and self._untouched:
+            # The env stands at that very start, and a second reset could leave a trace in it.
+            obs, info = self._first[position]
+            slot.show(obs, info, side)
+        else:
+            self._memories[slot.index].load(origin.memory)
+            if not origin.snapshot:
+                slot.show(*slot.reset(origin.seed), side)
+        total, calls = 0.0, list(reversed(script.during))
+        for step, action in enumerate([*self._actions.rows(script.actions), None]):
+            while calls and calls[-1][0] == step:
+                slot.streams.run(apply, slot.env, calls.pop()[1])
+            if action is None:
+                break
+            self._enter(slot.index)
+            if slot.step(action, side, side) is not None:
+                for _, call in reversed(calls):
+                    slot.streams.run(apply, slot.env, call)
+                return Replayed("its episode ended early when it was replayed")
+            total += self._board.reward[slot.index]
+        return Replayed(None, None if origin.snapshot else float(total))
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:  # One env that fails to close spares no other.
+            while self._made:
+                stack.callback(self._plan.source.release, self._made.pop())

@@ -1,0 +1,183 @@
+"""One env, writing what it returns into its row of a board."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.core.gym_spaces import to_space
+from canter.core.spaces import MASK_KEY
+from canter.core.specs import EnvSpec
+from canter.envs import masks, values
+from canter.envs.faults import Fault, old_api, raised
+from canter.envs.layers import layers, observation_space, owner
+from canter.envs.quirks import before_reset
+from canter.envs.restore.unseeded import Unseeded
+from canter.envs.single.step_arrays import FINAL, StepArrays
+from canter.envs.sources import EnvSource
+from canter.envs.wrappers.atari import is_preprocessed_atari
+from canter.envs.wrappers.joint import JointEnv
+from canter.envs.wrappers.normalizing import passes_observations
+
+_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+_FLAGS = frozenset({bool, np.bool_})
+
+
+def _takes_seed(env: Any) -> bool:
+    try:
+        parameters = inspect.signature(env.reset).parameters
+    except ValueError:
+        return True
+    return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class Slot:
+    """Use in this order: ``reset``, ``describe``, ``attach``, ``show``, and then ``step``."""
+
+    def __init__(self, env: Any, index: int, source: EnvSource, keys: Sequence[str] = ()) -> None:
+        for name in ("observation_space", "action_space"):
+            if getattr(env, name, None) is None:
+                raise UsageError(f"the env has no {name}. Set it to a space in __init__.")
+        self.env = env
+        self.index = index
+        self.takes_seed = _takes_seed(env)
+        self._source, self._info_keys = source, keys
+        self._before_reset = before_reset(core := layers(env)[-1])
+        self._core = core
+        self._obs_space = observation_space(env)
+        self._action_space = to_space(env.action_space, "action_space")
+        self.streams = source.streams_for(env)
+        self._unseeded = Unseeded(env, source.reach(env).names, self.takes_seed)
+
+    def reset(self, seed: int | None) -> tuple[Any, Any]:
+        """Begin an episode. Returns the observation and info for ``show``."""
+        if self._before_reset:
+            self._before_reset(self._core)
+        if seed is not None:
+            self.streams.seed(seed)
+            self._unseeded.seed(seed)
+        try:
+            result = self.streams.run(self.env.reset, **{"seed": seed} if self.takes_seed else {})
+        except Exception as error:
+            raise raised(self.index, "reset()", error) from error
+        return values.split_reset(self.index, result)
+
+    def describe(self, info: Any, n_envs: int) -> EnvSpec:
+        if isinstance(self.env, JointEnv):
+            return self.env.game.spec(n_envs)
+        has_method = owner(self.env, masks.METHOD) is not None
+        mask = masks.find_source(self._action_space, self._obs_space, has_method, info)
+        clips = self._source.clip_reward or is_preprocessed_atari(self.env)
+        spaces = self._obs_space, self._action_space
+        return EnvSpec(*spaces, n_envs, mask, clips, raw_obs=passes_observations(self.env))
+
+    def attach(self, board: StepArrays) -> None:
+        index, space = self.index, board.spec.obs
+        self._rows = [[leaf[index, ...] for leaf in side] for side in board.obs]
+        self._names = [values.field("observation", path) for path, _ in space.named_leaves]
+        self._lone = space.is_leaf
+        self._mask_source = board.spec.mask
+        self._lacks_masks = not self._mask_source and bool(board.spec.action.choices)
+        if self._mask_source:
+            self._mask_rows = [side[index] for side in board.mask]
+            self._mask_reader = masks.MaskReader(board.spec.action)
+            self._mask_owner = owner(self.env, masks.METHOD)
+        # Setting an item of a memoryview takes half the time that NumPy takes.
+        self._reward = board.reward.data
+        self._terminated = board.terminated.data
+        self._truncated = board.truncated.data
+
+    def step(self, action: Any, side: int, before: int) -> dict[str, float] | None:
+        """Step from ``before`` into ``side``. An end goes to ``FINAL``, and returns its info."""
+        index = self.index
+        try:
+            result = self.streams.run(self.env.step, action)
+        except Exception as error:
+            raise raised(index, "step()", error) from error
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            found = f"{len(result)} values" if isinstance(result, tuple) else values.brief(result)
+            raise old_api(index, f"step() returned {found}") from None
+        if type(reward) not in _NUMBERS:
+            reward = values.scalar(index, "reward", reward)
+        if not isfinite(reward):
+            raise values.not_finite(index, "reward", reward)
+        if type(terminated) not in _FLAGS:
+            terminated = values.scalar(index, "terminated", terminated)
+        if type(truncated) not in _FLAGS:
+            truncated = truncated is not None and values.scalar(index, "truncated", truncated)
+        self._reward[index] = reward
+        self._terminated[index] = terminated
+        self._truncated[index] = truncated
+        self.info = info
+        if info and self._lacks_masks and isinstance(info, dict) and info.get(MASK_KEY) is not None:
+            raise Fault(
+                index, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
+            )
+        if terminated and not isinstance(self.env, JointEnv):
+            obs = values.standing_in(index, self._obs_space, obs, tuple(self._rows[before]))
+        if terminated or truncated:
+            self.show(obs, info, FINAL)
+            return self.summary()
+        self.show(obs, info, side)
+        return None
+
+    def summary(self) -> dict[str, float]:
+        """What is recorded of the latest step's info."""
+        if isinstance(self.env, JointEnv):
+            try:
+                return self.env.summary(self._info_keys)
+            except Fault as fault:
+                raise Fault(self.index, fault.text) from None
+        return values.numbers(self.index, self.info, self._info_keys)
+
+    def show(self, obs: Any, info: Any, side: int) -> None:
+        """Copy an observation and its mask to the board."""
+        rows = self._rows[side]
+        row = rows[0]
+        if (
+            self._lone
+            and type(obs) is np.ndarray
+            and obs.shape == row.shape
+            and obs.dtype == row.dtype
+        ):
+            row[...] = obs
+        else:
+            leaves = values.split(self.index, self._obs_space, obs)
+            for name, row, leaf in zip(self._names, rows, leaves, strict=True):
+                row[...] = values.conform(self.index, name, leaf, row.shape, row.dtype)
+        if self._mask_source:
+            self.show_mask(obs, info, side)
+
+    def show_mask(self, obs: Any, info: Any, side: int) -> None:
+        live = side != FINAL
+        mask = self._read_mask(obs, info, live)
+        self._mask_reader.write(self.index, mask, self._mask_rows[side], live)
+
+    def _read_mask(self, obs: Any, info: Any, live: bool) -> Any:
+        if self._mask_source == "obs":
+            return obs[MASK_KEY]
+        if self._mask_source == "info":
+            return info.get(MASK_KEY) if isinstance(info, Mapping) else None
+        try:
+            found = getattr(self._mask_owner, masks.METHOD)
+            return found() if callable(found) else found
+        except Exception as error:
+            if not live:
+                return None  # Many envs cannot say what is legal in a state past the end.
+            raise raised(self.index, "action_masks()", error) from error
+
+
+def require_alike(index: int, spec: EnvSpec, first: EnvSpec) -> None:
+    for name in ("game", "obs", "action", "mask"):
+        if getattr(spec, name) != getattr(first, name):
+            raise Fault(
+                index,
+                f"its {name} is {getattr(spec, name)}, but the first env's is "
+                f"{getattr(first, name)}. Every copy must have the same spaces.",
+                usage=True,
+            )

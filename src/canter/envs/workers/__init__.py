@@ -1,0 +1,1 @@
+"""Single envs in worker processes."""

@@ -1,0 +1,287 @@
+"""Groups of envs in worker processes, which are replaced when they die.
+
+Actions and observations lie in shared memory, so a step costs one byte in each direction.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import select
+import signal
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from canter.core.errors import CanterError, first_line, notice
+from canter.core.spaces import Leaves
+from canter.envs.faults import Fault
+from canter.envs.restore.journal import Begun, Call, Script
+from canter.envs.single.groups import Description, Plan, Replayed
+from canter.envs.single.slots import require_alike
+from canter.envs.single.step_arrays import StepArrays
+from canter.envs.workers.worker import DONE, MESSAGE, STATUS_WORDS, STEP, serve
+from canter.processes.child import Child, ChildDied
+from canter.processes.pickling import dumps
+
+MAX_RESTARTS = 2
+"""Of one worker, within one step or call."""
+MAX_CRASHES, CRASH_WINDOW = 5, 10_000
+"""Of one worker within that many steps. Kills from outside do not count."""
+START_TIMEOUT = 120.0
+"""The least time that a new worker gets for its imports, however short a step's timeout is."""
+
+_PAUSE_MS = 100
+
+
+class WorkerError(Exception):
+    """The traceback of an exception in a worker."""
+
+
+class Books(Protocol):
+    """What the pool needs from the main process's records in order to replace a worker."""
+
+    def rehearsal(self, envs: range) -> tuple[list[Script], int]: ...
+    def judge(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]: ...
+
+
+def _nameless_file() -> int:
+    """Memory with no name, so that nothing is left to clean up however its users end."""
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):
+            return os.memfd_create("canter-envs")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _share(descriptor: int, size: int) -> mmap.mmap:
+    os.ftruncate(descriptor, size)
+    return mmap.mmap(descriptor, size)
+
+
+@dataclass
+class _Worker:
+    number: int
+    envs: range
+    child: Child = field(init=False)
+    socket: int = -1
+    waiting: Any = None
+    busy: bool = False
+    """Whether a request is unanswered. One left so by a failure is replaced at the next."""
+    crashes: list[int] = field(default_factory=list)
+
+
+class Pool:
+    """Stands in for a ``Group`` that holds every env."""
+
+    def __init__(self, plan: Plan, workers: int, timeout: float) -> None:
+        self.workers = workers
+        self.books: Books | None = None
+        self._plan = plan.source.send(plan)
+        self._timeout = timeout
+        self._steps = 0
+        edges = [plan.n_envs * number // workers for number in range(workers + 1)]
+        self._workers = [_Worker(k, range(edges[k], edges[k + 1])) for k in range(workers)]
+        self._step_requests = [[request] * workers for request in STEP]
+        self._files: list[int] = []
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.child.pid for worker in self._workers]
+
+    def open(self) -> tuple[Description, StepArrays]:
+        self._files = [_nameless_file(), _nameless_file()]
+        block = _share(self._files[1], self.workers * STATUS_WORDS * 4)
+        self._status = memoryview(block).cast("i")
+        for worker in self._workers:
+            self._spawn(worker)
+        try:
+            descriptions = []
+            for worker in self._workers:
+                descriptions.append(self._receive(worker, max(self._timeout, START_TIMEOUT)))
+                require_alike(worker.envs[0], descriptions[-1].spec, descriptions[0].spec)
+            self._board = StepArrays(
+                descriptions[0].spec, lambda size: _share(self._files[0], size)
+            )
+            for worker in self._workers:
+                self._ask(worker, "attach", self._board.spec, 0)
+        except ChildDied as death:
+            raise Fault(self._culprit(worker), f"in its worker, {death}.") from None
+        return descriptions[0], self._board
+
+    def _spawn(self, worker: _Worker) -> None:
+        self._status[worker.number * STATUS_WORDS] = worker.envs[0]
+        target = f"{serve.__module__}:{serve.__name__}"
+        worker.child = Child(target, worker.number, worker.envs, *self._files, fds=self._files)
+        worker.socket, worker.waiting = worker.child.connection.fileno(), select.poll()
+        worker.waiting.register(worker.socket, select.POLLIN)
+        self._send(worker, dumps(("start", (self._plan,))))
+
+    def _culprit(self, worker: _Worker) -> int:
+        return self._status[worker.number * STATUS_WORDS]
+
+    def _send(self, worker: _Worker, request: bytes) -> None:
+        worker.busy = True
+        try:
+            if len(request) == 1:
+                os.write(worker.socket, request)
+            else:
+                os.write(worker.socket, MESSAGE)
+                worker.child.connection.send_bytes(request)
+        except OSError:
+            pass  # It is dead, which waiting for its reply will show.
+
+    def _wait(self, worker: _Worker, timeout: float) -> None:
+        """Wait for a slow reply, for as long as the worker's envs keep making progress."""
+        heartbeat, silent, beat = worker.number * STATUS_WORDS + 1, 0.0, -1
+        while not worker.waiting.poll(_PAUSE_MS):
+            if worker.child.exit_code is not None:
+                raise worker.child.died()
+            # Counting pauses, not the clock, forgives time spent suspended.
+            silent = silent + _PAUSE_MS / 1000 if self._status[heartbeat] == beat else 0.0
+            beat = self._status[heartbeat]
+            if silent >= timeout:
+                worker.child.close(grace=0)
+                raise Fault(
+                    self._culprit(worker),
+                    f"it hung, and its worker was killed after a timeout of {timeout:g} s. If it "
+                    "is only slow, raise worker_timeout.",
+                )
+
+    def _receive(self, worker: _Worker, timeout: float) -> Any:
+        if not worker.waiting.poll(_PAUSE_MS):
+            self._wait(worker, timeout)
+        try:
+            if os.read(worker.socket, 1) == DONE:
+                worker.busy = False
+                return ()
+            reply = worker.child.connection.recv_bytes()
+        except (EOFError, OSError):
+            raise worker.child.died() from None
+        worker.busy = False
+        result, trace = pickle.loads(reply)
+        if trace is not None:
+            raise result from WorkerError(f"\n{trace}")
+        return result
+
+    def _ask(self, worker: _Worker, name: str, *args: Any) -> Any:
+        self._send(worker, dumps((name, args)))
+        return self._receive(worker, self._timeout)
+
+    def _everywhere(self, requests: Sequence[bytes], replay: bool = True) -> list[Any]:
+        """Every worker's answer, joined. All are heard out before a failure is raised."""
+        stale = []
+        for worker in self._workers:
+            if worker.busy:
+                stale.append(worker.number)
+            else:
+                self._send(worker, requests[worker.number])
+        results: list[Any] = []
+        failure = None
+        for worker in self._workers:
+            try:
+                death = None
+                if worker.number not in stale:
+                    try:
+                        results += self._receive(worker, self._timeout)
+                        continue
+                    except ChildDied as error:
+                        death = error
+                if failure is None:
+                    results += self._replace(worker, requests[worker.number], death, replay)
+            except (Fault, CanterError) as error:
+                failure = failure or error
+        if failure is not None:
+            raise failure
+        return results
+
+    def _replace(
+        self, worker: _Worker, request: bytes, death: ChildDied | None, replay: bool
+    ) -> Any:
+        """Start the worker anew, bring its envs back to this step, and repeat the request."""
+        culprit, first_death = self._culprit(worker), death
+        if death is not None and death.exit_code != -signal.SIGKILL:
+            recent = [step for step in worker.crashes if step > self._steps - CRASH_WINDOW]
+            worker.crashes = [*recent, self._steps]
+        for _ in range(MAX_RESTARTS if len(worker.crashes) < MAX_CRASHES else 0):
+            worker.child.close(grace=0)
+            try:
+                self._spawn(worker)
+                self._receive(worker, max(self._timeout, START_TIMEOUT))
+                self._ask(worker, "attach", self._board.spec, None)
+                problems = self._rehearse(worker) if replay else {}
+                self._send(worker, request)
+                result = self._receive(worker, self._timeout)
+            except ChildDied as error:
+                death, culprit = error, self._culprit(worker)
+                continue
+            if first_death is not None:
+                outcome = "Its envs were replayed, so nothing changes."
+                if problems:
+                    outcome = (
+                        f"Envs {list(problems)} begin new episodes, so the run is no longer "
+                        f"exact: {next(iter(problems.values()))}."
+                    )
+                notice(f"restarted the worker of env {culprit}, as {first_death}. {outcome}")
+            return result
+        worker.busy, worker.crashes = True, []
+        raise Fault(culprit, f"its worker keeps dying: {death}. Try workers=0 to debug the env.")
+
+    def _rehearse(self, worker: _Worker) -> dict[int, str]:
+        assert self.books is not None
+        outcomes = self._ask(worker, "replay", *self.books.rehearsal(worker.envs))
+        problems = self.books.judge(worker.envs, outcomes)
+        self._ask(worker, "abandon", list(problems))
+        return problems
+
+    def _broadcast(self, name: str, *args: Any) -> list[Any]:
+        try:
+            request = dumps((name, args))
+        except Exception as error:
+            text = f"the arguments cannot be sent to a worker ({first_line(error)})."
+            raise Fault(0, text, usage=True) from error
+        return self._everywhere([request] * self.workers)
+
+    def step(self, action: Leaves, side: int) -> list[Begun]:
+        for position, shared in enumerate(self._board.action):
+            shared[...] = action[position]
+        self._steps += 1
+        return self._everywhere(self._step_requests[side])
+
+    def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
+        return self._broadcast("begin", episodes, side)
+
+    def snapshots(self) -> list[Any]:
+        """Replaces no worker: the journal can do without a snapshot, and closing must be quick."""
+        found = []
+        for worker in self._workers:
+            if worker.busy:
+                raise Fault(worker.envs[0], "its worker is out of step")
+            try:
+                found += self._ask(worker, "snapshots")
+            except ChildDied as death:
+                worker.busy = False  # So that the next step finds it dead, and says so.
+                raise Fault(worker.envs[0], str(death)) from None
+        return found
+
+    def apply(self, call: Call) -> list[tuple[Any, bool]]:
+        return self._broadcast("apply", call)
+
+    def show_masks(self, side: int) -> None:
+        self._broadcast("show_masks", side)
+
+    def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
+        shares = (scripts[worker.envs.start : worker.envs.stop] for worker in self._workers)
+        return self._everywhere([dumps(("replay", (share, side))) for share in shares], False)
+
+    def close(self) -> None:
+        started = [worker for worker in self._workers if hasattr(worker, "child")]
+        # All see the end of their connections at once, and so close their envs side by side.
+        for worker in started:
+            worker.child.hang_up()
+        for worker in started:
+            worker.child.close(grace=0 if worker.busy else 10.0)
+        self.books = None
+        while self._files:
+            os.close(self._files.pop())

@@ -1,0 +1,1 @@
+"""The wrappers that Canter adds or switches off."""

@@ -1,0 +1,1 @@
+"""Scores on fixed seeds, and videos."""

@@ -1,0 +1,136 @@
+"""One evaluation job: a policy, or any callable, plays a few seeds. Also the worker's loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from canter.core.batches import Episode
+from canter.core.errors import CanterError, EnvError, first_line
+from canter.core.seeds import derive
+from canter.core.signatures import argument_names
+from canter.core.spaces import Leaves
+from canter.core.specs import EnvSpec
+from canter.engine.threads import using_threads
+from canter.envs import EnvSource, EpisodeRunner
+from canter.multiagent.matches import Match, play_match
+from canter.multiagent.policy import MultiAgentPolicy
+from canter.policies.acting import check_spaces
+from canter.policies.behaviour import Behaviour
+from canter.policies.functions import as_action
+from canter.policies.policy import Policy
+
+SLOTS = 8
+"""Episodes played side by side. It is fixed, since another batch size would give other bits."""
+
+
+@dataclass(frozen=True)
+class Job:
+    policy: Any
+    seeds: Sequence[int]
+    deterministic: bool
+    max_steps: int
+    keep_transitions: bool = False
+    said: set[str] = field(default_factory=set)
+    """The notices given so far, for jobs that share this set."""
+    first: int = 0
+    """The position of its first episode in the evaluation."""
+
+
+def play(
+    player: EpisodeRunner, job: Job, render: Callable[[Any], Any] | None = None
+) -> list[Episode]:
+    settings: dict[str, Any] = {
+        "first": job.first,
+        "max_steps": job.max_steps,
+        "keep_transitions": job.keep_transitions,
+        "render": render,
+    }
+    if player.spec.game or isinstance(job.policy, Match | MultiAgentPolicy | str):
+        match = job.policy if isinstance(job.policy, Match) else Match(job.policy)
+        with using_threads(1):
+            return play_match(player, match, job.seeds, job.deterministic, **settings)
+    if not isinstance(job.policy, Policy):
+        # One episode after another, since a callable may keep state.
+        return [
+            player.play(job.seeds, _callable_actor(job, player.spec), only=index, **settings)[0]
+            for index in range(len(job.seeds))
+        ]
+    check_spaces(job.policy, player.spec)
+    rows, episodes = player.spec.n_envs, []
+    with using_threads(1):
+        for start in range(0, len(job.seeds), rows):  # so that no row plays twice on one memory
+            seeds = job.seeds[start : start + rows]
+            act = _policy_actor(job.policy, seeds, rows, job.deterministic)
+            episodes += player.play(seeds, act, **settings)
+            settings |= {"render": None, "first": job.first + start + rows}
+    return episodes
+
+
+def _policy_actor(
+    policy: Policy, seeds: Sequence[int], rows: int, deterministic: bool
+) -> Callable[[Leaves, Any, Any], Leaves]:
+    # Never compiled, so that a stored policy scores the same anywhere and waits for nothing.
+    backend = "eager" if policy.backend == "eager" else "traced"
+    seed = derive(0, "evaluation", *seeds)
+    behaviour = Behaviour(policy, rows, seed, not deterministic, backend)
+    return lambda obs, mask, active: policy.layout.decode(
+        behaviour.choose(obs, mask, acting=active)
+    )
+
+
+def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
+    function = job.policy
+    if hasattr(function, "predict"):
+        mask_name = "action_masks" if "action_masks" in argument_names(function.predict) else None
+        function = _predictor(function, job.deterministic)
+    else:
+        named = argument_names(function)
+        mask_name = next((name for name in ("mask", "action_masks") if name in named), None)
+
+    def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
+        row = int(active.argmax())
+        masks = {mask_name: mask[row]} if mask_name and mask is not None else {}
+        action = function(spec.obs.unflatten([leaf[row] for leaf in obs]), **masks)
+        parts = as_action(spec.action, action, job.said)
+        return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
+
+    return act
+
+
+def _predictor(model: Any, deterministic: bool) -> Callable[..., Any]:
+    """One episode of a model with Stable-Baselines3's interface, played as that library would."""
+    normalizer = getattr(model, "get_vec_normalize_env", lambda: None)()
+    named, memory = (
+        argument_names(model.predict),
+        {"state": None, "episode_start": np.ones(1, bool)},
+    )
+
+    def predict(obs: Any, **masks: Any) -> Any:
+        seen = obs if normalizer is None else normalizer.normalize_obs(obs)
+        given = {name: value for name, value in memory.items() if name in named}
+        action, state = model.predict(seen, deterministic=deterministic, **given, **masks)
+        memory.update(state=state, episode_start=np.zeros(1, bool))
+        return action
+
+    return predict
+
+
+def serve(connection: Connection, source: EnvSource, info_keys: Sequence[str]) -> None:
+    """An evaluation worker: answers each job with its episodes, or with an error."""
+    player = None
+    try:
+        while True:
+            job = connection.recv()
+            try:
+                player = player or EpisodeRunner(source.seen_by(job.policy), SLOTS, info_keys)
+                connection.send(play(player, job))
+            except CanterError as error:
+                connection.send(type(error)(*error.args))
+            except Exception as error:
+                connection.send(EnvError(f"evaluation failed in its worker: {first_line(error)}"))
+    finally:
+        if player is not None:
+            player.close()

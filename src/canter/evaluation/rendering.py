@@ -1,0 +1,67 @@
+"""Show a policy's episodes in a window, or write them to a video."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from canter.config.trainer_settings import MAX_STEPS
+from canter.core.errors import UsageError
+from canter.core.scores import Score
+from canter.core.seeds import HELD_OUT_SEEDS
+from canter.core.specs import SELF
+from canter.envs import EnvSource, EpisodeRunner
+from canter.evaluation.episodes import SLOTS, Job, play
+from canter.evaluation.video import recording
+from canter.multiagent.matches import Match
+
+
+def watch(
+    policy: Any,
+    env: Any,
+    *,
+    video: str | None = None,
+    episodes: int = 1,
+    seeds: Sequence[int] | None = None,
+    deterministic: bool = True,
+    max_steps: int = MAX_STEPS,
+    opponent: Any = None,
+    side: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+) -> Score:
+    if video and Path(video).suffix.lower() not in (".gif", ".mp4"):
+        raise UsageError(f"cannot write {video}. Give a name that ends in .gif or .mp4.")
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        if not video:
+            raise UsageError("there is no display to show a window on. Use --video out.gif.")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    mode = "rgb_array" if video else "human"
+    source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
+    played, source = [], source.seen_by(policy).stacked_for(policy)
+    with ExitStack() as stack:
+        player = stack.enter_context(EpisodeRunner(source, SLOTS, same_episodes=False))
+        if player.spec.game or opponent is not None or side is not None:
+            policy = Match(policy, SELF if opponent is None else opponent, side)
+        # In human mode an env draws by itself at each step.
+        render = stack.enter_context(recording(Path(video), rate)) if video else None
+        for seed in seeds or HELD_OUT_SEEDS[:episodes]:
+            played += play(player, Job(policy, [seed], deterministic, max_steps), render)
+    return Score(tuple(played))
+
+
+def _rendering(
+    env: Any, env_kwargs: Mapping[str, Any], wrappers: Sequence[Any], mode: str
+) -> tuple[EnvSource, float]:
+    source = EnvSource(env, {**env_kwargs, "render_mode": mode}, wrappers)
+    try:
+        made = source.make()
+    except UsageError:  # a factory that takes no render_mode may set its own
+        source = EnvSource(env, env_kwargs, wrappers)
+        made = source.make()
+    rate = getattr(made, "metadata", {}).get("render_fps") or 30
+    source.release(made)
+    return source, rate

@@ -1,1 +1,0 @@
-"""Whole runs from a configuration: train, resume, sweep and tune."""

@@ -1,0 +1,1 @@
+"""Several agents: who controls which, and what each learner is given."""

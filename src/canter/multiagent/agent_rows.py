@@ -1,0 +1,63 @@
+"""Some agents of a game, in every env, as the rows of a single-agent batch.
+
+Legend: N envs, K agents, G agents in these seats, C = N * G rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.spaces import Leaves
+from canter.core.specs import Game, Scene
+from canter.envs.values import filler
+
+
+class AgentRows:
+    """Agents with the same spaces. Row ``n * G + g`` is agent ``g`` in env ``n``."""
+
+    def __init__(self, game: Game, agents: Sequence[str], n_envs: int) -> None:
+        self.agents = tuple(agents)
+        self.count = n_envs * len(agents)
+        self._group = next(i for i, group in enumerate(game.groups) if agents[0] in group.agents)
+        group = game.groups[self._group]
+        self.spec = group.spec
+        self._rows = _selection(group.agents, agents)
+        self.places = _selection(game.agents, agents)
+        """Selects these agents on the agent axis."""
+
+    def obs(self, scene: Scene) -> Leaves:
+        return tuple(self._flat(leaf) for leaf in scene.obs[self._group])
+
+    def mask(self, scene: Scene) -> Any:
+        mask = scene.mask[self._group]
+        return None if mask is None else self._flat(mask)
+
+    def of(self, by_agent: Any) -> Any:
+        """[N, K] to [C]."""
+        return by_agent[:, self.places].reshape(-1)
+
+    def put(self, joint: "JointAction", action: Leaves, where: Any) -> None:
+        """Write the rows of ``action`` [C, ...] where that is true."""
+        for whole, part in zip(joint.by_group[self._group], action, strict=True):
+            shape = (len(whole), len(self.agents), *part.shape[1:])
+            chosen = where.reshape(shape[:2] + (1,) * (part.ndim - 1))
+            whole[:, self._rows] = np.where(chosen, part.reshape(shape), whole[:, self._rows])
+
+    def _flat(self, leaf: Any) -> Any:
+        return leaf[:, self._rows].reshape(-1, *leaf.shape[2:])
+
+
+class JointAction:
+    """The action of all agents in all envs, which their players fill in."""
+
+    def __init__(self, game: Game, n_envs: int) -> None:
+        self.leaves = filler(game.action, n_envs)
+        self.by_group = game.split_action(self.leaves)
+
+
+def _selection(everyone: Sequence[str], some: Sequence[str]) -> Any:
+    """A slice where it can be one, since that copies nothing."""
+    places = [everyone.index(agent) for agent in some]
+    in_a_row = places == list(range(places[0], places[0] + len(places)))
+    return slice(places[0], places[-1] + 1) if in_a_row else np.array(places)

@@ -1,0 +1,173 @@
+"""Players that act in some seats of a game and learn nothing: policies, functions and chance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.actions import ActionLayout
+from canter.core.errors import StorageError, UsageError
+from canter.core.protocols import State
+from canter.core.seeds import stream
+from canter.core.spaces import Leaves
+from canter.core.specs import RANDOM, EnvSpec, Game, Scene, listed, team_of
+from canter.multiagent.agent_rows import AgentRows, JointAction
+from canter.multiagent.policy import MultiAgentPolicy, Role, with_keywords
+from canter.multiagent.private_state import PrivateState
+from canter.policies.acting import check_spaces
+from canter.policies.behaviour import Behaviour
+from canter.policies.functions import as_action
+from canter.policies.policy import Policy
+from canter.storage.trees import check_storable
+
+
+class Controller:
+    """One player in its seats. Only a policy can ``explore``, and takes a ``backend``."""
+
+    def __init__(
+        self,
+        player: Any,
+        seats: AgentRows,
+        seed: int,
+        explore: bool = False,
+        backend: str = "traced",
+    ) -> None:
+        self.seats = seats
+        self._behaviour = self._function = None
+        self._layout = ActionLayout(seats.spec.action)
+        self._rng = stream(seed, "chance")
+        self._said: set[str] = set()
+        if isinstance(player, Policy):
+            backend = "eager" if player.backend == "eager" else backend
+            self._behaviour = Behaviour(player, seats.count, seed, explore, backend)
+            self._layout = player.layout
+        elif callable(player):
+            self._function = with_keywords(player)
+
+    def move(self, scene: Scene, moving: Any, joint: JointAction) -> None:
+        """Act for those of these agents that are ``moving`` [N, K]."""
+        seats = self.seats
+        if not (rows := seats.of(moving)).any():
+            return
+        obs, mask = seats.obs(scene), seats.mask(scene)
+        if self._function:
+            action = self._ask(self._function, obs, mask, rows)
+        elif self._behaviour:
+            action = self._layout.decode(self._behaviour.choose(obs, mask, acting=rows))
+        else:
+            action = self._layout.decode(self._layout.random(self._rng, seats.count, mask))
+        seats.put(joint, action, rows)
+
+    def restart(self, ended: Any) -> None:
+        """The episodes of the agents that have ``ended`` [N, K] are over."""
+        if self._behaviour:
+            for row in np.flatnonzero(self.seats.of(ended)).tolist():
+                self._behaviour.restart(row)
+
+    def state_dict(self) -> State:
+        behaviour = self._behaviour and self._behaviour.state_dict()
+        return {"rng": self._rng.bit_generator.state, "behaviour": behaviour}
+
+    def load_state_dict(self, state: State) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        if self._behaviour:
+            self._behaviour.load_state_dict(state["behaviour"])
+
+    def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
+        spec, agents = self.seats.spec, self.seats.agents
+        action = spec.action.zeros(len(rows))
+        for row in np.flatnonzero(rows).tolist():
+            seen = spec.obs.unflatten([leaf[row].copy() for leaf in obs])
+            legal = None if mask is None else mask[row].copy()
+            answer = function(seen, agent := agents[row % len(agents)], legal)
+            try:
+                parts = as_action(spec.action, answer, self._said)
+            except UsageError as error:
+                raise UsageError(f"for {agent!r}, {error}") from None
+            for leaf, part in zip(action, parts, strict=True):
+                leaf[row] = part
+        return action
+
+
+class Opponent(Controller):
+    """A fixed player in training, where nothing else may move what a function draws or keeps."""
+
+    def __init__(self, player: Any, seats: AgentRows, seed: int) -> None:
+        super().__init__(player, seats, seed)
+        self._private = self._function and PrivateState(seed, player)
+        try:
+            check_storable(self._private and self._private.state_dict())
+        except StorageError as error:
+            whose = f"the fixed opponent for {listed(seats.agents)}"
+            raise UsageError(f"the state_dict() of {whose} cannot be saved: {error}") from None
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "private": self._private and self._private.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        if self._private and state.get("private"):
+            self._private.load_state_dict(state["private"])
+
+    def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
+        assert self._private is not None
+        with self._private.lent():
+            return super()._ask(function, obs, mask, rows)
+
+
+def roles_for(
+    player: Any, agents: Sequence[str], game: Game, prefer_learned: bool = False
+) -> list[Role]:
+    """How ``player`` fills these seats. It is any kind of policy, a function or ``RANDOM``.
+
+    A policy of several agents stands one of its learned policies in for an agent that it does not
+    know, and with ``prefer_learned`` also for one that it had as a fixed opponent.
+    """
+    if not (callable(player) or (isinstance(player, str) and player == RANDOM)):
+        raise UsageError(
+            f"{player!r:.60} cannot play. Give a policy, a function of an observation, or 'random'."
+        )
+    roles = []
+    for group in game.alike(agents):
+        by_player: dict[int, tuple[Any, list[str]]] = {}
+        for agent in group.agents:
+            own = player
+            if isinstance(player, MultiAgentPolicy):
+                own = _member(player, agent, group.spec, prefer_learned)
+            by_player.setdefault(id(own), (own, []))[1].append(agent)
+        for own, names in by_player.values():
+            if misfit := _misfit(own, group.spec):
+                raise UsageError(f"for {listed(names)}, {misfit}")
+            roles.append(Role(names[0], tuple(names), group.spec, own))
+    return roles
+
+
+def _member(policy: MultiAgentPolicy, agent: str, spec: EnvSpec, prefer_learned: bool) -> Any:
+    role = policy.role_of(agent) if agent in policy.agents else None
+    if role is None or (prefer_learned and not role.learned):
+        fitting = [r for r in policy.roles if r.learned and not _misfit(r.player, spec)]
+        mates = [r for r in fitting if team_of(agent) in map(team_of, r.agents)]
+        if role is None and not mates and len({team_of(r.agents[0]) for r in fitting}) > 1:
+            names = listed([role.name for role in fitting])
+            raise UsageError(
+                f"the policy does not know {agent!r}, and those of {names} all fit it. Give one of "
+                f"them, as in policy[{fitting[0].agents[0]!r}]."
+            )
+        role = next(iter(mates or fitting), role)
+    if role is None:
+        raise UsageError(
+            f"the policy acts for {listed(policy.agents)}, and none of them has the spaces of "
+            f"{agent!r}. Use the env and env_kwargs that it was trained with."
+        )
+    return role.player
+
+
+def _misfit(player: Any, spec: EnvSpec) -> str | None:
+    try:
+        if isinstance(player, Policy):
+            check_spaces(player, spec)
+    except UsageError as error:
+        return str(error)
+    if isinstance(player, Policy) and player.spec.action.choices != spec.action.choices:
+        return f"the policy acts in {player.spec.action}, not in {spec.action}. Use its own game."
+    return None

@@ -1,0 +1,163 @@
+"""The policies of several agents, as one policy that acts for any of them."""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from canter.core.actions import ActionLayout
+from canter.core.errors import UsageError, unknown
+from canter.core.schedules import Clock
+from canter.core.seeds import stream
+from canter.core.signatures import argument_names
+from canter.core.specs import EnvSpec, listed
+from canter.policies.inputs import batch_mask, shown_mask
+from canter.policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class Role:
+    """Agents with the same spaces, and the one player that acts for them all."""
+
+    name: str
+    agents: tuple[str, ...]
+    spec: EnvSpec
+    player: Any
+    """A ``Policy``, a function or ``RANDOM``."""
+    learned: bool = False
+    """False for a fixed opponent."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Role":
+        """A function is shared, since it may hold what cannot be copied."""
+        if not isinstance(self.player, Policy):
+            return self
+        return replace(self, player=copy.deepcopy(self.player, memo))
+
+
+class MultiAgentPolicy(nn.Module):
+    """``act(obs, agent=name)`` acts for one agent, and ``policy[name]`` is its own ``Policy``."""
+
+    def __init__(self, roles: Sequence[Role], clock: Clock | None = None) -> None:
+        super().__init__()
+        self.roles = tuple(roles)
+        self.clock = clock or Clock()
+        self.members = nn.ModuleList(r.player for r in roles if isinstance(r.player, Policy))
+        self._by_agent = {agent: role for role in roles for agent in role.agents}
+        self._rng = stream(0, "act")
+        for role in roles:
+            if role.learned:
+                role.player.clock = self.clock
+        self.eval()
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return tuple(self._by_agent)
+
+    def role_of(self, agent: Any) -> Role:
+        """``agent`` may be left out where only one policy was learned."""
+        if agent is None:
+            learned = [role for role in self.roles if role.learned]
+            if len(learned) > 1:
+                names = listed(self.agents)
+                raise UsageError(
+                    f"the agents have different policies. Pass agent=, one of {names}."
+                )
+            return learned[0]
+        if str(agent) not in self._by_agent:
+            raise unknown("agent", str(agent), self._by_agent)
+        return self._by_agent[str(agent)]
+
+    def __getitem__(self, agent: Any) -> Policy:
+        role = self.role_of(agent)
+        if not isinstance(role.player, Policy):
+            raise UsageError(f"{agent!r} is a fixed opponent with no network. Name another agent.")
+        return role.player
+
+    def forward(self, *args: Any, agent: Any = None, **kwargs: Any) -> Any:
+        return self[agent](*args, **kwargs)
+
+    def act(
+        self, obs: Any, deterministic: bool = True, mask: Any = None, *, agent: Any = None
+    ) -> Any:
+        """As ``Policy.act``, for one agent's own observation."""
+        role = self._role_to_act(obs, agent)
+        if isinstance(role.player, Policy):
+            return role.player.act(obs, deterministic, mask)
+        return self.step(obs, None, deterministic, mask, agent=agent)[0]
+
+    def step(
+        self,
+        obs: Any,
+        state: Any = None,
+        deterministic: bool = True,
+        mask: Any = None,
+        *,
+        agent: Any = None,
+    ) -> tuple[Any, Any]:
+        """As ``Policy.step``. Each agent needs a state of its own."""
+        role = self._role_to_act(obs, agent)
+        if isinstance(role.player, Policy):
+            return role.player.step(obs, state, deterministic, mask)
+        if mask is None and (not callable(role.player) or "mask" in argument_names(role.player)):
+            mask = shown_mask(role.spec, obs)
+        if callable(role.player):
+            return with_keywords(role.player)(obs, str(agent), mask), None
+        if mask is None and role.spec.mask:
+            raise UsageError(f"{agent!r} picks among its legal actions. Pass mask=.")
+        space, layout = role.spec.action, ActionLayout(role.spec.action)
+        legal = None if mask is None else batch_mask(space, mask, 1, torch.device("cpu")).numpy()
+        leaves = layout.decode(layout.random(self._rng, 1, legal))
+        return space.unflatten([leaf[0] for leaf in leaves]), None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that ``canter.load`` opens."""
+        from canter.multiagent.policy_files import save_policies
+
+        save_policies(self, path)
+
+    def export(self, path: str | os.PathLike[str], agent: Any = None) -> list[Path]:
+        """As ``Policy.export``, with one file for each learned policy. Returns their paths."""
+        files = self.export_files(path, agent)
+        for file, policy in files.items():
+            policy.export(file)
+        return list(files)
+
+    def export_files(self, path: str | os.PathLike[str], agent: Any = None) -> dict[Path, Policy]:
+        """``path`` for one policy. For several, ``a.onnx`` becomes ``a-NAME.onnx``."""
+        path, learned = Path(path), [role for role in self.roles if role.learned]
+        if agent is not None or len(learned) == 1:
+            return {path: self[agent]}
+        names = [re.sub(r"[^\w-]+", "_", role.name, flags=re.ASCII)[:60] for role in learned]
+        if len({name.lower() for name in names}) < len(names):
+            names = [f"{number}-{name}" for number, name in enumerate(names)]
+        return {
+            path.with_name(f"{path.stem}-{name}{path.suffix}"): role.player
+            for name, role in zip(names, learned, strict=True)
+        }
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """``load_state_dict``, from arrays or tensors."""
+        self.load_state_dict({name: torch.as_tensor(value) for name, value in weights.items()})
+
+    def _role_to_act(self, obs: Any, agent: Any) -> Role:
+        role, keys = self.role_of(agent), list(obs) if isinstance(obs, Mapping) else []
+        if keys and all(str(k) in self._by_agent and k not in role.spec.obs.children for k in keys):
+            raise UsageError("act takes one agent's observation, as in act(obs[name], agent=name).")
+        return role
+
+
+def with_keywords(function: Callable[..., Any]) -> Callable[[Any, str, Any], Any]:
+    """``function(obs)``, which is also given ``agent`` and ``mask`` if it names them."""
+    named = argument_names(function)
+
+    def call(obs: Any, agent: str, mask: Any) -> Any:
+        offered = {"agent": agent, "mask": mask}
+        return function(obs, **{name: x for name, x in offered.items() if name in named})
+
+    return call

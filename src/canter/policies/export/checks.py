@@ -1,0 +1,151 @@
+"""Whether an exported file gives its policy's actions. Legend: B batch, M mask entries."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.core.actions import UNBOUNDED
+from canter.core.spaces import MASK_KEY, Leaves, Space
+from canter.policies.export.formats import Runner
+from canter.policies.export.graph import Signature
+from canter.policies.policy import Policy
+
+BATCHES = (1, 1, 5, 64)
+ROUNDING = 1e-4
+"""How far another runtime's sums may move a network's outputs, as a share of the largest."""
+NUDGES = 256
+
+
+def check(
+    run: Runner, policy: Policy, signature: Signature, rng: np.random.Generator
+) -> str | None:
+    """The first difference between the file and the policy, in words, if there is one."""
+    spec = policy.spec
+    for count in BATCHES:
+        inputs, mask = examples(policy, signature, count, rng)
+        obs = inputs[: len(spec.obs.leaves)]
+        found, state = run(inputs), inputs[-1] if policy.state_size else None
+        action, next_state = policy.step(spec.obs.unflatten(obs), state, mask=mask)
+        wanted = signature.results(action if state is None else (action, next_state))
+        for name, theirs, ours in zip(signature.outputs, found, wanted, strict=True):
+            if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+                return (
+                    f"gives {name} as {theirs.dtype} {theirs.shape} where the policy gives "
+                    f"{ours.dtype} {ours.shape}"
+                )
+        if state is not None:
+            if not np.allclose(found[-1], next_state, rtol=ROUNDING, atol=ROUNDING):
+                return f"gives another next state than the policy, in a batch of {count}"
+            found, wanted = found[:-1], wanted[:-1]
+        for row in range(count):
+            one, theirs, ours = (tuple(x[row, None] for x in side) for side in (obs, found, wanted))
+            if _outside(spec.action, theirs, ours) is None:
+                continue
+            legal = None if mask is None else mask[row, None]
+            before = None if state is None else torch.tensor(state[row, None])
+            output = policy.output(tuple(torch.tensor(x) for x in one), before)[0]
+            near = _nearby_actions(policy, output, legal, theirs, ours, rng)
+            if place := _outside(spec.action, theirs, near):
+                leaf, index = place
+                return (
+                    f"gives {theirs[leaf].flat[index]:.7g} for {list(signature.outputs)[leaf]} "
+                    f"where the policy gives {ours[leaf].flat[index]:.7g}, in a batch of {count}"
+                )
+    return None
+
+
+def _outside(space: Space, action: Leaves, accepted: Leaves) -> tuple[int, int] | None:
+    """The leaf and position of a scalar that lies outside the range of the ``accepted`` batch."""
+    for number, (leaf, x, others) in enumerate(zip(space.leaves, action, accepted, strict=True)):
+        slack: Any = 0.0
+        if x.dtype.kind == "f":
+            width = np.where(_is_bounded(leaf), leaf.high - leaf.low, 1)
+            slack = 1e-6 * width + np.spacing(abs(others).max(0))
+        inside = (x >= others.min(0) - slack) & (x <= others.max(0) + slack)
+        if not inside.all():
+            return number, int(inside.argmin())
+    return None
+
+
+def _nearby_actions(
+    policy: Policy,
+    output: Tensor,
+    mask: Any,
+    found: Leaves,
+    wanted: Leaves,
+    rng: np.random.Generator,
+) -> Leaves:
+    """The policy's actions for one observation, as rounding nudges its network's outputs.
+
+    Only the two disputed choices stay legal, so a tie shows up however many actions share it.
+    """
+    layout, legal = policy.layout, None
+    if layout.choices:
+        codes = np.concatenate([np.arange(count) for count in layout.choices])
+        both = np.concatenate([layout.encode(side) for side in (found, wanted)])
+        disputed = (both[:, layout.continuous :].repeat(layout.choices, 1) == codes).any(0)
+        legal = torch.tensor(disputed if mask is None else disputed & mask).expand(NUDGES, -1)
+    signs = torch.tensor(rng.choice([-1.0, 1.0], (NUDGES, output.shape[1])), dtype=output.dtype)
+    nudged = output + signs * ROUNDING * output.abs().max().clamp(min=1)
+    return layout.decode(policy.rule(nudged, legal, None).numpy())
+
+
+def examples(
+    policy: Policy, signature: Signature, count: int, rng: np.random.Generator
+) -> tuple[Leaves, Any]:
+    """An array [B, ...] for each input, and the mask [B, M] that they hold, or ``None``."""
+    spec, prepare = policy.spec, policy.prepare
+    leaves = [_within(leaf, count, rng) for leaf in spec.obs.leaves]
+    for index in prepare.normalized:
+        steps: Any = prepare.leaves[index]
+        moments, leaf = getattr(steps[1], "moments", None), spec.obs.leaves[index]
+        if moments and moments.count:
+            # Far from its statistics the normaliser clips, and every observation looks the same.
+            mean, deviation = moments.mean.cpu().numpy(), moments.variance.sqrt().cpu().numpy()
+            values = rng.normal(mean, deviation, (count, *mean.shape))
+            if leaf.is_grid:  # back to the env's order of axes
+                axes = steps[0].axes
+                values = values.reshape([(count, *leaf.shape)[axis] for axis in axes])
+                values = values.transpose(np.argsort(axes))
+            values = values.reshape(count, *leaf.shape) * math.prod(steps[0].divisors)
+            leaves[index] = values.clip(leaf.low, leaf.high).astype(leaf.dtype)
+    shape = (count, policy.state_size)
+    state = [rng.uniform(-1, 1, shape).astype(np.float32)] if policy.state_size else []
+    if not spec.mask:
+        return (*leaves, *state), None
+    mask = np.concatenate([_mask(choices, count, rng) for choices in spec.action.choices], 1)
+    if signature.mask_apart:
+        return (*leaves, mask, *state), mask
+    obs, shown = spec.obs.unflatten(leaves), spec.obs[MASK_KEY]
+    parts = np.split(mask, np.cumsum([leaf.size for leaf in shown.leaves])[:-1], 1)
+    pairs = zip(parts, shown.leaves, strict=True)
+    obs[MASK_KEY] = shown.unflatten([x.reshape(-1, *of.shape).astype(of.dtype) for x, of in pairs])
+    return (*spec.obs.flatten(obs), *state), mask
+
+
+def _is_bounded(leaf: Space) -> Any:
+    return (leaf.low > -UNBOUNDED) & (leaf.high < UNBOUNDED)
+
+
+def _within(leaf: Space, count: int, rng: np.random.Generator) -> Any:
+    shape, bounded = (count, *leaf.shape), _is_bounded(leaf)
+    low, high = np.where(bounded, leaf.low, 0), np.where(bounded, leaf.high, 0)
+    whole = np.dtype(leaf.dtype).kind != "f"
+    uniform = (
+        np.floor(rng.uniform(low, high + 1, shape)) if whole else rng.uniform(low, high, shape)
+    )
+    normal = np.clip(0, leaf.low, leaf.high) + rng.standard_normal(shape)
+    if leaf.kind == "box" and not leaf.is_image and not whole:
+        # Bounds are often far wider than anything that the env shows.
+        bounded = bounded & (rng.random((count, *[1] * len(leaf.shape))) < 0.5)
+    return np.where(bounded, uniform, normal).clip(leaf.low, leaf.high).astype(leaf.dtype)
+
+
+def _mask(choices: int, count: int, rng: np.random.Generator) -> Any:
+    """[B, choices], from one legal action to all."""
+    mask = rng.random((count, choices)) < rng.random((count, 1))
+    mask[np.arange(count), rng.integers(choices, size=count)] = True
+    return mask

@@ -1,0 +1,83 @@
+"""What an exported policy takes, computes and returns."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.spaces import MASK_KEY, Leaves, Space
+from canter.core.specs import EnvSpec
+from canter.policies.policy import Policy
+
+
+class Signature:
+    """The names and spaces of a file's inputs and outputs. Each has a leading batch axis."""
+
+    def __init__(self, spec: EnvSpec, state_size: int = 0) -> None:
+        self.spec, self.state_size = spec, state_size
+        self.inputs: dict[str, Space] = {}
+        self.outputs: dict[str, Space] = {}
+        for path, leaf in spec.obs.named_leaves:
+            self.inputs[self._free(path or "obs")] = leaf
+        # An env that shows its mask in two places still gets one input for it.
+        shown = spec.obs.children.get(MASK_KEY)
+        self.mask_in_obs = shown is not None and shown.size == spec.mask_size > 0
+        self.mask_apart = bool(spec.mask) and not self.mask_in_obs
+        if self.mask_apart:
+            mask = Space("multi_binary", (spec.mask_size,), "bool", 0, 1)
+            self.inputs[self._free(MASK_KEY)] = mask
+        for path, leaf in spec.action.named_leaves:
+            self.outputs[self._free(f"action.{path}" if path else "action")] = leaf
+        if state_size:
+            self.inputs[self._free("state")] = state = Space("box", (state_size,))
+            self.outputs[self._free("next_state")] = state
+
+    def _free(self, name: str) -> str:
+        """ONNX has one namespace, and an observation may well have a key called ``action``."""
+        while name in self.inputs or name in self.outputs:
+            name += "_"
+        return name
+
+    def arguments(self, inputs: Leaves) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A value for each input, as ``obs`` in the env's layout, any mask, and any ``state=``."""
+        count = len(self.spec.obs.leaves)
+        by_position = self.spec.obs.unflatten(inputs[:count]), *inputs[count:][: self.mask_apart]
+        return by_position, {"state": inputs[-1]} if self.state_size else {}
+
+    def results(self, returned: Any) -> Leaves:
+        """What the module returned, as a value for each output."""
+        action, *state = returned if self.state_size else (returned,)
+        return *self.spec.action.flatten(action), *state
+
+
+class Graph(nn.Module):
+    """A frozen copy of a policy on the CPU, from the env's observations to its greedy actions."""
+
+    def __init__(self, policy: Policy, signature: Signature) -> None:
+        super().__init__()
+        self.signature = signature
+        self.policy = copy.deepcopy(policy).cpu().requires_grad_(False)
+        # A learner's weights are views of one flat tensor, which may hold its critic's too.
+        for tensor in itertools.chain(self.parameters(), self.buffers()):
+            tensor.data = tensor.data.clone()
+        self.eval()
+
+    def forward(
+        self, obs: Any, action_mask: Tensor | None = None, state: Tensor | None = None
+    ) -> Any:
+        policy, spec = self.policy, self.signature.spec
+        if self.signature.mask_in_obs:
+            # A cast, since runtimes lack comparisons for some of the narrow integer types.
+            parts = spec.obs[MASK_KEY].flatten(obs[MASK_KEY])
+            action_mask = torch.cat([x.bool().reshape(x.shape[0], -1) for x in parts], 1)
+        return policy(obs, action_mask, state)
+
+    def trace(self, inputs: Leaves) -> torch.export.ExportedProgram:
+        """The program for any batch size, from NumPy inputs with a batch of at least 2."""
+        arguments = self.signature.arguments(tuple(torch.tensor(x) for x in inputs))
+        batch = torch.export.Dim("batch")
+        by_position, by_name = self.signature.arguments(tuple({0: batch} for _ in inputs))
+        shapes = (*by_position, *by_name.values())
+        return torch.export.export(self, *arguments, dynamic_shapes=shapes, strict=False)

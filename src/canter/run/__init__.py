@@ -1,0 +1,1 @@
+"""One run from its config: train, resume and record."""

@@ -1,0 +1,359 @@
+"""Wire the parts together for one ``Config``."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from canter.algorithms.options import OfflineCriticOptions
+from canter.config.config import Config
+from canter.config.paths import place_of
+from canter.config.players import open_player
+from canter.config.writing import to_table
+from canter.core.errors import UsageError, notice
+from canter.core.options import idle_options
+from canter.core.protocols import History, State
+from canter.core.seeds import rank_seed
+from canter.core.spaces import Space
+from canter.core.specs import RANDOM, EnvSpec
+from canter.datasets.dataset import Dataset
+from canter.engine.distributed.ranks import Ranks
+from canter.engine.threads import using_threads
+from canter.envs import EnvSource, EpisodeRunner, make_envs
+from canter.multiagent.findings import Findings
+from canter.multiagent.matches import Match, seat
+from canter.policies.acting import check_spaces
+from canter.run import multiagent as casting
+from canter.run.identity import Identity
+from canter.run.resources import choose_resources, own_cores
+from canter.run.resuming import callback_objects, stretches, way_on
+from canter.run.warm_start import WarmStart
+from canter.storage.migrations import (
+    data_answers,
+    first_version,
+    passes_over_normalizers,
+    stays_traced,
+)
+from canter.tracking import RunFolder, another_experiment, differences, provenance
+from canter.training.background.async_collector import AsyncCollector
+from canter.training.background.overlap import Overlap
+from canter.training.checkpointing import say_inexact
+from canter.training.collector import Collector
+from canter.training.game_trainer import GameTrainer
+from canter.training.prefill import prefill
+from canter.training.results import Run
+from canter.training.trainer import Trainer
+from canter.training.trainers import TRAINERS
+from canter.training.untrained import UNTRAINED
+
+ON_POLICY_ENVS = 8
+OWN_TO_RANK = ("device", "threads", "workers", "eval_workers", "progress", "loggers", "callbacks")
+
+
+@dataclass
+class Continuation:
+    """What a run with no folder keeps, in order to go on."""
+
+    config: Config
+    record: dict[str, Any]
+    state: State
+    histories: Mapping[str, History]
+
+    def restore(self, histories: Mapping[str, History]) -> None:
+        for name, history in histories.items():
+            start, stop = history.span
+            for first in range(start, stop, 4096):
+                history.write(first, self.histories[name].read(first, min(first + 4096, stop)))
+
+
+class Assembly:
+    """Envs, learner and buffer, built and checked before anything is written.
+
+    ``past`` is the record of the run that this one continues, which ``by_name`` the user has asked
+    to resume.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        stack: ExitStack,
+        folder: RunFolder | None,
+        past: dict[str, Any] | None = None,
+        by_name: bool = False,
+    ) -> None:
+        algorithm, self._past = config.algorithm, dict(past or {})
+        self.ranks = Ranks.current()
+        self._identity = folder and Identity(config, folder.path)
+        self._edits = self._identity.check(self._past, by_name=by_name) if self._identity else []
+        if self._identity:
+            self._identity.go_on_from(self._past)
+        if (then := self._past.get("ranks", self.ranks.size)) != self.ranks.size:
+            how = f"Start it with torchrun on {then}" if then > 1 else "Start it without torchrun"
+            raise UsageError(
+                f"the run has {then} ranks, not {self.ranks.size}. {how}, or begin anew with init."
+            )
+        if stays_traced(self._past):
+            self._past["resources"] = {**self._past["resources"], "backend": "traced"}
+        source = (
+            None
+            if config.env is None
+            else EnvSource(config.env, config.env_kwargs, config.wrappers, config.frame_stack)
+        )
+        if source is not None:
+            source.with_state = casting.needs_state(config)
+        self._eval_source = _evaluation_source(config, source)
+        for each in filter(None, (source, self._eval_source)):
+            each.raw_obs = passes_over_normalizers(self._past)
+        if algorithm.family == "offline":
+            shown = _spaces_of(self._eval_source if config.eval_env else source)
+            self._data: Any = _dataset(config.data, shown, first_version(self._past))
+            if isinstance(algorithm, OfflineCriticOptions):
+                self._data.require_transitions()
+            spec = self._data.spec
+        else:
+            with self._watching():
+                envs: Any = stack.enter_context(_envs(config, source, self.ranks))
+            spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
+            if overlap := envs.seeds_used(config.eval_seeds or ()):
+                notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
+        self.resources = choose_resources(_as_before(config, self._past), spec)
+        self.config = config.replace(threads=self.resources.threads)
+        stack.enter_context(using_threads(self.resources.threads))
+        continuous = any(leaf.kind == "box" for leaf in _action_leaves(spec))
+        for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
+            notice(line)
+        self._game = spec.game
+        self._opponent: Any = None
+        if self._game:
+            findings = Findings(source, self._game, self._past)
+            self._build_for_game(envs, findings)
+        else:
+            self._build(spec, None if algorithm.family == "offline" else envs, source)
+        self.record: dict[str, Any] = {
+            "algorithm": type(algorithm).__name__,
+            "env": config.env_label
+            or self._past.get("env")
+            or (source.name if source else "dataset"),
+            "resources": dataclasses.asdict(self.resources),
+            "ranks": self.ranks.size,
+            "provenance": provenance(
+                compiled=(self.resources.device, self.resources.backend) == ("cpu", "inductor")
+            ),
+            "config": to_table(self.config),
+            "first_version": first_version(self._past),
+            "notices": [x for x in self._past.get("notices", []) if not x.startswith(UNTRAINED)],
+            "callbacks": callback_objects(config),
+        }
+        if self._game:
+            self.record["game"] = findings.record
+        if algorithm.family == "offline":
+            self.record["data"] = fingerprint = self._data.fingerprint()
+            if self._past.get("step") and self._past.get("data", fingerprint) != fingerprint:
+                if not config.accept_changes:
+                    raise another_experiment(
+                        folder.path if folder else None, "the dataset has changed"
+                    )
+                self._edits.append("the dataset has changed")
+        _check_ranks_agree(self.ranks, self.record["config"], spec)
+
+    def _watching(self) -> AbstractContextManager[None]:
+        return self._identity.watching() if self._identity else nullcontext()
+
+    def _build(self, spec: EnvSpec, envs: Any, source: EnvSource | None) -> None:
+        config, algorithm = self.config, self.config.algorithm
+        casting.check_one_agent(config)
+        setup = self.resources.setup(config)
+        if spec.raw_obs and hasattr(algorithm, "normalize_obs"):  # in the wrapper's place
+            algorithm = dataclasses.replace(algorithm, normalize_obs=True)
+        self.learner: Any = algorithm.build(spec, config.seed, steps=config.steps, **setup)
+        if self._eval_source is not None:
+            # So that a misfit is found now.
+            with self._watching(), EpisodeRunner(self._eval_source, 1) as player:
+                check_spaces(self.learner.policy, player.spec)
+                self._check_scores(player)
+        if envs is not None:
+            buffer = algorithm.make_buffer(spec, self.resources.device, source)
+            kind = Overlap if config.overlap else Collector
+            self._data = kind(self.learner.policy, envs, buffer)
+
+    def _check_scores(self, player: EpisodeRunner) -> None:
+        starts = player.starts(self.config.eval_max_steps)
+        if not self._past.get("step"):  # a run that has begun goes on as it was
+            starts.check_for_training()
+        if not starts.repeats:
+            notice(
+                f"{player.source.name} gave two episodes for one seed and the same actions, so its "
+                "scores vary by chance. Unless it is a real system, draw from self.np_random."
+            )
+
+    def _build_for_game(self, envs: Any, findings: Findings) -> None:
+        config = self.config
+        if self.ranks.size > 1:
+            raise UsageError("several agents train in one process. Start this without torchrun.")
+        self.learner, self._data = casting.assemble_game(config, envs, self.resources, findings)
+        if config.eval_opponent is not None or config.self_play:
+            self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
+        if self._eval_source:
+            with self._watching(), EpisodeRunner(self._eval_source, 1) as player:
+                self._check_scores(player)
+                match = Match(self.learner.policy, self._opponent)
+                for seed in range(len(envs.spec.game.sides)):
+                    seat(match, player.spec, [seed], deterministic=True)
+        if self._eval_source and self._opponent is None:
+            self._opponent = findings.rivalry(self.learner.policy, self._eval_source)
+
+    def begin(self) -> None:
+        """What only the start of a run does: take the first weights, and prefill the replay."""
+        config = self.config
+        if config.init is not None and self._game:
+            casting.start_from(config.init, self.learner, self._game)
+        elif config.init is not None:
+            WarmStart(config.init).apply(self.learner)
+        if config.data is not None and config.algorithm.family == "off_policy":
+            data = _dataset(config.data, self._data.envs.spec, first_version(self._past))
+            prefill(self._data.buffer, data, self.learner.policy.layout)
+
+    def trainer(self, folder: RunFolder | None) -> Trainer:
+        settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}
+        if self.config.algorithm.family == "offline":
+            settings["holdout"] = self.config.holdout
+        settings["eval_opponent"] = self._opponent
+        kind = GameTrainer if self._game else TRAINERS[self.config.algorithm.family]
+        trainer = kind(self.learner, self._data, out=folder, **settings)
+        trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
+        trainer.config, trainer.record = self.record["config"], self.record
+        if trainer.path:
+            self.record["place"] = place_of(trainer.path)
+        trainer.identify = self._identity.record if self._identity else dict
+        trainer.way_on = way_on(self.config, self.record, trainer.path)
+        return trainer
+
+    def restored(self, folder: RunFolder | None, find: Callable[[Any], Any]) -> Trainer:
+        """A trainer at the checkpoint that ``find`` gives it, or with none, at the start."""
+        trainer = self.trainer(folder)
+        checkpoint = find(trainer)
+        if checkpoint is None:
+            self.begin()
+            return trainer
+        step = checkpoint.state["learner"]["engine._extra_state"]["step"]
+        if trainer.budget + (self.config.n_envs or 1) * self.ranks.size <= step:
+            raise UsageError(
+                f"the run is at step {step:,} already. steps is the new total: give more."
+            )
+        reasons = trainer.load_state_dict(checkpoint.state) + self._edits
+        checkpoint.restore(trainer.histories)
+        reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
+        for name, now in dataclasses.asdict(self.resources).items():
+            then = self._past.get("resources", {}).get(name, now)
+            # Any GPU's number will do.
+            if str(then).partition(":")[0] != str(now).partition(":")[0]:
+                reasons.append(f"{name} was {then} and is now {now}")
+        reasons = list(dict.fromkeys(x for theirs in self.ranks.gather(reasons) for x in theirs))
+        reasons *= step < trainer.budget  # one that is over has no bits to lose
+        if not self.ranks.rank:
+            say_inexact(reasons)
+        self.record["stretched"] = stretches(self._past, self.config, step)
+        self.record["inexact"] = [*self._past.get("inexact", []), *reasons]
+        return trainer
+
+    def run(self, trainer: Trainer) -> Run:
+        try:
+            return self._resumable(trainer.run_to_a_halt(), trainer)
+        except BaseException as error:
+            if isinstance(run := getattr(error, "result", None), Run):
+                self._resumable(run, trainer)
+            raise
+
+    def _resumable(self, run: Run, trainer: Trainer) -> Run:
+        histories = {} if trainer.path else trainer.histories
+        run._continuation = Continuation(
+            self.config, self.record, trainer.last_state or {}, histories
+        )
+        return run
+
+
+def _action_leaves(spec: EnvSpec) -> list[Space]:
+    specs = [group.spec for group in spec.game.groups] if spec.game else [spec]
+    return [leaf for each in specs for leaf in each.action.leaves]
+
+
+def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
+    usual = ON_POLICY_ENVS if config.algorithm.family == "on_policy" else 1
+    seed = (
+        rank_seed(config.seed, ranks.rank) if config.env_seeding == "independent" else config.seed
+    )
+    if config.env_seeding == "consecutive" and ranks.size > 1:
+        if config.n_envs is None:
+            raise UsageError("consecutive seeds run on from rank to rank, so they need n_envs.")
+        seed += ranks.rank * config.n_envs
+    crowded = config.workers == "auto" and own_cores(config) == 1
+    return (AsyncCollector if config.overlap else make_envs)(
+        source,
+        config.n_envs,
+        seed=seed,
+        workers=0 if crowded else config.workers,
+        env_seeding=config.env_seeding,
+        info_keys=config.recorded_keys,
+        worker_timeout=config.worker_timeout,
+        steps=config.steps,
+        _default_n_envs=usual,
+    )
+
+
+def _check_ranks_agree(ranks: Ranks, table: dict[str, Any], spec: EnvSpec) -> None:
+    """It is also where they wait, so that none writes to the folder before all have read it."""
+    everyone = ranks.gather({**table, "env's spaces": spec.to_json()})
+    for rank, theirs in enumerate(everyone):
+        for name, value in everyone[0].items():
+            if name not in OWN_TO_RANK and theirs.get(name) != value:
+                raise UsageError(
+                    f"ranks 0 and {rank} differ in their {name}. Start all with the same command."
+                )
+
+
+def _as_before(config: Config, past: dict[str, Any]) -> Config:
+    """What was chosen automatically at the start stays so, where the machine allows."""
+    if not (before := past.get("resources")):
+        return config
+    device = before["device"] if before["device"] == "cpu" else "auto"
+    return config.replace(
+        device=device if config.device == "auto" else config.device,
+        threads=config.threads or before["threads"],
+        compile=before["backend"] if config.compile == "auto" else config.compile,
+    )
+
+
+def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | None:
+    if not config.eval_episodes:
+        return None
+    if config.eval_env is not None:
+        own = EnvSource(config.eval_env, None, config.wrappers, config.frame_stack)
+        return own if source is None else own.apart_from(source)
+    if source and not source.repeatable and config.algorithm.family != "offline":
+        notice(
+            f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "
+            "eval_env, or a function that makes the env."
+        )
+        return None
+    return source
+
+
+def _dataset(given: Any, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
+    data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
+    data = data if spec is None else data.for_spec(spec)
+    answers = data_answers(version, data.doubts)
+    if answers.keys() - options.keys() and not isinstance(given, Dataset):
+        return _dataset(given, spec, version, **(options | answers))
+    return data
+
+
+def _spaces_of(source: EnvSource | None) -> EnvSpec | None:
+    if source is None:
+        return None
+    with EpisodeRunner(source, 1) as player:
+        if player.spec.game:
+            raise UsageError(
+                "data holds the steps of one agent, and this env has several. Omit it."
+            )
+        return player.spec

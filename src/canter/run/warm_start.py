@@ -1,0 +1,150 @@
+"""``init=``: start a learner from an earlier run or policy, of its own algorithm or another."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from canter.config.config import Config
+from canter.config.loading import load_trusting, policy_file
+from canter.config.presets import tuned
+from canter.config.registry import algorithm_name
+from canter.core.errors import UsageError, notice
+from canter.core.options import declared
+from canter.core.protocols import Learner
+from canter.core.specs import EnvSpec
+from canter.multiagent.policy import MultiAgentPolicy
+from canter.policies.files import describe, load_matching, read_policy
+from canter.policies.policy import Policy
+from canter.tracking import Checkpoints, RunFolder
+from canter.training.results import Run
+
+_FIRST_LOG_STD = -1.0
+
+
+def fitted_to_init(config: Config) -> Config:
+    if config.init is None:
+        return config
+    init = config.init
+    if isinstance(init, str | os.PathLike) and "roles" in read_policy(policy_file(init)):
+        init = load_trusting(init)
+    if isinstance(policy := getattr(init, "policy", init), MultiAgentPolicy):
+        init = next(role.player for role in policy.roles if role.learned)
+    return config.replace(algorithm=WarmStart(init).adapt(config.algorithm, config.env))
+
+
+class WarmStart:
+    def __init__(self, init: Any) -> None:
+        self._learner: Mapping[str, Any] = {}
+        several = UsageError(
+            "init is a policy of several agents, and this env has one. Pass one of them, as in "
+            "canter.load(path)['agent_0']."
+        )
+        if isinstance(getattr(init, "policy", init), MultiAgentPolicy):
+            raise several
+        if isinstance(init, Run):
+            stored, self._learner = describe(init.policy), init.learner.state_dict()
+        elif isinstance(init, Policy):
+            stored = describe(init)
+        elif isinstance(init, str | os.PathLike):
+            stored, folder = read_policy(policy_file(init)), RunFolder(init)
+            if "roles" in stored:
+                raise several
+            if folder.path.is_dir() and (checkpoint := Checkpoints(folder).load()):
+                self._learner = checkpoint.state["learner"]
+        else:
+            raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
+        self._description = stored["description"]
+        self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
+
+    def adapt(self, algorithm: Any, env: Any) -> Any:
+        """``algorithm`` with the network that the weights are for, unless the user chose one."""
+        description, network = self._description, self._description["architecture"]
+        needed = {name: description[name] for name in ("normalize_obs", "preprocessing")}
+        if network["body"] is None:
+            needed |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
+            needed["network"] = network["style"]
+        needed["memory"] = network["memory"]
+        if network["memory"]:
+            needed["memory_size"] = network["memory_size"]
+        if EnvSpec.from_json(description["spec"]).action.size > len(self._choices):
+            needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
+        fields, name = declared(type(algorithm)), algorithm_name(algorithm)
+        usual = tuned(name, env) if name and ":" not in name else None
+        changes = {k: x for k, x in needed.items() if k in fields and getattr(algorithm, k) != x}
+        for key, value in changes.items():
+            if getattr(algorithm, key) not in (fields[key].default, getattr(usual, key, None)):
+                raise UsageError(
+                    f"init has {key}={value}, not {getattr(algorithm, key)}. Use the same, or "
+                    f"leave {key} out."
+                )
+        if changes:
+            notice(f"taken from init: {', '.join(f'{k}={x}' for k, x in changes.items())}.")
+        return dataclasses.replace(algorithm, **changes)
+
+    def apply(self, learner: Learner) -> None:
+        """Copy the policy, and each other network that has a twin. Optimisers start afresh."""
+        ours, optimizers = learner.state_dict(), learner.engine.optimizer_names()
+        parts: dict[str, list[str]] = {}
+        for name, value in ours.items():
+            if isinstance(value, torch.Tensor) and name.split(".")[0] not in optimizers:
+                parts.setdefault(name.split(".")[0], []).append(name)
+        twins = [
+            part
+            for part, names in parts.items()
+            if all(n in self._learner and self._learner[n].shape == ours[n].shape for n in names)
+        ]
+        for name in (name for part in twins for name in parts[part]):
+            ours[name].copy_(torch.as_tensor(self._learner[name]))
+        self.apply_to_policy(learner.policy)
+        if "normalization" in twins and {"critic", "critics", "target"} & {*twins}:
+            learner.normalization.take_over_values()  # type: ignore[attr-defined]
+        learner.engine.reset_targets()
+
+    def apply_to_policy(self, policy: Policy) -> None:
+        load_matching(policy, self._converted(policy), "init")
+        description = describe(policy)["description"]
+        if policy.layout.continuous and (
+            self._squashes(description) != self._squashes(self._description)
+            or description["spec"]["action"] != self._description["spec"]["action"]
+        ):
+            notice(
+                "init bounds or scales its actions in another way, so they start out "
+                "different. Train it in this env, with action_bound='tanh' where that applies."
+            )
+
+    @property
+    def _choices(self) -> tuple[int, ...]:
+        return EnvSpec.from_json(self._description["spec"]).action.choices
+
+    @staticmethod
+    def _squashes(description: Mapping[str, Any]) -> bool:
+        return description["rule"] != "Stochastic" or description["bound"] == "tanh"
+
+    def _converted(self, policy: Policy) -> dict[str, torch.Tensor]:
+        """The weights for ``policy``'s rule, which may read more or fewer outputs than init's."""
+        ours, weights = policy.state_dict(), dict(self._weights)
+        weights.pop("rule.log_std", None)
+        if "rule.log_std" in ours:
+            weights["rule.log_std"] = self._weights.get("rule.log_std", ours["rule.log_std"])
+        layout, theirs = policy.layout, EnvSpec.from_json(self._description["spec"]).action
+        if (theirs.size, theirs.choices) != (layout.size, layout.choices):
+            raise UsageError(f"init acts in {theirs}, but this env in {layout.space}.")
+        if {policy.description.rule, self._description["rule"]} & {"Quantiles", "Atoms"}:
+            return weights  # their rows are not one for each action
+        for name in [name for name in ours if name.startswith("network.body.")][-2:]:
+            given, wanted = weights.get(name), ours[name]
+            if given is None or len(given) == len(wanted) or given.shape[1:] != wanted.shape[1:]:
+                continue
+            weights[name] = converted = torch.zeros_like(wanted)
+            shared = min(len(given), len(wanted))
+            if layout.continuous:  # the means come first, and any log deviations after them
+                converted[:shared] = given[:shared]
+                converted[shared:] = _FIRST_LOG_STD if converted.ndim == 1 else 0.0
+            elif len(layout.choices) == 1:  # a duelling head has its state value first
+                converted[-shared:] = given[-shared:]
+            else:
+                weights[name] = given
+        return weights

@@ -1,0 +1,224 @@
+"""``sweep``: labelled algorithms × envs × seeds."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from canter.config.config import Config, make_config
+from canter.config.reading import read_config
+from canter.config.registry import algorithm_name
+from canter.config.stored_defaults import began_in, with_defaults_of
+from canter.core.errors import CanterError, StorageError, UsageError, notice
+from canter.envs import EnvSource
+from canter.run.identity import check_folders
+from canter.run.resuming import callback_objects, check_same_experiment
+from canter.sweeps.executors import check_executor, submit_jobs
+from canter.sweeps.jobs import Job, refuse_torchrun, run_jobs
+from canter.tracking import Progress, RunFolder
+from canter.training.signals import pass_on
+
+
+@dataclass(frozen=True)
+class Outcome:
+    label: str
+    env: str
+    seed: int
+    path: Path
+    status: str
+    """As a run's, or ``waiting`` where the sweep was interrupted before it began."""
+    error: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    path: Path
+    runs: list[Outcome]
+    signal: int | None = None
+
+    @property
+    def failed(self) -> list[Outcome]:
+        return [run for run in self.runs if run.status == "failed"]
+
+    def __repr__(self) -> str:
+        counts = Counter(run.status for run in self.runs)
+        return (
+            f"Sweep({', '.join(f'{n} {status}' for status, n in counts.items())}, in {self.path})"
+        )
+
+
+def sweep(
+    algorithms: Any,
+    envs: Any,
+    *,
+    out: str | os.PathLike[str],
+    seeds: int | Iterable[int] = 5,
+    jobs: int | None = None,
+    executor: Any = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Sweep:
+    """Train every algorithm in every env with every seed, in ``out/label/env/seed-n``.
+
+    ``algorithms`` and ``envs`` are each one, a list, or a dict by label. An algorithm is an object,
+    a name, which takes each env's preset, or ``(name or class, {option: value})`` for the preset
+    with changes. ``seeds`` is a count or the seeds. ``settings`` go to ``train``. Called again,
+    this finishes what is left. ``jobs`` runs go at once, and it changes no result. By default that
+    is one, or all with an ``executor``: a ``concurrent.futures.Executor``, or one of submitit's.
+    """
+    refuse_torchrun("sweep")
+    check_executor(executor)
+    if taken := {"seed", "label", "env_label", "if_exists"} & settings.keys():
+        raise UsageError(f"sweep sets each run's {taken.pop()} itself. Leave it out.")
+    seeds = list(range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
+    if not seeds or (jobs is not None and jobs < 1):
+        raise UsageError("a sweep needs at least one seed and one job.")
+    configs = []
+    for label, algorithm in _labelled("algorithms", algorithms, _algorithm_label).items():
+        name, changes = algorithm if _has_changes(algorithm) else (algorithm, None)
+        for env_label, env in _labelled("envs", envs, _env_label).items():
+            for seed in seeds:
+                labels = {"seed": seed, "label": label, "env_label": env_label}
+                configs.append(
+                    make_config(name, env, {**IN_PARALLEL, **settings, **labels}, changes)
+                )
+    result = run_sweep(configs, Path(out), jobs, progress, executor)
+    return pass_on(result.signal, result)
+
+
+IN_PARALLEL = {"threads": 1, "workers": 0}
+"""The cores go to whole runs. A fixed thread count keeps the bits the same for any ``jobs``."""
+
+
+def run_sweep(
+    configs: list[Config], out: Path, at_once: int | None, progress: bool, executor: Any = None
+) -> Sweep:
+    folder = RunFolder(out)
+    root = folder.path
+    jobs = [
+        Job(
+            config, root / _folder(config.label) / _folder(config.env_label) / f"seed-{config.seed}"
+        )
+        for config in configs
+    ]
+    _keep_stored_defaults(jobs)
+    for job in jobs:
+        job.status = _earlier_status(job)
+    for job in {job.path.parent: job for job in jobs}.values():
+        check_folders(job.config, sorted(job.path.parent.glob("seed-*")))
+    _point_out_callbacks([job for job in jobs if job.status != "waiting"])
+    waiting = [job for job in jobs if job.status == "waiting"]
+    if executor is None:  # with one, the envs need not be installed here
+        _look_up_envs([job.config for job in waiting])
+    total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
+    display = Progress(total, "sweep", progress and bool(waiting))
+    watching = display, lambda job: None, total - left
+    if executor is None:
+        number = run_jobs(iter(waiting), at_once or 1, *watching)
+    else:
+        with ExitStack() as stack:
+            folder.lock()  # two sweeps would take each other's runs over
+            stack.callback(folder.unlock)
+            number = submit_jobs(executor, iter(waiting), at_once or len(waiting), *watching)
+    runs = [
+        Outcome(
+            str(j.config.label), str(j.config.env_label), j.config.seed, j.path, j.status, j.error
+        )
+        for j in jobs
+    ]
+    if number:
+        notice("the sweep was interrupted. Run it again to finish what is left.")
+    return Sweep(root, runs, number)
+
+
+def _keep_stored_defaults(jobs: list[Job]) -> None:
+    """Seeds that are added to a stored group learn as its other seeds did."""
+    for path in dict.fromkeys(job.path.parent for job in jobs):
+        group = [job for job in jobs if job.path.parent == path]
+        stored = [folder for job in group if (folder := RunFolder(job.path)).config.exists()]
+        if oldest := min(stored, key=began_in, default=None):
+            kept = with_defaults_of(group[0].config, read_config(oldest.config), began_in(oldest))
+            for job in group:
+                job.config = job.config.replace(algorithm=kept.algorithm, policies=kept.policies)
+
+
+def _earlier_status(job: Job) -> str:
+    folder = RunFolder(job.path)
+    if folder.config.exists():
+        check_same_experiment(job.config, folder)
+        with suppress(StorageError):
+            record = folder.read_record()
+            if record["status"] == "stopped" or (
+                record["status"] in ("finished", "untrained") and record["step"] >= job.config.steps
+            ):
+                return record["status"]
+    return "waiting"
+
+
+def _look_up_envs(configs: list[Config]) -> None:
+    """So that a mistyped name is found now, and not hours on, when its turn comes."""
+    for config in {config.env_label: config for config in configs}.values():
+        for env in (config.env, config.eval_env):
+            if isinstance(env, str):
+                EnvSource(env, wrappers=config.wrappers)
+
+
+def _point_out_callbacks(done: list[Job]) -> None:
+    for job in {(job.config.label, job.config.env_label): job for job in done}.values():
+        with suppress(CanterError):
+            record = RunFolder(job.path).read_record()
+            had = [*record["config"].get("callbacks", ()), *record.get("callbacks", ())]
+            named = [each for each in job.config.callbacks if isinstance(each, str)]
+            if had != (now := [*named, *callback_objects(job.config)]):
+                notice(
+                    f"the finished runs in {job.path.parent} are kept, though their callbacks were "
+                    f"{had}, not {now}. If that changes what is learned, use another label."
+                )
+
+
+def _has_changes(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Mapping)
+
+
+def _algorithm_label(algorithm: Any) -> str:
+    algorithm = algorithm[0] if _has_changes(algorithm) else algorithm
+    return (
+        algorithm
+        if isinstance(algorithm, str)
+        else algorithm_name(algorithm) or getattr(algorithm, "__name__", type(algorithm).__name__)
+    )
+
+
+def _env_label(env: Any) -> str:
+    if env is None or isinstance(env, str):
+        return env or "dataset"
+    return EnvSource(env).name
+
+
+def _labelled(what: str, given: Any, label_of: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        labelled = {str(label): item for label, item in given.items()}
+    else:
+        many = isinstance(given, list | tuple) and not _has_changes(given)
+        given = list(given) if many else [given]
+        labelled = {label_of(item): item for item in given}
+    if not labelled or len(labelled) < len(given):
+        raise UsageError(
+            f"the sweep's {what} need a name each, all different. Give a dict by label."
+        )
+    return labelled
+
+
+def _folder(label: str | None) -> str:
+    """A safe name that no other label has."""
+    safe = re.sub(r"[^\w.-]+", "-", str(label)).strip("-.")[:60]
+    return (
+        safe
+        if safe and safe == label
+        else f"{safe or 'x'}-{hashlib.sha256(str(label).encode()).hexdigest()[:6]}"
+    )

@@ -1,0 +1,246 @@
+"""Random streams of its own for code, such as an env, that draws from generators which are shared.
+
+Those are the global ones of ``random``, NumPy and PyTorch, and any in the user's modules and
+classes. While that code runs they hold its states, and afterwards they are as they were.
+"""
+
+import ctypes
+import random
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from canter.core.seeds import derive
+from canter.usercode.contents import atoms, is_generator
+from canter.usercode.reach import Reach
+
+WATCHED = 1024
+"""Every generator is lent for that many calls at first, and then for one in so many."""
+_NAMED_BY = {
+    "random": re.compile(r"random\b"),
+    "numpy.random": re.compile(r"numpy\.random(?!\.(default_rng|[A-Z]))|scipy\.stats"),
+    "torch": re.compile(r"torch\.(rand|normal|bernoulli|multinomial|poisson|distributions|manual)"),
+}
+_MERSENNE_BYTES = 624 * 4 + 4
+_NO_KEY = [0] * 624
+
+
+class _Shared:
+    """One generator, of whichever library. Its states can be compared, and ``pack`` takes them."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+    def get(self) -> Any:
+        return self.generator.getstate()
+
+    def set(self, state: Any) -> None:
+        self.generator.setstate(state)
+
+    def seed(self, seed: int) -> None:
+        self.generator.seed(seed)
+
+
+class _Torch(_Shared):
+    def get(self) -> Any:
+        return self.generator.get_state().numpy().tobytes()
+
+    def set(self, state: Any) -> None:
+        torch = sys.modules["torch"]
+        self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed(seed)
+
+
+class _Bits(_Shared):
+    """The bit generator behind one of NumPy's."""
+
+    def __init__(self, generator: Any, bits: Any) -> None:
+        super().__init__(generator)
+        self._bits = bits
+
+    def get(self) -> Any:
+        state = self._bits.state
+        inner = {key: np.asarray(part).tolist() for key, part in state["state"].items()}
+        rest = {key: part.tolist() for key, part in state.items() if isinstance(part, np.ndarray)}
+        return {**state, **rest, "state": inner}
+
+    def set(self, state: Any) -> None:
+        self._bits.state = state
+
+    def seed(self, seed: int) -> None:
+        self._bits.state = type(self._bits)(seed).state
+
+
+class _Legacy(_Shared):
+    """A ``RandomState``, which also keeps the second of each pair of normal draws.
+
+    Its own ``get_state`` takes as long as ten steps of a small env, so this copies its memory.
+    """
+
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        self._bits = generator._bit_generator  # held, so that its memory lasts
+        address = self._bits.ctypes.state_address
+        self._memory = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)
+
+    def get(self) -> Any:
+        words = self._memory.raw
+        drawn = self.generator.standard_normal()
+        state = words, drawn if self._memory.raw == words else None
+        self.set(state)
+        return state
+
+    def set(self, state: Any) -> None:
+        words, spare = state
+        self.generator.set_state(("MT19937", _NO_KEY, 0, spare is not None, spare or 0.0))
+        self._memory.raw = words
+
+    def seed(self, seed: int) -> None:
+        self.generator.seed(seed % 2**32)
+
+
+def _shared(generator: Any) -> _Shared:
+    if isinstance(generator, np.random.Generator):
+        return _Bits(generator, generator.bit_generator)
+    if isinstance(generator, np.random.RandomState):
+        bits = generator._bit_generator
+        return _Legacy(generator) if type(bits) is np.random.MT19937 else _Bits(generator, bits)
+    return _Shared(generator) if isinstance(generator, random.Random) else _Torch(generator)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    _shared(generator).seed(seed)
+
+
+def _global_generators() -> dict[str, _Shared]:
+    found = {"random": random._inst, "numpy.random": np.random.mtrand._rand}  # type: ignore[attr-defined]
+    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
+        found["torch"] = torch.default_generator  # type: ignore[union-attr]
+        for index, generator in enumerate(torch.cuda.default_generators):  # type: ignore[union-attr]
+            found[f"cuda:{index}"] = generator
+    return {name: _shared(generator) for name, generator in found.items()}
+
+
+class Lender:
+    """Learns which generators some code draws from, since lending them all would slow every step.
+
+    It goes by what the user's code names, and by watching, which finds a library's draws too.
+    """
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._users: dict[str, _Shared] = {}
+        self.used: dict[str, _Shared] = {}
+        self.drawn: set[str] = set()
+        """Those that were seen to move."""
+
+    def learn(self, reach: Reach) -> None:
+        for name, variable in reach.variables.items():
+            held = filter(is_generator, atoms(variable.value))
+            self.add({f"{name}{number or ''}": x for number, x in enumerate(held)})
+        for name, shared in _global_generators().items():
+            if name in _NAMED_BY and any(map(_NAMED_BY[name].match, reach.borrowed)):
+                self.used[name] = shared
+
+    def add(self, generators: Mapping[str, Any]) -> None:
+        """Generators of the user's, by name."""
+        for name, generator in generators.items():
+            if all(generator is not known.generator for known in self.everyone.values()):
+                self._users[name] = self.used[name] = _shared(generator)
+
+    @property
+    def everyone(self) -> dict[str, _Shared]:
+        return {**_global_generators(), **self._users}
+
+    def stop_watching(self) -> None:
+        self._calls = WATCHED
+
+    def is_watching(self) -> bool:
+        self._calls += 1
+        return self._calls <= WATCHED or not self._calls % WATCHED
+
+
+class Streams:
+    """One borrower's states. Each begins from the latest seed when it is first needed."""
+
+    def __init__(self, lender: Lender, seed: int = 0) -> None:
+        self._lender = lender
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        self._states: dict[str, Any] = {}
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        lender = self._lender
+        if lender.is_watching():
+            with self.lent(watch=True):
+                return function(*args, **kwargs)
+        if not lender.used:
+            return function(*args, **kwargs)
+        lent = list(lender.used.items())
+        theirs = self._borrow(lent)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._give_back(lent, theirs)
+
+    @contextmanager
+    def lent(self, watch: bool = False) -> Iterator[None]:
+        """Borrow every generator. With ``watch``, those that move are lent from then on."""
+        lent = list(self._lender.everyone.items())
+        theirs = self._borrow(lent)
+        before = [shared.get() for _, shared in lent] if watch else []
+        try:
+            yield
+        finally:
+            self._give_back(lent, theirs)
+            for (name, shared), state in zip(lent, before, strict=False):
+                if self._states[name] != state:
+                    self._lender.used[name] = shared
+                    self._lender.drawn.add(name)
+
+    def _borrow(self, lent: Iterable[tuple[str, _Shared]]) -> list[Any]:
+        theirs = []
+        for name, shared in lent:
+            theirs.append(shared.get())
+            if name in self._states:
+                shared.set(self._states[name])
+            else:
+                shared.seed(derive(self._seed, "streams", name))
+        return theirs
+
+    def _give_back(self, lent: list[tuple[str, _Shared]], theirs: list[Any]) -> None:
+        for (name, shared), state in zip(lent, theirs, strict=True):
+            self._states[name] = shared.get()
+            shared.set(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: x for name, x in self._states.items() if name in self._lender.used}
+        return {"seed": self._seed, "states": states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed, self._states = state["seed"], dict(state["states"])
+        everyone = self._lender.everyone
+        self._lender.used |= {name: everyone[name] for name in self._states if name in everyone}
+
+
+class Unlent(Streams):
+    """For an env that is known to draw from its own generator alone."""
+
+    def __init__(self) -> None:
+        super().__init__(Lender())
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+def own_generators(*names: str | int) -> AbstractContextManager[None]:
+    """A context in which the global generators start from a seed derived from ``names``."""
+    return Streams(Lender(), derive(0, *names)).lent()
