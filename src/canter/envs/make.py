@@ -30,6 +30,7 @@ def make_envs(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     frame_stack: int = 1,
+    step_keys: Sequence[str] = (),
     env_seeding: str = "independent",
     info_keys: Sequence[str] = (),
     worker_timeout: float = WORKER_TIMEOUT,
@@ -41,6 +42,7 @@ def make_envs(
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
     ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else 1.
     ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
+    ``step_keys`` names numbers in each step's ``info``, which become ``Transition.extras``.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
     ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
     """
@@ -52,7 +54,7 @@ def make_envs(
         raise UsageError(f"seed is {seed!r}. Give a whole number, at least 0.")
     if not worker_timeout > 0:
         raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
-    source = as_source(env, env_kwargs, wrappers, frame_stack)
+    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     source = source.sized(count)

@@ -44,8 +44,10 @@ class EnvSource:
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Callable[[Any], Any] | str] = (),
         frame_stack: int = 1,
+        step_keys: Sequence[str] = (),
     ) -> None:
         self.frame_stack: int = _FRAME_STACK.convert(frame_stack)
+        self.step_keys = (step_keys,) if isinstance(step_keys, str) else tuple(step_keys)
         if isinstance(wrappers, str) or callable(wrappers):
             wrappers = (wrappers,)
         self._kwargs = dict(env_kwargs or {})
@@ -304,12 +306,16 @@ class EnvSource:
 
 
 def as_source(
-    env: Any, env_kwargs: Mapping[str, Any] | None, wrappers: Sequence[Any], frame_stack: int = 1
+    env: Any,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    frame_stack: int = 1,
+    step_keys: Sequence[str] = (),
 ) -> EnvSource:
     if not isinstance(env, EnvSource):
-        return EnvSource(env, env_kwargs, wrappers, frame_stack)
-    if env_kwargs or wrappers or frame_stack != 1:
+        return EnvSource(env, env_kwargs, wrappers, frame_stack, step_keys)
+    if env_kwargs or wrappers or frame_stack != 1 or step_keys:
         raise UsageError(
-            "give env_kwargs, wrappers and frame_stack to the EnvSource, not beside it."
+            "give env_kwargs, wrappers, frame_stack and step_keys to the EnvSource, not beside it."
         )
     return env
