@@ -43,7 +43,7 @@ def eval_command(arguments: list[str]) -> int:
         **flag("episodes", int, "How many episodes to play.", 100, low=1),
         **_EPISODE_FLAGS,
         **flag("workers", int, "Processes that play them.", 0, low=0),
-        "info_keys": RUN_FLAGS["info_keys"],
+        **{name: RUN_FLAGS[name] for name in ("info_keys", "step_keys")},
         **flag("json", bool, "Print every episode, as JSON.", False),
     }
     opened = _open_for_playing("eval", arguments, own)
@@ -137,9 +137,15 @@ def open_with_env(line: CommandLine, own: Flags) -> Opened:
     if "opponent" in own and (opponent := settings.pop("opponent", usual)) is not None:
         settings["opponent"] = open_player(opponent, "--opponent", allow=allow)
     if "info_keys" in own:
+        summed = tuple(stored.get("step_keys", ()))
         keys = (*stored.get("info_keys", ()), stored.get("score_by", "return"))
-        settings["_known_keys"] = tuple(key for key in keys if key != "return")
-        settings.setdefault("info_keys", settings["_known_keys"])
+        keys = tuple(key for key in keys if key != "return")
+        settings = {
+            "info_keys": keys,
+            "step_keys": summed,
+            **settings,
+            "_known_keys": keys + summed,
+        }
     return policy, env, settings
 
 

@@ -1,14 +1,12 @@
-"""One evaluation job: a policy, or any callable, plays a few seeds. Also the worker's loop."""
+"""One evaluation job: a policy, or any callable, plays a few seeds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from canter.core.batches import Episode
-from canter.core.errors import CanterError, EnvError, first_line
 from canter.core.seeds import derive
 from canter.core.signatures import argument_names
 from canter.core.spaces import Leaves
@@ -40,7 +38,7 @@ class Job:
 
 
 def play(
-    player: EpisodeRunner, job: Job, render: Callable[[Any], Any] | None = None
+    runner: EpisodeRunner, job: Job, render: Callable[[Any], Any] | None = None
 ) -> list[Episode]:
     settings: dict[str, Any] = {
         "first": job.first,
@@ -48,23 +46,23 @@ def play(
         "keep_transitions": job.keep_transitions,
         "render": render,
     }
-    if player.spec.game or isinstance(job.policy, Match | MultiAgentPolicy | str):
+    if runner.spec.game or isinstance(job.policy, Match | MultiAgentPolicy | str):
         match = job.policy if isinstance(job.policy, Match) else Match(job.policy)
         with using_threads(1):
-            return play_match(player, match, job.seeds, job.deterministic, **settings)
+            return play_match(runner, match, job.seeds, job.deterministic, **settings)
     if not isinstance(job.policy, Policy):
         # One episode after another, since a callable may keep state.
         return [
-            player.play(job.seeds, _callable_actor(job, player.spec), only=index, **settings)[0]
+            runner.play(job.seeds, _callable_actor(job, runner.spec), only=index, **settings)[0]
             for index in range(len(job.seeds))
         ]
-    check_spaces(job.policy, player.spec)
-    rows, episodes = player.spec.n_envs, []
+    check_spaces(job.policy, runner.spec)
+    rows, episodes = runner.spec.n_envs, []
     with using_threads(1):
         for start in range(0, len(job.seeds), rows):  # so that no row plays twice on one memory
             seeds = job.seeds[start : start + rows]
             act = _policy_actor(job.policy, seeds, rows, job.deterministic)
-            episodes += player.play(seeds, act, **settings)
+            episodes += runner.play(seeds, act, **settings)
             settings |= {"render": None, "first": job.first + start + rows}
     return episodes
 
@@ -118,19 +116,19 @@ def _predictor(model: Any, deterministic: bool) -> Callable[..., Any]:
     return predict
 
 
-def serve(connection: Connection, source: EnvSource, info_keys: Sequence[str]) -> None:
-    """An evaluation worker: answers each job with its episodes, or with an error."""
-    player = None
-    try:
-        while True:
-            job = connection.recv()
-            try:
-                player = player or EpisodeRunner(source.seen_by(job.policy), SLOTS, info_keys)
-                connection.send(play(player, job))
-            except CanterError as error:
-                connection.send(type(error)(*error.args))
-            except Exception as error:
-                connection.send(EnvError(f"evaluation failed in its worker: {first_line(error)}"))
-    finally:
-        if player is not None:
-            player.close()
+class Scorer:
+    """Plays jobs, in this process or in a worker, on envs that are made for the first of them."""
+
+    def __init__(self, source: EnvSource, info_keys: Sequence[str]) -> None:
+        self._source, self._info_keys = source, info_keys
+        self._runner: EpisodeRunner | None = None
+
+    def play(self, job: Job) -> list[Episode]:
+        if self._runner is None:
+            policy = job.policy.policy if isinstance(job.policy, Match) else job.policy
+            self._runner = EpisodeRunner(self._source.seen_by(policy), SLOTS, self._info_keys)
+        return play(self._runner, job)
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()

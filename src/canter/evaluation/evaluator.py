@@ -1,4 +1,4 @@
-"""Scores on fixed seeds, in line or in background processes."""
+"""Scores on fixed seeds, in this process or in workers."""
 
 import copy
 import inspect
@@ -13,22 +13,23 @@ import numpy as np
 
 from canter.config.trainer_settings import MAX_STEPS
 from canter.core.batches import Episode
-from canter.core.errors import EnvError, UsageError, notice
+from canter.core.errors import EnvError, UsageError, first_line, notice
 from canter.core.options import Declared, Option, check_names
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import RANDOM
-from canter.envs import Child, ChildDied, EpisodeRunner
 from canter.envs.info_keys import InfoCheck
 from canter.envs.sources import as_source
-from canter.evaluation.episodes import SLOTS, Job, play
+from canter.evaluation.episodes import SLOTS, Job, Scorer
 from canter.multiagent.matches import Match
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
+from canter.processes.child import ChildDied
+from canter.processes.remote import Remote, encode
 
 _EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), 10)
 _POLICIES = (Policy, MultiAgentPolicy)
-_MAKING = ("env_kwargs", "wrappers", "frame_stack")
+_MAKING = ("env_kwargs", "wrappers", "frame_stack", "step_keys")
 _SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
 
 
@@ -75,6 +76,7 @@ class Evaluator:
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
         frame_stack: int = 1,
+        step_keys: Sequence[str] = (),
         opponent: Any = None,
         side: str | None = None,
         worker_timeout: float | None = None,
@@ -84,22 +86,23 @@ class Evaluator:
             raise UsageError(
                 "an evaluation takes workers of at least 0, and max_steps of at least 1."
             )
-        self._source = as_source(env, env_kwargs, wrappers, frame_stack).changed(with_state=False)
+        source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
+        self._source = source.changed(with_state=False)
         self._facing = None if opponent is None and side is None else (snapshot(opponent), side)
         self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._settings = (deterministic, max_steps, transitions)
         self._timeout = worker_timeout
-        self._player: EpisodeRunner | None = None
+        self._scorer = Scorer(self._source, self.info_keys)
         self._pending: deque[tuple[int, list[Future[list[Episode]]]]] = deque()
         self._said: set[str] = set()
         self._closed = False
-        self._children: list[Child] = []
+        self._workers: list[Remote] = []
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(workers) if workers else None
         if workers:
             self._source.send(self._source)  # an env that cannot be sent is refused here
         for index in range(workers):
-            self._children.append(self._start())
+            self._workers.append(self._start())
             self._idle.put(index)
 
     def submit(self, policy: Any, step: int = 0, seeds: Sequence[int] | None = None) -> None:
@@ -113,7 +116,6 @@ class Evaluator:
                 "or a function from an observation to an action."
             )
         frozen, seeds = snapshot(policy), seeds or self.seeds
-        source = self._source.seen_by(policy)
         if self._facing:
             frozen = Match(frozen, *self._facing)
         futures: list[Future[list[Episode]]] = []
@@ -122,9 +124,8 @@ class Evaluator:
             if self._threads:
                 futures.append(self._threads.submit(self._in_worker, job))
             else:
-                self._player = self._player or EpisodeRunner(source, SLOTS, self.info_keys)
                 futures.append(Future())
-                futures[-1].set_result(play(self._player, job))
+                futures[-1].set_result(self._scorer.play(job))
         self._pending.append((step, futures))
 
     def poll(self) -> list[Score]:
@@ -142,13 +143,11 @@ class Evaluator:
         """Stop the workers. Scores that were not waited for are given up."""
         self._closed = True
         if self._threads:
-            busy = any(not future.done() for _, futures in self._pending for future in futures)
             self._threads.shutdown(wait=False, cancel_futures=True)
-            for child in self._children:
-                child.close(grace=0 if busy else 2)
+            for worker in self._workers:
+                worker.close()
             self._threads.shutdown()
-        if self._player is not None:
-            self._player.close()
+        self._scorer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,34 +155,31 @@ class Evaluator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self) -> Child:
-        return Child("canter.evaluation.episodes:serve", self._source, self.info_keys)
+    def _start(self) -> Remote:
+        return Remote(Scorer, self._source, self.info_keys, explain=_failed_in_worker)
 
     def _in_worker(self, job: Job) -> list[Episode]:
         index = self._idle.get()
         try:
             try:
-                answer = self._ask(index, job)
+                return self._ask(index, job)
             except ChildDied:
                 if self._closed:
                     raise
-                self._children[index] = self._start()
-                answer = self._ask(index, job)
+                self._workers[index] = self._start()
+                return self._ask(index, job)
         except (ChildDied, TimeoutError) as error:
-            self._children[index].close(grace=0)
+            self._workers[index].close(grace=0)
             raise EnvError(
                 f"an evaluation worker failed on the seeds {list(job.seeds)}: {error}. Use "
                 "eval_workers=0 to see why, or raise worker_timeout if it is only slow."
             ) from None
         finally:
             self._idle.put(index)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
 
-    def _ask(self, index: int, job: Job) -> Any:
-        self._children[index].send(job)
-        return self._children[index].recv(self._timeout)
+    def _ask(self, index: int, job: Job) -> list[Episode]:
+        self._workers[index].send(encode("play", job))
+        return self._workers[index].receive(self._timeout)
 
     def _take(self) -> Score:
         step, futures = self._pending[0]
@@ -200,12 +196,16 @@ class Evaluator:
         return score
 
 
+def _failed_in_worker(error: Exception) -> EnvError:
+    return EnvError(f"evaluation failed in its worker: {first_line(error)}")
+
+
 def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any) -> Score:
     """The score of a policy, or of any callable, on seeds that training never sees.
 
     ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,
-    transitions, env_kwargs, wrappers, frame_stack, opponent, side and worker_timeout. A policy that
-    was trained on stacked frames gets them without being asked.
+    transitions, env_kwargs, wrappers, frame_stack, step_keys, opponent, side and worker_timeout. A
+    policy that was trained on stacked frames gets them without being asked.
     """
     valid, known = inspect.signature(Evaluator).parameters, set(settings.pop("_known_keys", ()))
     check_names("argument of evaluate:", settings, valid)
@@ -214,5 +214,7 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     with Evaluator(source, episodes, **settings) as evaluator:
         evaluator.submit(policy, policy.clock.step if isinstance(policy, _POLICIES) else 0)
         score = evaluator.wait()[0]
-    InfoCheck(set(evaluator.info_keys) - known).look((), score, [source], is_last=True)
+    InfoCheck({*evaluator.info_keys, *source.step_keys} - known).look(
+        (), score, [source], is_last=True
+    )
     return score
