@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from canter.core.errors import StorageError
-from canter.storage import write_bytes
+from canter.storage.files import read_text, write_bytes
 
 
 def test_replaces_a_file_and_leaves_nothing_else(tmp_path):
@@ -73,3 +73,27 @@ def test_a_kill_just_before_the_rename_keeps_the_old_file(tmp_path):
     assert child.exitcode == -signal.SIGKILL
     assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == [b"new", b"old"]
     assert (tmp_path / "file").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("word", ["plain", "Größe", "€5", "20°", "“ppo”", "coding: cp1252 é"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, word, encoding):
+    text = f'label = "{word}"\r\n'
+    (tmp_path / "file").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        (b"", ""),
+        (b"1,a\n" * 60_000 + b"2,\xe9\n", "1,a\n" * 60_000 + "2,é\n"),
+        ("1,größe\n2,grö".encode()[:-1], "1,größe\n2,gr"),
+        ("1,größe\n".encode() + bytes(99), "1,größe\n" + "\0" * 99),
+        ("a,b\n1,、\n".encode("shift_jis"), "a,b\n1,\x81A\n"),
+    ],
+    ids=["empty", "late accent", "torn character", "after a power cut", "unknown code page"],
+)
+def test_unusual_text_keeps_its_digits(tmp_path, data, text):
+    (tmp_path / "file").write_bytes(data)
+    assert read_text(tmp_path / "file") == text

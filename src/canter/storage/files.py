@@ -1,5 +1,6 @@
 """Whole files: written so that a crash leaves the old one or the new, and read back."""
 
+import codecs
 import errno
 import os
 from contextlib import suppress
@@ -12,6 +13,8 @@ FilePath = str | os.PathLike[str]
 TEMPORARY = ".canter-*.tmp"
 """Files still being written. They lack the final name, so that no other reader picks them up."""
 
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = (*_UNICODE, "cp1252", "latin-1")
 _REMEDIES = {
     errno.ENOSPC: "Free some space on that disk, or write somewhere else.",
     errno.EDQUOT: "Free some of your disk quota, or write somewhere else.",
@@ -67,9 +70,31 @@ def write_bytes(path: FilePath, data: bytes) -> None:
 
 def read_bytes(path: FilePath) -> bytes:
     """The contents of a file that should exist and hold something."""
+    if not (data := _contents(path)):
+        raise StorageError(f"{os.fspath(path)} is empty. Use another copy of it.")
+    return data
+
+
+def read_text(path: FilePath) -> str:
+    """A file that a person may have saved, whatever its encoding. Line ends stay as they are."""
+    import chardet  # here, so that --help does not wait for it
+
+    data = _contents(path)
+    # Latin-1 keeps apart whatever an unknown code page does, and digits are the same in all.
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="latin-1"
+    )
+    try:
+        # Incremental, since a file that is still being written may end inside a character.
+        return codecs.getincrementaldecoder(found["encoding"] or "utf-8")().decode(data)
+    except UnicodeError as error:
+        raise StorageError(f"{os.fspath(path)} is not text. Save it as UTF-8.") from error
+
+
+def _contents(path: FilePath) -> bytes:
     name = os.fspath(path)
     try:
-        data = Path(path).read_bytes()
+        return Path(path).read_bytes()
     except (FileNotFoundError, NotADirectoryError) as error:
         raise StorageError(f"{name} does not exist. Check the path.") from error
     except IsADirectoryError as error:
@@ -78,9 +103,6 @@ def read_bytes(path: FilePath) -> bytes:
         raise StorageError(
             f"cannot read {name}: {error.strerror or error}. Check its permissions and the disk."
         ) from error
-    if not data:
-        raise StorageError(f"{name} is empty. Use another copy of it.")
-    return data
 
 
 def remove(path: Path) -> None:
