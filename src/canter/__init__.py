@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from canter.analysis import report as report
     from canter.buffers.replay import ReplayBuffer as ReplayBuffer
     from canter.buffers.rollout import RolloutBuffer as RolloutBuffer
-    from canter.config.loading import load as load
     from canter.config.presets import preset as preset
     from canter.core.errors import CanterError as CanterError
     from canter.core.errors import DivergedError as DivergedError
@@ -54,6 +53,7 @@ if TYPE_CHECKING:
     from canter.multiagent.policy import MultiAgentPolicy as MultiAgentPolicy
     from canter.policies.policy import Policy as Policy
     from canter.run.arena import arena as arena
+    from canter.run.loading import load as load
     from canter.run.record import record as record
     from canter.run.train import resume as resume
     from canter.run.train import train as train
@@ -98,7 +98,7 @@ _MODULES = {
     "buffers.rollout": ("RolloutBuffer",),
     "envs": ("check_env", "make_envs"),
     "run.arena": ("arena",),
-    "config.loading": ("load",),
+    "run.loading": ("load",),
     "config.presets": ("preset",),
     "run.record": ("record",),
     "run.train": ("resume", "train"),

@@ -21,9 +21,9 @@ def export_command(arguments: list[str]) -> int:
     source, out = line.words
 
     from canter.analysis.phrases import printable
-    from canter.config.loading import load_trusting
     from canter.multiagent.policy import MultiAgentPolicy
     from canter.policies.export.exporting import export_policy
+    from canter.run.loading import load_trusting
 
     policy = load_trusting(source, **opening)
     if several := isinstance(policy, MultiAgentPolicy):

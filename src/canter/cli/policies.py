@@ -123,8 +123,8 @@ def open_with_env(line: CommandLine, own: Flags) -> Opened:
     """The policy that the first word names, with the rest of the line read for it."""
     opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, own)
 
-    from canter.config.loading import load_trusting
-    from canter.config.players import open_player
+    from canter.run.loading import load_trusting
+    from canter.run.players import open_player
 
     stored, allow = stored_settings(line.words[0]), opening.get("allow", ())
     policy = load_trusting(line.words[0], **opening)

@@ -1,4 +1,4 @@
-"""What ``policies`` and ``eval_opponent`` may name: algorithms, and players that stay fixed."""
+"""The algorithms that ``policies`` names, told from the players that do not learn."""
 
 import dataclasses
 import difflib
@@ -9,8 +9,7 @@ from typing import Any
 from canter.config.presets import tuned
 from canter.config.registry import algorithm_class, algorithm_name, check_algorithm
 from canter.core.errors import UsageError, unknown
-from canter.core.names import resolve
-from canter.core.specs import RANDOM, SELF
+from canter.core.specs import RANDOM
 
 
 def is_algorithm(thing: Any) -> bool:
@@ -62,30 +61,3 @@ def _names_algorithm(text: str) -> bool:
                 f"in policies, {error} A fixed player is a path, or 'random'."
             ) from None
         return False
-
-
-def open_player(given: Any, where: str, **opening: Any) -> Any:
-    """A policy, a function or ``RANDOM``, from one of those, a run, a path or an import name."""
-    from canter.config.loading import load_trusting
-    from canter.evaluation.evaluator import snapshot
-    from canter.training.results import Run
-
-    if isinstance(given, Run):
-        given = given.policy
-    if isinstance(given, str) and given in (RANDOM, SELF):
-        return given
-    if isinstance(given, str | os.PathLike):
-        if os.path.exists(given):
-            return load_trusting(given, **opening)
-        if ":" not in str(given):
-            raise UsageError(
-                f"{where} is {str(given)!r}, which is neither 'random' nor a run folder, a policy "
-                "file or module:function that exists. Check its spelling."
-            )
-        given = resolve(str(given))
-    if not callable(given) or is_algorithm(given):
-        raise UsageError(
-            f"{where} is {given!r:.60}, which cannot play. Give a policy, a path, a function of "
-            "an observation, or 'random'."
-        )
-    return snapshot(given)

@@ -11,7 +11,6 @@ import numpy as np
 
 from canter.analysis.phrases import printable
 from canter.analysis.ratings import Bounded, elo_intervals, wilson
-from canter.config.players import open_player
 from canter.config.trainer_settings import MAX_STEPS
 from canter.core.errors import UsageError, notice, unknown
 from canter.core.options import Declared, Option
@@ -21,6 +20,7 @@ from canter.envs import EpisodeRunner
 from canter.envs.sources import as_source
 from canter.evaluation.evaluator import Evaluator
 from canter.multiagent.matches import OUTCOMES, Match
+from canter.run.players import open_player
 
 _EPISODES = Declared("episodes", int, Option("", low=2, high=10**6), 100)
 

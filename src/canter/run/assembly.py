@@ -9,7 +9,6 @@ from typing import Any
 from canter.algorithms.options import OfflineCriticOptions
 from canter.config.config import Config
 from canter.config.paths import place_of
-from canter.config.players import open_player
 from canter.config.writing import to_table
 from canter.core.errors import UsageError, notice
 from canter.core.options import idle_options
@@ -26,6 +25,7 @@ from canter.multiagent.matches import Match, seat
 from canter.policies.acting import check_spaces
 from canter.run import multiagent as casting
 from canter.run.identity import Identity
+from canter.run.players import open_player
 from canter.run.resources import choose_resources, own_cores
 from canter.run.resuming import callback_objects, stretches, way_on
 from canter.run.warm_start import WarmStart

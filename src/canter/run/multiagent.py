@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from canter.config.config import Config
-from canter.config.players import is_algorithm, open_player, with_algorithms
+from canter.config.players import is_algorithm, with_algorithms
 from canter.core.errors import UsageError, notice, unknown
 from canter.core.seeds import derive
 from canter.core.specs import AgentGroup, Game, listed
@@ -19,6 +19,7 @@ from canter.multiagent.rivalry import Usual
 from canter.multiagent.self_play import SelfPlay
 from canter.multiagent.transitions import Cooperative, Independent, Student
 from canter.policies.policy import Policy
+from canter.run.players import open_player
 from canter.run.resources import Resources
 from canter.run.warm_start import WarmStart
 

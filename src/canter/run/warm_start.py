@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from canter.config.config import Config
-from canter.config.loading import load_trusting, policy_file
 from canter.config.presets import tuned
 from canter.config.registry import algorithm_name
 from canter.core.errors import UsageError, notice
@@ -18,6 +17,7 @@ from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.files import describe, load_matching, read_policy
 from canter.policies.policy import Policy
+from canter.run.loading import load_trusting, policy_file
 from canter.tracking import Checkpoints, RunFolder
 from canter.training.results import Run
 

@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from canter.config.loading import load
 from canter.core.errors import UsageError
 from canter.core.names import import_name
 from canter.core.schedules import Linear
 from canter.engine.threads import using_threads
 from canter.envs import make_envs
 from canter.evaluation.evaluator import evaluate
+from canter.run.loading import load
 from canter.run.record import record
 from canter.run.train import resume
 from canter.testing.comparing import assert_same_bits, assert_same_files, differing, expect, tensors
