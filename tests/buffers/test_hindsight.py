@@ -8,7 +8,7 @@ from probes import QUIET, StopAt, assert_same_bits, small
 
 import canter
 from canter.buffers.gathering import gathered
-from canter.buffers.hindsight.relabeling import Hindsight
+from canter.buffers.hindsight.goal_swapping import Hindsight
 
 
 class Counting(gym.Env):
@@ -286,7 +286,7 @@ class NeedsInfo(Counting):
         (Rewardless, {}, "needs an env with compute_reward"),
         (NeedsInfo, {}, r"depends on info\['distance'\]"),
         (lambda: gym.wrappers.TransformReward(Counting(), abs), {}, "paid 1 .* gives -1"),
-        (Counting, {"memory": "gru"}, "Use only one"),
+        (Counting, {"memory": "gru"}, "frame_stack in place of memory"),
     ],
 )
 def test_what_hindsight_cannot_relabel_is_refused(env, options, message):

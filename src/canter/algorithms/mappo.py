@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from canter.algorithms.ppo import PPO, PPOLearner
 from canter.core.errors import UsageError
 from canter.core.options import options
+from canter.core.protocols import Needs
 from canter.core.specs import EnvSpec
 from canter.multiagent.central_critic import AGENT, OWN, STATE, OwnEncoder, own_keys
 from canter.multiagent.shared_states import SharedMinibatches, SharedStateBuffer
@@ -18,8 +19,7 @@ class MAPPO(PPO):
     ``critic_keys`` chooses among ``obs``, ``state`` and ``agent``. By default it sees all three.
     """
 
-    multi_agent: ClassVar[str] = "central"
-    needs_state: ClassVar[bool] = True
+    needs: ClassVar[Needs] = dataclasses.replace(PPO.needs, view="central", state=True)
 
     def __post_init__(self) -> None:
         if self.share_encoder:

@@ -1,14 +1,17 @@
 """The options that algorithms share, so that one idea has one name and one help text."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from canter.buffers.hindsight.relabeling import check_goal_env
+from canter.buffers.hindsight.goal_swapping import check_goal_env
 from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
 from canter.core.options import CONTINUOUS_ACTIONS, Option, options
+from canter.core.protocols import Needs
+from canter.core.rhythms import EachRollout, EachStep, ReplayRatio, Rhythm
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine.optimizers import Method
@@ -76,6 +79,9 @@ Prioritized = Annotated[bool, Option("Replay transitions more often where the cr
 PriorityExponent = Annotated[
     float, Option("How much errors count in priorities: α.", low=0, high=1, needs="prioritized")
 ]
+ImportanceExponent = Annotated[
+    Rate, Option("How far weights undo the priorities: β.", low=0, high=1, needs="prioritized")
+]
 MemoryCell = Annotated[Cell | None, Option("A recurrent cell, for envs that hide their state.")]
 MemorySize = Annotated[int, Option("Width of the memory's cell.", low=1, needs="memory")]
 SequenceLength = Annotated[
@@ -130,6 +136,8 @@ class NetworkOptions:
 @options
 class OnPolicyOptions(NetworkOptions):
     family: ClassVar[str] = "on_policy"
+    needs: ClassVar[Needs] = Needs(n_envs=8, takes_data=False)
+    reward_scaling: ClassVar[str] = "return"
 
     gamma: Gamma = 0.99
     hidden: Hidden = (64, 64)
@@ -142,6 +150,14 @@ class OnPolicyOptions(NetworkOptions):
         self, spec: EnvSpec, device: str = "cpu", env: Any = None, _spacing: int = 1
     ) -> RolloutBuffer:
         return RolloutBuffer(spec)
+
+    def rhythm(self, n_envs: int, ranks: int) -> Rhythm:
+        return EachRollout(self.rollout_steps, n_envs, ranks)
+
+    def expected_updates(self, steps: int, agents: int) -> float:
+        own = vars(self)
+        batches = math.ceil(agents * self.rollout_steps / own.get("batch_size", math.inf)) or 1
+        return steps / self.rollout_steps * own.get("epochs", 1) * batches
 
 
 @options
@@ -159,6 +175,7 @@ class PolicyGradientOptions(OnPolicyOptions):
 @options
 class OffPolicyOptions(NetworkOptions):
     family: ClassVar[str] = "off_policy"
+    needs: ClassVar[Needs] = Needs(n_envs=1, takes_data=True)
 
     gamma: Gamma = 0.99
     batch_size: BatchSize = 256
@@ -175,9 +192,7 @@ class OffPolicyOptions(NetworkOptions):
     n_step: NStep = 1
     prioritized: Prioritized = False
     priority_exponent: PriorityExponent = 0.6
-    importance_exponent: Annotated[
-        Rate, Option("How far weights undo the priorities: β.", low=0, high=1, needs="prioritized")
-    ] = 1.0
+    importance_exponent: ImportanceExponent = 1.0
     hindsight: Annotated[bool, Option("Also learn from the goals that were reached.")] = False
     hindsight_share: Annotated[
         float,
@@ -198,12 +213,26 @@ class OffPolicyOptions(NetworkOptions):
             spec, size, device=device, compact=compact, _spacing=_spacing, _goals=goals
         )
 
+    def rhythm(self, n_envs: int, ranks: int) -> Rhythm:
+        pace = self.update_every, self.updates_per_step, self.learning_starts, self.random_steps
+        return ReplayRatio(*pace, n_envs, ranks)
+
+    def expected_updates(self, steps: int, agents: int) -> float:
+        return max(steps - self.learning_starts, 0) * self.updates_per_step
+
 
 @options
 class OfflineOptions(NetworkOptions):
     family: ClassVar[str] = "offline"
+    needs: ClassVar[Needs] = Needs(n_envs=0, takes_data=True)
 
     batch_size: BatchSize = 256
+
+    def rhythm(self, n_envs: int, ranks: int) -> Rhythm:
+        return EachStep()
+
+    def expected_updates(self, steps: int, agents: int) -> float:
+        return steps
 
 
 @options
@@ -213,6 +242,9 @@ class OfflineCriticOptions(OfflineOptions):
     gamma: Gamma = 0.99
     tau: Tau = 0.005
     normalize_reward: Annotated[bool, Option("Divide rewards by their root mean square.")] = True
+    prioritized: Prioritized = False
+    priority_exponent: PriorityExponent = 0.6
+    importance_exponent: ImportanceExponent = 1.0
 
 
 def refuse_actor(algorithm: NetworkOptions) -> None:

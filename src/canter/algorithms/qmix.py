@@ -4,6 +4,7 @@ Legend: B batch, K agents, G agents that share a network, E the mixer's width.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -16,6 +17,7 @@ from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
+from canter.core.protocols import Needs
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec, Game, Scene
 from canter.engine import Engine
@@ -32,7 +34,7 @@ from canter.policies.policy import Policy
 class TeamOptions(QOptions):
     """An agent's Q-network is the ``critic``. A transition is one step of the whole team."""
 
-    multi_agent: ClassVar[str] = "team"
+    needs: ClassVar[Needs] = replace(QOptions.needs, view="team")
 
     hidden: Hidden = (64, 64)
     buffer_size: Annotated[int, Option("Steps of the team that the replay holds.", low=1)] = 200_000
@@ -56,7 +58,7 @@ class VDN(TeamOptions):
 class QMIX(TeamOptions):
     """Off-policy, for a team with discrete actions. Its value rises with each agent's."""
 
-    needs_state: ClassVar[bool] = True
+    needs: ClassVar[Needs] = replace(TeamOptions.needs, state=True)
 
     mixer_size: Annotated[int, Option("Width of the mixing network.", low=1)] = 32
     hypernet_size: Annotated[int, Option("Width of the networks that weight it.", low=1)] = 64

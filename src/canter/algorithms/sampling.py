@@ -1,24 +1,38 @@
-"""How a learner takes its data: a whole round, or batches from a replay. Legend: B batch."""
+"""How a learner takes its data: a whole round, or batches. Legend: B batch."""
 
 from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, Protocol, runtime_checkable
+from weakref import WeakMethod, WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter.algorithms.relabeling import Relabels, new_columns
 from canter.buffers.gathering import gathered
-from canter.buffers.hindsight.relabeling import Hindsight, check_goal_spaces
-from canter.buffers.priorities import Priorities
+from canter.buffers.hindsight.goal_swapping import Hindsight, check_goal_spaces
+from canter.buffers.priorities import FixedRows, Priorities, Rows
 from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rollout import Rollout, RolloutBuffer
 from canter.core.batches import Batch, Draw, Source
 from canter.core.errors import UsageError
 from canter.core.schedules import Linear
+from canter.datasets.dataset import Dataset
+from canter.policies.protocols import Learner
+from canter.storage.migrations import with_sampler_state
 
-RELABELLED = 256
+SWAPPED_IN_STATISTICS = 256
 """Transitions with hindsight goals that join the statistics at each refresh."""
+_AS_GIVEN = Source({}, lambda tables, batch: batch)
+
+
+@runtime_checkable
+class Replays(Protocol):
+    """The options that a ``Sampler`` cannot do without."""
+
+    batch_size: int
+    prioritized: bool
+    priority_exponent: float
 
 
 def _require(options: Any, data: object, kind: type) -> None:
@@ -27,10 +41,14 @@ def _require(options: Any, data: object, kind: type) -> None:
         raise UsageError(f"{name} learns from a {kind.__name__}, not from a {given}.")
 
 
-def read_round(learner: Any, buffer: RolloutBuffer) -> Rollout:
-    """An on-policy learner's round, on its device."""
+def read_round(learner: Learner, buffer: RolloutBuffer) -> Rollout:
+    """An on-policy learner's round, on its device and relabeled."""
     _require(learner.options, buffer, RolloutBuffer)
-    return buffer.rollout(learner.engine.device)
+    rollout = buffer.rollout(learner.engine.device)
+    if not isinstance(learner, Relabels):
+        return rollout
+    steps = rollout.transitions(learner.options.gamma)
+    return rollout.labeled(new_columns(learner.relabel, learner.engine, buffer.spec.n_envs, steps))
 
 
 def critic_mean(batch: Batch, loss: Tensor, error: Tensor) -> Tensor:
@@ -47,7 +65,8 @@ def critic_mean(batch: Batch, loss: Tensor, error: Tensor) -> Tensor:
 class Sampler(nn.Module):
     """Draws the batches that a learner's options ask for, and keeps its normalisation current.
 
-    They are uniform or prioritised, and single steps, sequences, or steps with hindsight goals.
+    They come from a replay or a dataset, and are uniform or prioritised. A replay's are single
+    steps, sequences, or steps with hindsight goals.
     """
 
     error: Tensor
@@ -56,18 +75,23 @@ class Sampler(nn.Module):
     def __init__(self, learner: Any) -> None:
         super().__init__()
         options, policy = learner.options, learner.policy
-        if options.family != "off_policy":
+        if not isinstance(options, Replays):
             raise UsageError(
-                "a Sampler draws from a replay, so it is for off-policy learners. Offline, use "
+                "a Sampler draws transitions for a critic, off-policy or offline. To clone, use "
                 "data.sample, and on-policy, Minibatches."
             )
-        self._parts = (options, learner.engine, learner.normalization)  # not submodules
-        self._length = options.sequence_length if policy.state_size else 0
+        self._parts = (learner.options, learner.engine, learner.normalization)  # not submodules
+        self._relabel = WeakMethod(learner.relabel) if isinstance(learner, Relabels) else None
+        self._layout = policy.layout
+        self._length = learner.options.sequence_length if policy.state_size else 0
         self._count = max(options.batch_size // (self._length or 1), 1)
-        if options.hindsight:
+        if not learner.options.needs.offline and learner.options.hindsight:
             check_goal_spaces(policy.spec)
             if self._length:
-                raise UsageError("hindsight changes what a memory would have seen. Use only one.")
+                raise UsageError(
+                    "a recurrent state follows from the goals that were seen, so hindsight cannot "
+                    "swap them. Use frame_stack in place of memory."
+                )
         self._hindsight: Hindsight | None = None
         self._priorities = Priorities(options.priority_exponent) if options.prioritized else None
         self._drawn: Any = None  # the positions whose errors the last update has left
@@ -75,35 +99,60 @@ class Sampler(nn.Module):
         self._weighed: WeakValueDictionary[Source, Source] = WeakValueDictionary()
         if self._priorities:
             self.register_buffer("error", torch.full((self._count * (self._length or 1),), -1.0))
+        self.register_load_state_dict_pre_hook(with_sampler_state)
 
-    def draw(self, buffer: ReplayBuffer) -> Draw:
+    def draw(self, data: ReplayBuffer | Dataset) -> Draw | Batch:
         """A batch to pass to an update, where it arrives as a ``Batch``."""
         options, engine, normalization = self._parts
-        _require(options, buffer, ReplayBuffer)
+        _require(options, data, Dataset if options.needs.offline else ReplayBuffer)
+        if isinstance(data, Dataset):
+            return self._from_dataset(data)
         rng = engine.stream("replay")
-        if normalization.is_due(buffer):
-            normalization.follow(buffer)
+        if self._relabel and (relabel := self._relabel()):
+            data.label(options.gamma, partial(new_columns, relabel, engine, data.spec.n_envs))
+        if normalization.is_due(data):
+            normalization.follow(data)
             if options.hindsight:  # swapped goals and their rewards may be all that ever varies
-                batch = gathered(
-                    self._read(buffer, buffer.uniform(RELABELLED, rng), rng), buffer.device
-                )
-                normalization.include(batch)
+                draw = self._read(data, data.uniform(SWAPPED_IN_STATISTICS, rng), rng)
+                normalization.include(gathered(draw, data.device))
         if self._priorities is None:
-            return self._read(buffer, buffer.uniform(self._count, rng), rng)
+            return self._read(data, data.uniform(self._count, rng), rng)
+        data.require_steps()
+        importance = self._draw_by_priority(self._priorities, data, rng)
+        return self._weighed_by(importance, self._read(data, self._drawn, rng))
+
+    def _from_dataset(self, data: Dataset) -> Draw | Batch:
+        options, engine, normalization = self._parts
+        normalization.fit(data)
+        rng = engine.stream("dataset")
+        if self._priorities is None or engine.is_rehearsing:  # a held-out loss is a plain mean
+            return data.sample(self._count, rng, options.gamma, layout=self._layout)
+        importance = self._draw_by_priority(self._priorities, FixedRows(len(data.complete)), rng)
+        batch = data.complete.batch(self._drawn, self._layout, options.gamma)
+        return self._weighed_by(importance, Draw(_AS_GIVEN, (batch,)))
+
+    def _draw_by_priority(
+        self, priorities: Priorities, rows: Rows, rng: np.random.Generator
+    ) -> Any:
+        """Leaves the positions in ``_drawn``, and returns their importance weights."""
+        options, engine, _ = self._parts
         if self._drawn is not None:
             errors = self.error.cpu().numpy().reshape(-1, self._count)
             if errors[0, 0] < 0:
                 raise UsageError("prioritized needs errors. Take the loss's mean with critic_mean.")
-            self._priorities.update(self._drawn, errors.mean(0))
+            priorities.update(self._drawn, errors.mean(0))
         correction = options.importance_exponent
         if isinstance(correction, Linear) and not (correction.steps or engine.clock.budget):
-            correction = correction.start  # the default spans the budget, and there is none
+            correction = correction.start  # it spans the budget, and there is none
         correction = engine.clock.read(correction)
-        self._drawn, weight = self._priorities.draw(buffer, self._count, rng, correction)
-        source, arguments = self._read(buffer, self._drawn, rng)
+        self._drawn, importance = priorities.draw(rows, self._count, rng, correction)
+        return importance
+
+    def _weighed_by(self, importance: Any, draw: Draw) -> Draw:
+        source = draw.source
         if (weighed := self._weighed.get(source)) is None:
             weighed = self._weighed[source] = Source(source.tables, partial(self._weigh, source))
-        return Draw(weighed, (weight, *arguments))
+        return Draw(weighed, (importance, *draw.arguments))
 
     def get_extra_state(self) -> dict[str, Any]:
         if self._priorities is None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from canter.buffers.frames import Frames
+from canter.buffers.table import extras_in
 from canter.core.batches import Batch, Draw, Window
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
@@ -40,7 +41,8 @@ class Reader:
     def steps(self, gamma: float, tables: Tables, slots: Tensor) -> Batch:
         """One-step transitions."""
         reward, terminated = (tables[x].index_select(0, slots) for x in ("reward", "terminated"))
-        return self._batch(tables, slots, slots, reward, gamma * ~terminated)
+        extras = {name: x.index_select(0, slots) for name, x in extras_in(tables).items()}
+        return self._batch(tables, slots, slots, reward, gamma * ~terminated, extras)
 
     def returns(
         self,
@@ -99,14 +101,26 @@ class Reader:
         chain = positions[:, None] + ahead  # [B, K]
         slots = chain % self._rows
         reward, terminated = outcomes or (tables["reward"][slots], tables["terminated"][slots])
+        if outcomes and "env_reward" in tables:  # what relabeling has added stays
+            reward = reward + tables["reward"][slots] - tables["env_reward"][slots]
         alive = ~tables["idle"][slots]
         follows = ((chain < stop) & ~tables["first"][slots])[:, 1:] & ~(terminated & alive)[:, :-1]
-        total, discount, last = n_step_return(reward, n_step_rows(follows, alive, n_step), gamma)
+        counted = n_step_rows(follows, alive, n_step)
+        total, discount, last = n_step_return(reward, counted, gamma)
+        extras = {
+            k: n_step_return(x[slots], counted, gamma)[0] for k, x in extras_in(tables).items()
+        }
         ended, last_slot = (x.gather(1, last[:, None])[:, 0] for x in (terminated, slots))
-        return self._batch(tables, slots[:, 0], last_slot, total, discount * ~ended), last
+        return self._batch(tables, slots[:, 0], last_slot, total, discount * ~ended, extras), last
 
     def _batch(
-        self, tables: Tables, slots: Tensor, last: Tensor, reward: Tensor, discount: Tensor
+        self,
+        tables: Tables,
+        slots: Tensor,
+        last: Tensor,
+        reward: Tensor,
+        discount: Tensor,
+        extras: Tables,
     ) -> Batch:
         masked = self._spec.mask
         return Batch(
@@ -115,6 +129,7 @@ class Reader:
             reward=reward,
             next_obs=self.obs(tables, "next_obs", last),
             discount=discount,
+            extras=extras,
             mask=tables["mask"].index_select(0, slots) if masked else None,
             next_mask=tables["next_mask"].index_select(0, last) if masked else None,
         )

@@ -1,12 +1,12 @@
 """Proportional prioritised replay (Schaul et al., 2016). Legend: B batch."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.buffers.replay import Positions, ReplayBuffer
+from canter.buffers.replay import Positions
 from canter.core.protocols import State
 
 FAN = 32
@@ -14,6 +14,27 @@ FAN = 32
 TOP = 1024
 FLOOR = 1e-6
 """Added to each error, so that every transition can be drawn again."""
+
+
+class Rows(Protocol):
+    """What priorities are kept for. The position ``i`` lies in the slot ``i % rows``."""
+
+    rows: int
+
+    @property
+    def span(self) -> tuple[int, int]: ...
+
+    def is_idle(self, positions: Positions) -> NDArray[np.bool_]: ...
+
+
+class FixedRows:
+    """Those of a dataset."""
+
+    def __init__(self, count: int) -> None:
+        self.rows, self.span = count, (0, count)
+
+    def is_idle(self, positions: Positions) -> NDArray[np.bool_]:
+        return np.zeros(len(positions), bool)
 
 
 class SumTree:
@@ -63,13 +84,12 @@ class Priorities:
         self._span, self._highest = (0, 0), 1.0
 
     def draw(
-        self, replay: ReplayBuffer, count: int, rng: np.random.Generator, correction: float
+        self, replay: Rows, count: int, rng: np.random.Generator, correction: float
     ) -> tuple[Positions, NDArray[np.float32]]:
         """One position from each of B equal parts of the total, and its importance weight.
 
         A weight is ``probability ** -correction``, over the largest in the batch.
         """
-        replay.require_steps()
         self._follow(replay)
         slots = self._tree.find((np.arange(count) + rng.random(count)) / count)
         priority, start = self._tree.leaves[slots], self._span[0]
@@ -91,8 +111,8 @@ class Priorities:
         self._span, self._highest = tuple(state["span"]), state["highest"]
         self._tree.set(np.arange(len(state["leaves"])), state["leaves"])
 
-    def _follow(self, replay: ReplayBuffer) -> None:
-        if replay.rows != self._rows or replay.added < self._span[1]:  # another buffer
+    def _follow(self, replay: Rows) -> None:
+        if replay.rows != self._rows or replay.span[1] < self._span[1]:  # another buffer
             self._begin(replay.rows)
         (start, stop), (was_start, was_stop) = replay.span, self._span
         if (overwritten := max(was_start, stop - self._rows)) < min(start, was_stop):

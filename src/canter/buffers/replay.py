@@ -5,7 +5,7 @@ A position counts rows from the first that was ever added, and lies in the slot 
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from canter.buffers.frames import Frames
 from canter.buffers.gathering import Reader, gathered
-from canter.buffers.table import Ring, free_memory, size_in_bytes
+from canter.buffers.table import EXTRA, Ring, extra_layout, free_memory, size_in_bytes
 from canter.core.batches import Batch, Draw, Source, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import State
@@ -32,7 +32,7 @@ _MISFIT = (
 )
 
 
-class Steps(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive steps of N envs."""
 
     obs: Leaves  # [T * N, ...]
@@ -43,7 +43,7 @@ class Steps(NamedTuple):
 
 
 def _row_shapes(rows: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: column.shape[1:] for name, column in rows.items()}
+    return {name: x.shape[1:] for name, x in rows.items() if not name.startswith(EXTRA)}
 
 
 class ReplayBuffer:
@@ -98,6 +98,8 @@ class ReplayBuffer:
         self._was_idle = self._nobody
         self._gaps = False  # whether any row was idle
         self._sources: dict[Any, Source] = {}
+        # Apart from the rest, since a checkpoint writes a row once, and it may not have them yet.
+        self._labels = Ring({}, self.rows, self.device)
 
     def _allocate(self) -> None:
         self.nbytes = size_in_bytes(self._layout, self.rows)
@@ -150,6 +152,11 @@ class ReplayBuffer:
             values += [t.mask, t.next_mask]
         if "state" in self._layout:
             values.append(t.state[0] if t.state else np.zeros((len(idle), 1), np.float32))
+        if t.extras or self._ring.extras:
+            known = self._ring.extras
+            values += self._ring.extra_values(t.extras)
+            if self._ring.extras is not known:
+                self._sources = {}
         self._ring.append(len(idle), values)
         if t.alive is None:
             self._first.fill(False)
@@ -221,18 +228,42 @@ class ReplayBuffer:
         check_generator(rng)
         return gathered(self.draw(batch_size, rng, gamma, n_step), self.device)
 
-    def since(self, position: int) -> Iterator[Steps]:
-        """The steps from ``position`` on, in chunks."""
-        n_envs, tables = self.spec.n_envs, self.tables()
-        chunk = max(4096 // n_envs, 1) * n_envs
-        for start in range(max(position, self._ring.start), self.added, chunk):
-            stop = min(start + chunk, self.added)
-            slots = torch.arange(start, stop, device=self.device) % self.rows
+    def since(self, position: int) -> Iterator[Chunk]:
+        """The steps from ``position`` on."""
+        tables = self.tables()
+        for slots in self._slots_from(position):
             reward, first, idle, terminated = (
-                tables[name][slots].view(-1, n_envs)
+                tables[name][slots].view(-1, self.spec.n_envs)
                 for name in ("reward", "first", "idle", "terminated")
             )
-            yield Steps(self.reader.obs(tables, "obs", slots), reward, first, ~idle, terminated)
+            yield Chunk(self.reader.obs(tables, "obs", slots), reward, first, ~idle, terminated)
+
+    def label(self, gamma: float, labeler: Callable[[Batch], Mapping[str, Tensor]]) -> None:
+        """Keep the columns that ``labeler`` gives for the rows that it has not yet seen.
+
+        They become extras, or under that name the reward that batches hold.
+        """
+        labels, own = self._labels, {**self.tables(), **self._ring.tensors}
+        if labels.stop < self._ring.start:
+            labels.start = labels.stop = self._ring.start
+        for slots in self._slots_from(labels.stop):
+            steps = self.reader.steps(gamma, own, slots)
+            given = labeler(steps.replace(first=own["first"][slots], alive=~own["idle"][slots]))
+            columns = {name if name == "reward" else EXTRA + name: x for name, x in given.items()}
+            if new := [name for name in columns if name not in labels.layout]:
+                if labels.layout:
+                    raise UsageError(f"relabel gave {new[0]!r} late. Give the same columns always.")
+                labels.add_columns(dict.fromkeys(new, ((), "float32")))
+                self._sources = {}
+            zeros = torch.zeros_like(steps.reward)
+            labels.append(len(slots), [columns.get(name, zeros) for name in labels.layout])
+
+    def _slots_from(self, position: int) -> Iterator[Tensor]:
+        chunk = max(4096 // self.spec.n_envs, 1) * self.spec.n_envs
+        for start in range(max(position, self._ring.start), self.added, chunk):
+            yield (
+                torch.arange(start, min(start + chunk, self.added), device=self.device) % self.rows
+            )
 
     def column(self, name: str, positions: Positions) -> Any:
         """Those rows of one column, on the host."""
@@ -246,12 +277,16 @@ class ReplayBuffer:
 
     def tables(self) -> dict[str, Tensor]:
         pools = {f"frames{i}": f.pool.tensors["frame"] for i, f in self._frames.items()}
-        return {**self._ring.tensors, **pools}
+        relabeled = "reward" in self._labels.tensors
+        own = {"env_reward": self._ring.tensors["reward"]} if relabeled else {}
+        return {**self._ring.tensors, **pools, **own, **self._labels.tensors}
 
     @property
     def histories(self) -> dict[str, Ring]:
         """The contents, which a checkpoint saves incrementally beside ``checkpoint_state``."""
-        return {"replay": self._ring, **{f"frames{i}": f.pool for i, f in self._frames.items()}}
+        frames = {f"frames{i}": f.pool for i, f in self._frames.items()}
+        labels = {"labels": self._labels} if self._labels.layout else {}
+        return {"replay": self._ring, **frames, **labels}
 
     def state_dict(self) -> State:
         """A copy of all that it holds."""
@@ -259,6 +294,7 @@ class ReplayBuffer:
         return {**copy.deepcopy(self.checkpoint_state()), "rows": rows}
 
     def load_state_dict(self, state: State) -> None:
+        self._take_columns(state)
         shapes = {name: _row_shapes(each.read(0, 0)) for name, each in self.histories.items()}
         if shapes != {name: _row_shapes(rows) for name, rows in state.get("rows", {}).items()}:
             raise UsageError(_MISFIT)
@@ -275,9 +311,12 @@ class ReplayBuffer:
             "gaps": self._gaps,
             "latest": [frames.latest for frames in self._frames.values()],
             "notes": dict(self.notes),
+            "extras": list(self._ring.extras),
+            "labels": list(self._labels.layout),
         }
 
     def load_checkpoint_state(self, state: State) -> None:
+        self._take_columns(state)
         rings, spans = self.histories, state.get("spans", {})
         if (
             spans.keys() != rings.keys()
@@ -293,6 +332,12 @@ class ReplayBuffer:
         self.notes.update(state.get("notes", {}))
         for frames, latest in zip(self._frames.values(), state["latest"], strict=True):
             frames.latest[...] = latest
+
+    def _take_columns(self, state: State) -> None:
+        """Those that came during the saved run."""
+        self._ring.add_columns(extra_layout(state.get("extras", ())))
+        labels = dict.fromkeys(state.get("labels", ()), ((), "float32"))
+        self._labels, self._sources = Ring(labels, self.rows, self.device), {}
 
     def _forget_overwritten_frames(self) -> None:
         ring, n_envs = self._ring, self.spec.n_envs

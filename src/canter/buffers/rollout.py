@@ -1,16 +1,16 @@
 """The steps of one on-policy round. Legend: T time, N envs, F breaks, S recurrent state."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from canter.buffers.table import Columns
-from canter.core.batches import Transition
+from canter.buffers.table import Table, extra_layout, extras_in
+from canter.core.batches import Batch, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import History, State
 from canter.core.spaces import Leaves
@@ -39,6 +39,7 @@ class Rollout:
     final_mask: Tensor | None  # [N + F, M]
     final_state: Tensor | None  # [N + F, S]
     final_at: Tensor  # [F] the steps, in T * N, after which those ends and pauses came
+    extras: dict[str, Tensor]  # [T, N] each
     log_prob: Tensor | None = None  # [T * N] of each action, where an older policy chose them
 
     @property
@@ -46,7 +47,23 @@ class Rollout:
         """What losses read, for ``Minibatches.load``."""
         columns = {"obs": self.obs, "action": self.action, "mask": self.mask}
         memory = {} if self.state is None else {"state": self.state, "first": self.first.flatten()}
-        return {**columns, **memory}
+        return {**columns, **memory, "extras": {k: x.flatten() for k, x in self.extras.items()}}
+
+    def transitions(self, gamma: float) -> Batch:
+        """Every row, also where nothing acted."""
+        return Batch(
+            self.columns,
+            reward=self.reward.flatten(),
+            next_obs=tuple(map(self._following, self.obs, self.final_obs)),
+            discount=gamma * ~self.terminated.flatten(),
+            first=self.first.flatten(),
+            alive=self.alive.flatten(),
+        )
+
+    def labeled(self, columns: Mapping[str, Tensor]) -> "Rollout":
+        """With these columns [T * N] as its extras, or under that name as its reward."""
+        extras = {name: x.view_as(self.reward) for name, x in columns.items()}
+        return replace(self, reward=extras.pop("reward", self.reward), extras=self.extras | extras)
 
     def map(self, function: Callable[..., Tensor], obs: Leaves, *others: Tensor | None) -> Tensor:
         """``function(obs, *others)`` over many rows, in chunks that bound the memory taken."""
@@ -65,12 +82,16 @@ class Rollout:
 
         It is called on the round's rows in their order, and then on the final observations.
         """
-        n_envs = self.reward.shape[1]
         value = self.map(critic, self.obs, self.mask, self.state)
         final = self.map(critic, self.final_obs, self.final_mask, self.final_state)
-        next_value = torch.cat([value[n_envs:], final[:n_envs]])
-        next_value[self.final_at] = final[n_envs:]
-        return value.view_as(self.reward), next_value.view_as(self.reward)
+        return value.view_as(self.reward), self._following(value, final).view_as(self.reward)
+
+    def _following(self, rows: Tensor, final: Tensor) -> Tensor:
+        """From something at each obs and each final_obs, the same at each next_obs."""
+        n_envs = self.reward.shape[1]
+        following = torch.cat([rows[n_envs:], final[:n_envs]])
+        following[self.final_at] = final[n_envs:]
+        return following
 
     def advantages(
         self, reward: Tensor, value: Tensor, next_value: Tensor, gamma: float, gae_lambda: float
@@ -112,8 +133,8 @@ class RolloutBuffer:
             **dict.fromkeys(("terminated", "truncated", "first", "alive"), ((), "bool")),
             **self._final_layout,
         }
-        self._steps = Columns(self._layout, 16 * self.spec.n_envs, self._device)
-        self._finals = Columns(self._final_layout, 2 * self.spec.n_envs, self._device)
+        self._steps = Table(self._layout, 16 * self.spec.n_envs, self._device)
+        self._finals = Table(self._final_layout, 2 * self.spec.n_envs, self._device)
 
     def reserve_state(self, size: int) -> None:
         """Keep a recurrent policy's state with each step. A collector calls this."""
@@ -135,7 +156,7 @@ class RolloutBuffer:
         """One step of every env, with ``action`` [N, A] in the policy's units."""
         start, n, t = self._count, len(self._first), transition
         if start + n > self._steps.rows:
-            self._steps = self._filled(self._steps.tensors, self._layout, 2 * start)
+            self._steps = self._filled(self._steps.tensors, self._steps.layout, 2 * start)
         alive: Any = True
         if t.alive is not None:
             alive = torch.as_tensor(t.alive).cpu().numpy()
@@ -147,6 +168,8 @@ class RolloutBuffer:
         if "state" in self._layout:
             seen, next_seen = [*seen, t.state[0]], [*next_seen, t.state[1]]
         values = [action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
+        if t.extras or self._steps.extras:
+            values += self._steps.extra_values(t.extras)
         self._steps.put(slice(start, start + n), values)
         self._finals.put(slice(0, n), next_seen)
         self._open[...] = alive
@@ -186,6 +209,7 @@ class RolloutBuffer:
             final_mask=finals.get("mask"),
             final_state=finals.get("state"),
             final_at=torch.tensor(self._final_at, dtype=torch.int64, device=device),
+            extras={name: x.view(-1, len(self._first)) for name, x in extras_in(steps).items()},
             log_prob=self._log_prob(device),
         )
 
@@ -205,8 +229,10 @@ class RolloutBuffer:
         return {"steps": steps, "finals": finals, "final_at": self._final_at, **flags}
 
     def load_checkpoint_state(self, state: State) -> None:
-        if state.get("steps", {}).keys() != self._layout.keys() or (
-            len(state["first"]) != len(self._first)
+        layout = {**self._layout, **extra_layout(extras_in(state.get("steps", {})))}
+        if (
+            state.get("steps", {}).keys() != layout.keys()
+            or len(state["first"]) != self.spec.n_envs
         ):
             raise UsageError(
                 "the saved state does not fit this rollout buffer. Make it with the envs that "
@@ -215,7 +241,7 @@ class RolloutBuffer:
         self._count, self._final_at = len(state["steps"]["reward"]), list(state["final_at"])
         self._first[...], self._open[...] = state["first"], state["open"]
         self.log_probs = list(state["log_probs"])
-        self._steps = self._filled(state["steps"], self._layout, self._steps.rows)
+        self._steps = self._filled(state["steps"], layout, self._steps.rows)
         self._finals = self._filled(state["finals"], self._final_layout, self._finals.rows)
 
     def _log_prob(self, device: torch.device | str) -> Tensor | None:
@@ -238,7 +264,7 @@ class RolloutBuffer:
         uploads = self._device.type == "cpu" and device.type == "cuda"
         if uploads and not self._pinned:
             self._pinned = True
-            self._steps = self._filled(self._steps.tensors, self._layout, 0)
+            self._steps = self._filled(self._steps.tensors, self._steps.layout, 0)
             self._finals = self._filled(self._finals.tensors, self._final_layout, 0)
         parts = [
             {name: x.to(device, non_blocking=uploads) for name, x in part.items()}
@@ -257,8 +283,8 @@ class RolloutBuffer:
         self._final_at.append(row_start + env)
         self._open[env] = False
 
-    def _filled(self, contents: dict[str, Any], layout: Any, rows: int) -> Columns:
+    def _filled(self, contents: dict[str, Any], layout: Any, rows: int) -> Table:
         values = [contents[name] for name in layout]
-        columns = Columns(layout, max(rows, len(values[0])), self._device, pinned=self._pinned)
+        columns = Table(layout, max(rows, len(values[0])), self._device, pinned=self._pinned)
         columns.put(slice(0, len(values[0])), values)
         return columns

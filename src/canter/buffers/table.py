@@ -1,8 +1,8 @@
-"""Preallocated columns that take rows from NumPy or PyTorch."""
+"""Named, preallocated columns that take rows from NumPy or PyTorch."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -12,8 +12,19 @@ from torch import Tensor
 from canter.core.limits import memory_limit
 from canter.engine.arguments import upload
 
+T = TypeVar("T")
 Layout = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape of one row, and the dtype, of each column."""
+EXTRA = "extras/"
+"""What the name of an extra column begins with. Each holds one float32 in a row."""
+
+
+def extra_layout(names: Iterable[str]) -> Layout:
+    return {EXTRA + name: ((), "float32") for name in names}
+
+
+def extras_in(columns: Mapping[str, T]) -> dict[str, T]:
+    return {name.removeprefix(EXTRA): x for name, x in columns.items() if name.startswith(EXTRA)}
 
 
 def size_in_bytes(layout: Layout, rows: int) -> int:
@@ -27,7 +38,7 @@ def free_memory(device: torch.device) -> int:
     return int(min(psutil.virtual_memory().available, memory_limit()))
 
 
-class Columns:
+class Table:
     """``on_host`` names the columns, always given as NumPy, that the host reads as well.
 
     ``pinned`` columns are on the CPU, in memory that a GPU can read directly.
@@ -41,22 +52,38 @@ class Columns:
         on_host: Collection[str] = (),
         pinned: bool = False,
     ) -> None:
-        self.rows = rows
-        self.tensors = {name: _zeros((rows, *s), t, device) for name, (s, t) in layout.items()}
-        if pinned:
-            self.tensors = {name: x.pin_memory() for name, x in self.tensors.items()}
-        self.host: dict[str, Any] = {
-            name: x.numpy() if x.is_cpu else np.zeros(x.shape, layout[name][1])
-            for name, x in self.tensors.items()
-            if x.is_cpu or name in on_host
-        }
+        self.rows, self._device, self._on_host, self._pinned = rows, device, on_host, pinned
+        self.layout: dict[str, tuple[tuple[int, ...], str]] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.host: dict[str, Any] = {}
+        self.extras: list[str] = []
+        """The names of the extra columns, which come last."""
         # Writing a row through NumPy takes a tenth of the time.
-        self._targets = [(x, x.numpy() if x.is_cpu else None) for x in self.tensors.values()]
-        self._mirrors = [
-            (number, self.host[name])
-            for number, name in enumerate(layout)
-            if name in on_host and device.type != "cpu"
-        ]
+        self._targets: list[tuple[Tensor, Any]] = []
+        self._mirrors: list[tuple[int, Any]] = []
+        self.add_columns(layout)
+
+    def add_columns(self, layout: Layout) -> None:
+        """Those that it lacks, with zeros in the rows so far."""
+        for name, (shape, dtype) in layout.items():
+            if name in self.layout:
+                continue
+            column = _zeros((self.rows, *shape), dtype, self._device)
+            column = column.pin_memory() if self._pinned else column
+            if column.is_cpu:
+                self.host[name] = column.numpy()
+            elif name in self._on_host:
+                self.host[name] = np.zeros(column.shape, dtype)
+                self._mirrors.append((len(self.layout), self.host[name]))
+            self._targets.append((column, self.host[name] if column.is_cpu else None))
+            self.layout[name], self.tensors[name] = (shape, dtype), column
+        self.extras = list(extras_in(self.layout))
+
+    def extra_values(self, extras: Mapping[str, Any]) -> list[Any]:
+        """The last values for ``put``. A name that is new gets a column."""
+        if any(EXTRA + name not in self.layout for name in extras):
+            self.add_columns(extra_layout(extras))
+        return [extras.get(name, 0) for name in self.extras]
 
     def put(self, where: slice, values: Sequence[Any]) -> None:
         """Write one value for each column, in the layout's order."""
@@ -81,8 +108,8 @@ def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
     return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
 
 
-class Ring(Columns):
-    """Columns that forget their oldest rows. Row ``i`` of all ever added lies at ``i % rows``."""
+class Ring(Table):
+    """Table that forget their oldest rows. Row ``i`` of all ever added lies at ``i % rows``."""
 
     start = stop = 0
 
@@ -101,8 +128,10 @@ class Ring(Columns):
         return {name: x[slots.to(x.device)].cpu().numpy() for name, x in self.tensors.items()}
 
     def write(self, start: int, rows: Mapping[str, Any]) -> None:
-        values = [rows[name] for name in self.tensors]
-        self._put_from(start, len(values[0]), values)
+        count = len(next(iter(rows.values())))
+        # Rows may have been saved before an extra column first came.
+        values = [rows.get(name, np.zeros(count, np.float32)) for name in self.tensors]
+        self._put_from(start, count, values)
 
     def _put_from(self, position: int, count: int, values: Sequence[Any]) -> None:
         slot = position % self.rows

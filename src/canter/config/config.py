@@ -140,10 +140,10 @@ def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:
 
 
 def _check_inputs(config: Config) -> None:
-    name, offline = type(config.algorithm).__name__, config.algorithm.family == "offline"
+    name, offline = type(config.algorithm).__name__, config.algorithm.needs.offline
     if offline and config.data is None:
         raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
-    if config.algorithm.family == "on_policy" and config.data is not None:
+    if not config.algorithm.needs.takes_data and config.data is not None:
         raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
     if offline and config.overlap:
         raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")

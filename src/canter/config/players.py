@@ -37,7 +37,7 @@ def _as_algorithm(key: str, given: Any, main: Any, env: Any) -> Any:
     if is_algorithm(given):
         if isinstance(check_algorithm(given), type):
             raise UsageError(f"policies[{key!r}] is a class. Pass {given.__name__}().")
-        if given.family == "offline":  # type: ignore[union-attr]
+        if given.needs.offline:  # type: ignore[union-attr]
             raise UsageError(f"policies[{key!r}] learns offline. Choose an online algorithm.")
     return given
 

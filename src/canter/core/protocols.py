@@ -1,7 +1,8 @@
 """The interfaces at which Canter's layers meet."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 from canter.core.batches import Transition
 from canter.core.spaces import Leaves
@@ -67,15 +68,20 @@ class Logger(Protocol):
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
 
-class Learner(Stateful, Protocol):
-    """Networks and the rule that improves them."""
+@dataclass(frozen=True)
+class Needs:
+    """What an algorithm asks of the run around it."""
 
-    options: Any
-    policy: Any
-    engine: Any
+    n_envs: int
+    """How many envs, unless the run says. Offline, none."""
+    takes_data: bool
+    """Whether it can learn from steps that another policy took."""
+    view: Literal["own", "central", "team"] = "own"
+    """What it learns from in a game: each agent's own steps, those with what a central critic
+    sees, or the joint steps of a team. Only the first can do without a game."""
+    state: bool = False
+    """Whether it uses a game's global state."""
 
-    def update(self, data: Any) -> None:
-        """Learn from a buffer or dataset: one round on-policy, otherwise one gradient step."""
-
-    def value(self, obs: Any, mask: Any = None) -> float:
-        """The critic's estimate for one observation, in the env's reward units."""
+    @property
+    def offline(self) -> bool:
+        return not self.n_envs

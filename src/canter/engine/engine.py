@@ -56,6 +56,7 @@ class Engine(nn.Module):
         steps: int | None = None,
         precision: Precision = "float32",
         _ranks: Ranks | None = None,
+        _clock: Clock | None = None,
     ) -> None:
         super().__init__()
         self.ranks = _ranks or Ranks.current()
@@ -65,7 +66,8 @@ class Engine(nn.Module):
         self.precision = precision
         self.device = check_device("cpu" if device == "auto" else device)
         self.chosen_backend = choose_backend(compile, self.device)
-        self.clock = Clock(steps, self.ranks.size)
+        self.clock = _clock or Clock(steps, self.ranks.size)
+        self.is_rehearsing = False
         self.counts = Counts()
         self.diagnostics = Diagnostics(self.device)
         self._root: ref[nn.Module] = ref(self)
@@ -318,12 +320,14 @@ class Engine(nn.Module):
         for name, rng in self._streams.items():
             rng.bit_generator.state = stream(self.seed, "rehearsal", name).bit_generator.state
         self.counts.updates = self.counts.calls = 0
+        self.is_rehearsing = True
         try:
             for _ in range(times):
                 update()
                 self.root.load_state_dict(tensors, strict=False)
             return self.diagnostics.drain()
         finally:
+            self.is_rehearsing = False
             self.root.load_state_dict(state)
 
     def check_finite(self) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import Rollout, RolloutBuffer
-from canter.buffers.table import Columns
+from canter.buffers.table import Table
 from canter.core.batches import Batch, Draw, Source
 from canter.core.protocols import State
 from canter.core.spaces import Leaves, Space
@@ -79,7 +79,7 @@ class SharedStateBuffer(RolloutBuffer):
         self._state_layout = {
             f"obs{i}": (leaves[i].shape, leaves[i].stored_dtype) for i in self.places
         }
-        self._states = Columns(self._state_layout, 16, torch.device("cpu"))
+        self._states = Table(self._state_layout, 16, torch.device("cpu"))
         self._used = 0
         self._latest: Any = None  # [N] the number of each env's last state
 
@@ -131,7 +131,7 @@ class SharedStateBuffer(RolloutBuffer):
         values = [states[name] for name in self._state_layout]
         self._used = len(values[0])
         if (rows := max(rows, self._used)) > self._states.rows:
-            self._states = Columns(self._state_layout, rows, torch.device("cpu"))
+            self._states = Table(self._state_layout, rows, torch.device("cpu"))
         self._states.put(slice(0, self._used), values)
 
 

@@ -47,7 +47,7 @@ class Independent:
         game = envs.spec.game
         self.name, self.algorithm, self.agents = name, algorithm, group.agents
         self._seats = seats = AgentRows(game, group.agents, envs.spec.n_envs)
-        self._is_central = getattr(algorithm, "multi_agent", None) == "central"
+        self._is_central = algorithm.needs.view == "central"
         spec = own = dataclasses.replace(group.spec, n_envs=seats.count)
         if self._is_central:
             spec = central.widened(own, game.overview, len(group.agents))
@@ -197,7 +197,7 @@ class Cooperative:
         **setup: Any,
     ) -> None:
         game, n_envs = envs.spec.game, envs.spec.n_envs
-        state = game.overview if getattr(algorithm, "needs_state", False) else None
+        state = game.overview if algorithm.needs.state else None
         self._team = team = Game(tuple(groups.values()), game.turn_based, state)
         self.name, self.algorithm, self.agents = name, algorithm, team.agents
         spec = team.spec(n_envs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter.buffers.replay import ReplayBuffer, Steps
+from canter.buffers.replay import Chunk, ReplayBuffer
 from canter.buffers.rollout import Rollout
 from canter.core.batches import Batch
 from canter.datasets.dataset import Dataset
@@ -36,8 +36,7 @@ class Normalization(nn.Module):
         super().__init__()
         self._prepare = (prepare,)  # in a tuple, so that it is not a submodule
         self._scales = getattr(options, "normalize_reward", False)
-        usual = "return" if options.family == "on_policy" else "step"
-        self._by_return = getattr(options, "reward_scaling", usual) == "return"
+        self._by_return = getattr(options, "reward_scaling", "step") == "return"
         self._gamma = getattr(options, "gamma", 0.0)
         self._in_use, self._ranks = bool(self._scales or prepare.normalized), Ranks.current()
         self._limits: tuple[float, float] | None = None
@@ -100,7 +99,7 @@ class Normalization(nn.Module):
     def follow(self, data: Rollout | ReplayBuffer) -> None:
         """Take in a round, or what a replay buffer has gained since the last time."""
         if isinstance(data, Rollout):
-            self._take([Steps(data.obs, data.reward, data.first, data.alive, data.terminated)])
+            self._take([Chunk(data.obs, data.reward, data.first, data.alive, data.terminated)])
         elif self.is_due(data):
             self._take(data.since(self._progress["position"]))
             self._progress["position"] = data.added
@@ -128,10 +127,10 @@ class Normalization(nn.Module):
         """Take in transitions that no env gave, such as relabelled ones, each as an episode."""
         each = torch.ones_like(batch.reward[None], dtype=torch.bool)
         self._take(
-            [Steps(batch.obs, batch.reward[None], each, each, batch.discount[None] == 0)], False
+            [Chunk(batch.obs, batch.reward[None], each, each, batch.discount[None] == 0)], False
         )
 
-    def _take(self, chunks: Iterable[Steps], consecutive: bool = True) -> None:
+    def _take(self, chunks: Iterable[Chunk], consecutive: bool = True) -> None:
         if not self._in_use:
             return
         (prepare,), had_size = self._prepare, self._has_unit()
@@ -179,7 +178,7 @@ class Normalization(nn.Module):
             for part in self._valued:
                 part.rescale(factor)
 
-    def _returns(self, steps: Steps) -> Tensor:
+    def _returns(self, steps: Chunk) -> Tensor:
         carried, reward = self._progress["carried"], steps.reward
         if carried is None or len(carried) != reward.shape[1]:
             carried = torch.zeros(reward.shape[1], dtype=torch.float64)
@@ -188,7 +187,7 @@ class Normalization(nn.Module):
         self._progress["carried"] = returns[-1].clone()
         return returns
 
-    def _note_extremes(self, returns: Tensor, steps: Steps) -> None:
+    def _note_extremes(self, returns: Tensor, steps: Chunk) -> None:
         reward, ended = steps.reward[steps.alive].double(), steps.terminated[steps.alive]
         both = torch.cat([returns.double(), reward])
         low, high, *totals = self._progress.get("extremes", [0.0] * 5)

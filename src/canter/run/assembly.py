@@ -96,16 +96,14 @@ class Assembly:
         if stays_traced(self._past):
             self._past["resources"] = {**self._past["resources"], "backend": "traced"}
         source = (
-            None
-            if config.env is None
-            else EnvSource(config.env, config.env_kwargs, config.wrappers, config.frame_stack)
+            None if config.env is None else EnvSource(config.env, config.env_kwargs, *_seen(config))
         )
         if source is not None:
             source.with_state = casting.needs_state(config)
         self._eval_source = _evaluation_source(config, source)
         for each in filter(None, (source, self._eval_source)):
             each.raw_obs = passes_over_normalizers(self._past)
-        if algorithm.family == "offline":
+        if algorithm.needs.offline:
             shown = _spaces_of(self._eval_source if config.eval_env else source)
             self._data: Any = _dataset(config.data, shown, first_version(self._past))
             if isinstance(algorithm, OfflineCriticOptions):
@@ -129,7 +127,7 @@ class Assembly:
             findings = Findings(source, self._game, self._past)
             self._build_for_game(envs, findings)
         else:
-            self._build(spec, None if algorithm.family == "offline" else envs, source)
+            self._build(spec, None if algorithm.needs.offline else envs, source)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
             "env": config.env_label
@@ -147,7 +145,7 @@ class Assembly:
         }
         if self._game:
             self.record["game"] = findings.record
-        if algorithm.family == "offline":
+        if algorithm.needs.offline:
             self.record["data"] = fingerprint = self._data.fingerprint()
             if self._past.get("step") and self._past.get("data", fingerprint) != fingerprint:
                 if not config.accept_changes:
@@ -216,7 +214,7 @@ class Assembly:
 
     def trainer(self, folder: RunFolder | None) -> Trainer:
         settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}
-        if self.config.algorithm.family == "offline":
+        if self.config.algorithm.needs.offline:
             settings["holdout"] = self.config.holdout
         settings["eval_opponent"] = self._opponent
         kind = GameTrainer if self._game else TRAINERS[self.config.algorithm.family]
@@ -324,13 +322,17 @@ def _as_before(config: Config, past: dict[str, Any]) -> Config:
     )
 
 
+def _seen(config: Config) -> tuple[Any, ...]:
+    return config.wrappers, config.frame_stack, config.step_keys
+
+
 def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | None:
     if not config.eval_episodes:
         return None
     if config.eval_env is not None:
-        own = EnvSource(config.eval_env, None, config.wrappers, config.frame_stack)
+        own = EnvSource(config.eval_env, None, *_seen(config))
         return own if source is None else own.apart_from(source)
-    if source and not source.repeatable and config.algorithm.family != "offline":
+    if source and not source.repeatable and not config.algorithm.needs.offline:
         notice(
             f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "
             "eval_env, or a function that makes the env."

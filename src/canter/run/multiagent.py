@@ -40,13 +40,13 @@ class Part:
 
 def needs_state(config: Config) -> bool:
     others = config.policies.values() if isinstance(config.policies, Mapping) else ()
-    return any(getattr(each, "needs_state", False) for each in (config.algorithm, *others))
+    return any(each.needs.state for each in (config.algorithm, *others) if is_algorithm(each))
 
 
 def check_one_agent(config: Config) -> None:
     """Refuse what only a game can take."""
     asked = {
-        type(config.algorithm).__name__: hasattr(config.algorithm, "multi_agent"),
+        type(config.algorithm).__name__: config.algorithm.needs.view != "own",
         "policies": config.policies != "shared",
         "self_play": config.self_play,
         "eval_opponent": config.eval_opponent is not None,
@@ -74,7 +74,7 @@ def _cast(config: Config, game: Game, findings: Findings) -> list[Part]:
                 )
         parts.append(Part(player, game.alike(agents)))
     if rest := tuple(agent for agent in game.agents if agent not in named):
-        mixes = getattr(config.algorithm, "multi_agent", None) == "team" and not game.turn_based
+        mixes = config.algorithm.needs.view == "team" and not game.turn_based
         for pool in game.teams.values() if policies == "team" else [rest]:
             teams, usual = findings.teams(pool) if mixes and pool[1:] else ([pool], None)
             for team in teams:
@@ -125,7 +125,7 @@ def assemble_game(
         if not is_algorithm(part.player):
             player = open_player(part.player, f"in policies, the player of {listed(part.agents)}")
             fixed += roles_for(player, part.agents, game, prefer_learned=True)
-        elif getattr(part.player, "multi_agent", None) == "team":
+        elif part.player.needs.view == "team":
             if config.self_play:
                 raise UsageError(
                     f"{type(part.player).__name__} learns for one team at a time, with no snapshot "

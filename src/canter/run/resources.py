@@ -41,18 +41,6 @@ def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
     return one * getattr(algorithm, "batch_size", getattr(algorithm, "rollout_steps", 256))
 
 
-def expected_updates(algorithm: Any, steps: int, agents: int = 1) -> float:
-    if algorithm.family == "offline":
-        return steps
-    if algorithm.family == "off_policy":
-        return max(steps - algorithm.learning_starts, 0) * algorithm.updates_per_step
-    batches = (
-        math.ceil(agents * algorithm.rollout_steps / getattr(algorithm, "batch_size", math.inf))
-        or 1
-    )
-    return steps / algorithm.rollout_steps * getattr(algorithm, "epochs", 1) * batches
-
-
 def own_cores(config: Config) -> int:
     """Those that are left to this process by the other ranks here, and by its actor."""
     here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if Ranks.current().size > 1 else 1
@@ -61,7 +49,7 @@ def own_cores(config: Config) -> int:
 
 def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     algorithm, steps = config.algorithm, config.steps or 0
-    if algorithm.family != "offline":
+    if not algorithm.needs.offline:
         steps //= Ranks.current().size
     game, device = spec.game, config.device
     own = [group.spec for group in game.groups] if game else [spec]
@@ -76,8 +64,8 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
         notice("tf32 is a GPU's format, so on the CPU this run is in float32.")
     wanted = 2 + int(math.log(work / THREADS_FROM, 4)) if work >= THREADS_FROM else 1
     threads = config.threads or min(wanted, own_cores(config), MAX_THREADS)
-    acting = 0 if algorithm.family == "offline" else steps / spec.n_envs
-    updates = expected_updates(algorithm, steps, agents)
+    acting = 0 if algorithm.needs.offline else steps / spec.n_envs
+    updates = algorithm.expected_updates(steps, agents)
     # Compiling saves more where an actor and its critics learn in turn, and on large networks.
     size = math.sqrt(max(work / THREADS_FROM, 1)) if checked.type == "cpu" else 1
     updates *= size * (2 if hasattr(algorithm, "n_critics") else 1)

@@ -93,7 +93,7 @@ def check_unedited(file: ConfigFile, folder: RunFolder) -> None:
 
 def used_once(config: Config) -> tuple[str, ...]:
     """What only the start of a run reads, since from then on it is in the checkpoints."""
-    return ("init",) if config.algorithm.family == "offline" else ("init", "data")
+    return ("init",) if config.algorithm.needs.offline else ("init", "data")
 
 
 def to_pass_again(config: Config) -> list[str]:

@@ -14,7 +14,7 @@ def suitable_algorithms(spec: EnvSpec) -> list[str]:
     return [
         name
         for name, kind in kinds.items()
-        if kind.family != "offline" and all(_builds(kind, x) for x in _learner_specs(kind, spec))
+        if not kind.needs.offline and all(_builds(kind, x) for x in _learner_specs(kind, spec))
     ]
 
 
@@ -24,7 +24,7 @@ def _learner_specs(kind: Any, spec: EnvSpec) -> list[EnvSpec]:
 
     if (game := spec.game) is None:
         return [spec]
-    match getattr(kind, "multi_agent", None):
+    match kind.needs.view:
         case "team":
             return [Game(game.groups, game.turn_based, game.overview).spec(spec.n_envs)]
         case "central":

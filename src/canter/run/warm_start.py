@@ -12,11 +12,11 @@ from canter.config.presets import tuned
 from canter.config.registry import algorithm_name
 from canter.core.errors import UsageError, notice
 from canter.core.options import declared
-from canter.core.protocols import Learner
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.files import describe, load_matching, read_policy
 from canter.policies.policy import Policy
+from canter.policies.protocols import Learner
 from canter.run.loading import load_trusting, policy_file
 from canter.tracking import Checkpoints, RunFolder
 from canter.training.results import Run

@@ -103,6 +103,11 @@ def with_shared_states(student: dict[str, Any], places: Sequence[int]) -> dict[s
     return {**student, "held": {**student["held"], "obs": held}, "buffer": buffer}
 
 
+def with_sampler_state(module: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for ``load_state_dict``. In release 0.1, offline learners had no ``Sampler``."""
+    weights.setdefault(f"{prefix}_extra_state", {})
+
+
 def _migrate_options(options: Any, version: int) -> Any:
     if version > 1 or not isinstance(options, dict):
         return options

@@ -21,11 +21,12 @@ from canter.core.errors import (
     keeping_notices,
     notice,
 )
-from canter.core.protocols import History, Learner, State
+from canter.core.protocols import History, State
 from canter.core.scores import Score
 from canter.envs.info_keys import InfoCheck
 from canter.evaluation.periodic import PeriodicEvaluation, episode_metrics
 from canter.nets.statistics import Standardizer, blind_until_measured
+from canter.policies.protocols import Learner
 from canter.tracking import Progress, RunFolder, RunLog, make_loggers
 from canter.training.background.overlap import Overlap
 from canter.training.callbacks import Callbacks, Context

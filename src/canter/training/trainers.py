@@ -8,9 +8,10 @@ from typing import Any
 from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.errors import UsageError
-from canter.core.protocols import Learner, State
+from canter.core.protocols import State
 from canter.core.seeds import stream
 from canter.datasets.dataset import Dataset
+from canter.policies.protocols import Learner
 from canter.training.background.overlap import Overlap
 from canter.training.collector import Collector
 from canter.training.trainer import Trainer

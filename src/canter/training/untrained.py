@@ -2,7 +2,7 @@
 
 import torch
 
-from canter.core.protocols import Learner
+from canter.policies.protocols import Learner
 
 UNTRAINED = "nothing was learned"
 

@@ -23,7 +23,7 @@ _ENOUGH = 10
 """This many steps that all show one thing are no chance."""
 
 
-class Steps(NamedTuple):
+class GoalSteps(NamedTuple):
     """As they happened."""
 
     reached: Leaves  # [B, ...]
@@ -32,9 +32,9 @@ class Steps(NamedTuple):
     reward: Any  # [B]
     terminated: Any  # [B]
 
-    def at(self, rows: Any) -> "Steps":
+    def at(self, rows: Any) -> "GoalSteps":
         goals = (_at(side, rows) for side in (self.reached, self.wanted, self.wanted_next))
-        return Steps(*goals, self.reward[rows], self.terminated[rows])  # type: ignore[call-arg]
+        return GoalSteps(*goals, self.reward[rows], self.terminated[rows])  # type: ignore[call-arg]
 
 
 class Outcomes:
@@ -47,7 +47,7 @@ class Outcomes:
         self._terminated = terminated and GoalMethod(TERMINATED, terminated, goal)
         self._clip, self._direct, self._seen = clip, pays_as_computed(env) and not clip, seen
 
-    def under(self, steps: Steps, goal: Leaves) -> tuple[Any, Any]:
+    def under(self, steps: GoalSteps, goal: Leaves) -> tuple[Any, Any]:
         """[B] Rewards and terminations. What did not come from the step's own goal stays."""
         reward = self._computed(steps.reached, goal)
         ended = self._ends(steps.reached, goal, reward)
@@ -57,11 +57,11 @@ class Outcomes:
             reward = reward + self._own(steps)[1]
         return reward, ended
 
-    def check_info(self, steps: Steps) -> None:
+    def check_info(self, steps: GoalSteps) -> None:
         for method in filter(None, (self._reward, self._terminated)):
             method.check_info(steps.reached, steps.wanted)
 
-    def take_in(self, steps: Steps) -> None:
+    def take_in(self, steps: GoalSteps) -> None:
         """Learn how the env ends, and refuse one whose steps cannot be given another goal."""
         computed, extra = self._own(steps)
         self.check_info(steps)
@@ -90,7 +90,7 @@ class Outcomes:
         reward = self._reward(reached, wanted)
         return np.sign(reward) if self._clip else reward
 
-    def _own(self, steps: Steps) -> tuple[Any, Any]:
+    def _own(self, steps: GoalSteps) -> tuple[Any, Any]:
         """[B] The reward for each step's own goal, and what was paid beyond it."""
         computed = self._computed(steps.reached, steps.wanted).copy()
         size = max(np.abs(computed).max(), np.abs(steps.reward).max())
@@ -110,7 +110,7 @@ class Outcomes:
         # A goal ends the episode if its reward has only ever been paid at a termination.
         return reward >= self._seen.get("final_reward", np.inf)
 
-    def _goal_ended(self, steps: Steps) -> Any:
+    def _goal_ended(self, steps: GoalSteps) -> Any:
         """[B] Whether each step's own goal accounts for its termination."""
         if not self._terminated:
             return self._ends(steps.reached, steps.wanted, self._own(steps)[0])
@@ -130,7 +130,7 @@ class Outcomes:
                 "goal. For hindsight, work it out in compute_reward from the two goals."
             )
 
-    def _check_terminated(self, steps: Steps) -> None:
+    def _check_terminated(self, steps: GoalSteps) -> None:
         assert self._terminated
         readings = [(steps.reached, steps.wanted), *_readings(steps)]
         if len(going_on := np.flatnonzero(~steps.terminated)):
@@ -143,7 +143,7 @@ class Outcomes:
                     "hindsight they must agree."
                 )
 
-    def _learn_endings(self, steps: Steps, reward: Any, there: Any, distance: Any) -> None:
+    def _learn_endings(self, steps: GoalSteps, reward: Any, there: Any, distance: Any) -> None:
         terminated = steps.terminated
         best_going_on = self._note("going_on", reward[~terminated])[1]
         known = self._seen.pop("final_reward", np.inf)
@@ -175,7 +175,7 @@ class Outcomes:
         return seen[low], seen[high], seen[name]
 
 
-def _readings(steps: Steps) -> list[tuple[Leaves, Leaves]]:
+def _readings(steps: GoalSteps) -> list[tuple[Leaves, Leaves]]:
     """Other pairs of goals by which the env may have judged each step."""
     pairs = list(zip(steps.reached, steps.wanted, strict=True))
     nudged = [

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from canter.buffers.gathering import Tables
 from canter.buffers.hindsight.goal_methods import REWARD, goal_method
-from canter.buffers.hindsight.goal_outcomes import Outcomes, Steps
+from canter.buffers.hindsight.goal_outcomes import GoalSteps, Outcomes
 from canter.buffers.replay import Positions, ReplayBuffer
 from canter.core.batches import Batch, Draw
 from canter.core.errors import UsageError
@@ -31,10 +31,6 @@ def check_goal_spaces(spec: EnvSpec) -> None:
         raise UsageError(
             f"hindsight needs a Dict observation with {ACHIEVED!r} and {DESIRED!r} of one shape, "
             f"but the env's is {spec.obs}. Add them, or turn hindsight off."
-        )
-    if any(leaf.frames > 1 for leaf in parts[DESIRED].leaves):
-        raise UsageError(
-            "frame_stack stacks the goals too, so hindsight cannot swap them. Use one."
         )
 
 
@@ -59,6 +55,7 @@ class Hindsight:
         self._last = np.zeros(replay.rows, np.int64)  # where each row's episode ended, or -1
         self._began = np.arange(replay.spec.n_envs)  # where each env's open episode did
         self._seen = 0
+        self._is_stacked = self._goal.leaves[0].frames > 1
 
     def draw(
         self,
@@ -102,6 +99,8 @@ class Hindsight:
         obs, next_obs = list(batch.obs), list(batch.next_obs)
         for achieved, desired in zip(self._achieved, self._desired, strict=True):
             goal = reader.leaf(tables, "next_obs", achieved, future).to(obs[desired].dtype)
+            if self._is_stacked:  # every frame shows the new goal
+                goal = goal[:, -1:]
             rows = swapped.view(-1, *[1] * (goal.ndim - 1))
             obs[desired], next_obs[desired] = (
                 goal.where(rows, x[desired]) for x in (obs, next_obs)
@@ -122,8 +121,8 @@ class Hindsight:
                 self._outcomes.take_in(self._steps(new))
         replay.notes["checked"] = replay.added
 
-    def _steps(self, positions: Positions) -> Steps:
-        return Steps(
+    def _steps(self, positions: Positions) -> GoalSteps:
+        return GoalSteps(
             self._goals(self._achieved, positions),
             self._goals(self._desired, positions, "obs"),
             self._goals(self._desired, positions),
@@ -145,7 +144,8 @@ class Hindsight:
     def _goals(self, leaves: Leaves, positions: Positions, name: str = "next_obs") -> Leaves:
         replay = self.replay
         slots, tables = torch.from_numpy(positions % replay.rows).to(replay.device), replay.tables()
+        goals = (replay.reader.leaf(tables, name, index, slots).cpu().numpy() for index in leaves)
         return tuple(
-            replay.reader.leaf(tables, name, index, slots).cpu().numpy().astype(leaf.dtype)
-            for index, leaf in zip(leaves, self._goal.leaves, strict=True)
+            (goal[:, -1] if self._is_stacked else goal).astype(leaf.dtype)
+            for goal, leaf in zip(goals, self._goal.leaves, strict=True)
         )

@@ -1,0 +1,53 @@
+"""The place between collecting and learning, where a learner changes rewards and adds columns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from canter.core.batches import Batch
+from canter.core.errors import UsageError
+from canter.engine import Engine
+
+Relabel = Callable[[Batch], Mapping[str, Tensor]]
+
+
+@runtime_checkable
+class Relabels(Protocol):
+    def relabel(self, steps: Batch) -> Mapping[str, Tensor]:
+        """Columns [B] for new steps. ``reward`` replaces theirs, and the others are extras."""
+
+
+def new_columns(relabel: Relabel, engine: Engine, n_envs: int, steps: Batch) -> dict[str, Tensor]:
+    """What ``relabel`` gives for those ``steps`` that are alive, and 0 in the other rows."""
+    alive = steps.pop("alive")
+    rows = alive.nonzero().squeeze(1)
+    if not len(rows):
+        return {}
+
+    def live(column: Any) -> Any:
+        if isinstance(column, dict):
+            return {name: live(x) for name, x in column.items()}
+        if isinstance(column, tuple):
+            return tuple(map(live, column))
+        return None if column is None else column[rows].to(engine.device)
+
+    with engine.inference():
+        given = relabel(Batch(live(steps), env=rows.to(engine.device) % n_envs))
+    if not isinstance(given, Mapping):
+        raise UsageError(
+            f"relabel returned a {type(given).__name__}. Return columns by name, as in "
+            "{'reward': steps.reward + bonus}."
+        )
+    columns = {}
+    for name, column in given.items():
+        values = torch.as_tensor(column).detach().float()
+        if values.shape != rows.shape or not values.isfinite().all():
+            raise UsageError(
+                f"relabel gave {name!r} with the shape {tuple(values.shape)}, for {len(rows)} "
+                "steps. Give one finite number for each step."
+            )
+        columns[name] = torch.zeros_like(steps.reward).index_copy(0, rows, values.to(rows.device))
+        engine.log({f"relabel/{name}": values.mean().to(engine.device)})
+    return columns
