@@ -1,3 +1,5 @@
+import fcntl
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -48,6 +50,27 @@ def test_a_lock_excludes_this_process_too_and_survives_a_copy_of_the_folder(fold
     second.lock()
     second.unlock()
     assert not list(folder.path.iterdir())
+
+
+def test_a_lock_is_the_one_that_earlier_releases_take(tmp_path):
+    folder = RunFolder(tmp_path)
+    with open(tmp_path / ".canter.lock", "w") as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        with pytest.raises(StorageError, match="in use by another process"):
+            folder.lock()
+    folder.lock()
+    with open(tmp_path / ".canter.lock") as theirs, pytest.raises(BlockingIOError):
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    folder.unlock()
+
+
+def test_a_forked_child_cannot_unlock_its_parents_folder(folder):
+    child = multiprocessing.get_context("fork").Process(target=folder.unlock)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    with pytest.raises(StorageError, match="in this process"):
+        RunFolder(folder.path).lock()
 
 
 def test_only_the_lock_holder_removes_half_written_files(folder):
