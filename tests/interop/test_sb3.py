@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import os
@@ -15,7 +16,7 @@ from torch import nn
 
 import canter
 from canter.interop.sb3 import from_sb3
-from canter.interop.sb3_files import read_zip
+from canter.interop.sb3_files import as_array, read_zip, unpickled
 from canter.nets.layers import ACTIVATIONS
 
 extras = pytest.mark.extras
@@ -209,12 +210,11 @@ def test_an_import_needs_no_mask_and_obeys_one(tmp_path):
 
 
 @extras
-def test_nothing_is_unpickled_or_imported(tmp_path):
+def test_nothing_that_a_pickle_names_is_looked_up(tmp_path):
     model, path = saved(tmp_path, "PPO", "CartPole-v1", activation_fn=nn.ELU)
     script = (
         "import sys, canter.interop.sb3 as sb3\n"
         "sys.addaudithook(lambda event, _: event == 'pickle.find_class' and sys.exit(3))\n"
-        "import torch; torch.load = None\n"
         "print(sb3.from_sb3(sys.argv[1], 'CartPole-v1').act([1, 0, 0, 1]))\n"
         "assert 'stable_baselines3' not in sys.modules"
     )
@@ -290,14 +290,55 @@ def test_tensors_are_read_as_torch_wrote_them(tmp_path):
         np.testing.assert_array_equal(weights[name], tensor.double().numpy(), strict=True)
 
 
-def test_a_call_in_the_weights_is_refused_and_not_made(tmp_path):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
 
-    (tmp_path / "model.zip").write_bytes(archive_of({"weight": MakesFolder()}))
-    assert "mkdir" in refusal(tmp_path / "model.zip", "CartPole-v1", canter.StorageError)
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def entry(pickled):
+    kind = "<class 'gymnasium.spaces.box.Box'>"
+    return {":type:": kind, ":serialized:": base64.b64encode(pickled).decode(), "dtype": "float32"}
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_arrays_are_read_as_numpy_pickled_them(protocol):
+    cube = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    views = cube, cube.T, cube.transpose(1, 2, 0), cube[:, ::2], cube.astype(">f8"), cube > 3
+    for array in (*views, np.int64(7), 7):
+        np.testing.assert_array_equal(
+            as_array(unpickled(entry(pickle.dumps(array, protocol)))), array
+        )
+
+
+def test_weights_that_are_more_than_tensors_are_refused_and_not_run(tmp_path):
+    for weight, message in [
+        (MakesFolder(tmp_path / "made"), "mkdir"),
+        ([1.0], "not a tensor"),
+        (torch.zeros(1).expand(10**6, 10**6), "larger than its storage"),
+    ]:
+        (tmp_path / "model.zip").write_bytes(archive_of({"weight": weight}))
+        assert message in refusal(tmp_path / "model.zip", "CartPole-v1", canter.StorageError)
     assert not (tmp_path / "made").exists()
+
+
+def test_code_in_a_space_is_refused_and_not_run(tmp_path):
+    made = tmp_path / "made"
+    calling, pointing = Box(0, 1, (1,)), Box(0, 1, (1,))
+    calling.low, pointing.low = MakesFolder(made), np.array([MakesFolder(made)])
+    for pickled in (
+        *map(pickle.dumps, (MakesFolder(made), calling, pointing)),
+        f"(S'{made}'\nios\nmkdir\n.".encode(),
+        f"cbuiltins\nexec\n(S'import os; os.mkdir(\"{made}\")'\ntR.".encode(),
+        pickle.dumps(VECTOR)[:99],
+    ):
+        (tmp_path / "model.zip").write_bytes(archive_of({}, observation_space=entry(pickled)))
+        assert "not those of an" in refusal(
+            tmp_path / "model.zip", "CartPole-v1", canter.StorageError
+        )
+        assert not made.exists()
 
 
 def test_bad_files_give_one_line(tmp_path):

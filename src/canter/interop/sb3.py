@@ -84,7 +84,7 @@ def from_sb3(
     obs_mean: ArrayLike | None = None,
     obs_var: ArrayLike | None = None,
 ) -> Policy:
-    """The ``MlpPolicy`` of a saved PPO, A2C, DQN, TD3, DDPG or SAC model. Nothing is unpickled.
+    """The ``MlpPolicy`` of a saved PPO, A2C, DQN, TD3, DDPG or SAC model. No code in it can run.
 
     ``env`` is what ``train`` takes. ``normalizer`` is the ``VecNormalize`` that the model was
     trained under, or ``False`` for none. ``obs_mean`` and ``obs_var`` stand for one with those
@@ -98,9 +98,9 @@ def from_sb3(
     if not path.is_file() and os.path.isfile(f"{path}.zip"):  # save("ppo") writes ppo.zip
         path = Path(f"{path}.zip")
     data, weights = read_zip(path)
-    with EpisodeRunner(as_source(env, env_kwargs, wrappers), 1) as player:
+    with EpisodeRunner(as_source(env, env_kwargs, wrappers), 1) as runner:
         # The model has learned with no masks, so it needs none to act.
-        spec = dataclasses.replace(player.spec, n_envs=1, mask=None)
+        spec = dataclasses.replace(runner.spec, n_envs=1, mask=None)
     statistics = given_statistics(spec.obs, normalizer, obs_mean, obs_var)
     known = statistics is not None or normalizer is not None
     try:

@@ -1,18 +1,19 @@
-"""Read a Stable-Baselines3 zip as plain data. Nothing in it is unpickled, imported or called.
+"""Read a Stable-Baselines3 zip as plain data. Nothing that it names is imported or called.
 
-``data`` is JSON, in which each pickled object also has its attributes as text. ``policy.pth`` is a
-zip of raw storages, with a pickle that says which tensor lies where. Its opcodes are only listed.
+``data`` is JSON, with a pickle for each value that JSON lacks. ``policy.pth`` is a state dict.
 """
 
+import base64
 import io
 import json
-import math
-import pickletools
+import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from canter.core.errors import StorageError, first_line
@@ -20,24 +21,50 @@ from canter.storage.files import read_bytes
 
 Weights = dict[str, NDArray[np.float64]]
 
-_DTYPES = {
-    "torch HalfStorage": "f2",
-    "torch FloatStorage": "f4",
-    "torch DoubleStorage": "f8",
-    "torch LongStorage": "i8",
-}
-_LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "GLOBAL")
-_CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "NONE": None, "EMPTY_TUPLE": ()}
+
+class StandIn:
+    """What a pickle gets for any class or function that it names. It only keeps its input."""
+
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> "StandIn":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
-class _Record(NamedTuple):
-    """Where a tensor lies, counted in elements of its storage."""
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[StandIn]:
+        return type(name, (StandIn,), {})
 
-    dtype: str
-    storage: str
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+
+def unpickled(entry: Mapping[str, Any]) -> Any:
+    """An entry of ``data``, as plain values and stand-ins."""
+    try:
+        return _InertUnpickler(io.BytesIO(base64.b64decode(entry[":serialized:"]))).load()
+    except (pickle.UnpicklingError, EOFError, MemoryError, OverflowError) as error:
+        raise ValueError(f"a pickle in it is damaged: {error}") from error
+
+
+def as_array(stored: Any) -> NDArray[Any]:
+    """Not left to NumPy's own unpickling, which trusts a dtype's state with memory."""
+    axes: Any = ()
+    match type(stored).__name__:
+        case "_frombuffer":
+            data, dtype, shape, order, *axes = stored.arguments
+        case "_reconstruct":
+            _, shape, dtype, is_fortran, data = stored.state
+            order = "F" if is_fortran else "C"
+        case "scalar":
+            (dtype, data), shape, order = stored.arguments, (), "C"
+        case _:
+            return np.array(stored, np.int64)
+    flat = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
+    return flat.reshape(shape).transpose(*axes) if axes else flat.reshape(shape, order=order)
 
 
 def read_zip(path: Path) -> tuple[dict[str, Any], Weights]:
@@ -67,73 +94,12 @@ def read_zip(path: Path) -> tuple[dict[str, Any], Weights]:
 
 
 def _tensors(state: bytes) -> Weights:
-    with zipfile.ZipFile(io.BytesIO(state)) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        order = f"{root}/byteorder"
-        endian = ">" if order in archive.NameToInfo and archive.read(order) == b"big" else "<"
-        weights = {}
-        for name, record in _records(archive.read(f"{root}/data.pkl")).items():
-            if not isinstance(name, str) or not isinstance(record, _Record):
-                raise ValueError(f"its {name!r} is not a tensor")
-            raw, dtype = (
-                archive.read(f"{root}/data/{record.storage}"),
-                np.dtype(endian + record.dtype),
-            )
-            size = dtype.itemsize
-            if math.prod(record.shape) * size > len(raw):
-                raise ValueError(f"its {name!r} is larger than its storage")
-            # This constructor refuses a view that reaches outside the buffer.
-            strides = [stride * size for stride in record.strides]
-            view: Any = np.ndarray(record.shape, dtype, raw, record.offset * size, strides)
-            weights[name] = view.astype(np.float64)
-    return weights
-
-
-def _records(pickled: bytes) -> dict[Any, Any]:
-    """Follow the few opcodes that a state dict is written with. Globals stay as their names."""
-    stack: list[Any] = []
-    below: list[list[Any]] = []
-    memo: dict[Any, Any] = {}
-    for opcode, argument, _ in pickletools.genops(pickled):
-        match name := opcode.name:
-            case "PROTO" | "STOP" | "BINPERSID":  # a storage's id stands for the storage
-                pass
-            case _ if name in _LITERALS:
-                stack.append(argument)
-            case _ if name in _CONSTANTS:
-                stack.append(_CONSTANTS[name])
-            case "EMPTY_DICT":
-                stack.append({})
-            case "BINPUT" | "LONG_BINPUT":
-                memo[argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
-                stack.append(memo[argument])
-            case "MARK":
-                below.append(stack)
-                stack = []
-            case "TUPLE":
-                stack = [*below.pop(), tuple(stack)]
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack[-int(name[-1]) :] = [tuple(stack[-int(name[-1]) :])]
-            case "SETITEM":
-                value, key = stack.pop(), stack.pop()
-                stack[-1][key] = value
-            case "SETITEMS":
-                items, stack = stack, below.pop()
-                stack[-1].update(zip(items[::2], items[1::2], strict=True))
-            case "BUILD":  # the version numbers of the modules
-                stack.pop()
-            case "REDUCE":
-                stack[-2:] = [_stand_in(*stack[-2:])]
-            case _:
-                raise ValueError(f"policy.pth uses the pickle opcode {name}")
-    return stack.pop()
-
-
-def _stand_in(function: Any, arguments: Any) -> Any:
-    if function == "collections OrderedDict" and not arguments:
-        return {}
-    if function == "torch._utils _rebuild_tensor_v2":
-        (_, kind, storage, *_), offset, shape, strides = arguments[:4]
-        return _Record(_DTYPES[kind], storage, offset, shape, strides)
-    raise ValueError(f"policy.pth asks to call {str(function).replace(' ', '.')}")
+    if named := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(state)):
+        raise ValueError(f"policy.pth asks to call {min(named)}")
+    tensors = torch.load(io.BytesIO(state), map_location="cpu", weights_only=True)
+    for name, tensor in tensors.items():
+        if not (isinstance(name, str) and isinstance(tensor, torch.Tensor)):
+            raise ValueError(f"its {name!r} is not a tensor")
+        if tensor.nbytes > len(state):
+            raise ValueError(f"its {name!r} is larger than its storage")
+    return {name: tensor.double().numpy(force=True) for name, tensor in tensors.items()}

@@ -1,8 +1,6 @@
 """Whether a Stable-Baselines3 model saw normalised observations, and the same for a policy."""
 
-import base64
 import math
-import pickletools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 
 from canter.core.errors import UsageError
 from canter.core.spaces import Space
+from canter.interop.sb3_files import as_array, unpickled
 from canter.interop.sb3_spaces import is_picture
 from canter.nets.statistics import CLIP
 from canter.policies.policy import Policy
@@ -38,19 +37,14 @@ def check_not_normalized(data: Mapping[str, Any], obs: Space, source: str) -> No
     original, seen = (data.get(name) for name in ("_last_original_obs", "_last_obs"))
     if original is None or obs.kind != "box" or original == seen:
         return
-    if seen is not None and "f4" not in _words(seen):  # what it has normalised is always float32
+    # What it has normalised is always float32.
+    if seen is not None and as_array(unpickled(seen)).dtype != np.float32:
         return
     raise UsageError(
         f"{source} {'may have been' if 'buffer_size' in data else 'was'} trained under "
         "VecNormalize, whose statistics are not in the zip. Pass that as normalizer=, or its "
         "obs_mean= and obs_var=; or normalizer=False if the observations were not normalised."
     )
-
-
-def _words(pickled: Mapping[str, Any]) -> set[str]:
-    """The strings in a pickle, which is only listed. An array's include its dtype."""
-    opcodes = pickletools.genops(base64.b64decode(pickled[":serialized:"]))
-    return {argument for _, argument, _ in opcodes if isinstance(argument, str)}
 
 
 def given_statistics(space: Space, normalizer: Any, mean: Any, variance: Any) -> Statistics | None:

@@ -1,6 +1,5 @@
 """A Stable-Baselines3 model's spaces: whether they are an env's, and how it reads them."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from canter.core.actions import UNBOUNDED
 from canter.core.errors import UsageError
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
+from canter.interop.sb3_files import as_array, unpickled
 
 _KINDS = {
     "Box": "box",
@@ -28,7 +28,6 @@ def class_name(text: object) -> str:
 
 
 def stored_space(stored: Mapping[str, Any], source: str) -> Space:
-    """A space from the printed attributes that lie beside its pickle."""
     name = class_name(stored[":type:"]).rpartition(".")[2]
     if name not in _KINDS:
         raise UsageError(
@@ -36,28 +35,19 @@ def stored_space(stored: Mapping[str, Any], source: str) -> Space:
             "MlpPolicy. canter.evaluate(model, env) takes the loaded model as it is."
         )
     kind: Any = _KINDS[name]
-    shape, dtype = tuple(stored.get("_shape", stored.get("shape"))), stored["dtype"]
+    state = unpickled(stored).state
+    shape, dtype = tuple(state.get("_shape", state.get("shape"))), stored["dtype"]
     if kind == "box":
-        low, high = _numbers(stored["low"], shape), _numbers(stored["high"], shape)
-        return Space(kind, shape, dtype, low, high)
+        return Space(kind, shape, dtype, as_array(state["low"]), as_array(state["high"]))
     if kind == "multi_binary":
         return Space(kind, shape, dtype, 0, 1)
-    counts = _numbers(stored["n" if kind == "discrete" else "nvec"], shape)
-    if np.nan_to_num(_numbers(stored.get("start", 0), shape)).any():
+    counts = as_array(state["n" if kind == "discrete" else "nvec"])
+    if as_array(state.get("start", 0)).any():
         raise UsageError(
             f"{source} has a {name} space that does not start at 0, which Stable-Baselines3 "
             "ignores. Train it on an env that is wrapped to count from 0."
         )
     return Space(kind, shape, dtype, 0, counts - 1)
-
-
-def _numbers(printed: object, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    """A printed array. NumPy leaves out the middle of a large one, which is then NaN: unknown."""
-    text = str(printed).replace("True", "1").replace("False", "0")
-    words = re.sub(r"[\[\],]", " ", text).split()
-    if "..." in words:
-        return np.full(shape, np.nan)
-    return np.array(words, np.float64).reshape(shape if len(words) == math.prod(shape) else ())
 
 
 def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str, any_bounds: bool) -> None:
@@ -70,7 +60,7 @@ def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str, any_bo
         alike = (theirs.kind, theirs.shape) == (own.kind, own.shape)
         if alike and _same_bounds(theirs, own):
             continue
-        found = f"{source} was trained on {what} {_shown(theirs)}, but the env's are {own}"
+        found = f"{source} was trained on {what} {theirs}, but the env's are {own}"
         if not alike or what == "actions" or own.kind != "box":
             raise UsageError(f"{found}. Give the env, env_kwargs and wrappers that it had.")
         doubt = found
@@ -81,17 +71,11 @@ def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str, any_bo
         )
 
 
-def _shown(space: Space) -> str:
-    unknown = np.isnan(space.low).any() or np.isnan(space.high).any()
-    return f"of shape {space.shape}" if unknown else str(space)
-
-
 def _same_bounds(stored: Space, own: Space) -> bool:
-    for printed, exact in ((stored.low, own.low), (stored.high, own.high)):
-        pair = np.clip(printed, -UNBOUNDED, UNBOUNDED), np.clip(exact, -UNBOUNDED, UNBOUNDED)
-        if not (np.isclose(*pair, rtol=1e-4 * (own.kind == "box")) | np.isnan(printed)).all():
-            return False
-    return True
+    bounds = (
+        np.clip(np.array([x.low, x.high], float), -UNBOUNDED, UNBOUNDED) for x in (stored, own)
+    )
+    return np.allclose(*bounds, rtol=1e-4 * (own.kind == "box"))
 
 
 def is_picture(leaf: Space) -> bool:
