@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import canter.datasets.columns
 from canter import Dataset, UsageError
 from canter.core.actions import ActionLayout
 from canter.core.errors import StorageError
 from canter.core.specs import EnvSpec, Space
-from canter.datasets import columns as dataset_columns
 
 SPEC = EnvSpec(Space("box", (1,), "float64"), Space("box", (1,), "float32", 0, 100))
 
@@ -222,7 +222,7 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path):
     with pytest.raises(StorageError, match="reward.npy is damaged"):
         Dataset.load(tmp_path)
     index = tmp_path / "dataset.json"
-    index.write_text(json.dumps({**json.loads(index.read_text()), "version": 3}))
+    index.write_text(json.dumps({**json.loads(index.read_text()), "version": 4}))
     with pytest.raises(StorageError, match="newer Canter"):
         Dataset.load(tmp_path)
 
@@ -230,8 +230,8 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path):
 def test_a_large_concatenation_moves_to_disk(monkeypatch):
     parts = [counting([40, 7]), counting([53], 47)]
     expected = Dataset.concatenate(parts).fingerprint()
-    monkeypatch.setattr(dataset_columns, "IN_MEMORY_BYTES", 100)
-    monkeypatch.setattr(dataset_columns, "CHUNK_SCALARS", 7)
+    monkeypatch.setattr(canter.datasets.columns, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(canter.datasets.columns, "CHUNK_SCALARS", 7)
     both = Dataset.concatenate(parts)
     assert isinstance(both.obs[0], np.memmap) and both.fingerprint() == expected
     assert np.flatnonzero(both.ends).tolist() == [39, 46, 99]

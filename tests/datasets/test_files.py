@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import canter.datasets.columns
 from canter import Dataset, UsageError
 from canter.core.actions import ActionLayout
 from canter.core.errors import StorageError
 from canter.core.gym_spaces import to_space
 from canter.core.specs import EnvSpec
-from canter.datasets import columns as dataset_columns
 
 LOG = {
     "observations": np.arange(8.0)[:, None] * [1, -1],
@@ -47,8 +47,8 @@ WRITERS = [
 @pytest.mark.parametrize(("name", "write"), WRITERS)
 def test_next_observations_stay_inside_episodes(tmp_path, monkeypatch, notices, name, write, large):
     if large:
-        monkeypatch.setattr(dataset_columns, "IN_MEMORY_BYTES", 16)
-        monkeypatch.setattr(dataset_columns, "CHUNK_SCALARS", 6)
+        monkeypatch.setattr(canter.datasets.columns, "IN_MEMORY_BYTES", 16)
+        monkeypatch.setattr(canter.datasets.columns, "CHUNK_SCALARS", 6)
     write(tmp_path / name, **LOG)
     data = Dataset.load(tmp_path / name)
     assert data.obs[0][:].tolist() == [[i, -i] for i in (0, 1, 4, 5, 6)]

@@ -48,7 +48,7 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        del plain["game"]  # only each agent's own spec is ever stored
+        del plain["game"]  # a policy stores each agent's own spec, and a dataset the game apart
         if not self.raw_obs:  # so that a dataset's file and fingerprint stay those of format 1
             del plain["raw_obs"]
         spaces = {"obs": self.obs.to_json(), "action": self.action.to_json()}
@@ -168,6 +168,19 @@ class Game:
         """The joint action by group."""
         parts = iter(leaves)
         return [tuple(islice(parts, len(group.spec.action.leaves))) for group in self.groups]
+
+    def to_json(self) -> dict[str, Any]:
+        groups = [{"agents": list(g.agents), "spec": g.spec.to_json()} for g in self.groups]
+        state = self.state and self.state.to_json()
+        return {"groups": groups, "turn_based": self.turn_based, "state": state}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Game:
+        groups = [
+            AgentGroup(tuple(g["agents"]), EnvSpec.from_json(g["spec"])) for g in stored["groups"]
+        ]
+        state = stored["state"] and Space.from_json(stored["state"])
+        return cls(tuple(groups), stored["turn_based"], state)
 
     def __str__(self) -> str:
         return "; ".join(

@@ -10,12 +10,6 @@ from numpy.typing import NDArray
 
 from canter.storage.files import write_error
 
-TREES = ("obs", "action", "next_obs")
-FLAGS = ("terminated", "truncated", "cut", "done", "incomplete", "first")
-ARRAYS = (
-    *("reward", "terminated", "truncated", "mask", "next_mask", "cut"),
-    *("done", "incomplete", "first", "final_reward", "order"),
-)
 CHUNK_SCALARS = 2**21
 IN_MEMORY_BYTES = 2**27
 """A column above this size is memory-mapped, from its own file or from a temporary one."""

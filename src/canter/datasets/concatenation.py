@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, notice
 from canter.core.spaces import Space
-from canter.datasets.columns import TREES, chunks, piled
-from canter.datasets.dataset import Dataset
-from canter.datasets.episodes import ordered_rows, with_order
+from canter.datasets.columns import chunks, piled
+from canter.datasets.fitting import fit
+from canter.datasets.transitions import TREES, Transitions, ordered_rows, with_order
 
 _LOGGED = (*TREES, "reward", "terminated", "mask", "next_mask")
 _ZERO_IF_ABSENT = ("truncated", "cut", "done", "incomplete", "first", "final_reward")
 
 
-def concatenate(parts: list[Dataset]) -> Dataset:
-    if not parts or not all(isinstance(part, Dataset) for part in parts):
+def concatenate(parts: list[Transitions]) -> Transitions:
+    if not parts or not all(isinstance(part, Transitions) for part in parts):
         raise UsageError("concatenate takes a list of Datasets. Open files with Dataset.load.")
     tables = [part.origin for part in parts if part.origin.headings]
     for other in tables[1:]:
@@ -33,9 +33,9 @@ def concatenate(parts: list[Dataset]) -> Dataset:
         mask=next((part.spec.mask for part in parts if part.spec.mask), None),
     )
     doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()}
-    parts = [_sealed(_named(part, i).for_spec(spec), parts) for i, part in enumerate(parts)]
+    parts = [_sealed(fit(_named(part, i), spec), parts) for i, part in enumerate(parts)]
     doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()} | doubts
-    columns: dict[str, Any] = {}
+    columns: dict[str, Any] = {"extras": _shared_extras(parts)}
     for name in _LOGGED:
         values = [getattr(part, name) for part in parts]
         lacking = [i for i, value in enumerate(values) if value is None]
@@ -56,15 +56,26 @@ def concatenate(parts: list[Dataset]) -> Dataset:
         columns["order"] = np.concatenate(orders)
     clip_actions = any(part.clip_actions for part in parts)
     all_legal = all(part.all_legal for part in parts)
-    return Dataset(spec, **columns, doubts=doubts, clip_actions=clip_actions, all_legal=all_legal)
+    return Transitions(
+        spec, **columns, doubts=doubts, clip_actions=clip_actions, all_legal=all_legal
+    )
 
 
-def _named(part: Dataset, number: int) -> Dataset:
+def _shared_extras(parts: list[Transitions]) -> dict[str, Any]:
+    """What a part did not log is unknown, and zeros in its place would be learned from."""
+    names = sorted({name for part in parts for name in part.extras})
+    shared = [name for name in names if all(name in part.extras for part in parts)]
+    if lost := [name for name in names if name not in shared]:
+        notice(f"left out the extras that not every dataset has: {', '.join(lost):.200}.")
+    return {name: _join([part.extras[name] for part in parts]) for name in shared}
+
+
+def _named(part: Transitions, number: int) -> Transitions:
     file = part.origin.file or f"dataset {number}"
     return replace(part, origin=replace(part.origin, file=file))
 
 
-def _sealed(part: Dataset, parts: list[Dataset]) -> Dataset:
+def _sealed(part: Transitions, parts: list[Transitions]) -> Transitions:
     """With a mark on each last row that holds whichever columns the whole ends up with."""
     part = with_order(part)
     order, cut = ordered_rows(part), part.flag("cut") | part.flag("terminated")

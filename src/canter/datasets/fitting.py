@@ -1,34 +1,70 @@
 """A dataset's columns, made to agree with each other and with an env's spaces."""
 
-from __future__ import annotations
-
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from canter.core.actions import UNBOUNDED
 from canter.core.errors import UsageError, notice
 from canter.core.spaces import MASK_KEY, Leaves, Space
-from canter.core.specs import EnvSpec
-from canter.datasets import validation as checks
-from canter.datasets.columns import TREES, chunks, piled
+from canter.core.specs import EnvSpec, Game
+from canter.datasets import validation
+from canter.datasets.columns import chunks, piled
 from canter.datasets.masks import with_masks
-
-if TYPE_CHECKING:
-    from canter.datasets.dataset import Dataset
+from canter.datasets.transitions import TREES, Transitions
+from canter.datasets.validation import Origin, as_column, as_flags, as_leaves, as_scalars, infer
 
 OVERSHOOT = 0.05
 """The share of its range by which an action may pass a bound, and still be in the env's units."""
 
 
-def fit(dataset: Dataset, spec: EnvSpec) -> Dataset:
+def from_columns(given: Mapping[str, Any], origin: Origin, spec: EnvSpec | None) -> Transitions:
+    """Arrays by the names of ``from_arrays``, in the spaces that they imply, for ``fit``."""
+    given = {name: x for name, x in given.items() if x is not None}
+    game = spec.game if spec else None
+    spaces = {name: infer(given.get(name), name) for name in ("obs", "action")}
+    columns: dict[str, Any] = {"extras": _extras(given.get("extras", {}), game)}
+    named = list(columns["extras"].items())
+    for name, value in given.items():
+        if name in TREES:
+            space = spaces[name.removeprefix("next_")]
+            columns[name] = as_leaves(space, value, name)
+            paths = [f"{name}.{path}".rstrip(".") for path, _ in space.named_leaves]
+            named += zip(paths, columns[name], strict=True)
+        elif name != "extras":
+            column = as_column(value, name) if name.endswith("mask") else as_scalars(value, name)
+            columns[name] = column if name == "reward" else as_flags(column, name, origin)
+            named.append((name, columns[name]))
+    for name, column in named:
+        validation.check_length(column, name, len(columns["obs"][0]), origin)
+        validation.check_finite(column, name, origin)
+    found = EnvSpec(spaces["obs"], spaces["action"], game=game)
+    return Transitions(found, **columns, origin=origin)
+
+
+def _extras(given: Any, game: Game | None) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise UsageError(f"extras is {given!r:.40}. Give a dict of arrays, with strings as keys.")
+    extras = {}
+    for name in sorted(given):
+        column = (as_column if game else as_scalars)(given[name], name)
+        if game and column.shape[1:] != (len(game.agents),):
+            raise UsageError(
+                f"{name} has rows of shape {column.shape[1:]}. Give one for each agent."
+            )
+        extras[name] = column if column.dtype.kind == "f" else np.asarray(column, np.float64)
+    return extras
+
+
+def fit(dataset: Transitions, spec: EnvSpec) -> Transitions:
     changes: dict[str, Any] = {"mask": None, "next_mask": None}
     for name in TREES:
         if (leaves := getattr(dataset, name)) is not None:
             part = "action" if name == "action" else "obs"
             spaces = getattr(spec, part), getattr(dataset.spec, part)
-            changes[name] = checks.fit(*spaces, leaves, name, dataset.origin)
+            changes[name] = validation.fit(*spaces, leaves, name, dataset.origin)
     changes["action"] = _within_bounds(dataset, spec.action, changes["action"])
     fitted = replace(dataset, spec=spec, **changes).sure_of("text")
     if spec.mask:
@@ -36,7 +72,7 @@ def fit(dataset: Dataset, spec: EnvSpec) -> Dataset:
     return fitted.sure_of("mask")
 
 
-def _within_bounds(dataset: Dataset, space: Space, action: Leaves) -> Leaves:
+def _within_bounds(dataset: Transitions, space: Space, action: Leaves) -> Leaves:
     pairs = zip(space.named_leaves, action, strict=True)
     return tuple(
         _clipped(dataset, leaf, x, f"action.{path}".rstrip(".")) if leaf.kind == "box" else x
@@ -44,7 +80,7 @@ def _within_bounds(dataset: Dataset, space: Space, action: Leaves) -> Leaves:
     )
 
 
-def _clipped(dataset: Dataset, leaf: Space, array: Any, name: str) -> Any:
+def _clipped(dataset: Transitions, leaf: Space, array: Any, name: str) -> Any:
     """Noise carries a logged action past a bound, where the env took the bound itself."""
     low, high = leaf.low, leaf.high
     sizes = np.maximum(1, np.nan_to_num(np.abs([low, high]), posinf=1))
@@ -67,17 +103,7 @@ def _clipped(dataset: Dataset, leaf: Space, array: Any, name: str) -> Any:
     return piled(chunk.clip(low, high).astype(dtype) for chunk in chunks(array))
 
 
-def with_logged_masks(dataset: Dataset, mask: Any, next_mask: Any) -> Dataset:
-    """With the masks as they were given, which ``fit`` then checks against the actions."""
-    masks: dict[str, Any] = {}
-    for name, value in {"mask": mask, "next_mask": next_mask}.items():
-        if value is not None:
-            masks[name] = checks.as_flags(checks.as_column(value, name), name, dataset.origin)
-            _check_length(dataset, masks[name], name)
-    return replace(dataset, **masks)
-
-
-def spec_for(dataset: Dataset, given: EnvSpec | None) -> EnvSpec:
+def spec_for(dataset: Transitions, given: EnvSpec | None) -> EnvSpec:
     """The spaces that were given, or else those that the rows imply, with any masks."""
     spec = given or _widened_spec(dataset)
     if dataset.mask is None or spec.mask:
@@ -85,7 +111,7 @@ def spec_for(dataset: Dataset, given: EnvSpec | None) -> EnvSpec:
     return replace(spec, mask="obs" if MASK_KEY in spec.obs.children else "info")
 
 
-def _widened_spec(dataset: Dataset) -> EnvSpec:
+def _widened_spec(dataset: Transitions) -> EnvSpec:
     """Make room for states that only ``next_obs`` reaches, and for actions never taken."""
     obs, action = dataset.spec.obs, dataset.spec.action
     if dataset.next_obs is not None:
@@ -99,22 +125,3 @@ def _widened_spec(dataset: Dataset) -> EnvSpec:
     if dataset.mask is not None and action.kind == "discrete":
         action = replace(action, high=max(action.high, action.low + dataset.mask.shape[-1] - 1))
     return EnvSpec(obs, action)
-
-
-def check_rows(dataset: Dataset) -> None:
-    for key, column in dataset.columns().items():
-        name, _, leaf = key.partition(".")
-        space = dataset.spec.action if name == "action" else dataset.spec.obs
-        if leaf and not space.is_leaf:
-            name = f"{name}.{space.named_leaves[int(leaf)][0]}"
-        _check_length(dataset, column, name)
-        checks.check_finite(column, name, dataset.origin)
-
-
-def _check_length(dataset: Dataset, column: Any, name: str) -> None:
-    if len(column) != len(dataset):
-        where = f" in {dataset.origin.file}" if dataset.origin.file else ""
-        raise UsageError(
-            f"{name} has {len(column):,} rows{where}, but obs has {len(dataset):,}. Give one row "
-            "for each transition."
-        )

@@ -1,23 +1,18 @@
 """The action masks of a dataset whose env has them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from canter.core.errors import UsageError
 from canter.core.spaces import MASK_KEY, Leaves
-from canter.datasets import validation as checks
+from canter.datasets import validation
 from canter.datasets.columns import Picked, chunks, piled, spans
-from canter.datasets.episodes import ordered_rows, with_order
-
-if TYPE_CHECKING:
-    from canter.datasets.dataset import Dataset
+from canter.datasets.transitions import Transitions, ordered_rows, with_order
 
 
-def with_masks(dataset: Dataset, mask: Any, next_mask: Any) -> Dataset:
+def with_masks(dataset: Transitions, mask: Any, next_mask: Any) -> Transitions:
     """Fill in the masks that ``spec`` promises, from the observations or the next row."""
     spec, has_next = dataset.spec, dataset.next_obs is not None
     if spec.mask == "obs" or (mask is None and MASK_KEY in spec.obs.children):
@@ -26,7 +21,7 @@ def with_masks(dataset: Dataset, mask: Any, next_mask: Any) -> Dataset:
             next_mask = _mask_in(dataset, dataset.next_obs)
     if mask is None:
         return _without_masks(dataset)
-    checks.check_mask(spec.action, dataset.action, mask, dataset.origin)
+    validation.check_mask(spec.action, dataset.action, mask, dataset.origin)
     if next_mask is None and has_next:
         next_mask = _following(with_order(dataset), mask)
     if next_mask is None:
@@ -36,7 +31,7 @@ def with_masks(dataset: Dataset, mask: Any, next_mask: Any) -> Dataset:
     return _with_known(replace(dataset, mask=mask, next_mask=next_mask))
 
 
-def _without_masks(dataset: Dataset) -> Dataset:
+def _without_masks(dataset: Transitions) -> Transitions:
     """Cloning does without them. A value would count on actions that are not there to take."""
     legal = np.ones((len(dataset), dataset.spec.mask_size), bool)
     dataset = replace(dataset, mask=legal, next_mask=None if dataset.next_obs is None else legal)
@@ -49,7 +44,7 @@ def _without_masks(dataset: Dataset) -> Dataset:
     )
 
 
-def _following(dataset: Dataset, mask: Any) -> Any:
+def _following(dataset: Transitions, mask: Any) -> Any:
     """The mask of each row's next step. Where the log has no such step, it allows nothing."""
     order = ordered_rows(dataset)
     rows, known = np.empty_like(order), np.empty(len(order), bool)
@@ -58,7 +53,7 @@ def _following(dataset: Dataset, mask: Any) -> Any:
     return piled(following[span] & known[span, None] for span in spans(mask))
 
 
-def _with_known(dataset: Dataset) -> Dataset:
+def _with_known(dataset: Transitions) -> Transitions:
     """A next mask that allows nothing is not known, which matters unless the row terminated."""
     masks = dataset.next_mask
     empty = np.concatenate([~chunk.any(1) for chunk in chunks(masks)])
@@ -77,7 +72,7 @@ def _with_known(dataset: Dataset) -> Dataset:
     )
 
 
-def _mask_in(dataset: Dataset, obs: Leaves) -> Any:
+def _mask_in(dataset: Transitions, obs: Leaves) -> Any:
     named = zip(dataset.spec.obs.named_leaves, obs, strict=True)
     parts = [x for (path, _), x in named if path.partition(".")[0] == MASK_KEY]
     return piled(

@@ -84,6 +84,15 @@ def as_leaves(space: Space, value: Any, name: str) -> Leaves:
     return tuple(as_column(part, name) for part in parts)
 
 
+def check_length(column: Any, name: str, rows: int, origin: Origin) -> None:
+    if len(column) != rows:
+        where = f" in {origin.file}" if origin.file else ""
+        raise UsageError(
+            f"{name} has {len(column):,} rows{where}, but obs has {rows:,}. Give one row for each "
+            "transition."
+        )
+
+
 def check_finite(column: Any, name: str, origin: Origin) -> None:
     """Finite as float32, which is what a network gets."""
     if column.dtype.kind == "f":

@@ -1,23 +1,22 @@
 """Some of a dataset's rows as a dataset of their own, with no copy of its large columns."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from canter.core.errors import UsageError, notice
-from canter.datasets.columns import ARRAYS, TREES, Picked
-
-if TYPE_CHECKING:
-    from canter.datasets.dataset import Dataset
+from canter.datasets.columns import Picked
+from canter.datasets.transitions import Transitions
 
 
-def paired_with_next(dataset: Dataset) -> Dataset:
+def with_next_obs(dataset: Transitions) -> Transitions:
     """Where no row follows, the row's own observation stands in, and is never learned from."""
+    if dataset.next_obs is not None:
+        return dataset.sure_of("next_obs")
+    dataset = dataset.in_order
     ends = dataset.ends
     following = np.arange(len(dataset)) + ~ends
     paired = replace(
@@ -37,7 +36,7 @@ def paired_with_next(dataset: Dataset) -> Dataset:
     return paired
 
 
-def without_incomplete(dataset: Dataset) -> Dataset:
+def without_incomplete(dataset: Transitions) -> Transitions:
     """Where an episode loses its last row, the one before takes over its ending and its reward."""
     incomplete = dataset.flag("incomplete") & ~dataset.flag("terminated")
     undecided = incomplete & dataset.flag("done")  # it is kept if it turns out to have terminated
@@ -56,10 +55,12 @@ def without_incomplete(dataset: Dataset) -> Dataset:
         earlier = 0 if dataset.final_reward is None else dataset.final_reward
         changes["final_reward"] = np.where(timed_out, np.roll(dataset.reward, -1), earlier)
     changes["cut"] = dataset.flag("cut") | (now_last & ~timed_out)
-    return pick(replace(dataset, **changes), np.flatnonzero(~lost))
+    return replace(dataset, **changes).pick(np.flatnonzero(~lost))
 
 
-def split(dataset: Dataset, share: float, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
+def split(
+    dataset: Transitions, share: float, rng: np.random.Generator
+) -> tuple[Transitions, Transitions]:
     if not (isinstance(share, Real) and 0 < share < 1) or len(dataset) < 2:
         raise UsageError(
             f"cannot hold out a share of {share!s:.40} from {len(dataset):,} rows. Give a share "
@@ -78,19 +79,7 @@ def split(dataset: Dataset, share: float, rng: np.random.Generator) -> tuple[Dat
     return _part(dataset, np.flatnonzero(~held)), _part(dataset, np.flatnonzero(held))
 
 
-def pick(dataset: Dataset, rows: NDArray[np.intp]) -> Dataset:
-    """These rows. Columns of one scalar a row are small enough to copy."""
-    changes: dict[str, Any] = {}
-    for name in (*TREES, *ARRAYS):
-        if isinstance(column := getattr(dataset, name), tuple):
-            changes[name] = tuple(Picked(leaf, rows) for leaf in column)
-        elif column is not None:
-            changes[name] = Picked(column, rows) if column.ndim > 1 else column[rows]
-    changes["order"] = None
-    return replace(dataset, **changes, origin=dataset.origin.pick(rows), source=None)
-
-
-def _part(dataset: Dataset, rows: NDArray[np.intp]) -> Dataset:
+def _part(dataset: Transitions, rows: NDArray[np.intp]) -> Transitions:
     """These rows, in rising order, with a break wherever some are left out."""
     gaps = np.r_[np.diff(rows) > 1, False] & ~dataset.finished[rows]
-    return replace(pick(dataset, rows), cut=dataset.flag("cut")[rows] | gaps)
+    return replace(dataset.pick(rows), cut=dataset.flag("cut")[rows] | gaps)

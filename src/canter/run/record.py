@@ -14,8 +14,9 @@ from canter.core.batches import Episode
 from canter.core.errors import UsageError, notice
 from canter.core.seeds import derive, episode_seed
 from canter.datasets.builder import Episodes
-from canter.datasets.dataset import Dataset
+from canter.datasets.dataset import Dataset, as_dataset
 from canter.datasets.formats.folders import check_writable
+from canter.datasets.validation import Origin
 from canter.envs import EpisodeRunner
 from canter.envs.sources import as_source
 from canter.evaluation.episodes import SLOTS, Job, play
@@ -76,7 +77,7 @@ def record(
             f"{capped} episodes did not end, and were truncated at {max_steps:,} steps. Give the "
             "env a time limit, or set max_steps."
         )
-    dataset = kept.finish()
+    dataset = as_dataset(kept.finish(Origin()))
     return dataset if out is None else dataset.save(out)
 
 

@@ -11,15 +11,15 @@ from typing import IO, Any
 import numpy as np
 
 from canter.core.errors import CanterError, StorageError, UsageError, first_line, require
-from canter.datasets import columns as dataset_columns
+from canter.datasets import columns
 from canter.datasets.columns import chunks, piled, spans
-from canter.datasets.dataset import Dataset
 from canter.datasets.formats.arrays import read_arrays
 from canter.datasets.formats.logs import from_log
+from canter.datasets.transitions import Transitions
 from canter.datasets.validation import as_column
 
 
-def read_npz(path: Path, options: Mapping[str, Any]) -> Dataset:
+def read_npz(path: Path, options: Mapping[str, Any]) -> Transitions:
     try:
         with zipfile.ZipFile(path) as archive:
             keys = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
@@ -32,7 +32,7 @@ def read_npz(path: Path, options: Mapping[str, Any]) -> Dataset:
         raise _unreadable(path, "NPZ", error) from error
 
 
-def read_hdf5(path: Path, options: Mapping[str, Any]) -> Dataset:
+def read_hdf5(path: Path, options: Mapping[str, Any]) -> Transitions:
     h5py = require("h5py", "offline")
     shapes: dict[str, Any] = {}
 
@@ -49,17 +49,17 @@ def read_hdf5(path: Path, options: Mapping[str, Any]) -> Dataset:
         raise _unreadable(path, "HDF5", error) from error
 
 
-def read_mapping(mapping: Mapping[Any, Any], options: Mapping[str, Any]) -> Dataset:
-    arrays = _flattened(mapping)
+def read_mapping(mapping: Mapping[Any, Any], options: Mapping[str, Any]) -> Transitions:
+    arrays = flattened(mapping)
     shapes = {key: None if x.dtype == object else x.shape for key, x in arrays.items()}
     return from_log(read_arrays(shapes, arrays.__getitem__, "the dict", options), options)
 
 
-def _flattened(mapping: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(mapping: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     for key, value in mapping.items():
         if isinstance(value, Mapping):
-            arrays |= _flattened(value, f"{prefix}{key}/")
+            arrays |= flattened(value, f"{prefix}{key}/")
             continue
         try:
             arrays[f"{prefix}{key}"] = as_column(value, str(key))
@@ -95,10 +95,10 @@ def _member(path: Path, archive: zipfile.ZipFile, key: str) -> Any:
         size = math.prod(shape) * dtype.itemsize
         if size != member.file_size - file.tell():
             raise ValueError(f"{key} is not as long as its shape {shape} says")
-        if size > dataset_columns.IN_MEMORY_BYTES and member.compress_type == zipfile.ZIP_STORED:
+        if size > columns.IN_MEMORY_BYTES and member.compress_type == zipfile.ZIP_STORED:
             offset = _data_offset(path, member) + file.tell()
             return np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
-        if size > dataset_columns.IN_MEMORY_BYTES and not fortran:
+        if size > columns.IN_MEMORY_BYTES and not fortran:
             row, outline = size // shape[0], np.broadcast_to(0, shape)
             parts = (file.read(row * (span.stop - span.start)) for span in spans(outline))
             return piled(np.frombuffer(part, dtype).reshape(-1, *shape[1:]) for part in parts)
@@ -123,7 +123,7 @@ def _stored(path: Path, array: Any) -> Any:
         raise UsageError(f"{array.name} in {path} must be numbers, with a row for each step.")
     if array.dtype.kind not in "biuf":
         return array[()].astype(bytes)  # labels
-    if array.nbytes <= dataset_columns.IN_MEMORY_BYTES:
+    if array.nbytes <= columns.IN_MEMORY_BYTES:
         return array[()]
     offset = array.id.get_offset()  # None where it is chunked or compressed
     if offset is None:

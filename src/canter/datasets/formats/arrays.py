@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import UsageError, notice, unknown
-from canter.datasets import validation as checks
+from canter.datasets import validation
 from canter.datasets.columns import CHUNK_SCALARS, Picked, spans
 from canter.datasets.formats import names
 from canter.datasets.formats.logs import INSPECTED_ROWS, Log, chosen_names
@@ -31,8 +31,10 @@ def read_arrays(
 ) -> Log:
     """``read`` gives the array under a key. Keys such as ``observations/goal`` make a dict."""
     keys = _assign(shapes, chosen_names(options), file)
+    extras = names.step_columns(options.get("step_keys"), shapes, file)
     columns = {field: _tree(key, shapes, read) for field, key in keys.items()}
-    used = {x for key in keys.values() for x in shapes if _is_under(x, key)}
+    columns["extras"] = {name: read(key) for name, key in extras.items()}
+    used = {x for key in (*keys.values(), *extras.values()) for x in shapes if _is_under(x, key)}
     leading = _leading(columns)
     if {"indices", "terminal"} <= shapes.keys() and len(_first(columns["obs"])) > leading[0]:
         columns = _by_trajectory(columns, read("indices"), read("terminal"), file)
@@ -135,7 +137,7 @@ def _each(change: Callable[[Any], Any], tree: Any) -> Any:
 
 def _leading(columns: Mapping[str, Any]) -> tuple[int, ...]:
     """The axes that count rows: two where every array is [T, N, ...] or [N, T, ...]."""
-    action = checks.as_column(_first(columns["action"]), "action")
+    action = validation.as_column(_first(columns["action"]), "action")
     steps = [x for field, x in columns.items() if field not in (*names.LABELS, "step")]
     shared = all(x.shape[:2] == action.shape[:2] for tree in steps for x in _leaves(tree))
     scalars = columns.keys() & {"reward", "terminated", "truncated", "done", "episode_start"}

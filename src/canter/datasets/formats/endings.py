@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.datasets.dataset import Dataset
+from canter.datasets.transitions import Transitions
 
 _PILE_UP = 3
 """A time limit shows as this many times more episodes of the greatest length than of any near."""
 
 
-def ages(dataset: Dataset) -> NDArray[np.intp]:
+def ages(dataset: Transitions) -> NDArray[np.intp]:
     """[D] Each row's number in its episode, from 1, by the flags alone."""
     rows = np.arange(len(dataset))
     firsts = np.r_[True, (dataset.finished | dataset.flag("cut"))[:-1]]
     return rows - np.maximum.accumulate(np.where(firsts, rows, 0)) + 1
 
 
-def truncated_at(dataset: Dataset, ends: Any) -> Dataset:
+def truncated_at(dataset: Transitions, ends: Any) -> Transitions:
     """Those rows end their episodes, and were truncated unless they already say how."""
     return replace(dataset, truncated=dataset.flag("truncated") | (ends & ~dataset.finished))
 
 
-def decided(dataset: Dataset, timed_out: Any) -> Dataset:
+def decided(dataset: Transitions, timed_out: Any) -> Transitions:
     """The rows that are only done were truncated where ``timed_out``, and else terminated."""
     done = dataset.flag("done")
     return replace(
@@ -38,7 +38,7 @@ def decided(dataset: Dataset, timed_out: Any) -> Dataset:
     ).sure_of("done")
 
 
-def with_time_limit(dataset: Dataset, limit: int, age: Any) -> Dataset:
+def with_time_limit(dataset: Transitions, limit: int, age: Any) -> Transitions:
     """Every episode that lasts ``limit`` steps is truncated there, marked or not."""
     at_limit = age % limit == 0
     if dataset.done is not None:
@@ -46,7 +46,7 @@ def with_time_limit(dataset: Dataset, limit: int, age: Any) -> Dataset:
     return truncated_at(dataset, at_limit)
 
 
-def evident_timeouts(dataset: Dataset, age: Any) -> Any:
+def evident_timeouts(dataset: Transitions, age: Any) -> Any:
     """[D] Which of the rows that are done met a time limit, or None if the log does not show."""
     done, finished = dataset.done, dataset.finished
     if done.all() or not done.any():  # one step is all there is to a bandit
@@ -66,7 +66,7 @@ def evident_timeouts(dataset: Dataset, age: Any) -> Any:
     return age == limit
 
 
-def _pays_at_the_end(dataset: Dataset, lasts: Any) -> bool:
+def _pays_at_the_end(dataset: Transitions, lasts: Any) -> bool:
     """A task may always take as long. It then shows in a reward that only its last step has."""
     if dataset.reward is None or not lasts.any():
         return False

@@ -4,23 +4,24 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from canter.core.errors import UsageError, first_line
-from canter.core.specs import EnvSpec
-from canter.datasets.columns import ARRAYS, TREES, chunks
-from canter.datasets.dataset import Dataset
+from canter.core.specs import EnvSpec, Game
+from canter.datasets.columns import chunks
+from canter.datasets.transitions import ARRAYS, TREES, Transitions
 from canter.datasets.validation import Origin
 from canter.storage import load_json, save_json
 from canter.storage.files import TEMPORARY, FilePath, make_folder, write_error
 from canter.storage.formats import damaged
 
 INDEX = "dataset.json"
-VERSION = 2
-"""It adds doubts. A dataset with none is written as version 1, which more releases can read."""
+VERSION = 3
+"""2 adds doubts, and 3 extras and games. A dataset is written in the oldest that can hold it."""
 _SETTINGS = ("clip_actions", "all_legal")
 
 
@@ -30,7 +31,7 @@ def check_writable(folder: FilePath) -> None:
         pass
 
 
-def write_folder(dataset: Dataset, folder: FilePath) -> None:
+def write_folder(dataset: Transitions, folder: FilePath) -> None:
     with _staging(folder) as staging:
         columns = dataset.columns()
         for name, column in columns.items():
@@ -42,12 +43,17 @@ def write_folder(dataset: Dataset, folder: FilePath) -> None:
                 os.fsync(file.fileno())
         index = {"rows": len(dataset), "columns": list(columns), "spec": dataset.spec.to_json()}
         index |= {name: x for name in (*_SETTINGS, "doubts") if (x := getattr(dataset, name))}
-        save_json(staging / INDEX, index, kind="dataset", version=VERSION if dataset.doubts else 1)
+        version = 2 if dataset.doubts else 1
+        if dataset.extras:
+            index["extras"], version = list(dataset.extras), 3
+        if dataset.spec.game:
+            index["game"], version = dataset.spec.game.to_json(), 3
+        save_json(staging / INDEX, index, kind="dataset", version=version)
         # A rename replaces an empty folder and refuses any other, so two writers cannot mix.
         staging.rename(Path(folder).expanduser().resolve())
 
 
-def read_folder(folder: FilePath) -> Dataset:
+def read_folder(folder: FilePath) -> Transitions:
     """Every column is mapped. The values were checked before they were written."""
     path = Path(folder).expanduser()
     if not (path / INDEX).is_file():
@@ -59,6 +65,9 @@ def read_folder(folder: FilePath) -> Dataset:
     try:
         spec, rows, names = EnvSpec.from_json(index["spec"]), index["rows"], set(index["columns"])
         doubts = {topic: str(reason) for topic, reason in dict(index.get("doubts", {})).items()}
+        extras = [str(name) for name in index.get("extras", ())]
+        if "game" in index:
+            spec = replace(spec, game=Game.from_json(index["game"]))
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(str(path / INDEX), first_line(error)) from error
     columns: dict[str, Any] = {}
@@ -71,9 +80,11 @@ def read_folder(folder: FilePath) -> Dataset:
     for name in names.intersection(ARRAYS):
         shape = (rows, spec.mask_size) if name.endswith("mask") else (rows,)
         columns[name] = _map(path / f"{name}.npy", shape)
+    shape = (rows, len(spec.game.agents)) if spec.game else (rows,)
+    columns["extras"] = {key: _map(path / f"extras.{i}.npy", shape) for i, key in enumerate(extras)}
     columns |= {name: bool(index.get(name)) for name in _SETTINGS}
     source, origin = os.path.abspath(path), Origin(str(folder))
-    return Dataset(spec, **columns, doubts=doubts, source=source, origin=origin)
+    return Transitions(spec, **columns, doubts=doubts, source=source, origin=origin)
 
 
 def _map(path: Path, shape: tuple[int, ...]) -> Any:

@@ -30,13 +30,19 @@ def is_header(names: Sequence[str], given: Mapping[str, Any]) -> bool:
     return bool(obs and action and len(obs | action) > 1)
 
 
-def assign(names: Sequence[str], given: Mapping[str, Any], file: str) -> Columns:
-    """``given`` holds the caller's choices. An empty list says that a field is absent."""
+def assign(
+    names: Sequence[str], given: Mapping[str, Any], extras: Collection[str], file: str
+) -> Columns:
+    """``given`` holds the caller's choices. An empty list says that a field is absent.
+
+    ``extras`` are the columns of step keys, so that ``action_cost`` is then no part of the action.
+    """
     columns = {field: _chosen(names, field, wanted, file) for field, wanted in given.items()}
     taken = {i for positions in columns.values() for i in positions}
     for field in (*SCALARS, "mask", "next_mask", "action", "obs", "next_obs"):
         if field not in columns:
-            free = ["" if i in taken else name for i, name in enumerate(names)]
+            aside = () if field in SCALARS else extras
+            free = ["" if i in taken or name in aside else name for i, name in enumerate(names)]
             if field == "next_obs":
                 columns[field] = _successors(free, [names[i] for i in columns["obs"]], file)
             elif field in SCALARS:

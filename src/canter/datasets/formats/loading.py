@@ -9,13 +9,14 @@ from typing import Any
 
 from canter.core.errors import StorageError, UsageError
 from canter.core.options import check_names
-from canter.datasets.dataset import Dataset
+from canter.datasets.fitting import fit
 from canter.datasets.formats import logs
 from canter.datasets.formats.array_files import read_hdf5, read_mapping, read_npz
 from canter.datasets.formats.folders import read_folder
 from canter.datasets.formats.frame_rows import is_frame
 from canter.datasets.formats.minari_store import read_minari, read_minari_folder
 from canter.datasets.formats.tables import read_table
+from canter.datasets.transitions import Transitions
 
 _ARRAY_READERS = {".npz": read_npz, ".h5": read_hdf5, ".hdf5": read_hdf5}
 _TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
@@ -23,12 +24,12 @@ _CHOICES = (
     "a DataFrame, a dict of arrays, a dataset folder, an .npz, .h5, .hdf5, .csv, .tsv or .parquet "
     "file, or a Minari id"
 )
-_FOR_ALL = ("spec", "clip_actions", "mask")
+_FOR_ALL = ("spec", "clip_actions", "mask", "step_keys")
 _FOR_MINARI = (*_FOR_ALL, "text")
 _FOR_FOLDERS = (*_FOR_ALL, "terminated", "truncated", "time_limit", "next_obs", "text")
 
 
-def load(source: Any, options: Mapping[str, Any]) -> Dataset:
+def load(source: Any, options: Mapping[str, Any]) -> Transitions:
     if is_frame(source):
         return read_table(source, options)
     if isinstance(source, Mapping):
@@ -58,7 +59,7 @@ def load(source: Any, options: Mapping[str, Any]) -> Dataset:
     return _named(_fitted(dataset, options), os.path.abspath(path), options)
 
 
-def load_table(source: Any, options: Mapping[str, Any]) -> Dataset:
+def load_table(source: Any, options: Mapping[str, Any]) -> Transitions:
     if is_frame(source) or isinstance(source, Mapping):
         return load(source, options)
     if not isinstance(source, str | os.PathLike):
@@ -79,13 +80,13 @@ def load_table(source: Any, options: Mapping[str, Any]) -> Dataset:
     return _named(dataset, os.path.abspath(path) if known else None, options)
 
 
-def load_minari(source: Any, options: Mapping[str, Any]) -> Dataset:
+def load_minari(source: Any, options: Mapping[str, Any]) -> Transitions:
     check_names("option for Minari:", options, _FOR_MINARI)
     dataset = _fitted(read_minari(source, options), options)
     return _named(dataset, source if isinstance(source, str) else None, options)
 
 
-def _fitted(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
+def _fitted(dataset: Transitions, options: Mapping[str, Any]) -> Transitions:
     """What every format's options do, for those that store their own spaces."""
     if options.get("mask") is not None and options["mask"] is not True:
         raise UsageError(f"{dataset.origin.name} has no columns to name. mask= takes only True.")
@@ -95,9 +96,9 @@ def _fitted(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
         dataset = replace(dataset, clip_actions=True)
     if options.get("text") is False:
         dataset = dataset.sure_of("text")
-    return dataset if options.get("spec") is None else dataset.for_spec(options["spec"])
+    return dataset if options.get("spec") is None else fit(dataset, options["spec"])
 
 
-def _named(dataset: Dataset, source: str | None, options: Mapping[str, Any]) -> Dataset:
+def _named(dataset: Transitions, source: str | None, options: Mapping[str, Any]) -> Transitions:
     plain = all(value is None for value in options.values())
     return replace(dataset, source=source if plain else None)

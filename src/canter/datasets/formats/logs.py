@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import UsageError, notice
-from canter.datasets import fitting as dataset_fitting
-from canter.datasets.columns import FLAGS
-from canter.datasets.dataset import Dataset
+from canter.datasets import fitting
 from canter.datasets.formats import endings, motion, sequences, unused
-from canter.datasets.formats.names import FIELDS, LABELS, SCALARS, fold
-from canter.datasets.validation import Origin, as_flags, as_scalars
+from canter.datasets.formats.names import FIELDS, LABELS, SCALARS, fold, step_columns
+from canter.datasets.transitions import FLAGS, Transitions
+from canter.datasets.validation import Origin, as_flags, as_scalars, check_length
+from canter.datasets.views import with_next_obs
 
-OPTIONS = (*FIELDS, "time_limit", "n_envs", "clip_actions", "spec")
+OPTIONS = (*FIELDS, "time_limit", "n_envs", "clip_actions", "spec", "step_keys")
 INSPECTED_ROWS = 50_000
 """How much of a column that is not used is looked at, to tell whether it could matter."""
 _MARKS = ("done", "episode_start", "env", "episode", "step")
-_MASKS = ("mask", "next_mask")
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,14 @@ def chosen_names(options: Mapping[str, Any]) -> dict[str, Any]:
     return {field: [] if wanted is False else wanted for field, wanted in given.items()}
 
 
-def from_log(log: Log, options: Mapping[str, Any]) -> Dataset:
+def from_log(log: Log, options: Mapping[str, Any]) -> Transitions:
     # Masks are filled in at the end, once it is known which row follows which.
-    plain = {key: x for key, x in log.columns.items() if key not in (*_MARKS, *_MASKS)}
-    dataset = Dataset.from_arrays(**plain, _origin=log.origin)
-    dataset = dataset_fitting.with_logged_masks(dataset, *map(log.columns.get, _MASKS))
-    spec = dataset_fitting.spec_for(dataset, options.get("spec"))
+    plain = {key: x for key, x in log.columns.items() if key not in _MARKS}
+    dataset = fitting.from_columns(plain, log.origin, options.get("spec"))
+    unmasked = replace(dataset, mask=None, next_mask=None)
+    fitted = fitting.fit(unmasked, fitting.spec_for(unmasked, None))
+    dataset = replace(fitted, mask=dataset.mask, next_mask=dataset.next_mask)
+    spec = fitting.spec_for(dataset, options.get("spec"))
     clip_actions, all_legal = bool(options.get("clip_actions")), options.get("mask") is True
     dataset = replace(dataset, clip_actions=clip_actions, all_legal=all_legal)
     marks = _marks(log, len(dataset), options)
@@ -60,17 +61,20 @@ def from_log(log: Log, options: Mapping[str, Any]) -> Dataset:
         dataset = _with_successors(dataset, log, options)
     elif dataset.next_obs is not None and dataset.reward is not None:
         dataset = _in_order(dataset, motion.without_resets)
-    return dataset.for_spec(spec)
+    return fitting.fit(dataset, spec)
 
 
-def settled(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
-    """A stored dataset, with the answers that ``options`` give to its doubts."""
+def settled(dataset: Transitions, options: Mapping[str, Any]) -> Transitions:
+    """A stored dataset, with the extras that ``options`` ask for and their answers to doubts."""
+    if options.get("step_keys") is not None:
+        kept = step_columns(options["step_keys"], dataset.extras, dataset.origin.name)
+        dataset = replace(dataset, extras={k: dataset.extras[kept[k]] for k in sorted(kept)})
     if limit := _count(options, "time_limit"):
         unmarked = "time_limit=" in dataset.doubts.get("next_obs", "")
         if dataset.done is None and not unmarked:
             raise UsageError(f"{dataset.origin.name} has its time limits marked. Omit time_limit.")
         dataset = _in_order(dataset, lambda x: endings.with_time_limit(x, limit, endings.ages(x)))
-        dataset = dataset.with_next_obs() if unmarked else dataset
+        dataset = with_next_obs(dataset) if unmarked else dataset
     elif meaning := _meaning_of_done(options):
         _require_done(dataset, dataset.done, meaning)
         dataset = endings.decided(dataset, meaning == "truncated")
@@ -84,7 +88,7 @@ def settled(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
             "truncated='done' where it asks for one."
         )
     if options.get("next_obs") in ([], False):
-        dataset = dataset.with_next_obs()
+        dataset = with_next_obs(dataset)
     return dataset
 
 
@@ -95,11 +99,7 @@ def _marks(log: Log, rows: int, options: Mapping[str, Any]) -> dict[str, Any]:
             marks[name] = column = np.asarray(as_scalars(column, name))
         if name in ("done", "episode_start"):
             marks[name] = as_flags(column, name, log.origin)
-        if len(column) != rows:
-            raise UsageError(
-                f"{name} has {len(column):,} rows in {log.origin.name}, but obs has {rows:,}. Give "
-                "one row for each transition."
-            )
+        check_length(column, name, rows, log.origin)
     if "step" in marks:
         marks["step"] = marks["step"].astype(np.float64)  # unsigned, it could not count down
     if count := _count(options, "n_envs"):
@@ -124,12 +124,12 @@ def _meaning_of_done(options: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _require_done(dataset: Dataset, done: Any, meaning: str) -> None:
+def _require_done(dataset: Transitions, done: Any, meaning: str) -> None:
     if done is None:
         raise UsageError(f"{meaning}='done', but {dataset.origin.name} has no such column.")
 
 
-def _with_done(dataset: Dataset, done: Any, options: Mapping[str, Any]) -> Dataset:
+def _with_done(dataset: Transitions, done: Any, options: Mapping[str, Any]) -> Transitions:
     """``done`` is true at either kind of end, so another flag tells them apart."""
     meaning = _meaning_of_done(options)
     if meaning:
@@ -148,8 +148,8 @@ def _with_done(dataset: Dataset, done: Any, options: Mapping[str, Any]) -> Datas
 
 
 def _with_endings(
-    dataset: Dataset, log: Log, marks: Mapping[str, Any], options: Mapping[str, Any]
-) -> Dataset:
+    dataset: Transitions, log: Log, marks: Mapping[str, Any], options: Mapping[str, Any]
+) -> Transitions:
     order: Any = slice(None) if dataset.order is None else dataset.order
     step, limit = marks.get("step"), _count(options, "time_limit")
     if "episode_start" in marks:
@@ -179,25 +179,25 @@ def _with_endings(
     )
 
 
-def _before_starts(dataset: Dataset, starts: Any, options: Mapping[str, Any]) -> Dataset:
+def _before_starts(dataset: Transitions, starts: Any, options: Mapping[str, Any]) -> Transitions:
     ends = np.r_[starts[1:] & ~dataset.flag("first")[1:], False] & ~dataset.flag("cut")
     if _says_how_it_ends(dataset):
         return endings.truncated_at(dataset, ends)
     return _with_done(dataset, ends, options)
 
 
-def _counts_within_episodes(dataset: Dataset, step: Any) -> bool:
+def _counts_within_episodes(dataset: Transitions, step: Any) -> bool:
     """Whether it counts each episode's steps, and so gives their number though rows are missing."""
     after_ends = step[1:][dataset.finished[:-1]]
     counts = not (step % 1).any() and len(np.unique(step)) == np.ptp(step) + 1
     return bool(counts and len(after_ends) and (after_ends == step.min()).all())
 
 
-def _says_how_it_ends(dataset: Dataset) -> bool:
+def _says_how_it_ends(dataset: Transitions) -> bool:
     return dataset.terminated is not None or dataset.done is not None
 
 
-def _with_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) -> Dataset:
+def _with_successors(dataset: Transitions, log: Log, options: Mapping[str, Any]) -> Transitions:
     doubt = log.doubt
     if not doubt and options.get("next_obs") is None:
         doubt = _against_successors(dataset, log, options)
@@ -208,10 +208,10 @@ def _with_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) -> 
             f"{dataset.origin.name} marks no time limits and shows no resets, so each row leads to "
             "the next unless it terminated. If episodes were cut short, pass time_limit=."
         )
-    return dataset.with_next_obs()
+    return with_next_obs(dataset)
 
 
-def _against_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) -> str | None:
+def _against_successors(dataset: Transitions, log: Log, options: Mapping[str, Any]) -> str | None:
     """A reason to think that a row's next observation is not that of the next row."""
     others, otherwise = log.unused(), "or next_obs=[] to take each from the next row"
     marked = bool(log.columns.keys() & {"truncated", "done", "episode", "episode_start", "step"})
@@ -234,7 +234,7 @@ def _against_successors(dataset: Dataset, log: Log, options: Mapping[str, Any]) 
     return None
 
 
-def _in_order(dataset: Dataset, change: Callable[[Dataset], Dataset]) -> Dataset:
+def _in_order(dataset: Transitions, change: Callable[[Transitions], Transitions]) -> Transitions:
     """Change the flags as if the rows were episode by episode, and leave them where they are."""
     if dataset.order is None:
         return change(dataset)

@@ -15,16 +15,19 @@ from canter.core.gym_spaces import to_gymnasium, to_space
 from canter.core.spaces import MASK_KEY, Space
 from canter.core.specs import EnvSpec
 from canter.datasets.builder import Episodes
-from canter.datasets.dataset import Dataset
+from canter.datasets.formats.array_files import flattened
 from canter.datasets.formats.minari_text import Texts
-from canter.datasets.validation import Origin
+from canter.datasets.formats.names import step_columns
+from canter.datasets.transitions import Transitions
+from canter.datasets.validation import Origin, as_scalars
+from canter.datasets.views import without_incomplete
 from canter.storage.files import write_error
 
 # Minari checks a file with asserts, and imports a storage's packages when it first meets one.
 _FAILURES = (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError)
 
 
-def read_minari(dataset: Any, options: Mapping[str, Any]) -> Dataset:
+def read_minari(dataset: Any, options: Mapping[str, Any]) -> Transitions:
     if not isinstance(dataset, str):
         if not isinstance(dataset, _minari().MinariDataset):
             raise UsageError(f"from_minari takes an id or a MinariDataset, not {dataset!r:.60}.")
@@ -38,7 +41,7 @@ def read_minari(dataset: Any, options: Mapping[str, Any]) -> Dataset:
     return read_minari_folder(folder, dataset, options)
 
 
-def read_minari_folder(folder: Path, name: str, options: Mapping[str, Any]) -> Dataset:
+def read_minari_folder(folder: Path, name: str, options: Mapping[str, Any]) -> Transitions:
     minari = _minari()
     try:
         stored = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder / "data")
@@ -56,11 +59,18 @@ def read_minari_folder(folder: Path, name: str, options: Mapping[str, Any]) -> D
         ) from error
 
 
-def write_minari(dataset: Dataset, dataset_id: str, metadata: Mapping[str, Any]) -> Any:
+def write_minari(dataset: Transitions, dataset_id: str, metadata: Mapping[str, Any]) -> Any:
     minari, folder = _minari(), _folder(dataset_id)
     dataset.require_transitions("a Minari dataset")
+    if dataset.spec.game:
+        raise UsageError("a Minari dataset holds the steps of one agent. Write for_agents(name).")
+    for name in dataset.extras:
+        # Minari files each info in HDF5, under its name as a path.
+        is_folder = any(other.startswith(f"{name}/") for other in dataset.extras)
+        if is_folder or name == MASK_KEY or re.search(r"(^|/)\.*(/|$)|\0", name):
+            raise UsageError(f"Minari cannot store an info named {name!r}. Rename that extra.")
     # Only a mask can say there that what followed a step is unknown.
-    dataset = dataset.complete if dataset.mask is None else dataset.in_order
+    dataset = without_incomplete(dataset.in_order) if dataset.mask is None else dataset.in_order
     if folder.exists():
         raise UsageError(f"the Minari dataset {dataset_id} already exists. Use another version.")
     settings = {
@@ -96,7 +106,7 @@ def _folder(dataset_id: str) -> Path:
     return _minari().storage.get_dataset_path(dataset_id)
 
 
-def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Dataset:
+def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Transitions:
     empty = UsageError(f"the Minari dataset {name} has no steps. Use another one.")
     texts, example = Texts(options.get("text"), name), next(dataset.iterate_episodes(), None)
     if example is None:
@@ -109,7 +119,10 @@ def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Dataset:
     )
     if spec.action.choices and spec.obs.kind == "dict" and MASK_KEY in spec.obs.children:
         spec = replace(spec, mask="obs")
-    episodes, masked = Episodes(spec), set()
+    episodes, masked, keys = Episodes(spec), set(), options.get("step_keys")
+    # Any episode may be the only one to give a key.
+    logged = {x for each in (dataset if keys else ()) for x in flattened(each.infos or {})}
+    wanted = step_columns(keys, sorted(logged - {MASK_KEY}), name)
     for episode in dataset.iterate_episodes():
         if not (steps := len(episode.rewards)):
             continue
@@ -126,14 +139,22 @@ def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Dataset:
         truncated = np.array(episode.truncations, bool)
         truncated[-1] |= not episode.terminations[-1]
         flags = {"terminated": episode.terminations, "truncated": truncated}
-        episodes.add(obs, action, {"reward": episode.rewards, **flags}, mask)
+        infos = flattened(episode.infos or {}) if wanted else {}
+        extras = {key: as_scalars(infos[x], x) for key, x in wanted.items() if x in infos}
+        if odd := [key for key, x in extras.items() if len(x) - steps not in (0, 1)]:
+            raise UsageError(
+                f"episode {episode.id} of {name} has {odd[0]!r} at only some of its steps, and "
+                "does not say which. Leave it out of step_keys."
+            )
+        extras = {key: x[-steps:] for key, x in extras.items()}  # one more is the reset's
+        episodes.add(obs, action, {"reward": episode.rewards, **flags, "extras": extras}, mask)
     if not episodes.lengths:
         raise empty
     read = episodes.finish(Origin(name), bool(options.get("clip_actions")))
     return read.doubting("text", texts.doubt) if texts.doubt else read
 
 
-def _buffers(dataset: Dataset) -> Iterator[Any]:
+def _buffers(dataset: Transitions) -> Iterator[Any]:
     """Minari has no unfinished episodes, so a stretch that merely stops is stored as truncated."""
     buffer, spec = _minari().data_collector.EpisodeBuffer, dataset.spec
 
@@ -149,7 +170,10 @@ def _buffers(dataset: Dataset) -> Iterator[Any]:
         if dataset.truncated is not None:
             truncated[:] = dataset.truncated[rows]
         truncated[-1] |= not terminated[-1]
-        infos = {}
+        # The first is the reset's. A list, since Minari cannot read a flat array from Arrow.
+        infos: dict[str, Any] = {
+            name: [0.0, *x[rows].tolist()] for name, x in dataset.extras.items()
+        }
         if dataset.mask is not None:
             final = dataset.next_mask[last] & ~unknown[last, None]
             infos[MASK_KEY] = np.concatenate([dataset.mask[rows], final])

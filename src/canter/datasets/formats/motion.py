@@ -10,8 +10,8 @@ import numpy as np
 
 from canter.core.spaces import Leaves
 from canter.datasets.columns import CHUNK_SCALARS
-from canter.datasets.dataset import Dataset
 from canter.datasets.formats.endings import ages
+from canter.datasets.transitions import Transitions
 
 _JUMP = 3
 """A move is a jump at this many times the usual one."""
@@ -20,7 +20,7 @@ _MOST_ROWS = 30_000
 _LONGEST_LIMIT = 10_001
 
 
-def jumps_after(dataset: Dataset, rows: Any) -> bool:
+def jumps_after(dataset: Transitions, rows: Any) -> bool:
     """Whether the observations move much further after those rows than after others."""
     moves = _lengths(np.diff(_features(dataset, dataset.obs), axis=0))
     chosen = np.isin(np.arange(len(moves)), rows)
@@ -30,7 +30,7 @@ def jumps_after(dataset: Dataset, rows: Any) -> bool:
     return bool(np.median(moves[chosen]) > _JUMP * np.median(moves[others]))
 
 
-def envs_in_turn(dataset: Dataset) -> int | None:
+def envs_in_turn(dataset: Transitions) -> int | None:
     """A number of rows after which observations are much more alike than any nearer ones."""
     features, age = _features(dataset, dataset.obs)[:2048, :256], ages(dataset)[:2048]
     moves = []
@@ -46,7 +46,7 @@ def envs_in_turn(dataset: Dataset) -> int | None:
     return None
 
 
-def unmarked_time_limit(dataset: Dataset) -> int | None:
+def unmarked_time_limit(dataset: Transitions) -> int | None:
     """A number of steps after which the observations jump, time and again."""
     moves = _lengths(np.diff(_features(dataset, dataset.obs), axis=0))
     inside, age = ~dataset.ends[: len(moves)], ages(dataset)[: len(moves)]
@@ -74,7 +74,7 @@ def _beyond_chance(moves: Any, age: Any) -> int | None:
     return found
 
 
-def without_resets(dataset: Dataset) -> Dataset:
+def without_resets(dataset: Transitions) -> Transitions:
     """A vector env resets by itself, and a plain log of it holds each reset as if it were a step.
 
     It is the last step, where that shows the next episode's first observation, or an extra one.
@@ -93,7 +93,7 @@ def without_resets(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _features(dataset: Dataset, leaves: Leaves) -> Any:
+def _features(dataset: Transitions, leaves: Leaves) -> Any:
     """[R, F] in units of each feature's deviation. Codes are left out, as they have no distance."""
     rows = slice(min(max(CHUNK_SCALARS // dataset.spec.obs.size, 2), _MOST_ROWS))
 

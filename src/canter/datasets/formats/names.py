@@ -1,7 +1,10 @@
 """What logs, and the libraries that write them, call each part of a transition."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from canter.core.errors import UsageError, unknown
 
 _TIME_LIMIT = ("timelimit_truncated", "info_timelimit_truncated", "infos_timelimit_truncated")
 
@@ -51,6 +54,27 @@ def scalar_positions(names: Sequence[str], field: str) -> list[int]:
         if found := [i for name in tier for i, x in enumerate(folded) if x == name]:
             return found
     return []
+
+
+def step_columns(keys: Any, names: Collection[str], file: str) -> dict[str, str]:
+    """For each extra that ``step_keys`` asks for, which of ``names`` holds it.
+
+    A column may be filed under ``info/`` or ``infos/``, which its step key leaves out.
+    """
+    keys = [keys] if isinstance(keys, str) else [] if keys is None else keys
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"step_keys is {keys!r:.40}. Give a list of names or patterns.")
+    plain = {name: name for name in names if name}
+    short = {re.sub(r"^infos?[/.]", "", name): name for name in plain}
+    found: dict[str, str] = {}
+    for key in keys:
+        pattern = re.compile(".*".join(map(re.escape, key.split("*"))), re.DOTALL)
+        ways = [{k: x for k, x in way.items() if pattern.fullmatch(k)} for way in (short, plain)]
+        ways += [{key: x} for k, x in short.items() if "*" not in key and fold(k) == fold(key)]
+        if not any(ways):
+            raise UsageError(f"step_keys= in {file}: {unknown('column', key, short)}")
+        found |= next(filter(None, ways))
+    return found
 
 
 def earlier(name: str) -> str | None:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.datasets.dataset import Dataset
-from canter.datasets.episodes import by_env, with_order
 from canter.datasets.formats.endings import truncated_at
+from canter.datasets.transitions import Transitions, by_env, with_order
 
 _STRETCH = 4
 """Where episodes take turns by this many rows, a name that comes back may be another's."""
@@ -21,7 +20,7 @@ def codes(*labels: Any) -> Any:
     return firsts.argsort().argsort()[inverse.ravel()]
 
 
-def arranged(dataset: Dataset, env: Any, episode: Any, step: Any) -> Dataset:
+def arranged(dataset: Transitions, env: Any, episode: Any, step: Any) -> Transitions:
     """With ``order`` where the rows are interleaved, and an end to every named episode."""
     if episode is None:
         return with_order(dataset) if env is None else by_env(dataset, codes(env))
@@ -30,7 +29,7 @@ def arranged(dataset: Dataset, env: Any, episode: Any, step: Any) -> Dataset:
     return _by_episode(dataset, codes(env, episode), codes(env), step)
 
 
-def _by_episode(dataset: Dataset, episode: Any, env: Any, step: Any) -> Dataset:
+def _by_episode(dataset: Transitions, episode: Any, env: Any, step: Any) -> Transitions:
     rows = np.arange(len(dataset))
     order = np.lexsort((episode, env))
     joins = episode[order][1:] == episode[order][:-1]
@@ -56,7 +55,7 @@ def _by_episode(dataset: Dataset, episode: Any, env: Any, step: Any) -> Dataset:
     return dataset if (order == rows).all() else replace(dataset, order=order)
 
 
-def with_steps(dataset: Dataset, step: Any, may_restart: bool) -> Dataset:
+def with_steps(dataset: Transitions, step: Any, may_restart: bool) -> Transitions:
     """A counter shows rows that are out of order or missing, and episodes that start over."""
     if dataset.next_obs is not None or dataset.reward is None:
         return dataset  # such rows stand alone, in any order

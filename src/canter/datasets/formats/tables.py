@@ -11,14 +11,14 @@ import numpy as np
 from canter.core.errors import UsageError, notice
 from canter.core.options import check_names
 from canter.datasets.columns import CHUNK_SCALARS, Pile, chunks, piled
-from canter.datasets.dataset import Dataset
 from canter.datasets.formats import logs
 from canter.datasets.formats.array_cells import misshapen, stacked
 from canter.datasets.formats.csv_rows import CsvTable
 from canter.datasets.formats.frame_rows import FrameTable
 from canter.datasets.formats.headers import Columns, assign
-from canter.datasets.formats.names import LABELS, SCALARS
+from canter.datasets.formats.names import LABELS, SCALARS, step_columns
 from canter.datasets.formats.parquet_rows import ParquetTable
+from canter.datasets.transitions import Transitions
 from canter.datasets.validation import Origin, as_flags, check_finite
 
 Table = CsvTable | ParquetTable | FrameTable
@@ -31,7 +31,7 @@ _EXACT = 2**24
 """float32 holds every whole number up to here."""
 
 
-def read_table(source: Any, options: Mapping[str, Any]) -> Dataset:
+def read_table(source: Any, options: Mapping[str, Any]) -> Transitions:
     """``source`` is a path or a DataFrame."""
     check_names("option of from_table:", options, (*logs.OPTIONS, "discrete", "decimal"))
     given, file = logs.chosen_names(options), str(source) if isinstance(source, Path) else None
@@ -42,8 +42,14 @@ def read_table(source: Any, options: Mapping[str, Any]) -> Dataset:
         table = ParquetTable(source)
     else:
         table = CsvTable(source, given, options.get("decimal"))
-    columns = assign(table.names, given, file)
+    extras = step_columns(options.get("step_keys"), table.names, file)
+    columns = assign(table.names, given, extras.values(), file)
+    for name, heading in extras.items():
+        if table.names.count(heading) > 1:
+            raise UsageError(f"{file} has two columns named {heading!r}. Rename or remove one.")
+        columns[f"extras/{name}"] = [table.names.index(heading)]
     arrays, origin = _read(table, columns, file)
+    arrays["extras"] = {name: arrays.pop(f"extras/{name}") for name in extras}
     used = {i for positions in columns.values() for i in positions}
     others = [i for i in range(len(table.names)) if i not in used]
     if listed := [table.names[i] for i in others if table.names[i]]:

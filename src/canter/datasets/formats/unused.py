@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from canter.datasets.dataset import Dataset
-from canter.datasets.episodes import ordered_rows
 from canter.datasets.formats import motion
 from canter.datasets.formats.names import LATER, fold
 from canter.datasets.formats.sequences import codes
+from canter.datasets.transitions import Transitions, ordered_rows
 
 Unused = Mapping[str, Any]
 
 
-def possible_next_obs(dataset: Dataset, unused: Unused) -> str | None:
+def possible_next_obs(dataset: Transitions, unused: Unused) -> str | None:
     """One that is named or shaped like a next observation, or that holds observed values."""
     for name, column in unused.items():
         words = set(fold(name).split("_"))
@@ -35,7 +34,7 @@ def possible_next_obs(dataset: Dataset, unused: Unused) -> str | None:
     return None
 
 
-def possible_ending(dataset: Dataset, unused: Unused) -> str | None:
+def possible_ending(dataset: Transitions, unused: Unused) -> str | None:
     """A flag or a label that could tell the rows that are done apart, or name what they are."""
     for name, column in unused.items():
         if _is_label(column):
@@ -46,7 +45,7 @@ def possible_ending(dataset: Dataset, unused: Unused) -> str | None:
     return None
 
 
-def possible_break(dataset: Dataset, unused: Unused, marked: bool) -> str | None:
+def possible_break(dataset: Transitions, unused: Unused, marked: bool) -> str | None:
     """One that could tell of an env or an episode, or of time limits unless they are ``marked``."""
     order = ordered_rows(dataset)
     for name, column in unused.items():
