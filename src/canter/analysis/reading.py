@@ -21,7 +21,7 @@ from canter.analysis.series import (
 )
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.storage import as_cell, from_cell
-from canter.storage.files import FilePath, read_bytes
+from canter.storage.files import FilePath, read_text
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.tracking import RunFolder
 from canter.tracking.log import info_column
@@ -182,7 +182,7 @@ def _read_record(folder: RunFolder) -> dict[str, Any]:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config = tomllib.loads(read_bytes(path).decode("utf-8-sig"))
+        config = tomllib.loads(read_text(path))
     except ValueError as error:
         raise StorageError(f"{path} is not valid TOML ({first_line(error)}). Repair it.") from error
     version = config.get("version", CONFIG_VERSION)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import numpy as np
 
 from canter.analysis.statistics import Floats
 from canter.core.errors import StorageError
+from canter.storage.files import read_text
 
 _DELIMITERS = ",;\t"
 _DECIMAL_COMMA = re.compile(r'"-?\d+,(\d{1,2}|\d{4,})"')
@@ -81,11 +81,7 @@ def empty_table(path: Path, columns: Sequence[str]) -> ResultTable:
 
 def read_table(path: Path, columns: Sequence[str], *, growing: bool) -> ResultTable:
     """A file that has these ``columns``. One that may be ``growing`` loses its torn last line."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error}. Restore it or remove it.") from error
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = read_text(path)
     if growing:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
         if not text:

@@ -3,10 +3,11 @@
 import csv
 import io
 import textwrap
-import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
+
+from rich.cells import cell_len
 
 from canter.analysis.comparison import ALL_ENVS, Comparison
 from canter.analysis.phrases import listed, rounded
@@ -130,19 +131,13 @@ def _wrap(text: str) -> str:
     )
 
 
-def _width(text: str) -> int:
-    """Terminal columns, of which a wide character takes two and a combining one none."""
-    wide = sum(unicodedata.east_asian_width(c) in ("W", "F") for c in text)
-    return wide + sum(not unicodedata.combining(c) for c in text)
-
-
 def _align(grid: Sequence[Sequence[str]], right: Collection[str] = ()) -> str:
-    widths = [max(map(_width, column)) for column in zip(*grid, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
     lines = []
     for row in (grid[0], ["-" * width for width in widths], *grid[1:]):
         cells = []
         for heading, cell, width in zip(grid[0], row, widths, strict=True):
-            padding = " " * (width - _width(cell))
+            padding = " " * (width - cell_len(cell))
             cells.append(padding + cell if heading in right else cell + padding)
         lines.append("  ".join(cells).rstrip())
     return "\n".join(lines)

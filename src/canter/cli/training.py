@@ -6,11 +6,12 @@ from typing import Any, Literal
 from canter.cli.flags import CommandLine, Flags, flag, print_help
 from canter.config.config import Config, make_config
 from canter.config.presets import run_defaults, tuned
-from canter.config.reading import is_in_run_folder, is_stored_config, read_config
+from canter.config.reading import is_stored_config, read_config
 from canter.config.registry import NAMES, algorithm_class
 from canter.core.errors import UsageError
 from canter.core.options import declared
 from canter.run.resuming import FREE, check_changes
+from canter.tracking import RunFolder
 from canter.training.signals import result_of
 
 RUN_FLAGS = {
@@ -41,7 +42,7 @@ def train_command(arguments: list[str]) -> int:
         raise UsageError(f"the algorithm and the env are words, not flags. Usage: {usage}")
     line.expect(0 if file else 1, 2, usage)
     named = dict(zip(("algorithm", "env"), line.words, strict=False))
-    if file and (is_stored_config(file.path) or is_in_run_folder(file.path)):
+    if file and (is_stored_config(file.path) or RunFolder(file.path.parent).record.exists()):
         allow = [name for word in line.given.get("allow", ()) for name in word.split(",")]
         file.check_trusted(allow, replaced={*line.given, *named} - {"algorithm"})
     algorithm = named.get("algorithm") or (file and file.algorithm)

@@ -1,4 +1,4 @@
-"""Tuned settings for known envs, read from ``presets.toml`` and ``game_presets.toml``."""
+"""Tuned settings for known envs, read from ``presets.toml``."""
 
 import difflib
 import functools
@@ -14,12 +14,7 @@ from canter.core.options import declared
 
 @functools.cache
 def _presets() -> dict[str, list[dict[str, Any]]]:
-    merged: dict[str, list[dict[str, Any]]] = {}
-    for file in ("presets.toml", "game_presets.toml"):
-        text = resources.files(__package__).joinpath(file).read_text("utf-8")
-        for algorithm, entries in tomllib.loads(text).items():
-            merged.setdefault(algorithm, []).extend(entries)
-    return merged
+    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
 
 
 def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:

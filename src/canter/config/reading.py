@@ -17,14 +17,11 @@ from canter.config.trust import check_trusted
 from canter.config.writing import unnamed_in
 from canter.core.errors import StorageError, UsageError, unknown
 from canter.core.options import Declared, declared
+from canter.storage.files import read_text
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.tracking import RunFolder
 
 MAX_BYTES = 10**7
-# TOML itself would want quotes around a count such as 1M.
-_BARE_COUNT = re.compile(
-    r"^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kmb])(?=[ \t]*(?:#.*)?$)", re.I | re.M
-)
 
 
 def _read_argument(value: Any) -> Any:
@@ -124,7 +121,7 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
     path = Path(path)
     text = _read_text(path)
     try:
-        table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. {_advice(text, error)}") from None
     file = ConfigFile(path, {}, None, {}, text)
@@ -168,6 +165,8 @@ def _advice(text: str, error: tomllib.TOMLDecodeError) -> str:
         if not character.isascii() and unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cf"):
             name = unicodedata.name(character).lower()
             return f"That line has a {name} (U+{ord(character):04X}). Type a plain space there."
+    if count := re.search(r"=\s*(\d[\d_.]*[kmb])\b", line, re.I):
+        return f'Put that count in quotes: "{count[1]}".'
     return "Put text in straight quotes, and write true and false in lower case."
 
 
@@ -175,10 +174,6 @@ def _has_moved(folder: RunFolder) -> bool:
     with suppress(StorageError):
         return folder.read_record().get("place") != place_of(folder.path)
     return False
-
-
-def is_in_run_folder(path: Path) -> bool:
-    return RunFolder(path.parent).record.exists()
 
 
 def is_stored_config(path: Path) -> bool:
@@ -190,15 +185,11 @@ def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is over {MAX_BYTES // 10**6} MB, so it is not a config file.")
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = read_text(path)
     except OSError as error:
         raise UsageError(f"cannot read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise UsageError(
-            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
-        ) from None
+    except StorageError as error:
+        raise UsageError(str(error)) from None
     if not text.strip():
         raise UsageError(f"{path} is empty. A config needs at least an env and an algorithm.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

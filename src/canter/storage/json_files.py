@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.core.errors import StorageError
-from canter.storage.files import FilePath, read_bytes, write_bytes
+from canter.storage.files import FilePath, read_bytes, read_text, write_bytes
 from canter.storage.formats import check_stamp, damaged, foreign, identify, stamp
 from canter.storage.trees import join, split
 
@@ -37,7 +37,7 @@ def load_json(path: FilePath, *, kind: str, version: int) -> dict[str, Any]:
     try:
         stored = json.loads(data, object_hook=_revive)
     except (ValueError, RecursionError) as error:
-        if not data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        if identify(data) or not read_text(path).lstrip().startswith("{"):
             raise foreign(name, identify(data) or "in some format other than JSON", kind) from error
         line = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise damaged(name, f"it is truncated or stops being valid JSON{line}") from error

@@ -77,9 +77,8 @@ class SearchSpace:
 
 
 def _default_space(algorithm: Any) -> dict[str, Any]:
-    spaces: dict[Any, Any] = {}
-    for file in ("search_spaces.toml", "game_search_spaces.toml"):
-        spaces |= tomllib.loads(resources.files(__package__).joinpath(file).read_text("utf-8"))
+    file = resources.files(__package__).joinpath("search_spaces.toml")
+    spaces: dict[Any, Any] = tomllib.loads(file.read_text("utf-8"))
     # The user's subclass of an algorithm is searched as that algorithm is.
     names = (algorithm_name(cls) for cls in type(algorithm).__mro__)
     return next((spaces[name] for name in names if name in spaces), {})
