@@ -283,5 +283,6 @@ def trace(envs, steps, start=0):
             row[name] = [leaf.tolist() for leaf in getattr(step, name)]
         for name in ("reward", "terminated", "truncated", "mask", "next_mask", "alive"):
             row[name] = None if getattr(step, name) is None else getattr(step, name).tolist()
+        row["extras"] = {name: column.tolist() for name, column in step.extras.items()}
         rows.append(row)
     return rows

@@ -22,7 +22,7 @@ from canter.core.errors import EnvError, UsageError
 from canter.envs import make_envs
 
 N = 3
-KEYS = {"info_keys": ["distance"]}
+KEYS = {"info_keys": ["distance"], "step_keys": ["dist*", "absent"]}
 
 
 def gymnasium(kind, mode, wrapper=lambda env: env, **options):
@@ -81,20 +81,22 @@ def test_each_transition_is_a_real_step_when_ends_are_staggered(name):
         rows = trace(envs, 30)
     assert any(0 < len(row["episodes"]) < N for row in rows)
     for env in range(N):
-        length = 0
+        length = travelled = 0
         for row in real(rows, env):
             t, drawn, total = row["obs"][0][env]
             total += row["action"][0][env]
             assert (t, row["reward"][env]) == (length, 1.0)
             assert row["next_obs"][0][env] == [t + 1, drawn, total]
-            length += 1
+            assert row["extras"]["distance"][env] == total
+            length, travelled = length + 1, travelled + total
             ended = [episode for episode in row["episodes"] if episode.env == env]
             assert row["terminated"][env] == (bool(ended) and length % 2 == 1)
             assert row["truncated"][env] == (bool(ended) and length % 2 == 0)
             if ended:
+                sums = {"sum/distance": travelled, "absent": 0.0}
                 assert (ended[0].length, ended[0].total_reward) == (length, length)
-                assert ended[0].info == {"is_success": 1.0, "distance": total}
-                length = 0
+                assert ended[0].info == {"is_success": 1.0, "distance": total} | sums
+                length = travelled = 0
 
 
 @seeded

@@ -46,6 +46,30 @@ def test_the_files_hold_exactly_these_rows(folder):
     }
 
 
+def test_a_late_sum_gets_a_column_which_a_rewind_takes_back(folder):
+    def episode(**sums):
+        return [Episode(0, 1.0, 2, info=sums, summed=tuple(sums))]
+
+    log = RunLog(folder)
+    log.episodes(1, episode())
+    log.episodes(2, episode(b=3))
+    log.flush()
+    state, before = log.state_dict(), contents(folder)
+    log.episodes(3, episode(a=4))
+    log.close()
+    after = contents(folder)
+    assert after["episodes.csv"] == (
+        "step,env,return,length,is_success,b,a\n"
+        "1,0,1.0,2,,0.0,0.0\n2,0,1.0,2,,3.0,0.0\n3,0,1.0,2,,0.0,4.0\n"
+    )
+    resumed = RunLog(folder)
+    resumed.load_state_dict(state)
+    assert contents(folder) == before
+    resumed.episodes(3, episode(a=4))
+    resumed.close()
+    assert contents(folder) == after
+
+
 def test_any_metric_name_stays_text_and_comes_back(folder):
     names = ["=1+1", "'a", 'b,"c"', "two\nlines", "return\rcarriage", "名前"]
     log = RunLog(folder)

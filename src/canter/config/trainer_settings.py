@@ -1,6 +1,7 @@
 """What every trainer takes. Loads without PyTorch."""
 
 import math
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from canter.core.errors import UsageError
@@ -73,6 +74,8 @@ class TrainerSettings:
 
     @property
     def recorded_keys(self) -> tuple[str, ...]:
-        """``info_keys``, and the one that scores go by."""
-        extra = () if self.score_by == "return" else (self.score_by,)
+        """``info_keys``, and the one that scores go by, unless that is the sum of a step key."""
+        summed = getattr(self, "step_keys", ()) or getattr(self.eval_env, "step_keys", ())
+        is_sum = any(fnmatchcase(self.score_by, key) for key in ("return", *summed))
+        extra = () if is_sum else (self.score_by,)
         return tuple(dict.fromkeys((*self.info_keys, *extra)))

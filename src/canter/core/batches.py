@@ -24,6 +24,8 @@ class Episode:
     """Whether evaluation cut the episode off at its step cap."""
     transitions: Mapping[str, Any] | None = None
     """Every step, in the env's layout, where an evaluation was asked to keep them."""
+    summed: tuple[str, ...] = ()
+    """The sums in ``info`` whose step keys its envs had given by its end."""
 
 
 @dataclass(slots=True)

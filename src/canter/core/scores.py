@@ -1,6 +1,6 @@
 """Statistics over a set of finished episodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,13 @@ class Score:
 
     @property
     def info(self) -> dict[str, NDArray[np.float64]]:
-        """Each recorded ``info`` entry by episode, NaN where an episode lacked it."""
-        keys = dict.fromkeys(key for episode in self.episodes for key in episode.info)
-        return {key: np.array([e.info.get(key, np.nan) for e in self.episodes]) for key in keys}
+        """Each recorded ``info`` entry by episode. Where one lacks it, NaN, or for a sum 0."""
+        keys = dict.fromkeys((key for episode in self.episodes for key in episode.info), np.nan)
+        keys |= {key: 0.0 for episode in self.episodes for key in episode.summed}
+        return {
+            key: np.array([episode.info.get(key, absent) for episode in self.episodes])
+            for key, absent in keys.items()
+        }
 
     @property
     def transitions(self) -> list[dict[str, Any]]:
@@ -67,19 +71,20 @@ class Score:
         if key not in self.info:
             raise UsageError(
                 f"no episode has {key!r} to score by. The env must give it in its last info, and "
-                "info_keys or score_by must name it."
+                "info_keys or score_by must name it. For a sum, name it in full in step_keys."
             )
         return float(np.nanmean(self.info[key]))
 
     def to_json(self) -> dict[str, Any]:
         rows = [
-            [e.env, e.total_reward, e.length, e.seed, dict(e.info), e.capped] for e in self.episodes
+            [e.env, e.total_reward, e.length, e.seed, dict(e.info), e.capped, *e.summed]
+            for e in self.episodes
         ]
         return {"episodes": rows, "step": self.step, "steps": self.steps}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Score":
-        episodes = tuple(Episode(*row) for row in stored["episodes"])
+        episodes = tuple(replace(Episode(*x[:6]), summed=tuple(x[6:])) for x in stored["episodes"])
         return cls(episodes, stored["step"], stored["steps"])
 
     def __repr__(self) -> str:

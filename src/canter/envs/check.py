@@ -5,7 +5,6 @@ import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +20,7 @@ from canter.envs.external.vector_env import ExternalEnvs
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
 from canter.envs.make import make_envs
-from canter.envs.masks import joint_action, random_legal
+from canter.envs.masks import random_action
 from canter.envs.single.lockstep import Lockstep
 from canter.envs.single.slots import Slot
 from canter.envs.sources import EnvSource, as_source
@@ -168,17 +167,13 @@ def _play(envs: Lockstep | ExternalEnvs, report: EnvReport) -> tuple[list[Leaves
     ended = False
     # Stopping on an episode's last step would leave nothing for the replay check to replay.
     while (len(tape) < STEPS and seconds < SECONDS) or (ended and len(tape) % 3):
-        mask = None if envs.mask is None else values.as_array(envs.mask)
         obs = _on_host(envs.obs)
         if len(seen) < 200:
             seen.append(obs)
         for (path, low, high), batch in zip(limits, obs, strict=True):
             if outside is None and (beyond := (batch < low) | (batch > high)).any():
                 outside = f"{values.field('observation', path)} held {batch[beyond].flat[0]}"
-        if spec.game:
-            action = joint_action(spec.game, obs, partial(random_legal, rng=rng))
-        else:
-            action = random_legal(spec.action, mask, spec.n_envs, rng)
+        action = random_action(envs, rng)
         start = time.perf_counter()
         step = envs.step(action)
         seconds += time.perf_counter() - start

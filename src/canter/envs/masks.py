@@ -1,10 +1,12 @@
 """Action masks: where an env keeps them, and their one flat form."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from canter.core.protocols import VectorEnv
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import Game, MaskSource
 from canter.envs.faults import Fault
@@ -100,6 +102,13 @@ def random_legal(space: Space, mask: Any, count: int, rng: np.random.Generator) 
             picks = np.stack([next(groups).argmax(1) for _ in leaf.choices], axis=1)
             leaves.append((picks.reshape(shape) + leaf.low).astype(leaf.dtype))
     return tuple(leaves)
+
+
+def random_action(envs: VectorEnv, rng: np.random.Generator) -> Leaves:
+    spec, choose = envs.spec, partial(random_legal, rng=rng)
+    if spec.game:
+        return joint_action(spec.game, envs.obs, choose)
+    return choose(spec.action, None if envs.mask is None else as_array(envs.mask), spec.n_envs)
 
 
 def joint_action(game: Game, obs: Leaves, choose: Callable[[Space, Any, int], Leaves]) -> Leaves:

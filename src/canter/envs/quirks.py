@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from canter.envs.layers import layers, package
-from canter.usercode.contents import attributes
+from canter.usercode.contents import attributes, is_the_users
 
 _PLAIN_PACKAGES = ("gymnasium.", "ale_py.", "minatar.", "envpool.", "canter.envs.")
 _LEARNING = ("NormalizeObservation", "NormalizeReward")
@@ -29,6 +29,12 @@ def _is_plain_layer(layer: Any) -> bool:
     function = getattr(layer, "__dict__", {}).get("func", kinds[0])
     homes = kinds[0].__module__, getattr(function, "__module__", None)
     return all(f"{home}.".startswith(_PLAIN_PACKAGES) for home in homes)
+
+
+def is_readable(code: Any) -> bool:
+    """Whether a class or function is the user's, whose text is read, or else holds no surprise."""
+    home = getattr(code, "__module__", None) or ""
+    return is_the_users(home) or f"{home}.".startswith(_PLAIN_PACKAGES)
 
 
 def own_layers(env: Any) -> list[Any]:

@@ -19,9 +19,10 @@ from canter.envs import registry
 from canter.envs.external import envpool
 from canter.envs.kinds import display_name, entry_point, is_env, is_vector, require_supported
 from canter.envs.layers import code_of_layers, is_game, layers, observation_space
-from canter.envs.quirks import is_plain
+from canter.envs.quirks import is_plain, is_readable
 from canter.envs.restore.copies import as_first_given, differs_from_copy, duplicate, note_use
 from canter.envs.restore.unseeded import seeded_entropy
+from canter.envs.step_keys import StepKeys
 from canter.envs.values import brief
 from canter.envs.wrappers.atari import is_atari, make_atari
 from canter.envs.wrappers.frame_stack import stack_frames, stacked_space
@@ -47,7 +48,9 @@ class EnvSource:
         step_keys: Sequence[str] = (),
     ) -> None:
         self.frame_stack: int = _FRAME_STACK.convert(frame_stack)
-        self.step_keys = (step_keys,) if isinstance(step_keys, str) else tuple(step_keys)
+        self.step_keys = StepKeys([step_keys] if isinstance(step_keys, str) else step_keys)
+        self.given_keys: set[str] | None = None
+        """The step keys that training's envs have given, if those are in this process."""
         if isinstance(wrappers, str) or callable(wrappers):
             wrappers = (wrappers,)
         self._kwargs = dict(env_kwargs or {})
@@ -66,6 +69,7 @@ class EnvSource:
         self._reach: Reach | None = None
         self._met: list[Any] = []
         """The user's code in the envs that were made here, which a factory need not name."""
+        self._kinds: set[type] = set()
         self.lender = Lender()
         self._in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.instance: Any = None
@@ -151,16 +155,19 @@ class EnvSource:
             pass_rewards(env)
         if self.frame_stack > 1:
             env = self._stacked(env)
-        return JointEnv(env, self.with_state) if is_game(env) else env
+        return JointEnv(env, self.with_state, self.step_keys) if is_game(env) else env
 
     def reach(self, env: Any = None) -> Reach:
         """The user's code behind these envs, and the values that all of them share."""
         if self._reach is None:
             self._reach = self.read_again()
             self.lender.learn(self._reach)
-        if env is not None and self._reach.add(code := code_of_layers(env)):
-            self.lender.learn(self._reach)
-            self._met += code
+        if env is not None:
+            code = code_of_layers(env)
+            self._kinds.update(each for each in code if isinstance(each, type))
+            if self._reach.add(code):
+                self.lender.learn(self._reach)
+                self._met += code
         return self._reach
 
     def read_again(self) -> Reach:
@@ -175,6 +182,11 @@ class EnvSource:
             return [entry_point(self._registration)]
         made = self.instance if self._template is None else self._template
         return [self._factory] if made is None else code_of_layers(made)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether ``reach`` has all the code that could put something rare in an info."""
+        return bool(self._kinds) and all(map(is_readable, self._kinds))
 
     def streams_for(self, env: Any) -> Streams:
         self.reach(env)
@@ -195,7 +207,7 @@ class EnvSource:
 
     def for_scores(self) -> "EnvSource":
         """What it learns of these envs' draws is kept from training, whose bits must not change."""
-        return self.changed(scoring=True, lender=Lender(), _reach=None)
+        return self.changed(scoring=True, lender=Lender(), _reach=None, given_keys=None)
 
     def seen_by(self, player: Any) -> "EnvSource":
         """With ``NormalizeObservation`` as it was when ``player`` learned."""
@@ -295,6 +307,7 @@ class EnvSource:
             "_reach": export_variables(self.reach()),
             "lender": None,
             "_met": [],
+            "_kinds": set(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -12,6 +12,8 @@ from canter.core.gym_spaces import bounds
 from canter.core.spaces import Leaves, Space
 from canter.envs.faults import Fault, old_api
 
+PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+
 
 def field(name: str, path: str) -> str:
     return f"{name}[{path!r}]" if path else name

@@ -214,7 +214,5 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     with Evaluator(source, episodes, **settings) as evaluator:
         evaluator.submit(policy, policy.clock.step if isinstance(policy, _POLICIES) else 0)
         score = evaluator.wait()[0]
-    InfoCheck({*evaluator.info_keys, *source.step_keys} - known).look(
-        (), score, [source], is_last=True
-    )
+    InfoCheck(evaluator.info_keys, known).look((), score, [source], is_last=True)
     return score

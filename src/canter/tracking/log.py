@@ -35,6 +35,8 @@ class RunLog:
         self._active = list(loggers)
         self._reported: set[int] = set()
         self._info_keys = tuple(dict.fromkeys(("is_success", *info_keys)))
+        self._keys = dict.fromkeys(self._info_keys, "")
+        """The further columns of episodes, and each one's cell where an episode lacks it."""
         self._memory: dict[str, tuple[array[int], array[float]]] = {}
         self._tables: dict[str, Table] = {}
         if folder is not None:
@@ -66,9 +68,12 @@ class RunLog:
         """Record the training episodes that ended at ``step``."""
         if not self._tables:
             return
-        table, keys = self._tables["episodes"], self._info_keys
+        table = self._tables["episodes"]
         for episode in episodes:
-            extra = _info_cells(episode, keys)
+            if any(key not in self._keys for key in episode.summed):
+                self._keys = _with_sums(self._keys, [episode])
+                table.resize([*_EPISODE_COLUMNS, *map(info_column, self._keys)])
+            extra = _info_cells(episode, self._keys)
             table.pending.append(
                 f"{step},{episode.env},{float(episode.total_reward)!r},{episode.length}{extra}\n"
             )
@@ -78,18 +83,20 @@ class RunLog:
     def evaluation(self, score: Score) -> None:
         """Record the episodes of a periodic evaluation. Its summary goes through ``metrics``."""
         if self._tables:
-            self._tables["evaluations"].pending.extend(_score_lines(score))
+            self._tables["evaluations"].pending.extend(_score_lines(score, {}))
             self._tables["evaluations"].flush()
 
     def final(self, last: Score, best: Score, trained: bool = True) -> None:
         """Record the held-out scores. Unless it has ``trained``, those of this step are kept."""
         if not self._tables:
             return
-        table, keys = self._tables["scores"], self._info_keys
+        table = self._tables["scores"]
+        keys = dict.fromkeys(self._info_keys, "") | self._keys
+        keys = _with_sums(keys, [*last.episodes, *best.episodes])
         named = (("last", last), ("best", best))
         lines = [f"{name},{line}" for name, score in named for line in _score_lines(score, keys)]
         if trained or not (stored := table.read()).startswith(f"last,{last.step},"):
-            table.replace(lines)
+            table.replace(lines, ["policy", *_SCORE_COLUMNS, *map(info_column, keys)])
         elif stored != "".join(lines):
             notice(
                 f"the run's policy now scores {last.mean:.4g}, which is not what {table.path} "
@@ -130,11 +137,16 @@ class RunLog:
             name: {"steps": np.array(steps, np.int64), "values": np.array(values, np.float64)}
             for name, (steps, values) in self._memory.items()
         }
-        return {"positions": positions, "memory": memory}
+        return {"positions": positions, "memory": memory, "keys": [*map(list, self._keys.items())]}
 
     def load_state_dict(self, state: State | None) -> None:
         """Forget all that was logged after ``state`` was taken; with ``None``, everything."""
         positions, memory = (state["positions"], state["memory"]) if state else ({}, {})
+        self._keys = dict((state or {}).get("keys") or dict.fromkeys(self._info_keys, ""))
+        if self._tables:
+            self._tables["episodes"].pending.clear()
+            if not state or "keys" in state:  # a position is one in the file as it was then
+                self._tables["episodes"].resize([*_EPISODE_COLUMNS, *map(info_column, self._keys)])
         for name, table in self._tables.items():
             if name in positions:
                 table.cut(positions[name])
@@ -176,13 +188,16 @@ def info_column(key: str) -> str:
     return f"info/{key}" if key in ("policy", *_SCORE_COLUMNS, *_EPISODE_COLUMNS) else key
 
 
-def _info_cells(episode: Episode, keys: Sequence[str]) -> str:
-    if not (info := episode.info):
-        return "," * len(keys)
-    return "".join(f",{float(info[key])!r}" if key in info else "," for key in keys)
+def _with_sums(keys: dict[str, str], episodes: Sequence[Episode]) -> dict[str, str]:
+    return keys | {key: "0.0" for episode in episodes for key in episode.summed}
 
 
-def _score_lines(score: Score, keys: Sequence[str] = ()) -> list[str]:
+def _info_cells(episode: Episode, keys: Mapping[str, str]) -> str:
+    info = episode.info
+    return "".join(f",{float(info[key]) if key in info else keys[key]}" for key in keys)
+
+
+def _score_lines(score: Score, keys: Mapping[str, str]) -> list[str]:
     return [
         f"{score.step},{'' if e.seed is None else e.seed},{float(e.total_reward)!r},{e.length}"
         f"{_info_cells(e, keys)}\n"

@@ -21,12 +21,13 @@ class Table:
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path = path
         self.pending: list[str] = []
-        self._header = _encode(",".join(map(text_field, columns)) + "\n")
+        self._header = _header(columns)
         self._size: int | None = None
         self._synced = False
 
-    def replace(self, lines: Sequence[str] = ()) -> None:
-        """Make these the only rows, atomically."""
+    def replace(self, lines: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
+        """Make these the only rows, atomically, and any ``columns`` the new header."""
+        self._header = _header(columns) if columns else self._header
         data = self._header + _encode("".join(lines))
         write_bytes(self.path, data)
         self.pending.clear()
@@ -37,6 +38,16 @@ class Table:
         with suppress(OSError):
             return self.path.read_bytes().partition(b"\n")[2].decode(errors="replace")
         return ""
+
+    def resize(self, columns: Sequence[str]) -> None:
+        """Drop columns from the end of a table of numbers, or add ones of zeros there."""
+        self._header = _header(columns)
+        with suppress(OSError), open(self.path, "rb") as file:
+            if file.readline() == self._header:
+                return
+        self.flush()
+        rows = (line.split(",") + ["0.0"] * len(columns) for line in self.read().splitlines())
+        self.replace([",".join(row[: len(columns)]) + "\n" for row in rows])
 
     def cut(self, position: int) -> None:
         """Go back to the length that ``sync`` once returned."""
@@ -127,6 +138,10 @@ def read_metrics(path: Path) -> Iterator[tuple[int, str, float]]:
         return
     except (OSError, csv.Error) as error:
         raise StorageError(f"cannot read {path}: {error}. Restore it or remove it.") from error
+
+
+def _header(columns: Sequence[str]) -> bytes:
+    return _encode(",".join(map(text_field, columns)) + "\n")
 
 
 def _encode(text: str) -> bytes:

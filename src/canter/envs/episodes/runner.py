@@ -13,6 +13,7 @@ from canter.envs.episodes.starts import Starts
 from canter.envs.faults import Fault, raised
 from canter.envs.single.step_arrays import FINAL
 from canter.envs.sources import EnvSource, as_source
+from canter.envs.step_keys import StepSums
 from canter.envs.values import ActionGuard, ObservationGuard, filler
 from canter.usercode.generators import own_generators
 
@@ -38,7 +39,7 @@ class EpisodeRunner:
             raise UsageError(f"slots is {slots}. Give at least 1.")
         self.source, self.slots = as_source(source, None, ()), slots
         self._scoring = self.source.sized(slots).for_scores()
-        keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        self._info_keys = keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         try:
             self._stage = open_stage(self._scoring, slots, keys)
         except Fault as fault:
@@ -117,7 +118,10 @@ class EpisodeRunner:
         active[played] = True
         returns = np.zeros(self.spec.n_envs)
         kept: dict[int, list[Any]] = {row: [] for row in played}
-        episodes, rows, step = {}, played, 0
+        episodes, rows, step, keys = {}, played, 0, self.source.step_keys
+        # One for each episode, whose names then do not depend on which were played beside it.
+        sums = {row: StepSums(keys, self.spec, 1, self._info_keys) for row in played}
+        extras: dict[int, list[dict[str, Any]]] = {row: [] for row in played}
         try:
             self._blank(..., 0)
             stage.begin(seeds)
@@ -136,6 +140,9 @@ class EpisodeRunner:
                     board.copy_rows(ended, FINAL, 0)
                 self._observations.check(board.obs[0])
                 np.add(returns, board.reward, out=returns, where=active)
+                for row in rows if keys else ():
+                    found = {name: np.array([x]) for name, x in stage.numbers(row).items()}
+                    extras[row] += [sums[row].add(found)] * keep
                 if rows[0] == 0:
                     self._render(render)
                 for position, obs in enumerate(before):
@@ -145,9 +152,12 @@ class EpisodeRunner:
                     kept[row].append((obs, taken, board.reward[row], self._row(0, row), *flags))
                 for row in rows if step == max_steps else ended:
                     capped = row not in ended
-                    steps = self._stack(kept[row], capped) if keep else None
-                    total, info = float(returns[row]), stage.summary(row)
-                    episodes[row] = Episode(row, total, step, seeds[row], info, capped, steps)
+                    steps = self._stack(kept[row], extras[row], capped) if keep else None
+                    totals, summed = sums[row].end(0)
+                    info = stage.summary(row) | totals
+                    episodes[row] = Episode(
+                        row, float(returns[row]), step, seeds[row], info, capped, steps, summed
+                    )
                     active[row] = False
                     self._blank(row, 0)
                 rows = [row for row in rows if row not in episodes]
@@ -174,13 +184,13 @@ class EpisodeRunner:
     def _row(self, side: int, row: int) -> list[Any]:
         return [batch[row].copy() for batch in self._stage.board.obs[side]]
 
-    def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:
+    def _stack(self, steps: list[Any], extras: list[Any], capped: bool) -> dict[str, Any]:
         obs, action, reward, next_obs, terminated, truncated = zip(*steps, strict=True)
 
         def columns(rows: Any) -> list[Any]:
             return [np.array(column) for column in zip(*rows, strict=True)]
 
-        return {
+        stacked = {
             "obs": self.spec.obs.unflatten(columns(obs)),
             "action": self.spec.action.unflatten(columns(action)),
             "reward": np.array(reward),
@@ -188,6 +198,12 @@ class EpisodeRunner:
             "terminated": np.array(terminated),
             "truncated": np.array([*truncated[:-1], truncated[-1] or capped]),
         }
+        if extras:
+            stacked["extras"] = {
+                name: np.concatenate([each.get(name, np.zeros_like(last)) for each in extras])
+                for name, last in extras[-1].items()
+            }
+        return stacked
 
     def close(self) -> None:
         if self._starts:

@@ -38,6 +38,7 @@ class Stage(Protocol):
     def memory(self, row: int) -> Memory: ...
     def begin(self, seeds: Mapping[int, int]) -> None: ...
     def step(self, rows: Sequence[int], action: Leaves) -> list[int]: ...
+    def numbers(self, row: int) -> dict[str, Any]: ...
     def summary(self, row: int) -> dict[str, float]: ...
     def render(self) -> Any: ...
     def close(self) -> None: ...
@@ -99,6 +100,9 @@ class _SingleEnvs:
     def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
         pairs = zip(rows, self._actions.rows(action), strict=True)
         return [row for row, each in pairs if self._slots[row].step(each, 0, 0) is not None]
+
+    def numbers(self, row: int) -> dict[str, Any]:
+        return self._slots[row].numbers()
 
     def summary(self, row: int) -> dict[str, float]:
         return self._slots[row].summary()
@@ -162,6 +166,9 @@ class _VectorRows:
         for side in (0, FINAL):
             self._show(rows, step.next_obs, step.next_mask, side)
         return [episode.env for episode in step.episodes if episode.env in rows]
+
+    def numbers(self, row: int) -> dict[str, Any]:
+        return self._envs.numbers(row)
 
     def summary(self, row: int) -> dict[str, float]:
         return self._envs.summary(row)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
@@ -11,7 +13,7 @@ def by_key(info: Any, size: int) -> Mapping[str, Any]:
 
     A list of another length, as PufferLib's may be, says nothing about any one env.
     """
-    if not isinstance(info, tuple | list):
+    if not isinstance(info, tuple | list | np.ndarray):
         return info or {}
     each = [entries or {} for entries in info] if len(info) == size else []
     keys = dict.fromkeys(key for entries in each for key in entries)

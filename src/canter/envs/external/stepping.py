@@ -41,6 +41,8 @@ class VectorStepper:
     def __init__(self, env: Any, plan: Plan, n_envs: int | None) -> None:
         self._plan = plan
         self._said: set[str] = set()
+        self.numbers: dict[str, Any] = {}
+        """The step keys that the latest step gave, [N] each, on the host."""
         self.sound = False
         """False from the start of a step or a reset until it has gone through."""
         self.streams = plan.source.streams_for(env)
@@ -243,6 +245,8 @@ class VectorStepper:
         self._read_masks(mask, range(size), raw, info, None if same_step else ended | idle)
         self._info, self._ended_at_once = info, ended & same_step
         summaries = [self.summary(row) for row in rows]
+        if self._plan.source.step_keys:
+            self._read_numbers()
         seeds: list[int | None] = [None] * size
         if rows:
             if dialect.seeds_each:
@@ -279,6 +283,14 @@ class VectorStepper:
             for new, old in zip(obs, self.obs, strict=True):
                 if values.is_void(new[row]):
                     new[row] = old[row]
+
+    def _read_numbers(self) -> None:
+        """Where an env has reset itself, the step's info is ``final_info``, if there is one."""
+        keys, rows, self.numbers = self._plan.source.step_keys, ~self.pending, {}
+        if self._ended_at_once.any() and (final := self._info.get("final_info")) is not None:
+            keys.read_batch(infos.by_key(final, self.size), self._ended_at_once, self.numbers)
+            rows &= ~self._ended_at_once
+        keys.read_batch(self._info, rows, self.numbers)
 
     def summary(self, row: int) -> dict[str, float]:
         """What is recorded of one env's info at the latest step."""

@@ -37,7 +37,9 @@ class ExternalEnvs:
             self._stepper = stepper = VectorStepper(env, plan, n_envs)
             self._dialect, self._size = stepper.dialect, stepper.size
             self.spec, self.arrays = stepper.spec, stepper.arrays
-            self._journal = Journal(self.spec, self._as_given(stepper.first_seeds))
+            self._journal = Journal(
+                self.spec, self._as_given(stepper.first_seeds), plan.sums(self.spec)
+            )
             self._replays = self._dialect.seeds_each and self.arrays.device is None
             self._memory = (
                 Memory(env, stepper.streams) if saves_itself(self._dialect.core) else None
@@ -62,6 +64,10 @@ class ExternalEnvs:
     def mask(self) -> Any:
         return self._stepper.mask
 
+    def numbers(self, row: int) -> dict[str, Any]:
+        """The step keys that the latest step gave, in one env."""
+        return {name: column[row] for name, column in self._stepper.numbers.items()}
+
     def summary(self, row: int) -> dict[str, float]:
         """What is recorded of one env's info at the latest step."""
         return self._stepper.summary(row)
@@ -84,6 +90,9 @@ class ExternalEnvs:
             journal.actions.append(action)
         journal.step += 1
         journal.returns += reward
+        if self.source.step_keys:
+            extras = journal.sums.add(self._stepper.numbers)
+            step.extras = {name: self.arrays.put(column) for name, column in extras.items()}
         if step.alive is not None:
             for env in np.flatnonzero(~step.alive):
                 origins[env].began += 1

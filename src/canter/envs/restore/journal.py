@@ -12,6 +12,7 @@ from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.envs.restore.packing import pack, unpack
+from canter.envs.step_keys import StepSums
 
 MAX_STEPS = 100_000
 MAX_BYTES = 64 * 2**20
@@ -66,8 +67,8 @@ class Script(NamedTuple):
 
 
 class Journal:
-    def __init__(self, spec: EnvSpec, seeds: Sequence[int | None]) -> None:
-        self._spec = spec
+    def __init__(self, spec: EnvSpec, seeds: Sequence[int | None], sums: StepSums) -> None:
+        self._spec, self.sums = spec, sums
         row = sum(batch.nbytes for batch in spec.action.zeros(spec.n_envs))
         self.limit = min(MAX_STEPS, max(TIDY_EVERY, MAX_BYTES // max(row, 1)))
         """The most steps of one episode that can be replayed."""
@@ -89,7 +90,11 @@ class Journal:
             old.episode + 1, begun.seed, step, step, self._count, begun.memory
         )
         self.returns[env] = 0.0
-        return Episode(env, total, step - old.began, old.seed, begun.info or {})
+        sums, summed = self.sums.end(env)
+        if begun.info is None and self._spec.game:  # it has no agent's return either
+            sums, summed = {}, ()
+        info = {**(begun.info or {}), **sums}
+        return Episode(env, total, step - old.began, old.seed, info, summed=summed)
 
     def when(self, env: int | None) -> str:
         """The step that is being taken, for an error message."""
@@ -184,6 +189,7 @@ class Journal:
         return {
             "step": self.step,
             "returns": self.returns.copy(),
+            "sums": self.sums.state_dict(),
             "origins": copy.deepcopy(origins),
             "actions": list(self.tape()),
             "calls": calls,
@@ -194,6 +200,7 @@ class Journal:
     def load_state_dict(self, state: State) -> None:
         self.step, self._count, self.gaps = state["step"], state["count"], list(state["gaps"])
         self.returns = np.array(state["returns"], np.float64)
+        self.sums.load_state_dict(state.get("sums", {}))
         self.origins = [Origin(*fields) for fields in state["origins"]]
         self.actions = list(zip(*(np.array(column) for column in state["actions"]), strict=True))
         self._calls = [

@@ -16,6 +16,7 @@ from canter.envs.seeding import Seeding
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
+from canter.envs.step_keys import StepSums
 from canter.envs.values import ActionGuard
 
 
@@ -29,6 +30,19 @@ class Plan(NamedTuple):
 
     def make(self, index: int, original: bool = False) -> Any:
         return self.source.make(original, self.seeding.of(index, 0))
+
+    def sums(self, spec: EnvSpec) -> StepSums:
+        sums = StepSums(self.source.step_keys, spec, spec.n_envs, self.info_keys)
+        if not self.source.scoring:
+            self.source.given_keys = sums.given
+        return sums
+
+
+class Given(NamedTuple):
+    """The step keys of one env's step."""
+
+    env: int
+    numbers: dict[str, Any]
 
 
 class FoundVector(CanterError):
@@ -67,7 +81,7 @@ class Group:
     workers = 0
 
     def __init__(self, plan: Plan, envs: range, made: Sequence[Any] = ()) -> None:
-        self._plan = plan
+        self._plan, self._keys = plan, plan.source.step_keys
         self._envs = envs
         self._made = list(made)
         self._slots: list[Slot] = []
@@ -116,20 +130,23 @@ class Group:
         if self.watch:
             self.watch(index)
 
-    def step(self, action: Leaves, side: int) -> list[Begun]:
-        """Step each env, and begin a new episode where one ends."""
+    def step(self, action: Leaves, side: int) -> list[Any]:
+        """Step each env, and reset one that ends. Returns ``Given`` and ``Begun``."""
         self._untouched = False
-        begun, rows, watch = [], self._actions.rows(action), self.watch
+        events: list[Given | Begun] = []
+        rows, watch, keys = self._actions.rows(action), self.watch, self._keys
         for position, slot in enumerate(self._slots):
             if watch is not None:
                 watch(slot.index)
             if self._abandoned and slot.index in self._abandoned:
-                begun.append(self._cut_off(slot, side))
+                events.append(self._cut_off(slot, side))
                 continue
             info = slot.step(rows[position], side, 1 - side)
+            if keys and (numbers := slot.numbers()):
+                events.append(Given(slot.index, numbers))
             if info is not None:
-                begun.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
-        return begun
+                events.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
+        return events
 
     def abandon(self, envs: Sequence[int]) -> None:
         """These envs could not be replayed, so their next step only ends their episodes."""

@@ -12,8 +12,9 @@ from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.envs.faults import Fault
 from canter.envs.restore.journal import TIDY_EVERY, Begun, Call, Journal, Script, private
-from canter.envs.single.groups import Description, Plan, Replayed
+from canter.envs.single.groups import Description, Given, Plan, Replayed
 from canter.envs.single.step_arrays import FINAL, StepArrays
+from canter.envs.step_keys import gather
 from canter.envs.values import ActionGuard, ObservationGuard
 
 
@@ -23,7 +24,7 @@ class Runner(Protocol):
     workers: int
 
     def open(self) -> tuple[Description, StepArrays]: ...
-    def step(self, action: Leaves, side: int) -> list[Begun]: ...
+    def step(self, action: Leaves, side: int) -> list[Any]: ...
     def begin(self, episodes: dict[int, int], side: int) -> list[Begun]: ...
     def snapshots(self) -> list[Any]: ...
     def apply(self, call: Call) -> list[tuple[Any, bool]]: ...
@@ -58,7 +59,9 @@ class Lockstep:
         self.restarted: list[int] = []
         """The envs in which the latest ``load_state_dict`` had to begin new episodes."""
         self._actions = ActionGuard(self.spec.action)
-        self._journal = Journal(self.spec, [plan.seeding.of(env, 0) for env in range(plan.n_envs)])
+        self._keys = plan.source.step_keys
+        seeds = [plan.seeding.of(env, 0) for env in range(plan.n_envs)]
+        self._journal = Journal(self.spec, seeds, plan.sums(self.spec))
         self._turn_to(0)
 
     @property
@@ -76,7 +79,9 @@ class Lockstep:
         action = self._actions.clean(action, self._plan.n_envs)
         self._sound = False
         try:
-            begun = self._runner.step(action, side)
+            begun = events = self._runner.step(action, side)
+            if self._keys:
+                begun = [each for each in events if type(each) is Begun]
             shown = side
             if begun:
                 shown = FINAL
@@ -98,6 +103,12 @@ class Lockstep:
         journal.actions.append(action)
         journal.step += 1
         journal.returns = journal.returns + board.reward  # In place is slower for one env.
+        if self._keys:
+            found: dict[str, Any] = {}
+            for each in events:
+                if type(each) is Given:
+                    gather(each.numbers, each.env, self._plan.n_envs, found)
+            transition.extras = journal.sums.add(found)
         if begun:
             transition.episodes = [journal.turn(each) for each in begun]
             if lost := [each.env for each in begun if each.info is None]:

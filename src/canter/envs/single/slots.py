@@ -18,11 +18,11 @@ from canter.envs.quirks import before_reset
 from canter.envs.restore.unseeded import Unseeded
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
+from canter.envs.values import PLAIN_NUMBERS
 from canter.envs.wrappers.atari import is_preprocessed_atari
 from canter.envs.wrappers.joint import JointEnv
 from canter.envs.wrappers.normalizing import passes_observations
 
-_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
 _FLAGS = frozenset({bool, np.bool_})
 
 
@@ -102,7 +102,7 @@ class Slot:
         except (TypeError, ValueError):
             found = f"{len(result)} values" if isinstance(result, tuple) else values.brief(result)
             raise old_api(index, f"step() returned {found}") from None
-        if type(reward) not in _NUMBERS:
+        if type(reward) not in PLAIN_NUMBERS:
             reward = values.scalar(index, "reward", reward)
         if not isfinite(reward):
             raise values.not_finite(index, "reward", reward)
@@ -125,6 +125,12 @@ class Slot:
             return self.summary()
         self.show(obs, info, side)
         return None
+
+    def numbers(self) -> dict[str, Any]:
+        """The step keys that the latest step gave: floats, or in a game one for each agent."""
+        if isinstance(self.env, JointEnv):
+            return self.env.numbers
+        return self._source.step_keys.read(self.index, self.info)
 
     def summary(self) -> dict[str, float]:
         """What is recorded of the latest step's info."""

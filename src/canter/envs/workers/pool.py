@@ -243,7 +243,7 @@ class Pool:
             raise Fault(0, text, usage=True) from error
         return self._everywhere([request] * self.workers)
 
-    def step(self, action: Leaves, side: int) -> list[Begun]:
+    def step(self, action: Leaves, side: int) -> list[Any]:
         for position, shared in enumerate(self._board.action):
             shared[...] = action[position]
         self._steps += 1

@@ -48,8 +48,8 @@ class _Servant:
     def answer(self, command: bytes, message: bytes) -> bytes | None:
         try:
             if command != MESSAGE:
-                begun = self.group.step(self._action, command[0])
-                return pickle.dumps((begun, None)) if begun else None
+                events = self.group.step(self._action, command[0])
+                return pickle.dumps((events, None)) if events else None
             name, args = pickle.loads(message)
             target = self if name in ("start", "attach") else self.group
             result = getattr(target, name)(*args)

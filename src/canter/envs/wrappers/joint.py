@@ -5,7 +5,7 @@ One step is one move of everyone in a parallel game, and one agent's move in a t
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +18,7 @@ from canter.core.specs import AgentGroup, EnvSpec, Game, listed
 from canter.envs import masks, values
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
+from canter.envs.step_keys import StepKeys, gather
 
 
 class _Bench:
@@ -62,8 +63,8 @@ class JointEnv(gym.Env[Any, Any]):
     It returns the same arrays at every step. With ``state`` false, the env is never asked for one.
     """
 
-    def __init__(self, env: Any, state: bool = True) -> None:
-        self.env = env
+    def __init__(self, env: Any, state: bool, keys: StepKeys) -> None:
+        self.env, self._keys = env, keys
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         # Only an episode shows whether there are masks and a state. The seed keeps copies alike.
         first = env.reset(seed=0)
@@ -92,6 +93,10 @@ class JointEnv(gym.Env[Any, Any]):
         self._playing: dict[Any, None] = {}  # an ordered set: who has been shown, and not ended
         self._left: list[Any] = []
         self._infos: dict[Any, Any] = {}
+        self.numbers: dict[str, Any] = {}
+        """The step keys of the latest step, [K] each. An agent's come along with its reward."""
+        self._counts = False
+        self._from_reset: dict[Any, dict[str, float]] = {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         first = self.env.reset(seed=seed)
@@ -100,11 +105,14 @@ class JointEnv(gym.Env[Any, Any]):
         self._playing, self._left, self._infos = {}, [], {}
         self._scene.acting.fill(False)
         self._clear_outcomes()
+        self._counts = False
         if self.game.turn_based:
             self._advance_turn()
+            self._note_first_infos()
         else:
             obs, infos = _pair(first)
             self._show_all(obs, {}, {}, {}, infos)
+        self._counts = bool(self._keys)
         if not self._scene.acting.any():
             raise Fault(None, "reset() left no agent to act. Put at least one in env.agents.")
         self._returns[...] = self._scene.reward  # such as a blind that the first to move has paid
@@ -154,7 +162,16 @@ class JointEnv(gym.Env[Any, Any]):
         if hasattr(self.env, "close"):
             self.env.close()
 
+    def _note_first_infos(self) -> None:
+        """A reset is no step, but an agent may still be shown its info at its first turn."""
+        self._from_reset = {}
+        for agent, info in self.env.infos.items() if self._keys else ():
+            if agent not in self._playing:
+                with suppress(Fault):
+                    self._from_reset[agent] = self._keys.read(0, info)
+
     def _clear_outcomes(self) -> None:
+        self.numbers = {}
         for outcome in (self._scene.reward, self._scene.terminated, self._scene.truncated):
             outcome.fill(0)
 
@@ -217,6 +234,10 @@ class JointEnv(gym.Env[Any, Any]):
                 reward = values.scalar(row, "reward", reward)
             if not math.isfinite(reward):
                 raise values.not_finite(row, "reward", reward)
+            if self._counts:
+                found = self._keys.read(row, info)
+                if found != self._from_reset.pop(agent, None):
+                    gather(found, k, len(self._seats), self.numbers)
         except Fault as fault:
             raise Fault(None, f"for {agent!r}, {fault.text}", fault.usage) from None
         scene.reward[k] += reward
