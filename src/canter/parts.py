@@ -1,6 +1,6 @@
 """What an algorithm of your own is built from. The built-in ones use the same parts."""
 
-from canter.algorithms.dqn import QLearner, QOptions, make_q_policy, td_errors
+from canter.algorithms.dqn import DQNLearner, QLearner, QOptions, make_q_policy, td_errors
 from canter.algorithms.options import OfflineOptions, OffPolicyOptions, OnPolicyOptions
 from canter.algorithms.ppo import PPOLearner
 from canter.algorithms.sac import SACLearner
@@ -14,6 +14,7 @@ from canter.policies.normalizers import Normalization
 
 __all__ = [
     "Architecture",
+    "DQNLearner",
     "Deterministic",
     "Engine",
     "Greedy",

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 import canter
-from canter.algorithms.actor_critic import assess, estimate
+from canter.algorithms.actor_critic import assess
 from canter.buffers import rollout as rollouts
 from canter.testing.probes import Bandit
 
@@ -39,7 +39,9 @@ def test_one_pass_gives_what_two_do(encoder, memory, monkeypatch):
     rollout, passes = buffer.rollout(), []
     learner.critic.encoding.register_forward_hook(lambda *call: passes.append(len(call[2])))
     with torch.no_grad():
-        found = assess(learner, rollout)
+        found = assess(learner, rollout, 0.99, 0.95)
         assert sum(passes) == len(rollout.action) + len(rollout.final_obs[0])
         log_prob = learner.policy.log_prob(rollout.obs, rollout.action, None, rollout.state)
-        torch.testing.assert_close(found, {**estimate(learner, rollout), "log_prob": log_prob})
+        torch.testing.assert_close(
+            found, {**learner.gae(learner.critic, rollout, rollout.reward), "log_prob": log_prob}
+        )

@@ -12,7 +12,6 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import canter
 from canter import Linear
-from canter.algorithms import td3
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -55,10 +54,12 @@ def test_td3():
             (q(each, obs, action) - reward - discount * later) ** 2 for each in learner.critics
         ]
         actor.append(-q(learner.critics[0], obs, learner.policy.network.body(obs).tanh()))
-    assert td3.critic_loss(learner, batch.obs, batch, noise)["loss/critic"].item() == pytest.approx(
+    assert learner.critic_loss(batch.obs, batch, noise)["loss/critic"].item() == pytest.approx(
         mean(critic), rel=1e-4
     )
-    assert learner.actor_loss(batch.obs).item() == pytest.approx(mean(actor), rel=1e-4)
+    assert learner.actor_loss(batch.obs, batch)["loss/actor"].item() == pytest.approx(
+        mean(actor), rel=1e-4
+    )
 
 
 def test_td3_moves_its_actor_and_targets_only_every_few_updates():

@@ -12,7 +12,7 @@ from canter import Linear
 from canter.algorithms.dqn import td_errors
 from canter.buffers.gathering import gathered
 from canter.core.batches import Window
-from canter.nets.memory import Memory
+from canter.nets.recurrent import RecurrentCell
 
 CELLS = ["gru", "lstm"]
 
@@ -35,7 +35,7 @@ class Cue(Probe):
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_cell_is_pytorchs_and_restarts_with_each_episode(cell):
     torch.manual_seed(0)
-    memory, reference = Memory(cell, 3, 4), getattr(torch.nn, cell.upper())(3, 4)
+    memory, reference = RecurrentCell(cell, 3, 4), getattr(torch.nn, cell.upper())(3, 4)
     for ours, theirs in ((memory.from_input, "ih"), (memory.from_state, "hh")):
         ours.weight, ours.bias = (
             getattr(reference, f"{x}_{theirs}_l0") for x in ("weight", "bias")

@@ -148,8 +148,8 @@ def test_iql_losses_match_a_naive_version():
             sum((q(critic, obs, action) - target) ** 2 for critic in learner.critics),
         ]
     ours = [
-        learner.value_loss(batch.obs, qs),
-        learner.actor_loss(batch.obs, batch.action, qs),
+        learner.value_loss(batch.obs, batch, qs),
+        learner.actor_loss(batch.obs, batch, qs),
         learner.critic_loss(batch.obs, batch)["loss/critic"],
     ]
     assert [loss.item() for loss in ours] == pytest.approx(expected / B, rel=1e-4)
@@ -164,7 +164,7 @@ def test_the_td3bc_actor_loss_matches_a_naive_version():
     )
     cloning = (torch.stack(actions) - batch.action).square().mean().item()
     expected = cloning - 2.5 * values.mean() / np.abs(values).mean()
-    assert learner.actor_loss(batch.obs, batch.action)["loss/actor"].item() == pytest.approx(
+    assert learner.actor_loss(batch.obs, batch)["loss/actor"].item() == pytest.approx(
         expected, rel=1e-4
     )
 

@@ -162,7 +162,7 @@ def test_redq_targets_the_least_of_a_subset_and_its_actor_the_mean_of_all():
         critic += [0.5 * (q(each, obs, action) - target) ** 2 for each in learner.critics]
         own, bonus = next_step(learner, obs, drawn)
         actor.append(-bonus - sum(q(each, obs, own) for each in learner.critics) / 5)
-    found = learner.critic_loss(batch.obs, batch, noise, torch.tensor([3, 1]))
+    found = learner.critic_loss(batch.obs, batch.replace(critic_subset=torch.tensor([3, 1])), noise)
     assert found["loss/critic"].item() == pytest.approx(mean(critic), rel=1e-4)
     assert learner.actor_loss(batch.obs, noise)["loss/actor"].item() == pytest.approx(
         mean(actor), rel=1e-4

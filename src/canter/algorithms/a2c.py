@@ -1,47 +1,56 @@
 """Advantage actor-critic: A3C (Mnih et al., 2016) with its envs stepped together."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from canter.algorithms.actor_critic import (
-    estimate,
-    make_critic,
-    make_policy,
-    outputs,
-    state_value,
-    total_loss,
-)
+from canter.algorithms.actor_critic import gae, make_critic, make_policy, outputs, total_loss
+from canter.algorithms.advantages import batch_advantage
 from canter.algorithms.options import (
+    ActionBound,
+    EntropyCoef,
     GaeLambda,
-    LearningRate,
+    LogStd,
+    NoiseProcess,
+    NoiseTheta,
     NormalizeAdvantage,
-    Optimizer,
-    PolicyGradientOptions,
-    RolloutSteps,
+    OnPolicyOptions,
     ShareEncoder,
     ValueCoef,
 )
 from canter.algorithms.sampling import read_round
+from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
+from canter.core.batches import Batch
 from canter.core.options import options
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.ops.losses import standardize
 from canter.policies.normalizers import Normalization
 
 
 @options
-class A2C(PolicyGradientOptions):
+class A2C(OnPolicyOptions):
     """On-policy, for any action space. One gradient step on each short round."""
 
-    lr: LearningRate = 7e-4
-    optimizer: Optimizer = "rmsprop"
-    rollout_steps: RolloutSteps = 40
-    normalize_advantage: NormalizeAdvantage = False
+    lr = 7e-4
+    hidden = (64, 64)
+    activation = "tanh"
+    optimizer = "rmsprop"
+    max_grad_norm = 0.5
+    gamma = 0.99
+    rollout_steps = 40
+    normalize_obs = True
+    normalize_reward = True
     gae_lambda: GaeLambda = 1.0
     value_coef: ValueCoef = 0.5
+    normalize_advantage: NormalizeAdvantage = False
+    entropy_coef: EntropyCoef = 0.0
+    log_std: LogStd = -0.5
+    action_bound: ActionBound = "clip"
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
     share_encoder: ShareEncoder = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "A2CLearner":
@@ -62,29 +71,30 @@ class A2CLearner(nn.Module):
         self.normalization.preserve(self.critic)
         self.step = engine.update(self._step)
 
-    def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        output, value = outputs(self, self.policy.prepare(batch["obs"]))
-        distribution = self.policy.rule.distribution(output, batch["mask"])
-        advantage, weight = batch["advantage"], batch["weight"]
-        if self.options.normalize_advantage:
-            advantage = standardize(advantage, weight)
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        output, value = outputs(self, self.policy.prepare(batch.obs), batch.window)
+        distribution = self.policy.rule.distribution(output, batch.mask)
+        advantage = batch_advantage(batch, self.options.normalize_advantage)
         by_sample = {
-            "loss/actor": -advantage * distribution.log_prob(batch["action"]),
+            "loss/actor": -advantage * distribution.log_prob(batch.action),
             "loss/critic": (value - batch["target"]).square(),
             "policy/entropy": distribution.entropy(),
         }
-        return {name: (weight * values).sum() for name, values in by_sample.items()}
+        return {name: batch.mean(values) for name, values in by_sample.items()}
 
-    def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)
-        return {**losses, "grad_norm/all": self.optimizer.minimize(total_loss(self, losses))}
+        loss = total_loss(losses, self.value_coef, self.entropy_coef)
+        return {**losses, "grad_norm/all": self.optimizer.minimize(loss)}
 
     def update(self, buffer: RolloutBuffer) -> None:
-        rollout = read_round(self, buffer)
+        options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
             self.normalization.follow(rollout)
-            self.batches.load(**rollout.columns, **estimate(self, rollout))
+            critic = partial(critic_value, self.policy, self.critic)
+            columns = gae(self, rollout, critic, rollout.reward, options.gamma, options.gae_lambda)
+        self.batches.load(**rollout.columns, **columns)
         self.step(self.batches.whole(rollout.alive))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return state_value(self, obs, mask)
+        return state_value(self, self.critic, obs, mask)

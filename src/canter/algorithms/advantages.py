@@ -1,17 +1,40 @@
 """The size of a round's advantages, and how large a step it warrants. Legend: T time, N envs."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from canter.buffers.rollout import Rollout
+from canter.core.batches import Batch
 from canter.engine.distributed.ranks import Ranks
-from canter.ops.losses import standardize
+from canter.ops.losses import approximate_kl, standardize
 from canter.policies.normalizers import Normalization
 
 ALIKE = 0.02
 """Rewards are all but constant where their deviation is at most this share of their mean."""
+MAX_IMPORTANCE = 4.0
+
+
+def _lag_corrected(advantage: Tensor, batch: Batch) -> Tensor:
+    """Weighted from an older policy that acted to the round's first (Hilton et al., 2022).
+
+    The trust region stays around the latter. Around the former, it would halve each step.
+    """
+    return advantage * batch["lag"].exp().clamp(max=MAX_IMPORTANCE) if "lag" in batch else advantage
+
+
+def lag_metrics(batch: Batch) -> dict[str, Tensor]:
+    """How far those two policies are apart."""
+    if "lag" not in batch:
+        return {}
+    return {"policy/lag_kl": batch.mean(approximate_kl(batch["lag"].where(batch.weight > 0, 0)))}
+
+
+def batch_advantage(batch: Batch, standardized: bool) -> Tensor:
+    """What a policy gradient weighs each of the batch's rows by, [B]."""
+    advantage = batch["advantage"]
+    return _lag_corrected(
+        standardize(advantage, batch.weight) if standardized else advantage, batch
+    )
 
 
 class AdvantageScale(nn.Module):
@@ -20,9 +43,10 @@ class AdvantageScale(nn.Module):
     Once a task of survival is solved, no episode terminates and every step pays the same, so the
     advantages are the critic's noise. Standardising and Adam both blow that up to full-sized steps,
     on which the policy wanders off. So in such a round, steps shrink with the advantages' mean
-    square, below that of ``advantage_floor``. Until a first round of another kind, they do not:
+    square, below that of ``floor``. Until a first round of another kind, they do not:
     wandering is then the only way to find the goal.
 
+    ``over`` is ``round``, ``batch``, or ``None`` to leave advantages as they are.
     Standardising each batch by itself would shrink those that hold a rare large reward, and so
     favour gambles.
     """
@@ -31,9 +55,9 @@ class AdvantageScale(nn.Module):
     deviation: Tensor
     step_share: Tensor
 
-    def __init__(self, options: Any, normalization: Normalization) -> None:
+    def __init__(self, normalization: Normalization, over: str | None, floor: float) -> None:
         super().__init__()
-        self._options, self._ranks = options, Ranks.current()
+        self._over, self._floor, self._ranks = over, floor, Ranks.current()
         self._normalization = (normalization,)  # in a tuple, so that it is not a submodule
         for name, start in (("mean", 0.0), ("deviation", 1.0), ("step_share", 1.0)):
             self.register_buffer(name, torch.tensor(start), persistent=False)
@@ -48,16 +72,14 @@ class AdvantageScale(nn.Module):
         deviation = (square - mean**2).clamp(min=0).sqrt()
         self.mean.copy_(mean[0])
         self.deviation.copy_(deviation[0])
-        (normalization,), options = self._normalization, self._options
+        (normalization,) = self._normalization
         if mean[2] > 0 or deviation[1] > ALIKE * mean[1].abs():
             normalization.pace = 1.0
-        elif normalization.pace and options.advantage_floor and options.normalize_reward:
-            normalization.pace = min(max(float(square[0]) / options.advantage_floor**2, 1e-6), 1)
+        elif normalization.pace and self._floor:
+            normalization.pace = min(max(float(square[0]) / self._floor**2, 1e-6), 1)
         self.step_share.fill_(normalization.pace or 1)
 
-    def forward(self, advantage: Tensor, weight: Tensor) -> Tensor:
-        if not self._options.normalize_advantage:
-            return advantage
-        if self._options.standardize_over == "batch":
-            return standardize(advantage, weight)
-        return (advantage - self.mean) / (self.deviation + 1e-8)
+    def forward(self, batch: Batch) -> Tensor:
+        if self._over != "round":
+            return batch_advantage(batch, self._over == "batch")
+        return _lag_corrected((batch["advantage"] - self.mean) / (self.deviation + 1e-8), batch)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from canter.algorithms.options import LearningRate, OfflineOptions
+from canter.algorithms.options import OfflineOptions
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -22,7 +22,12 @@ from canter.policies.policy import Policy
 class BC(OfflineOptions):
     """Offline, for any action space: squared error where continuous, else cross-entropy."""
 
-    lr: LearningRate = 1e-3
+    lr = 1e-3
+    hidden = (256, 256)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 256
+    normalize_obs = True
 
     def __post_init__(self) -> None:
         if self.critic is not None or self.critic_keys is not None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.dqn import td_errors
-from canter.algorithms.entropy import EntropyCoef
+from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OfflineCriticOptions
 from canter.algorithms.sac import actor_loss, improve_actor
+from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import best_q_value, value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -33,6 +34,15 @@ from canter.policies.policy import Policy
 class CQL(OfflineCriticOptions):
     """Offline, for bounded continuous actions or for discrete ones."""
 
+    lr = 3e-4
+    hidden = (256, 256)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 256
+    gamma = 0.99
+    tau = 0.005
+    normalize_obs = True
+    normalize_reward = True
     conservative_coef: Annotated[
         float | None,
         Option("Weight of the penalty on unseen actions. By default 5, or 1 if discrete.", low=0),
@@ -60,9 +70,10 @@ class CQLLearner(nn.Module):
         self.coef = 5.0 if options.conservative_coef is None else options.conservative_coef
         self.policy = Policy.for_learner(options, spec, engine, Squashed)
         self.critics = self.policy.make_q_functions(Architecture.of(options, "critic"), 2)
-        self.entropy_coef = EntropyCoef(engine, "auto", options.initial_entropy_coef, options.lr)
+        self.entropy_coef = Temperature(engine, "auto", options.initial_entropy_coef, options.lr)
         self.target_entropy = -float(spec.action.size)
         self.normalization = Normalization.of(self.policy, options)
+        self.replay = Sampler(self)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
@@ -77,9 +88,8 @@ class CQLLearner(nn.Module):
         with torch.no_grad():
             next_obs = policy.prepare(batch.next_obs)
             here, there = policy.network(obs), policy.network(next_obs)
-            next_value = self.target_critics(next_obs, policy.rule.sample(there, noise[0])[0]).amin(
-                0
-            )
+            next_action = policy.rule.sample(there, noise[0])[0]
+            next_value = self.target_critics(next_obs, next_action).amin(0)
             target = self.normalization.scale(batch.reward) + batch.discount * next_value
             proposals = torch.cat([here.repeat(samples, 1), there.repeat(samples, 1)])
             proposed, log_prob = policy.rule.sample(proposals, noise[1:].flatten(0, 1))
@@ -91,8 +101,8 @@ class CQLLearner(nn.Module):
         # The log of the integral of exp(Q) over actions, by importance sampling.
         soft_maximum = (every[:, 1:] - log_density).logsumexp(1) - math.log(3 * samples)
         return {
-            "loss/critic": (q - target).square().mean(1).sum(),
-            "loss/conservative": (soft_maximum - q).mean(1).sum(),
+            "loss/critic": critic_mean(batch, (q - target).square(), q - target),
+            "loss/conservative": batch.mean(soft_maximum - q).sum(),
             "critic/value": self.normalization.unscale(q.mean()),
         }
 
@@ -101,23 +111,20 @@ class CQLLearner(nn.Module):
         report = self.critic_loss(obs, batch, noise[1:], uniform)
         loss = report["loss/critic"] + self.coef * report["loss/conservative"]
         report["grad_norm/critic"] = self.critic_optimizer.minimize(loss)
-        report |= improve_actor(self, actor_loss(self, obs, noise[0]))
+        alpha = self.entropy_coef
+        losses = actor_loss(self.policy, self.critics, alpha, obs, noise[0])
+        report |= improve_actor(self.actor_optimizer, alpha, losses, self.target_entropy)
         self.target_critics.follow(self.options.tau)
         return report
 
     def update(self, data: Dataset) -> None:
-        options, engine, layout = self.options, self.engine, self.policy.layout
-        self.normalization.fit(data)
-        rng = engine.stream("dataset")
-        batch = data.sample(options.batch_size, rng, options.gamma, layout=layout)
-        shape = (options.batch_size, layout.size)
-        uniform = (
-            2 * engine.stream("noise").random((options.action_samples, *shape), np.float32) - 1
-        )
-        self.step(batch, engine.noise(2 + 2 * options.action_samples, *shape), uniform)
+        engine, samples, batch = self.engine, self.options.action_samples, self.replay.draw(data)
+        shape = (self.options.batch_size, self.policy.layout.size)
+        uniform = 2 * engine.stream("noise").random((samples, *shape), np.float32) - 1
+        self.step(batch, engine.noise(2 + 2 * samples, *shape), uniform)
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return value_of_greedy_action(self, obs)
+        return value_of_greedy_action(self, self.critics, obs)
 
 
 class DiscreteCQLLearner(nn.Module):
@@ -128,6 +135,7 @@ class DiscreteCQLLearner(nn.Module):
         critic = Architecture.of(options, "critic")
         self.policy = Policy.for_learner(options, spec, engine, Greedy, critic, epsilon=0.05)
         self.normalization = Normalization.of(self.policy, options)
+        self.replay = Sampler(self)
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target = engine.target(self.policy.network)
         self.normalization.preserve(self.policy.network, self.target)
@@ -137,8 +145,8 @@ class DiscreteCQLLearner(nn.Module):
         q_values, q, error = td_errors(self, batch, double=True)
         soft_maximum = masked(q_values, self.policy.rule.legal(batch.mask)).logsumexp(1)
         return {
-            "loss/critic": 0.5 * error.square().mean(),
-            "loss/conservative": (soft_maximum - q).mean(),
+            "loss/critic": 0.5 * critic_mean(batch, error.square(), error),
+            "loss/conservative": batch.mean(soft_maximum - q),
             "critic/value": self.normalization.unscale(q.mean()),
         }
 
@@ -151,9 +159,7 @@ class DiscreteCQLLearner(nn.Module):
         return {**losses, "grad_norm/critic": norm}
 
     def update(self, data: Dataset) -> None:
-        options, rng = self.options, self.engine.stream("dataset")
-        self.normalization.fit(data)
-        self.step(data.sample(options.batch_size, rng, options.gamma, layout=self.policy.layout))
+        self.step(self.replay.draw(data))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return best_q_value(self, obs, mask)

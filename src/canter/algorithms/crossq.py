@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.entropy import EntropyCoef
-from canter.algorithms.options import ActorDelay, CriticHidden, LearningRate, NetworkStyle
-from canter.algorithms.sac import (
-    SquashedOptions,
-    actor_loss,
-    improve_actor,
-    make_networks,
-    soft_next_action,
-    squared_errors,
-    target_entropy,
+from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, TargetEntropy, Temperature
+from canter.algorithms.options import (
+    ActorDelay,
+    CriticDropout,
+    CriticHidden,
+    CriticNetwork,
+    Critics,
+    NoiseProcess,
+    NoiseTheta,
+    OffPolicyOptions,
 )
-from canter.algorithms.sampling import Sampler
+from canter.algorithms.sac import actor_loss, improve_actor
+from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import least, value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
@@ -25,17 +26,41 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.layers import evaluating
+from canter.nets.networks import Architecture
+from canter.policies.heads import Squashed
 from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
 
 
 @options
-class CrossQ(SquashedOptions):
+class CrossQ(OffPolicyOptions):
     """Off-policy, for bounded continuous actions. Few env steps, at one update for each."""
 
-    lr: LearningRate = 1e-3
-    network: NetworkStyle = "batch_norm"
+    lr = 1e-3
+    hidden = (256, 256)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 256
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
+    network = "batch_norm"
+    entropy_coef: GivenOrLearned = "auto"
+    initial_entropy_coef: InitialEntropyCoef = 1.0
+    target_entropy: TargetEntropy = None
+    n_critics: Critics = 2
     critic_hidden: CriticHidden = (1024, 1024)
+    critic_network: CriticNetwork = None
+    critic_dropout: CriticDropout = 0.0
     actor_delay: ActorDelay = 3
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "CrossQLearner":
         return Engine(seed, **setup).build(CrossQLearner, self, spec)
@@ -45,33 +70,53 @@ class CrossQLearner(nn.Module):
     def __init__(self, options: CrossQ, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        self.policy, self.critics = make_networks(options, spec, engine)
+        self.policy = Policy.for_learner(
+            options,
+            spec,
+            engine,
+            Squashed,
+            process=options.noise_process,
+            theta=options.noise_theta,
+        )
+        style = options.critic_network or options.network
+        critic = Architecture.of(options, "critic", style=style, dropout=options.critic_dropout)
+        self.critics = self.policy.make_q_functions(critic, options.n_critics)
         self.normalization = Normalization.of(self.policy, options)
         self.replay = Sampler(self)
         settings = {**options.optimizer_settings, "betas": (0.5, 0.999)}
         self.critic_optimizer = engine.optimizer(self.critics, **settings)
         self.actor_optimizer = engine.optimizer(self.policy, **settings)
-        self.entropy_coef = EntropyCoef.of(options, engine)
-        self.target_entropy = target_entropy(options, spec)
+        self.entropy_coef = Temperature(
+            engine, options.entropy_coef, options.initial_entropy_coef, options.lr
+        )
+        given = options.target_entropy
+        self.target_entropy = -float(spec.action.size) if given is None else given
         self.normalization.preserve(self.critics, self.entropy_coef)
         self.step = engine.update(self._step)
 
     def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
         next_obs = self.policy.prepare(batch.next_obs)
         with torch.no_grad(), evaluating(self.policy):
-            next_action, bonus = soft_next_action(self, next_obs, noise)
+            next_action, log_prob = self.policy.rule.sample(self.policy.network(next_obs), noise)
         # One pass over both, so that replayed actions and the policy's share their statistics.
         both = tuple(torch.cat(pair) for pair in zip(obs, next_obs, strict=True))
         q, next_q = self.critics(both, torch.cat([batch.action, next_action])).chunk(2, 1)
-        return squared_errors(self, batch, q, least(next_q.detach()) + bonus)
+        next_value = least(next_q.detach()) - self.entropy_coef() * log_prob
+        error = q - (self.normalization.scale(batch.reward) + batch.discount * next_value)
+        return {
+            "loss/critic": critic_mean(batch, 0.5 * error.square(), error),
+            "critic/value": self.normalization.unscale(q.mean()),
+        }
 
     def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)
         report = self.critic_loss(obs, batch, noise[0])
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
         if with_actor:
+            alpha = self.entropy_coef
             with evaluating(self.critics):
-                report |= improve_actor(self, actor_loss(self, obs, noise[1]))
+                losses = actor_loss(self.policy, self.critics, alpha, obs, noise[1])
+                report |= improve_actor(self.actor_optimizer, alpha, losses, self.target_entropy)
         return report
 
     def update(self, buffer: ReplayBuffer) -> None:
@@ -80,4 +125,4 @@ class CrossQLearner(nn.Module):
         self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return value_of_greedy_action(self, obs)
+        return value_of_greedy_action(self, self.critics, obs)

@@ -8,10 +8,15 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.entropy import EntropyCoef
-from canter.algorithms.options import BatchSize, Hidden, LearningRate, Tau
-from canter.algorithms.sac import EntropyOptions, improve_actor, squared_errors
-from canter.algorithms.sampling import Sampler
+from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, Temperature
+from canter.algorithms.options import (
+    CriticHidden,
+    Critics,
+    OffPolicyOptions,
+    Tau,
+)
+from canter.algorithms.sac import improve_actor
+from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import least
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
@@ -27,13 +32,28 @@ from canter.policies.policy import Policy
 
 
 @options
-class DiscreteSAC(EntropyOptions):
+class DiscreteSAC(OffPolicyOptions):
     """Off-policy, for discrete actions. It learns a stochastic policy."""
 
-    lr: LearningRate = 5e-4
-    hidden: Hidden = (128, 128)
-    batch_size: BatchSize = 64
+    lr = 5e-4
+    hidden = (128, 128)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 64
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
     tau: Tau = 0.005
+    n_critics: Critics = 2
+    critic_hidden: CriticHidden = None
+    entropy_coef: GivenOrLearned = "auto"
+    initial_entropy_coef: InitialEntropyCoef = 1.0
     target_entropy_share: Annotated[
         float,
         Option("What a learned weight aims at, as a share of the most entropy.", low=0, high=0.99),
@@ -49,10 +69,8 @@ class DiscreteSACLearner(nn.Module):
         self.options, self.engine = options, engine
         self.policy = policy = Policy.for_learner(options, spec, engine, Stochastic)
         check_fit(options, Greedy, policy.layout)  # the critics have an output for each action
-        self.actions, critic = (
-            Combinations(policy.layout.choices),
-            Architecture.of(options, "critic"),
-        )
+        self.actions = Combinations(policy.layout.choices)
+        critic = Architecture.of(options, "critic")
         self.critics = Ensemble(
             policy.make_network(critic, len(self.actions.table)) for _ in range(options.n_critics)
         )
@@ -61,7 +79,9 @@ class DiscreteSACLearner(nn.Module):
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
-        self.entropy_coef = EntropyCoef.of(options, engine)
+        self.entropy_coef = Temperature(
+            engine, options.entropy_coef, options.initial_entropy_coef, options.lr
+        )
         self.normalization.preserve(self.critics, self.target_critics, self.entropy_coef)
         self.step = engine.update(self._step)
 
@@ -69,7 +89,9 @@ class DiscreteSACLearner(nn.Module):
         """[critics, B, J], even where J is 1."""
         return critics(obs).view(self.options.n_critics, len(obs[0]), -1)
 
-    def soft_value(self, critics: nn.Module, obs: Leaves, mask: Any) -> tuple[Tensor, Tensor]:
+    def soft_value(
+        self, critics: nn.Module, obs: Leaves, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The policy's expected Q-value plus its entropy bonus, and its entropy, both [B]."""
         distribution = self.policy.rule.distribution(self.policy.network(obs), mask)
         probs, entropy = self.actions.joint(distribution.log_probs).exp(), distribution.entropy()
@@ -83,7 +105,11 @@ class DiscreteSACLearner(nn.Module):
             next_value = self.soft_value(self.target_critics, next_obs, batch.next_mask)[0]
         taken = self.actions.index(batch.action).expand(self.options.n_critics, -1, -1)
         q = self._q(self.critics, obs).gather(2, taken).squeeze(2)
-        return squared_errors(self, batch, q, next_value)
+        error = q - (self.normalization.scale(batch.reward) + batch.discount * next_value)
+        return {
+            "loss/critic": critic_mean(batch, 0.5 * error.square(), error),
+            "critic/value": self.normalization.unscale(q.mean()),
+        }
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         obs, legal = self.policy.prepare(batch.obs), self.actions.legal(batch.mask)
@@ -93,7 +119,7 @@ class DiscreteSACLearner(nn.Module):
         count = torch.full_like(value, len(self.actions.table)) if legal is None else legal.sum(1)
         target = self.options.target_entropy_share * count.log().mean()
         losses = {"loss/actor": -value.mean(), "policy/entropy": entropy.detach().mean()}
-        report |= improve_actor(self, losses, target)
+        report |= improve_actor(self.actor_optimizer, self.entropy_coef, losses, target)
         self.target_critics.follow(self.options.tau)
         return report
 

@@ -4,60 +4,55 @@ Its variants bring a policy and a loss to the same learner. Legend: B batch, J a
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from canter.algorithms.options import (
-    BatchSize,
+    Double,
     Dueling,
     Epsilon,
-    Hidden,
-    LearningRate,
     MemoryCell,
     MemorySize,
     OffPolicyOptions,
+    OptionalTau,
     SequenceLength,
+    TargetEvery,
+    TDLoss,
     refuse_actor,
 )
 from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import best_q_value
+from canter.algorithms.values import HasPolicy, best_q_value
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.nets.networks import Architecture
+from canter.engine.targets import Target
+from canter.nets.networks import Architecture, Network
 from canter.ops.losses import huber
 from canter.policies.heads import Atoms, Greedy
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.sequences import Reading
+from canter.policies.sequences import Unrolled
 
 EPSILON = Linear(1.0, 0.05, steps=10_000)
-TargetEvery = Annotated[
-    int, Option("Env steps between copies to the target.", low=1, needs="no tau")
-]
 
 
 @options
 class QOptions(OffPolicyOptions):
     """What DQN and its variants take. Their one network is the ``critic``."""
 
-    lr: LearningRate = 5e-4
-    hidden: Hidden = (128, 128)
-    batch_size: BatchSize = 64
-    double: Annotated[bool, Option("Choose the next action with the online network.")] = True
+    lr = 5e-4
+    hidden = (128, 128)
+    batch_size = 64
+    double: Double = True
     dueling: Dueling = False
     target_every: TargetEvery = 250
-    tau: Annotated[
-        float | None,
-        Option(
-            "Move the target by this share at each update, instead of copying.", above=0, high=1
-        ),
-    ] = None
+    tau: OptionalTau = None
     epsilon: Epsilon = EPSILON
 
     def __post_init__(self) -> None:
@@ -68,9 +63,24 @@ class QOptions(OffPolicyOptions):
 class DQN(QOptions):
     """Off-policy, for discrete actions. Its one network is the ``critic``."""
 
-    batch_size: BatchSize = 128
-    target_every: TargetEvery = 125
-    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "squared"
+    lr = 5e-4
+    hidden = (128, 128)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 128
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
+    double = True
+    target_every = 125
+    epsilon = EPSILON
+    loss: TDLoss = "squared"
     memory: MemoryCell = None
     memory_size: MemorySize = 64
     sequence_length: SequenceLength = 8
@@ -84,8 +94,14 @@ class DQN(QOptions):
         ),
     ] = 4
 
-    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "QLearner":
-        return Engine(seed, **setup).build(_learner, self, spec)
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DQNLearner":
+        return Engine(seed, **setup).build(DQNLearner, self, spec)
+
+
+class HasTarget(HasPolicy, Protocol):
+    """A learner whose policy's network is a Q-function, of which it keeps an older copy."""
+
+    target: Target
 
 
 def make_q_policy(
@@ -96,65 +112,51 @@ def make_q_policy(
     network: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Policy:
-    """``network`` adds to the critic's architecture, and ``settings`` go to the rule."""
+    """``network`` adds to the critic's architecture, and ``settings`` go to the head."""
     critic = Architecture.of(options, "critic", **(network or {}))
     settings = {"epsilon": options.epsilon, "dueling": options.dueling, **settings}
     return Policy.for_learner(options, spec, engine, rule, critic, **settings)
 
 
 def td_outputs(
-    learner: Any, batch: Batch, double: bool, noise: Any = (None, None, None)
+    learner: HasTarget, batch: Batch, double: bool, noise: Any = (None, None, None)
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The network's output at obs, the target's at next_obs, and the best next action [B, 1].
 
     ``noise`` goes to the three passes: at obs, of the target, and that which ranks for ``double``.
     """
     policy = learner.policy
-    online = Reading(policy.network, policy.prepare, batch)
+    online = Unrolled(policy.network, policy.prepare, batch)
     with torch.no_grad():
-        later = Reading(learner.target.network, policy.prepare, batch).at_next_obs(noise[1])
+        older = cast(Network, learner.target.network)
+        later = Unrolled(older, policy.prepare, batch).at_next_obs(noise[1])
         ranking = online.at_next_obs(noise[2]) if double else later
         best = policy.rule.best(policy.rule.q_values(ranking), batch.next_mask)
     return online.at_obs(noise[0]), later, best
 
 
 def td_errors(
-    learner: Any, batch: Batch, double: bool, noise: Any = (None, None, None)
+    learner: HasTarget, batch: Batch, double: bool, noise: Any = (None, None, None)
 ) -> tuple[Tensor, Tensor, Tensor]:
     """All Q-values [B, J], those of the actions taken [B], and how far these are off [B]."""
-    rule, (output, later, best) = learner.policy.rule, td_outputs(learner, batch, double, noise)
-    next_value = rule.q_values(later).gather(1, best).squeeze(1)
+    head, (output, later, best) = learner.policy.rule, td_outputs(learner, batch, double, noise)
+    next_value = head.q_values(later).gather(1, best).squeeze(1)
     target = learner.normalization.scale(batch.reward) + batch.discount * next_value
-    q_values = rule.q_values(output)
-    q = q_values.gather(1, rule.index(batch.action)).squeeze(1)
+    q_values = head.q_values(output)
+    q = q_values.gather(1, head.index(batch.action)).squeeze(1)
     return q_values, q, q - target
 
 
-def losses(learner: Any, batch: Batch, noise: Any = (None, None, None)) -> dict[str, Tensor]:
+def losses(
+    learner: "QLearner", batch: Batch, noise: Any = (None, None, None), *, loss: TDLoss = "squared"
+) -> dict[str, Tensor]:
     _, q, error = td_errors(learner, batch, learner.options.double, noise)
-    loss = huber(error) if getattr(learner.options, "loss", None) == "huber" else error.square()
     return {
-        "loss/critic": critic_mean(batch, loss, error),
+        "loss/critic": critic_mean(
+            batch, huber(error) if loss == "huber" else error.square(), error
+        ),
         "critic/value": learner.normalization.unscale(q.mean()),
     }
-
-
-def descend(learner: Any, losses: dict[str, Tensor]) -> dict[str, Tensor]:
-    """One gradient step, which a soft target then follows."""
-    norm = learner.optimizer.minimize(losses["loss/critic"])
-    if learner.options.tau is not None:
-        learner.target.follow(learner.options.tau)
-    return {**losses, "grad_norm/critic": norm}
-
-
-def copy_target_if_due(learner: Any) -> None:
-    if learner.options.tau is None and learner.target_is_due():
-        learner.target.follow()
-
-
-def _learner(options: DQN, spec: EnvSpec, engine: Engine) -> "QLearner":
-    memory = {"memory": options.memory, "memory_size": options.memory_size}
-    return QLearner(options, make_q_policy(options, spec, engine, network=memory), engine, losses)
 
 
 class QLearner(nn.Module):
@@ -186,12 +188,24 @@ class QLearner(nn.Module):
         return self._losses(self, batch, *noise)
 
     def _step(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:
-        return descend(self, self.losses(batch, *noise))
+        losses = self.losses(batch, *noise)
+        norm = self.optimizer.minimize(losses["loss/critic"])
+        if self.options.tau is not None:
+            self.target.follow(self.options.tau)
+        return {**losses, "grad_norm/critic": norm}
 
     def update(self, buffer: ReplayBuffer) -> None:
         batch = self.replay.draw(buffer)
-        copy_target_if_due(self)
+        if self.options.tau is None and self.target_is_due():
+            self.target.follow()
         self.step(batch, *self._draw_noise())
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return best_q_value(self, obs, mask)
+
+
+class DQNLearner(QLearner):
+    def __init__(self, options: DQN, spec: EnvSpec, engine: Engine) -> None:
+        memory = {"memory": options.memory, "memory_size": options.memory_size}
+        policy = make_q_policy(options, spec, engine, network=memory)
+        super().__init__(options, policy, engine, partial(losses, loss=options.loss))

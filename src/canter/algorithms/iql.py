@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.actor_critic import state_value
 from canter.algorithms.options import OfflineCriticOptions
+from canter.algorithms.sampling import Sampler, critic_mean
+from canter.algorithms.values import state_value
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -26,6 +27,15 @@ from canter.policies.policy import Policy
 class IQL(OfflineCriticOptions):
     """Offline, for bounded continuous actions. The first thing to try on mixed data."""
 
+    lr = 3e-4
+    hidden = (256, 256)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 256
+    gamma = 0.99
+    tau = 0.005
+    normalize_obs = True
+    normalize_reward = True
     expectile: Annotated[float, Option("The expectile of Q that V learns.", above=0, high=1)] = 0.7
     advantage_coef: Annotated[
         float, Option("How sharply good actions are preferred: β.", low=0)
@@ -39,13 +49,15 @@ class IQL(OfflineCriticOptions):
 class IQLLearner(nn.Module):
     def __init__(self, options: IQL, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
-        self.options, self.engine, self.layout = options, engine, ActionLayout(spec.action)
-        check_fit(options, Squashed, self.layout)
+        self.options, self.engine = options, engine
+        layout = ActionLayout(spec.action)  # logged actions as they are, not before a tanh
+        check_fit(options, Squashed, layout)
         self.policy = Policy.for_learner(options, spec, engine, Stochastic, bound="tanh")
         critic = Architecture.of(options, "critic")
         self.critics = self.policy.make_q_functions(critic, 2)
         self.critic = self.policy.make_network(critic, 1)  # V
         self.normalization = Normalization.of(self.policy, options)
+        self.replay = Sampler(self, layout)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.value_optimizer = engine.optimizer(self.critic, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
@@ -53,17 +65,15 @@ class IQLLearner(nn.Module):
         self.normalization.preserve(self.critic, self.critics, self.target_critics)
         self.step = engine.update(self._step)
 
-    def value_loss(self, obs: Leaves, q: Tensor) -> Tensor:
-        return expectile(q - self.critic(obs).squeeze(1), self.options.expectile).mean()
+    def value_loss(self, obs: Leaves, batch: Batch, q: Tensor) -> Tensor:
+        return batch.mean(expectile(q - self.critic(obs).squeeze(1), self.options.expectile))
 
-    def actor_loss(self, obs: Leaves, action: Tensor, q: Tensor) -> Tensor:
+    def actor_loss(self, obs: Leaves, batch: Batch, q: Tensor) -> Tensor:
         with torch.no_grad():
-            advantage = q - self.critic(obs).squeeze(1)
-            weight = (
-                (self.options.advantage_coef * advantage).exp().clamp(max=self.options.max_weight)
-            )
+            exponent = self.options.advantage_coef * (q - self.critic(obs).squeeze(1))
+            weight = exponent.exp().clamp(max=self.options.max_weight)
         gaussian = Gaussian(self.policy.network(obs).tanh(), self.policy.rule.log_std.clamp(-5, 2))
-        return -(weight * gaussian.log_prob(action)).mean()
+        return -batch.mean(weight * gaussian.log_prob(batch.action))
 
     def critic_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
@@ -71,7 +81,7 @@ class IQLLearner(nn.Module):
             target = self.normalization.scale(batch.reward) + batch.discount * next_value
         q = self.critics(obs, batch.action)  # [2, B]
         return {
-            "loss/critic": (q - target).square().mean(1).sum(),
+            "loss/critic": critic_mean(batch, (q - target).square(), q - target),
             "critic/value": self.normalization.unscale(q.mean()),
         }
 
@@ -79,9 +89,9 @@ class IQLLearner(nn.Module):
         obs = self.policy.prepare(batch.obs)
         with torch.no_grad():
             q = self.target_critics(obs, batch.action).amin(0)
-        report = {"loss/value": self.value_loss(obs, q)}
+        report = {"loss/value": self.value_loss(obs, batch, q)}
         report["grad_norm/value"] = self.value_optimizer.minimize(report["loss/value"])
-        report["loss/actor"] = self.actor_loss(obs, batch.action, q)
+        report["loss/actor"] = self.actor_loss(obs, batch, q)
         report["grad_norm/actor"] = self.actor_optimizer.minimize(report["loss/actor"])
         report |= self.critic_loss(obs, batch)
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
@@ -89,9 +99,7 @@ class IQLLearner(nn.Module):
         return report
 
     def update(self, data: Dataset) -> None:
-        options, rng = self.options, self.engine.stream("dataset")
-        self.normalization.fit(data)
-        self.step(data.sample(options.batch_size, rng, options.gamma, layout=self.layout))
+        self.step(self.replay.draw(data))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return state_value(self, obs, mask)
+        return state_value(self, self.critic, obs, mask)

@@ -1,10 +1,11 @@
 """Implicit quantile networks (Dabney et al., 2018): QR-DQN's loss, at levels drawn at random."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
 
-from canter.algorithms.dqn import QLearner, QOptions, make_q_policy
+from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy
 from canter.algorithms.options import MatchMean
 from canter.algorithms.qrdqn import losses
 from canter.core.options import Option, options
@@ -17,6 +18,23 @@ from canter.policies.heads import Quantiles
 class IQN(QOptions):
     """Off-policy, for discrete actions. Its network gives any quantile of the return."""
 
+    lr = 5e-4
+    hidden = (128, 128)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 64
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
+    double = True
+    target_every = 250
+    epsilon = EPSILON
     quantiles: Annotated[
         int, Option("Even quantiles whose mean ranks the actions.", low=1, high=1000)
     ] = 16
@@ -40,4 +58,6 @@ def _learner(options: IQN, spec: EnvSpec, engine: Engine) -> QLearner:
             levels[:] = (levels + np.arange(count)) / count
         return (levels,)
 
-    return QLearner(options, policy, engine, losses, draw_levels)
+    return QLearner(
+        options, policy, engine, partial(losses, match_mean=options.match_mean), draw_levels
+    )

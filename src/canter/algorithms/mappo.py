@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from canter.algorithms.ppo import PPO, PPOLearner
 from canter.core.errors import UsageError
-from canter.core.options import options
+from canter.core.options import declared, options
 from canter.core.protocols import Needs
 from canter.core.specs import EnvSpec
 from canter.multiagent.central_critic import AGENT, OWN, STATE, OwnEncoder, own_keys
@@ -29,7 +29,7 @@ class MAPPO(PPO):
         """``spec`` is that of ``central.widened``."""
         if list(spec.obs.children) != [OWN, STATE, AGENT]:
             raise UsageError("MAPPO is built for each agent of a game. Pass it to canter.train.")
-        given = {item.name: getattr(self, item.name) for item in dataclasses.fields(PPO)}
+        given = {name: value for name, value in vars(self).items() if name in declared(PPO)}
         encoder = self.encoder and OwnEncoder(self.encoder, spec.obs, self.preprocessing)
         seeing = {"actor_keys": own_keys(self.actor_keys), "encoder": encoder}
         learner = PPO(**{**given, **seeing, "share_encoder": False}).build(spec, seed, **setup)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from canter.buffers.hindsight.goal_swapping import check_goal_env
 from canter.buffers.replay import ReplayBuffer
@@ -17,28 +17,16 @@ from canter.core.specs import EnvSpec
 from canter.engine.optimizers import Method
 from canter.envs.sources import as_source
 from canter.nets.layers import Activation, Style
-from canter.nets.memory import Cell
 from canter.nets.preparation import Preprocessing
+from canter.nets.recurrent import Cell
 from canter.policies.exploration import Process
 
 Factory = Callable[..., Any] | str | None
 Keys = tuple[str, ...] | None
 
 Gamma = Annotated[float, Option("Discount factor.", low=0, high=1)]
-LearningRate = Annotated[Rate, Option("Learning rate.", low=0)]
-Hidden = Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1)]
-HiddenActivation = Annotated[Activation, Option("Activation of the hidden layers.")]
 BatchSize = Annotated[int, Option("Transitions in each gradient step.", low=1)]
-MaxGradNorm = Annotated[float | None, Option("Clip the gradient to this norm.", above=0)]
-NormalizeObs = Annotated[bool, Option("Scale observations by their running statistics.")]
 NormalizeReward = Annotated[bool, Option("Divide rewards by a running measure of their size.")]
-RewardScaling = Annotated[
-    Literal["step", "return"],
-    Option(
-        "That measure: a step's root mean square, or the deviation of returns.",
-        needs="normalize_reward",
-    ),
-]
 NormalizeAdvantage = Annotated[bool, Option("Standardise the advantages.")]
 EntropyCoef = Annotated[Rate, Option("Weight of the entropy bonus.", low=0)]
 LogStd = Annotated[
@@ -52,6 +40,9 @@ Tau = Annotated[
 ]
 ActorDelay = Annotated[int, Option("Critic updates for each actor update.", low=1)]
 TargetNoise = Annotated[float, Option("Deviation of the target action's noise.", low=0)]
+ActionBound = Annotated[
+    Bound, Option("How samples are brought within the bounds.", needs=CONTINUOUS_ACTIONS)
+]
 NoiseProcess = Annotated[
     Process, Option("Exploration noise: independent, or correlated in time (ou, pink).")
 ]
@@ -62,19 +53,25 @@ NoiseTheta = Annotated[
 ValueCoef = Annotated[Rate, Option("Weight of the critic's loss.", low=0)]
 GaeLambda = Annotated[float, Option("Trace decay of the λ-return.", low=0, high=1)]
 Epochs = Annotated[int, Option("Passes over each round.", low=1)]
-RolloutSteps = Annotated[int, Option("Env steps in each round, over all envs.", low=1)]
-Optimizer = Annotated[Method, Option("The optimiser.")]
-NetworkStyle = Annotated[Style, Option("The default bodies. With simba, hidden lists its blocks.")]
 Epsilon = Annotated[Rate, Option("Chance of a random action.", low=0, high=1)]
+Double = Annotated[bool, Option("Choose the next action with the online network.")]
+TDLoss = Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")]
+TargetEvery = Annotated[
+    int, Option("Env steps between copies to the target.", low=1, needs="no tau")
+]
+OptionalTau = Annotated[
+    float | None,
+    Option("Move the target by this share at each update, instead of copying.", above=0, high=1),
+]
 Dueling = Annotated[bool, Option("Learn a state value and advantages.")]
 Critics = Annotated[int, Option("Q-functions in the ensemble.", low=1, high=100)]
 CriticHidden = Annotated[
     tuple[int, ...] | None, Option("The critics' hidden layers, if not hidden.", low=1)
 ]
+CriticNetwork = Annotated[Style | None, Option("The critics' bodies, if not network.")]
+CriticDropout = Annotated[float, Option("Dropout in the critics.", low=0, high=0.9)]
 QuantileCount = Annotated[int, Option("Quantiles of each return.", low=1, high=1000)]
 MatchMean = Annotated[bool, Option("Hold the quantiles' mean to the expected return.")]
-UpdatesPerStep = Annotated[float, Option("Gradient steps for each env step.", above=0)]
-NStep = Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)]
 Prioritized = Annotated[bool, Option("Replay transitions more often where the critic errs.")]
 PriorityExponent = Annotated[
     float, Option("How much errors count in priorities: α.", low=0, high=1, needs="prioritized")
@@ -101,16 +98,22 @@ TargetNoiseClip = Annotated[float, Option("Bound on the target action's noise.",
 
 @options
 class NetworkOptions:
-    """What every algorithm takes."""
+    """What every algorithm takes. Each built-in one states its own defaults."""
 
-    lr: LearningRate = 3e-4
-    hidden: Hidden = (256, 256)
-    activation: HiddenActivation = "relu"
-    network: NetworkStyle = "mlp"
-    optimizer: Optimizer = "adam"
+    critic_hidden = cast(CriticHidden, None)  # an option of those that declare it
+
+    lr: Annotated[Rate, Option("Learning rate.", low=0)] = 3e-4
+    hidden: Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1)] = (256, 256)
+    activation: Annotated[Activation, Option("Activation of the hidden layers.")] = "relu"
+    network: Annotated[
+        Style, Option("The default bodies. With simba, hidden lists its blocks.")
+    ] = "mlp"
+    optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
-    max_grad_norm: MaxGradNorm = None
-    normalize_obs: NormalizeObs = True
+    max_grad_norm: Annotated[float | None, Option("Clip the gradient to this norm.", above=0)] = (
+        None
+    )
+    normalize_obs: Annotated[bool, Option("Scale observations by their running statistics.")] = True
     preprocessing: Annotated[
         Preprocessing, Option("With basic, shapes and declared bounds alone decide the inputs.")
     ] = "auto"
@@ -129,8 +132,8 @@ class NetworkOptions:
     @property
     def optimizer_settings(self) -> dict[str, Any]:
         """The arguments of ``Engine.optimizer`` that these options give."""
-        names = ("lr", "weight_decay", "max_grad_norm")
-        return {"method": self.optimizer, **{name: getattr(self, name) for name in names}}
+        limits = {"weight_decay": self.weight_decay, "max_grad_norm": self.max_grad_norm}
+        return {"method": self.optimizer, "lr": self.lr, **limits}
 
 
 @options
@@ -140,11 +143,11 @@ class OnPolicyOptions(NetworkOptions):
     reward_scaling: ClassVar[str] = "return"
 
     gamma: Gamma = 0.99
-    hidden: Hidden = (64, 64)
-    activation: HiddenActivation = "tanh"
-    max_grad_norm: MaxGradNorm = 0.5
+    hidden = (64, 64)
+    activation = "tanh"
+    max_grad_norm = 0.5
     normalize_reward: NormalizeReward = True
-    rollout_steps: RolloutSteps = 2048
+    rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048
 
     def make_buffer(
         self, spec: EnvSpec, device: str = "cpu", env: Any = None, _spacing: int = 1
@@ -161,18 +164,6 @@ class OnPolicyOptions(NetworkOptions):
 
 
 @options
-class PolicyGradientOptions(OnPolicyOptions):
-    normalize_advantage: NormalizeAdvantage = True
-    entropy_coef: EntropyCoef = 0.0
-    log_std: LogStd = -0.5
-    action_bound: Annotated[
-        Bound, Option("How samples are brought within the bounds.", needs=CONTINUOUS_ACTIONS)
-    ] = "clip"
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
-
-
-@options
 class OffPolicyOptions(NetworkOptions):
     family: ClassVar[str] = "off_policy"
     needs: ClassVar[Needs] = Needs(n_envs=1, takes_data=True)
@@ -180,7 +171,13 @@ class OffPolicyOptions(NetworkOptions):
     gamma: Gamma = 0.99
     batch_size: BatchSize = 256
     normalize_reward: NormalizeReward = True
-    reward_scaling: RewardScaling = "step"
+    reward_scaling: Annotated[
+        Literal["step", "return"],
+        Option(
+            "That measure: a step's root mean square, or the deviation of returns.",
+            needs="normalize_reward",
+        ),
+    ] = "step"
     buffer_size: Annotated[int, Option("Transitions that the replay holds.", low=1)] = 1_000_000
     compact_replay: Annotated[
         bool | None, Option("Store each observation or frame once. By default, images are.")
@@ -188,8 +185,8 @@ class OffPolicyOptions(NetworkOptions):
     random_steps: Annotated[int, Option("Env steps of uniformly random actions.", low=0)] = 1000
     learning_starts: Annotated[int, Option("Env steps before the first update.", low=0)] = 1000
     update_every: Annotated[int, Option("Env steps in each round.", low=1)] = 1
-    updates_per_step: UpdatesPerStep = 1.0
-    n_step: NStep = 1
+    updates_per_step: Annotated[float, Option("Gradient steps for each env step.", above=0)] = 1.0
+    n_step: Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)] = 1
     prioritized: Prioritized = False
     priority_exponent: PriorityExponent = 0.6
     importance_exponent: ImportanceExponent = 1.0

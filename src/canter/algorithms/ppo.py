@@ -1,52 +1,76 @@
 """Proximal policy optimisation (Schulman et al., 2017). Legend: T time, N envs, B batch."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from torch import Tensor, nn
 
 from canter.algorithms.actor_critic import (
     assess,
-    estimate,
-    lag_corrected,
+    gae,
     make_critic,
     make_policy,
     outputs,
-    state_value,
     total_loss,
 )
-from canter.algorithms.advantages import AdvantageScale
+from canter.algorithms.advantages import AdvantageScale, lag_metrics
 from canter.algorithms.options import (
+    ActionBound,
     BatchSize,
+    EntropyCoef,
     Epochs,
     GaeLambda,
+    LogStd,
     MemoryCell,
     MemorySize,
-    PolicyGradientOptions,
+    NoiseProcess,
+    NoiseTheta,
+    NormalizeAdvantage,
+    OnPolicyOptions,
     SequenceLength,
     ShareEncoder,
     ValueCoef,
 )
 from canter.algorithms.sampling import read_round
+from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
-from canter.buffers.rollout import RolloutBuffer
-from canter.core.batches import Window
+from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.core.batches import Batch
+from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
+from canter.nets.networks import Network
 from canter.ops.losses import approximate_kl, clipped_squared_error, clipped_surrogate
 from canter.policies.normalizers import Normalization
 
 
 @options
-class PPO(PolicyGradientOptions):
+class PPO(OnPolicyOptions):
     """On-policy, for any action space. The first thing to try when env steps are cheap."""
 
+    lr = 3e-4
+    hidden = (64, 64)
+    activation = "tanh"
+    optimizer = "adam"
+    max_grad_norm = 0.5
+    gamma = 0.99
+    rollout_steps = 2048
+    normalize_obs = True
+    normalize_reward = True
     epochs: Epochs = 10
     batch_size: BatchSize = 64
     gae_lambda: GaeLambda = 0.95
     value_coef: ValueCoef = 0.5
     clip: Annotated[Rate, Option("How far the probability ratio may move.", above=0)] = 0.2
+    normalize_advantage: NormalizeAdvantage = True
+    entropy_coef: EntropyCoef = 0.0
+    log_std: LogStd = -0.5
+    action_bound: ActionBound = "clip"
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
     dual_clip: Annotated[
         float | None, Option("Cap on the ratio where the advantage is negative.", above=1)
     ] = None
@@ -79,23 +103,37 @@ class PPO(PolicyGradientOptions):
 
 
 class PPOLearner(nn.Module):
-    def __init__(self, options: PPO, spec: EnvSpec, engine: Engine) -> None:
+    """``extra_critics`` names more critics like its own, which learn what ``losses`` adds."""
+
+    def __init__(
+        self, options: PPO, spec: EnvSpec, engine: Engine, extra_critics: Iterable[str] = ()
+    ) -> None:
         super().__init__()
         self.options, self.engine = options, engine
         self.policy = make_policy(
             options, spec, engine, memory=options.memory, memory_size=options.memory_size
         )
         self.critic = make_critic(options, self.policy, options.share_encoder)
+        self.extra_critics = nn.ModuleDict(
+            {
+                name: make_critic(options, self.policy, options.share_encoder)
+                for name in extra_critics
+            }
+        )
         self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(
-            self.policy, self.critic, eps=1e-5, **options.optimizer_settings
+            self.policy, self.critic, self.extra_critics, eps=1e-5, **options.optimizer_settings
         )
         self.clip = engine.scalar("clip", options.clip)
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
         self.minibatches = Minibatches(options.batch_size, engine.stream("minibatches"))
-        self.advantage_scale = AdvantageScale(options, self.normalization)
-        self.normalization.preserve(self.critic)
+        self.advantage_scale = AdvantageScale(
+            self.normalization,
+            over=options.standardize_over if options.normalize_advantage else None,
+            floor=options.advantage_floor if options.normalize_reward else 0,
+        )
+        self.normalization.preserve(self.critic, self.extra_critics)
         self.step = engine.update(self._step)
 
     def actor_loss(self, log_ratio: Tensor, advantage: Tensor) -> dict[str, Tensor]:
@@ -104,50 +142,72 @@ class PPOLearner(nn.Module):
         return {"loss/actor": clipped_surrogate(ratio, advantage, self.clip, dual_clip)}
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        options, weight, window = self.options, batch["weight"], None
-        if options.memory:
-            columns = batch["state"], batch["first"], weight > 0
-            window = Window(*(x.unflatten(0, (options.sequence_length, -1)) for x in columns))
-        output, value = outputs(self, self.policy.prepare(batch["obs"]), window)
-        distribution = self.policy.rule.distribution(output, batch["mask"])
-        log_ratio = distribution.log_prob(batch["action"]) - batch["log_prob"]
-        log_ratio = log_ratio.where(weight > 0, 0)
-        advantage = self.advantage_scale(batch["advantage"], weight)
+        batch = Batch(batch)
+        output, value = outputs(self, self.policy.prepare(batch.obs), batch.window)
+        distribution = self.policy.rule.distribution(output, batch.mask)
+        log_ratio = distribution.log_prob(batch.action) - batch["log_prob"]
+        log_ratio = log_ratio.where(batch.weight > 0, 0)
         by_sample = {
-            **self.actor_loss(log_ratio, lag_corrected(advantage, batch)),
+            **self.actor_loss(log_ratio, self.advantage_scale(batch)),
             "loss/critic": clipped_squared_error(
-                value, batch["target"], batch["value"], options.value_clip
+                value, batch["target"], batch["value"], self.options.value_clip
             ),
             "policy/entropy": distribution.entropy(),
             "policy/kl": approximate_kl(log_ratio),
             "policy/clip_fraction": (log_ratio.exp() - 1).abs() > self.clip,
         }
-        if "lag" in batch:
-            by_sample["policy/lag_kl"] = approximate_kl(batch["lag"].where(weight > 0, 0))
-        return {name: (weight * values).sum() for name, values in by_sample.items()}
+        return {name: batch.mean(values) for name, values in by_sample.items()}
 
-    def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        losses, share = self.losses(batch), self.advantage_scale.step_share
-        norm = self.optimizer.minimize(total_loss(self, losses), share)
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        losses, share = self.losses(batch) | lag_metrics(batch), self.advantage_scale.step_share
+        norm = self.optimizer.minimize(
+            total_loss(losses, self.value_coef, self.entropy_coef), share
+        )
         return {**losses, "grad_norm/all": norm, "policy/step_share": share.clone()}
+
+    def estimate(self, rollout: Rollout, columns: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Columns [T * N] to add to the round's batches, or to replace among PPO's ``columns``."""
+        return {}
+
+    def gae(self, critic: Network, rollout: Rollout, reward: Tensor) -> dict[str, Tensor]:
+        """The ``advantage`` in ``reward`` [T, N], and that critic's ``target``, in scaled units."""
+        value, options = partial(critic_value, self.policy, critic), self.options
+        return gae(self, rollout, value, reward, options.gamma, options.gae_lambda)
+
+    def predict(self, critic: Network, batch: dict[str, Any]) -> Tensor:
+        """That critic's value [B] of each row."""
+        return critic_value(
+            self.policy, critic, self.policy.prepare(batch["obs"]), batch.get("window")
+        )
 
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
-            estimates = assess(self, rollout)
-            self.advantage_scale.measure(estimates["advantage"], rollout)
-        value = estimates["target"] - estimates["advantage"]
-        self.minibatches.load(**rollout.columns, **estimates, value=value)
+            columns = assess(self, rollout, options.gamma, options.gae_lambda)
+            columns["value"] = columns["target"] - columns["advantage"]
+            self.minibatches.load(**rollout.columns, **self._estimated(rollout, columns))
         length = options.sequence_length if options.memory else 1
         for epoch in range(options.epochs):
             if epoch and options.recompute_advantage:
                 with self.engine.inference():
-                    self.minibatches.load(**(estimates := estimate(self, rollout)))
-                    self.advantage_scale.measure(estimates["advantage"], rollout)
+                    columns |= self.gae(self.critic, rollout, rollout.reward)
+                    self.minibatches.load(**self._estimated(rollout, columns))
             for batch in self.minibatches.epoch(rollout.alive, length):
                 self.step(batch)
                 if options.target_kl and self.step.latest["policy/kl"] > 1.5 * options.target_kl:
                     return
 
+    def _estimated(self, rollout: Rollout, columns: dict[str, Tensor]) -> dict[str, Tensor]:
+        added = self.estimate(rollout, columns)
+        for name, column in added.items():
+            if len(column) != len(rollout.action):
+                raise UsageError(
+                    f"estimate gave {name!r} as {list(column.shape)}, but the round has "
+                    f"{len(rollout.action)} steps. Flatten [time, envs] to a row for each."
+                )
+        columns = {**columns, **added}
+        self.advantage_scale.measure(columns["advantage"], rollout)
+        return columns
+
     def value(self, obs: Any, mask: Any = None) -> float:
-        return state_value(self, obs, mask)
+        return state_value(self, self.critic, obs, mask)

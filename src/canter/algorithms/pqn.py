@@ -11,19 +11,14 @@ from canter.algorithms.options import (
     Epochs,
     Epsilon,
     GaeLambda,
-    Hidden,
-    HiddenActivation,
-    LearningRate,
-    MaxGradNorm,
-    NetworkStyle,
     OnPolicyOptions,
-    RolloutSteps,
     refuse_actor,
 )
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import best_q_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.core.batches import Batch
 from canter.core.options import options
 from canter.core.schedules import Linear
 from canter.core.spaces import Leaves
@@ -36,12 +31,16 @@ from canter.policies.normalizers import Normalization
 class PQN(OnPolicyOptions):
     """Q-learning from its own rounds, for discrete actions and many cheap envs."""
 
-    lr: LearningRate = 5e-4
-    hidden: Hidden = (128, 128)
-    activation: HiddenActivation = "relu"
-    network: NetworkStyle = "layer_norm"
-    max_grad_norm: MaxGradNorm = None
-    rollout_steps: RolloutSteps = 512
+    lr = 5e-4
+    hidden = (128, 128)
+    activation = "relu"
+    optimizer = "adam"
+    max_grad_norm = None
+    gamma = 0.99
+    rollout_steps = 512
+    normalize_obs = True
+    normalize_reward = True
+    network = "layer_norm"
     epochs: Epochs = 4
     batch_size: BatchSize = 128
     gae_lambda: GaeLambda = 0.65
@@ -68,11 +67,11 @@ class PQNLearner(nn.Module):
 
     def targets(self, rollout: Rollout) -> Tensor:
         """Peng's Q(λ), [T, N]: the λ-return with each state's best Q-value as its value."""
-        rule, options = self.policy.rule, self.options
+        head, options = self.policy.rule, self.options
 
         def best(obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
-            q = rule.q_values(self.policy.output(obs)[0])
-            return q.gather(1, rule.best(q, mask)).squeeze(1)
+            q = head.q_values(self.policy.output(obs)[0])
+            return q.gather(1, head.best(q, mask)).squeeze(1)
 
         value, next_value = rollout.values(best)
         reward = self.normalization.scale(rollout.reward)
@@ -80,15 +79,12 @@ class PQNLearner(nn.Module):
             reward, value, next_value, options.gamma, options.gae_lambda
         )
 
-    def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        rule, weight = self.policy.rule, batch["weight"]
-        q_values = rule.q_values(self.policy.output(batch["obs"])[0])
-        q = q_values.gather(1, rule.index(batch["action"])).squeeze(1)
-        loss = (weight * 0.5 * (q - batch["target"]).square()).sum()
-        report = {
-            "loss/critic": loss,
-            "critic/value": self.normalization.unscale((weight * q).sum()),
-        }
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        head = self.policy.rule
+        q_values = head.q_values(self.policy.output(batch.obs)[0])
+        q = q_values.gather(1, head.index(batch.action)).squeeze(1)
+        loss = batch.mean(0.5 * (q - batch["target"]).square())
+        report = {"loss/critic": loss, "critic/value": self.normalization.unscale(batch.mean(q))}
         return {**report, "grad_norm/critic": self.optimizer.minimize(loss)}
 
     def update(self, buffer: RolloutBuffer) -> None:

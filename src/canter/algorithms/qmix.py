@@ -5,13 +5,22 @@ Legend: B batch, K agents, G agents that share a network, E the mixer's width.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.dqn import QOptions, copy_target_if_due, descend, make_q_policy
-from canter.algorithms.options import Hidden
+from canter.algorithms.dqn import EPSILON, make_q_policy
+from canter.algorithms.options import (
+    Double,
+    Dueling,
+    Epsilon,
+    OffPolicyOptions,
+    OptionalTau,
+    TargetEvery,
+    TDLoss,
+    refuse_actor,
+)
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
@@ -31,14 +40,37 @@ from canter.policies.policy import Policy
 
 
 @options
-class TeamOptions(QOptions):
-    """An agent's Q-network is the ``critic``. A transition is one step of the whole team."""
+class VDN(OffPolicyOptions):
+    """Off-policy, for a team with discrete actions. Its value is the sum of its agents'.
 
-    needs: ClassVar[Needs] = replace(QOptions.needs, view="team")
+    An agent's Q-network is the ``critic``. A transition is one step of the whole team.
+    """
 
-    hidden: Hidden = (64, 64)
+    needs: ClassVar[Needs] = replace(OffPolicyOptions.needs, view="team")
+
+    lr = 5e-4
+    hidden = (64, 64)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 64
+    gamma = 0.99
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
     buffer_size: Annotated[int, Option("Steps of the team that the replay holds.", low=1)] = 200_000
-    loss: Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")] = "squared"
+    double: Double = True
+    dueling: Dueling = False
+    target_every: TargetEvery = 250
+    tau: OptionalTau = None
+    epsilon: Epsilon = EPSILON
+    loss: TDLoss = "squared"
+
+    def __post_init__(self) -> None:
+        refuse_actor(self)
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TeamLearner":
         if spec.game is None or spec.game.turn_based:
@@ -50,15 +82,10 @@ class TeamOptions(QOptions):
 
 
 @options
-class VDN(TeamOptions):
-    """Off-policy, for a team with discrete actions. Its value is the sum of its agents'."""
-
-
-@options
-class QMIX(TeamOptions):
+class QMIX(VDN):
     """Off-policy, for a team with discrete actions. Its value rises with each agent's."""
 
-    needs: ClassVar[Needs] = replace(TeamOptions.needs, state=True)
+    needs: ClassVar[Needs] = replace(VDN.needs, state=True)
 
     mixer_size: Annotated[int, Option("Width of the mixing network.", low=1)] = 32
     hypernet_size: Annotated[int, Option("Width of the networks that weight it.", low=1)] = 64
@@ -96,7 +123,7 @@ class Mixer(nn.Module):
 class JointPreparation(nn.Module):
     """Prepares each group's observations, as [B * G, ...], and the state."""
 
-    def __init__(self, game: Game, policies: Sequence[Policy], options: Any) -> None:
+    def __init__(self, game: Game, policies: Sequence[Policy], options: VDN) -> None:
         super().__init__()
         self.game, self.normalized = game, options.normalize_obs
         self._own = [policy.prepare for policy in policies]
@@ -118,7 +145,7 @@ class JointPreparation(nn.Module):
 
 
 class TeamLearner(nn.Module):
-    def __init__(self, options: Any, game: Game, engine: Engine) -> None:
+    def __init__(self, options: VDN, game: Game, engine: Engine) -> None:
         super().__init__()
         self.options, self.engine, self.game = options, engine, game
         policies = [make_q_policy(options, group.spec, engine) for group in game.groups]
@@ -127,14 +154,15 @@ class TeamLearner(nn.Module):
         self.prepare = prepare
         self.normalization = Normalization(prepare, options)
         self.replay = Sampler(self)
-        mixes = isinstance(options, QMIX)
-        self.mixer = Mixer(options, len(game.agents), prepare.state) if mixes else Sum()
+        self.mixer = (
+            Mixer(options, len(game.agents), prepare.state) if isinstance(options, QMIX) else Sum()
+        )
         self.optimizer = engine.optimizer(self.policies, self.mixer, **options.optimizer_settings)
         self.target: Any = engine.target(
             nn.ModuleList([*(policy.network for policy in policies), self.mixer])
         )
         self.target_is_due = engine.every(options.target_every)
-        if mixes:  # whose output alone is a value
+        if isinstance(self.mixer, Mixer):  # whose output alone is a value
             self.normalization.preserve(self.mixer, [*self.target.network.children()][-1])
         else:
             self.normalization.preserve(*(policy.network for policy in policies), self.target)
@@ -182,11 +210,16 @@ class TeamLearner(nn.Module):
         }
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        return descend(self, self.losses(batch))
+        losses = self.losses(batch)
+        norm = self.optimizer.minimize(losses["loss/critic"])
+        if self.options.tau is not None:
+            self.target.follow(self.options.tau)
+        return {**losses, "grad_norm/critic": norm}
 
     def update(self, buffer: ReplayBuffer) -> None:
         batch = self.replay.draw(buffer)
-        copy_target_if_due(self)
+        if self.options.tau is None and self.target_is_due():
+            self.target.follow()
         self.step(batch)
 
     def value(self, joint: Leaves) -> float:

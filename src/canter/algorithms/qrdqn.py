@@ -1,10 +1,11 @@
 """Quantile regression DQN (Dabney et al., 2018). Legend: B batch, K quantiles."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from canter.algorithms.dqn import QLearner, QOptions, make_q_policy, td_outputs
+from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
 from canter.algorithms.options import MatchMean, QuantileCount
 from canter.algorithms.sampling import critic_mean
 from canter.core.batches import Batch
@@ -20,6 +21,23 @@ from canter.policies.heads import Quantiles, of_action
 class QRDQN(QOptions):
     """Off-policy, for discrete actions. It learns a distribution of returns, with no set range."""
 
+    lr = 5e-4
+    hidden = (128, 128)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 64
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
+    double = True
+    target_every = 250
+    epsilon = EPSILON
     quantiles: QuantileCount = 32
     match_mean: MatchMean = True
 
@@ -27,16 +45,17 @@ class QRDQN(QOptions):
         return Engine(seed, **setup).build(_learner, self, spec)
 
 
-def losses(learner: QLearner, batch: Batch, levels: Tensor | None = None) -> dict[str, Tensor]:
+def losses(
+    learner: QLearner, batch: Batch, levels: Tensor | None = None, *, match_mean: bool
+) -> dict[str, Tensor]:
     """``levels`` [2, B, K], at obs and at next_obs, are for a network that takes any."""
-    options: Any = learner.options
-    rule, given = learner.policy.rule, (None, None) if levels is None else levels
-    output, later, best = td_outputs(learner, batch, options.double, (*given, None))
+    head, given = learner.policy.rule, (None, None) if levels is None else levels
+    output, later, best = td_outputs(learner, batch, learner.options.double, (*given, None))
     reward = learner.normalization.scale(batch.reward)
-    targets = reward[:, None] + batch.discount[:, None] * of_action(rule.by_action(later), best)
-    quantiles = of_action(rule.by_action(output), rule.index(batch.action))  # [B, K]
+    targets = reward[:, None] + batch.discount[:, None] * of_action(head.by_action(later), best)
+    quantiles = of_action(head.by_action(output), head.index(batch.action))  # [B, K]
     at = midpoints(quantiles.shape[1], quantiles.device) if levels is None else levels[0]
-    loss, q = quantile_loss(quantiles, at, targets, options.match_mean).sum(1), quantiles.mean(1)
+    loss, q = quantile_loss(quantiles, at, targets, match_mean).sum(1), quantiles.mean(1)
     return {
         "loss/critic": critic_mean(batch, loss, q - targets.mean(1)),
         "critic/value": learner.normalization.unscale(q.mean()),
@@ -45,4 +64,4 @@ def losses(learner: QLearner, batch: Batch, levels: Tensor | None = None) -> dic
 
 def _learner(options: QRDQN, spec: EnvSpec, engine: Engine) -> QLearner:
     policy = make_q_policy(options, spec, engine, Quantiles, count=options.quantiles)
-    return QLearner(options, policy, engine, losses)
+    return QLearner(options, policy, engine, partial(losses, match_mean=options.match_mean))

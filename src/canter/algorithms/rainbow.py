@@ -3,20 +3,14 @@
 Legend: B batch, K atoms.
 """
 
+from functools import partial
 from typing import Annotated, Any
 
 from torch import Tensor
 
 from canter.algorithms import dqn
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
-from canter.algorithms.options import (
-    Dueling,
-    NStep,
-    Prioritized,
-    PriorityExponent,
-    RewardScaling,
-    refuse_actor,
-)
+from canter.algorithms.options import refuse_actor
 from canter.algorithms.sampling import critic_mean
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -32,6 +26,27 @@ from canter.policies.heads import Atoms, Greedy, of_action
 class Rainbow(QOptions):
     """Off-policy, for discrete actions. DQN at its most sample-efficient."""
 
+    lr = 5e-4
+    hidden = (128, 128)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 64
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "return"
+    double = True
+    target_every = 250
+    dueling = True
+    n_step = 3
+    prioritized = True
+    priority_exponent = 0.5
+    importance_exponent = 1.0
     distributional: Annotated[bool, Option("Learn a distribution of returns: C51.")] = True
     atoms: Annotated[
         int, Option("Returns on the distribution's grid.", low=2, high=1000, needs="distributional")
@@ -50,11 +65,6 @@ class Rainbow(QOptions):
         Rate | None,
         Option("Chance of a random action. By default DQN's, or 0 if noisy.", low=0, high=1),
     ] = None  # type: ignore[assignment]
-    prioritized: Prioritized = True
-    priority_exponent: PriorityExponent = 0.5
-    dueling: Dueling = True
-    n_step: NStep = 3
-    reward_scaling: RewardScaling = "return"
 
     def __post_init__(self) -> None:
         refuse_actor(self)
@@ -65,26 +75,24 @@ class Rainbow(QOptions):
         return Engine(seed, **setup).build(_learner, self, spec)
 
 
-def losses(learner: QLearner, batch: Batch, noise: Any = (None, None, None)) -> dict[str, Tensor]:
+def losses(
+    options: Rainbow, learner: QLearner, batch: Batch, noise: Any = (None, None, None)
+) -> dict[str, Tensor]:
     """The cross-entropy from the projected target (Bellemare et al., 2017)."""
-    options: Any = learner.options
-    rule, (output, later, best) = (
-        learner.policy.rule,
-        td_outputs(learner, batch, options.double, noise),
-    )
+    head = learner.policy.rule
+    output, later, best = td_outputs(learner, batch, options.double, noise)
     reward = learner.normalization.scale(batch.reward)
-    returns = reward[:, None] + batch.discount[:, None] * rule.support  # [B, K]
-    probs = of_action(rule.by_action(later), best).softmax(1)
+    returns = reward[:, None] + batch.discount[:, None] * head.support  # [B, K]
+    probs = of_action(head.by_action(later), best).softmax(1)
     target = project(returns, probs, options.min_value, options.max_value)
-    log_probs = of_action(rule.by_action(output), rule.index(batch.action)).log_softmax(1)
+    log_probs = of_action(head.by_action(output), head.index(batch.action)).log_softmax(1)
     cross_entropy = -(target * log_probs).sum(1)
     kl = cross_entropy + (target * (target + 1e-12).log()).sum(1)
     outside = (returns < options.min_value) | (returns > options.max_value)
+    q = (log_probs.exp() * head.support).sum(1)
     return {
         "loss/critic": critic_mean(batch, cross_entropy, kl),
-        "critic/value": learner.normalization.unscale(
-            (log_probs.exp() * rule.support).sum(1).mean()
-        ),
+        "critic/value": learner.normalization.unscale(q.mean()),
         "critic/clipped": (probs * outside).sum(1).mean(),
     }
 
@@ -94,9 +102,11 @@ def _learner(options: Rainbow, spec: EnvSpec, engine: Engine) -> QLearner:
     settings: dict[str, Any] = {"epsilon": usual if options.epsilon is None else options.epsilon}
     if options.distributional:
         settings |= {"count": options.atoms, "low": options.min_value, "high": options.max_value}
-    rule, loss = (Atoms, losses) if options.distributional else (Greedy, dqn.losses)
+    head, loss = (
+        (Atoms, partial(losses, options)) if options.distributional else (Greedy, dqn.losses)
+    )
     network = {"weight_noise": options.weight_noise if options.noisy else 0.0}
-    policy = make_q_policy(options, spec, engine, rule, network, **settings)
+    policy = make_q_policy(options, spec, engine, head, network, **settings)
 
     def draw_noise() -> tuple[Any, ...]:
         return (engine.noise(3, policy.network.noise_size),) if options.noisy else ()

@@ -5,11 +5,22 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.actor_critic import make_policy, state_value, total_loss
-from canter.algorithms.options import LearningRate, PolicyGradientOptions, ValueCoef
+from canter.algorithms.actor_critic import make_policy, total_loss
+from canter.algorithms.options import (
+    ActionBound,
+    EntropyCoef,
+    LogStd,
+    NoiseProcess,
+    NoiseTheta,
+    NormalizeAdvantage,
+    OnPolicyOptions,
+    ValueCoef,
+)
 from canter.algorithms.sampling import read_round
+from canter.algorithms.values import state_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
+from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.spaces import Leaves
@@ -21,12 +32,26 @@ from canter.policies.normalizers import Normalization
 
 
 @options
-class REINFORCE(PolicyGradientOptions):
+class REINFORCE(OnPolicyOptions):
     """The plain policy gradient, for any action space. For teaching, and as a baseline."""
 
-    lr: LearningRate = 3e-3
+    lr = 3e-3
+    hidden = (64, 64)
+    activation = "tanh"
+    optimizer = "adam"
+    max_grad_norm = 0.5
+    gamma = 0.99
+    rollout_steps = 2048
+    normalize_obs = True
+    normalize_reward = True
     baseline: Annotated[bool, Option("Subtract a learned state value from the returns.")] = True
     value_coef: ValueCoef = 0.5
+    normalize_advantage: NormalizeAdvantage = True
+    entropy_coef: EntropyCoef = 0.0
+    log_std: LogStd = -0.5
+    action_bound: ActionBound = "clip"
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "REINFORCELearner":
         return Engine(seed, **setup).build(REINFORCELearner, self, spec)
@@ -52,22 +77,23 @@ class REINFORCELearner(nn.Module):
             self.normalization.preserve(self.critic)
         self.step = engine.update(self._step)
 
-    def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        obs, weight = self.policy.prepare(batch["obs"]), batch["weight"]
-        distribution = self.policy.rule.distribution(self.policy.network(obs), batch["mask"])
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        obs = self.policy.prepare(batch.obs)
+        distribution = self.policy.rule.distribution(self.policy.network(obs), batch.mask)
         by_sample, advantage = {}, batch["returns"]
         if self.critic is not None:
             error = batch["returns"] - self.critic(obs).squeeze(1)
             by_sample["loss/critic"], advantage = error.square(), error.detach()
         if self.options.normalize_advantage:
-            advantage = standardize(advantage, weight)
-        by_sample["loss/actor"] = -advantage * distribution.log_prob(batch["action"])
+            advantage = standardize(advantage, batch.weight)
+        by_sample["loss/actor"] = -advantage * distribution.log_prob(batch.action)
         by_sample["policy/entropy"] = distribution.entropy()
-        return {name: (weight * values).sum() for name, values in by_sample.items()}
+        return {name: batch.mean(values) for name, values in by_sample.items()}
 
-    def _step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)
-        return {**losses, "grad_norm/all": self.optimizer.minimize(total_loss(self, losses))}
+        loss = total_loss(losses, self.value_coef, self.entropy_coef)
+        return {**losses, "grad_norm/all": self.optimizer.minimize(loss)}
 
     def update(self, buffer: RolloutBuffer) -> None:
         rollout = read_round(self, buffer)
@@ -84,7 +110,7 @@ class REINFORCELearner(nn.Module):
     def value(self, obs: Any, mask: Any = None) -> float:
         if self.critic is None:
             raise UsageError("REINFORCE has no critic without its baseline. Set baseline=True.")
-        return state_value(self, obs, mask)
+        return state_value(self, self.critic, obs, mask)
 
     def _value(self, obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
         if self.critic is None:

@@ -14,6 +14,7 @@ from canter.buffers.hindsight.goal_swapping import Hindsight, check_goal_spaces
 from canter.buffers.priorities import FixedRows, Priorities, Rows
 from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.core.actions import ActionLayout
 from canter.core.batches import Batch, Draw, Source
 from canter.core.errors import UsageError
 from canter.core.schedules import Linear
@@ -72,7 +73,7 @@ class Sampler(nn.Module):
     error: Tensor
     own_to_rank = True
 
-    def __init__(self, learner: Any) -> None:
+    def __init__(self, learner: Any, _layout: ActionLayout | None = None) -> None:
         super().__init__()
         options, policy = learner.options, learner.policy
         if not isinstance(options, Replays):
@@ -82,7 +83,7 @@ class Sampler(nn.Module):
             )
         self._parts = (learner.options, learner.engine, learner.normalization)  # not submodules
         self._relabel = WeakMethod(learner.relabel) if isinstance(learner, Relabels) else None
-        self._layout = policy.layout
+        self._layout = _layout or policy.layout
         self._length = learner.options.sequence_length if policy.state_size else 0
         self._count = max(options.batch_size // (self._length or 1), 1)
         if not learner.options.needs.offline and learner.options.hindsight:

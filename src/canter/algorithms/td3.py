@@ -24,6 +24,7 @@ from canter.core.options import Option, options
 from canter.core.schedules import Rate
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
+from canter.datasets.dataset import Dataset
 from canter.engine import Engine
 from canter.nets.networks import Architecture
 from canter.policies.heads import Deterministic
@@ -35,6 +36,20 @@ from canter.policies.policy import Policy
 class TD3(OffPolicyOptions):
     """Off-policy, for bounded continuous actions. Noise is in units of half the action range."""
 
+    lr = 3e-4
+    hidden = (256, 256)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 256
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
     tau: Tau = 0.005
     actor_delay: ActorDelay = 2
     target_noise: TargetNoise = 0.2
@@ -53,38 +68,16 @@ class TD3(OffPolicyOptions):
 class DDPG(TD3):
     """TD3's ancestor (Lillicrap et al., 2016): one critic, with no delay and no smoothing."""
 
-    n_critics: Critics = 1
-    actor_delay: ActorDelay = 1
-    target_noise: TargetNoise = 0.0
-
-
-def critic_loss(learner: Any, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
-    """The critics' squared errors from the least target critic, at a smoothed target action."""
-    options, policy = learner.options, learner.policy
-    with torch.no_grad():
-        next_obs, bound = policy.prepare(batch.next_obs), options.target_noise_clip
-        smoothing = (options.target_noise * noise).clamp(-bound, bound)
-        next_action = policy.rule(learner.target_actor(next_obs), None, smoothing)
-        next_value = learner.target_critics(next_obs, next_action).amin(0)
-        target = learner.normalization.scale(batch.reward) + batch.discount * next_value
-    q = learner.critics(obs, batch.action)  # [critics, B]
-    loss = critic_mean(batch, (q - target).square(), q - target)
-    return {"loss/critic": loss, "critic/value": learner.normalization.unscale(q.mean())}
+    n_critics = 1
+    actor_delay = 1
+    target_noise = 0.0
 
 
 class TD3Learner(nn.Module):
     def __init__(self, options: TD3, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        self.policy = Policy.for_learner(
-            options,
-            spec,
-            engine,
-            Deterministic,
-            process=options.noise_process,
-            scale=options.noise,
-            theta=options.noise_theta,
-        )
+        self.policy = Policy.for_learner(options, spec, engine, Deterministic, **self.exploration())
         self.critics = self.policy.make_q_functions(
             Architecture.of(options, "critic"), options.n_critics
         )
@@ -97,25 +90,46 @@ class TD3Learner(nn.Module):
         self.normalization.preserve(self.critics, self.target_critics)
         self.step = engine.update(self._step)
 
-    def actor_loss(self, obs: Leaves) -> Tensor:
-        return -self.critics[0](obs, self.policy.network(obs).tanh()).mean()
+    def exploration(self) -> dict[str, Any]:
+        options = self.options
+        return {
+            "process": options.noise_process,
+            "scale": options.noise,
+            "theta": options.noise_theta,
+        }
+
+    def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
+        """The squared errors from the least target critic, at a smoothed target action."""
+        options, policy = self.options, self.policy
+        with torch.no_grad():
+            next_obs, bound = policy.prepare(batch.next_obs), options.target_noise_clip
+            smoothing = (options.target_noise * noise).clamp(-bound, bound)
+            next_action = policy.rule(self.target_actor(next_obs), None, smoothing)
+            next_value = self.target_critics(next_obs, next_action).amin(0)
+            target = self.normalization.scale(batch.reward) + batch.discount * next_value
+        q = self.critics(obs, batch.action)  # [critics, B]
+        loss = critic_mean(batch, (q - target).square(), q - target)
+        return {"loss/critic": loss, "critic/value": self.normalization.unscale(q.mean())}
+
+    def actor_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
+        return {"loss/actor": -self.critics[0](obs, self.policy.network(obs).tanh()).mean()}
 
     def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)
-        report = critic_loss(self, obs, batch, noise)
+        report = self.critic_loss(obs, batch, noise)
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
         if with_actor:
-            report["loss/actor"] = self.actor_loss(obs)
+            report |= self.actor_loss(obs, batch)
             report["grad_norm/actor"] = self.actor_optimizer.minimize(report["loss/actor"])
             self.target_critics.follow(self.options.tau)
             self.target_actor.follow(self.options.tau)
         return report
 
-    def update(self, buffer: ReplayBuffer) -> None:
+    def update(self, data: ReplayBuffer | Dataset) -> None:
         options, engine = self.options, self.engine
-        batch = self.replay.draw(buffer)
+        batch = self.replay.draw(data)
         noise = engine.noise(options.batch_size, self.policy.layout.size)
         self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return value_of_greedy_action(self, obs)
+        return value_of_greedy_action(self, self.critics, obs)

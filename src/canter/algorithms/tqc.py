@@ -1,13 +1,25 @@
 """Truncated quantile critics (Kuznetsov et al., 2020). Legend: B batch, K quantiles."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from canter.algorithms.options import MatchMean, Tau
-from canter.algorithms.sac import SACLearner, SquashedOptions, soft_next_action
+from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, TargetEntropy
+from canter.algorithms.options import (
+    ActorDelay,
+    CriticDropout,
+    CriticHidden,
+    CriticNetwork,
+    Critics,
+    MatchMean,
+    NoiseProcess,
+    NoiseTheta,
+    OffPolicyOptions,
+    Tau,
+)
+from canter.algorithms.sac import SACLearner
 from canter.algorithms.sampling import critic_mean
 from canter.algorithms.values import mean
 from canter.core.batches import Batch
@@ -21,15 +33,40 @@ from canter.ops.losses import quantile_loss
 
 
 @options
-class TQC(SquashedOptions):
+class TQC(OffPolicyOptions):
     """SAC whose critics learn quantiles, and drop the highest from their target."""
 
+    lr = 3e-4
+    hidden = (256, 256)
+    activation = "relu"
+    optimizer = "adam"
+    batch_size = 256
+    gamma = 0.99
+    buffer_size = 1_000_000
+    random_steps = 1000
+    learning_starts = 1000
+    update_every = 1
+    updates_per_step = 1.0
+    normalize_obs = True
+    normalize_reward = True
+    reward_scaling = "step"
     tau: Tau = 0.005
+    entropy_coef: GivenOrLearned = "auto"
+    initial_entropy_coef: InitialEntropyCoef = 1.0
+    target_entropy: TargetEntropy = None
+    n_critics: Critics = 2
+    critic_hidden: CriticHidden = None
+    critic_network: CriticNetwork = None
+    critic_dropout: CriticDropout = 0.0
+    actor_delay: ActorDelay = 1
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
     quantiles: Annotated[int, Option("Quantiles of each critic.", low=2, high=1000)] = 25
     dropped_quantiles: Annotated[
         int, Option("How many of the highest to drop, for each critic.", low=0)
     ] = 2
     match_mean: MatchMean = True
+    critic_subset: ClassVar[None] = None  # every critic's quantiles are pooled
 
     def __post_init__(self) -> None:
         if self.dropped_quantiles >= self.quantiles:
@@ -38,21 +75,23 @@ class TQC(SquashedOptions):
             )
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> SACLearner:
-        learner = partial(SACLearner, outputs=self.quantiles, critic_loss=critic_loss, pool=mean)
+        loss = partial(critic_loss, self)
+        learner = partial(SACLearner, outputs=self.quantiles, critic_loss=loss, pool=mean)
         return Engine(seed, **setup).build(learner, self, spec)
 
 
-def critic_loss(learner: SACLearner, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
-    options = learner.options
+def critic_loss(
+    options: TQC, learner: SACLearner, obs: Leaves, batch: Batch, noise: Tensor
+) -> dict[str, Tensor]:
+    policy = learner.policy
     with torch.no_grad():
-        next_obs = learner.policy.prepare(batch.next_obs)
-        next_action, bonus = soft_next_action(learner, next_obs, noise)
+        next_obs = policy.prepare(batch.next_obs)
+        next_action, log_prob = policy.rule.sample(policy.network(next_obs), noise)
         pooled = learner.target_critics(next_obs, next_action).transpose(0, 1).flatten(1)
         kept = options.n_critics * (options.quantiles - options.dropped_quantiles)
-        later = pooled.sort(1).values[:, :kept] + bonus[:, None]
-        targets = (
-            learner.normalization.scale(batch.reward)[:, None] + batch.discount[:, None] * later
-        )
+        later = pooled.sort(1).values[:, :kept] - learner.entropy_coef() * log_prob[:, None]
+        reward = learner.normalization.scale(batch.reward)
+        targets = reward[:, None] + batch.discount[:, None] * later
     quantiles = learner.critics(obs, batch.action)  # [critics, B, K]
     levels = midpoints(options.quantiles, quantiles.device)
     loss = quantile_loss(quantiles, levels, targets, options.match_mean)

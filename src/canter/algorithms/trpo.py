@@ -5,24 +5,29 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.actor_critic import (
-    assess,
-    lag_corrected,
-    make_critic,
-    make_policy,
-    state_value,
+from canter.algorithms.actor_critic import assess, make_critic, make_policy
+from canter.algorithms.advantages import batch_advantage
+from canter.algorithms.options import (
+    ActionBound,
+    BatchSize,
+    EntropyCoef,
+    GaeLambda,
+    LogStd,
+    NoiseProcess,
+    NoiseTheta,
+    NormalizeAdvantage,
+    OnPolicyOptions,
 )
-from canter.algorithms.options import BatchSize, GaeLambda, PolicyGradientOptions
 from canter.algorithms.sampling import read_round
+from canter.algorithms.values import state_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
-from canter.core.batches import Draw
+from canter.core.batches import Batch, Draw
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.ops.losses import standardize
 from canter.ops.solvers import conjugate_gradient
 from canter.policies.normalizers import Normalization
 
@@ -30,9 +35,17 @@ BACKTRACKS, SHRINK = 10, 0.8
 
 
 @options
-class TRPO(PolicyGradientOptions):
+class TRPO(OnPolicyOptions):
     """On-policy, for any action space. Each round moves the policy by a set KL divergence."""
 
+    hidden = (64, 64)
+    activation = "tanh"
+    optimizer = "adam"
+    max_grad_norm = 0.5
+    gamma = 0.99
+    rollout_steps = 2048
+    normalize_obs = True
+    normalize_reward = True
     target_kl: Annotated[Rate, Option("The mean KL by which a round moves.", above=0)] = 0.01
     line_search: Annotated[
         bool, Option("Shrink the step until it is safe. Without, the natural policy gradient.")
@@ -43,6 +56,12 @@ class TRPO(PolicyGradientOptions):
     lr: Annotated[Rate, Option("The critic's learning rate.", low=0)] = 1e-3
     epochs: Annotated[int, Option("The critic's passes over each round.", low=1)] = 10
     batch_size: BatchSize = 128
+    normalize_advantage: NormalizeAdvantage = True
+    entropy_coef: EntropyCoef = 0.0
+    log_std: LogStd = -0.5
+    action_bound: ActionBound = "clip"
+    noise_process: NoiseProcess = "gaussian"
+    noise_theta: NoiseTheta = 0.15
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TRPOLearner":
         return Engine(seed, **setup).build(TRPOLearner, self, spec)
@@ -69,28 +88,22 @@ class TRPOLearner(nn.Module):
     def _output(self, obs: Leaves) -> Tensor:
         return self.policy.rule.frozen(self.policy.output(obs)[0])
 
-    def _measure(self, batch: dict[str, Any]) -> Tensor:
+    def _measure(self, batch: Batch) -> Tensor:
         """The surrogate loss, the KL from the round's first policy, and the entropy."""
-        rule, weight, advantage = self.policy.rule, batch["weight"], batch["advantage"]
-        new = rule.distribution(self.policy.output(batch["obs"])[0], batch["mask"])
-        if self.options.normalize_advantage:
-            advantage = standardize(advantage, weight)
-        advantage = lag_corrected(advantage, batch)
-        ratio = (new.log_prob(batch["action"]) - batch["log_prob"]).where(weight > 0, 0).exp()
-        entropy, kl = new.entropy(), rule.distribution(batch["old"], batch["mask"]).kl(new)
+        head, advantage = self.policy.rule, batch_advantage(batch, self.options.normalize_advantage)
+        new = head.distribution(self.policy.output(batch.obs)[0], batch.mask)
+        ratio = (new.log_prob(batch.action) - batch["log_prob"]).where(batch.weight > 0, 0).exp()
+        entropy, kl = new.entropy(), head.distribution(batch["old"], batch.mask).kl(new)
         loss = -ratio * advantage - self.entropy_coef * entropy
-        return torch.stack([(weight * values).sum() for values in (loss, kl, entropy)])
+        return torch.stack([batch.mean(values) for values in (loss, kl, entropy)])
 
-    def _slope(self, loss: Tensor, create_graph: bool = False) -> Tensor:
-        return self.actor_weights.gradient(loss, create_graph)
+    def _gradient(self, batch: Batch) -> Tensor:
+        return self.actor_weights.gradient(self._measure(batch)[0])
 
-    def _gradient(self, batch: dict[str, Any]) -> Tensor:
-        return self._slope(self._measure(batch)[0])
-
-    def _fisher_product(self, batch: dict[str, Any], vector: Tensor) -> Tensor:
+    def _fisher_product(self, batch: Batch, vector: Tensor) -> Tensor:
         """(F + damping) vector, [P]. F is the KL's Hessian at the round's first policy."""
-        slope = self._slope(self._measure(batch)[1], create_graph=True)
-        return self._slope(slope @ vector) + self.options.damping * vector
+        slope = self.actor_weights.gradient(self._measure(batch)[1], create_graph=True)
+        return self.actor_weights.gradient(slope @ vector) + self.options.damping * vector
 
     def move_actor(self, batch: Draw) -> dict[str, Tensor]:
         weights, before = self.actor_weights.flat, self.measure(batch)
@@ -113,22 +126,23 @@ class TRPOLearner(nn.Module):
             "grad_norm/actor": downhill.norm(),
         }
 
-    def _critic_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        obs = self.policy.prepare(batch["obs"])
+    def _critic_step(self, batch: Batch) -> dict[str, Tensor]:
+        obs = self.policy.prepare(batch.obs)
         with torch.no_grad():
             self.policy.network(obs)  # any batch statistics of the actor move here alone
-        loss = (batch["weight"] * (self.critic(obs).squeeze(1) - batch["target"]).square()).sum()
+        loss = batch.mean((self.critic(obs).squeeze(1) - batch["target"]).square())
         return {"loss/critic": loss, "grad_norm/critic": self.critic_optimizer.minimize(loss)}
 
     def update(self, buffer: RolloutBuffer) -> None:
-        rollout = read_round(self, buffer)
+        options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
-            columns = {**assess(self, rollout), "old": rollout.map(self._output, rollout.obs)}
+            columns = assess(self, rollout, options.gamma, options.gae_lambda)
+            columns["old"] = rollout.map(self._output, rollout.obs)
         self.minibatches.load(**rollout.columns, **columns)
         self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))
-        for _ in range(self.options.epochs):
+        for _ in range(options.epochs):
             for batch in self.minibatches.epoch(rollout.alive):
                 self.critic_step(batch)
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return state_value(self, obs, mask)
+        return state_value(self, self.critic, obs, mask)

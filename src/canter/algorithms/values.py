@@ -1,12 +1,25 @@
 """A critic's estimate for one of the env's observations, in the env's reward units."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
-Pool = Callable[[Tensor], Tensor]
+from canter.core.batches import Window
+from canter.core.spaces import Leaves
+from canter.engine import Engine
+from canter.nets.networks import Ensemble, Network
+from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
+
+Reduction = Callable[[Tensor], Tensor]
 """From an ensemble's outputs [members, B, ...] to one value [B]."""
+
+
+class HasPolicy(Protocol):
+    engine: Engine
+    policy: Policy
+    normalization: Normalization
 
 
 def least(values: Tensor) -> Tensor:
@@ -18,16 +31,33 @@ def mean(values: Tensor) -> Tensor:
     return values.mean([0, *range(2, values.ndim)])
 
 
-def value_of_greedy_action(learner: Any, obs: Any, pool: Pool = least) -> float:
-    """What ``pool`` makes of ``learner.critics`` at the actor's action."""
+def value_of_greedy_action(
+    learner: HasPolicy, critics: Ensemble, obs: Any, reduce: Reduction = least
+) -> float:
+    """What ``reduce`` makes of the ``critics`` at the actor's action."""
     policy = learner.policy
     learner.engine.settle()
     with policy.looking_at(obs) as (prepared, _):
         action = policy.rule(policy.network(prepared), None, None)
-        return learner.normalization.in_env_units(pool(learner.critics(prepared, action)))
+        return learner.normalization.in_env_units(reduce(critics(prepared, action)))
 
 
-def best_q_value(learner: Any, obs: Any, mask: Any) -> float:
+def state_value(learner: HasPolicy, critic: Network, obs: Any, mask: Any) -> float:
+    """V(s), as at an episode's first step."""
+    learner.engine.settle()
+    with learner.policy.looking_at(obs, mask) as (prepared, _):
+        return learner.normalization.in_env_units(critic_value(learner.policy, critic, prepared))
+
+
+def critic_value(
+    policy: Policy, critic: Network, obs: Leaves, past: Tensor | Window | None = None
+) -> Tensor:
+    """V(s) [B] at prepared observations. The critic reads the policy's memory, if it has one."""
+    recalled = policy.network.torso(obs, past)[1] if policy.state_size else None
+    return critic(obs, recalled).squeeze(1)
+
+
+def best_q_value(learner: HasPolicy, obs: Any, mask: Any) -> float:
     """The largest legal output of a policy whose network is its Q-function."""
     policy = learner.policy
     with policy.looking_at(obs, mask) as (prepared, legal):

@@ -153,9 +153,20 @@ def check_names(what: str, given: Iterable[str], valid: Iterable[str]) -> None:
             raise unknown(what, name, valid)
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True)
+# Not declared frozen, since mypy would then take a restated default for a property's method.
+@dataclass_transform(kw_only_default=True)
 def options(cls: type[T]) -> type[T]:
-    """Make ``cls`` a frozen, keyword-only dataclass that converts and checks its fields."""
+    """Make ``cls`` a frozen, keyword-only dataclass that converts and checks its fields.
+
+    A bare ``lr = 1e-3`` gives an inherited option a new default, and keeps its help and range.
+    """
+    restated = {
+        name: hint
+        for base in filter(dataclasses.is_dataclass, reversed(cls.__bases__))
+        for name, hint in typing.get_type_hints(base, include_extras=True).items()
+        if name in vars(cls)
+    }
+    cls.__annotations__ = {**restated, **inspect.get_annotations(cls)}
     own_checks = cls.__dict__.get("__post_init__")
     inherited_checks = getattr(cls, "__post_init__", None)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter.core.batches import Window
 from canter.core.errors import UsageError, first_line, unknown
 from canter.core.names import resolve
 from canter.core.spaces import Leaves, Space
@@ -17,8 +18,8 @@ from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
 from canter.nets.layers import cnn, initialize_orthogonally, mlp
-from canter.nets.memory import Memory
 from canter.nets.preparation import Preparation
+from canter.nets.recurrent import RecurrentCell
 
 Factory = Callable[..., nn.Module] | str | None
 ATTRIBUTES = "_attributes."
@@ -50,11 +51,16 @@ class Architecture:
 
     @classmethod
     def of(cls, options: Any, role: str, **more: Any) -> "Architecture":
-        body, keys = getattr(options, role), getattr(options, f"{role}_keys")
-        hidden = getattr(options, f"{role}_hidden", None)
-        hidden = options.hidden if hidden is None else hidden
+        """The ``actor`` or the ``critic`` that an algorithm's options describe."""
+        if role == "actor":
+            hidden, body, keys = options.hidden, options.actor, options.actor_keys
+        elif role == "critic":
+            hidden = options.hidden if options.critic_hidden is None else options.critic_hidden
+            body, keys = options.critic, options.critic_keys
+        else:
+            raise unknown("role", role, ("actor", "critic"))
         shared = (hidden, options.activation, options.encoder, body, keys)
-        return cls(role, *shared, style=options.network, **more)
+        return cls(role, *shared, **{"style": options.network, **more})
 
     def replace(self, **changes: Any) -> "Architecture":
         return dataclasses.replace(self, **changes)
@@ -122,9 +128,11 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.encoding = encoding
-        self.memory: Memory | None = None
+        self.memory: RecurrentCell | None = None
         if architecture.memory:
-            self.memory = Memory(architecture.memory, encoding.size, architecture.memory_size)
+            self.memory = RecurrentCell(
+                architecture.memory, encoding.size, architecture.memory_size
+            )
             extra += architecture.memory_size
         inputs = encoding.size + extra
         if count := architecture.implicit_quantiles:
@@ -167,10 +175,23 @@ class Network(nn.Module):
         self, prepared: Leaves, extra: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
         """With a memory, as at an episode's first step."""
-        features = self.encoding(prepared)
-        return self.head(features, self.recall(features)[0] if self.memory else extra, noise)
+        features, recalled = self.torso(prepared)
+        return self.from_features(features, extra if recalled is None else recalled, noise)
 
-    def head(
+    def torso(
+        self, prepared: Leaves, past: Tensor | Window | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The encoder's features, and what a memory adds to them.
+
+        ``past`` is the memory's state [B, S] before each row, or the window that the rows fill.
+        """
+        features = self.encoding(prepared)
+        if not isinstance(past, Window):
+            return features, self.recall(features, past)[0]
+        assert self.memory is not None
+        return features, self.memory.read(self.memory.unroll(features, past))
+
+    def from_features(
         self, features: Tensor, extra: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
         """``noise`` is for a body that takes any: weight noise, or quantile levels."""
@@ -197,7 +218,7 @@ class Ensemble(nn.ModuleList):
         member: Any
         for member in self:
             features = member.encoding(prepared).expand(len(actions), -1, -1)
-            values.append(member.head(torch.cat([features, actions], 2).flatten(0, 1)))
+            values.append(member.from_features(torch.cat([features, actions], 2).flatten(0, 1)))
         return torch.stack(values).view(len(self), *actions.shape[:2])
 
 

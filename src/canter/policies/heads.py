@@ -1,6 +1,6 @@
-"""How a network's output becomes an action.
+"""How a network's output becomes an action. A policy keeps its head as ``policy.rule``.
 
-Each rule has ``outputs``, the width that it needs from the network; ``forward(output, mask,
+Each has ``outputs``, the width that it needs from the network; ``forward(output, mask,
 noise)``, which is greedy without noise; and ``exploration(count)``, the source of that noise.
 
 Legend: B batch, C continuous scalars, J combinations of discrete choices, K atoms or quantiles.
@@ -22,7 +22,7 @@ from canter.policies.exploration import ActionNoise, EpsilonGreedy, Exploration,
 
 MAX_COMBINATIONS = 100_000
 Misfit = tuple[str, str] | None
-"""What a rule needs that a space lacks, and what to do, up to the name of another algorithm."""
+"""What a head needs that a space lacks, and what to do, up to the name of another algorithm."""
 
 
 class Stochastic(nn.Module):
@@ -217,15 +217,15 @@ def of_action(numbers: Tensor, index: Tensor) -> Tensor:
     return numbers.gather(1, index[:, :, None].expand(-1, 1, numbers.shape[2])).squeeze(1)
 
 
-RULES: dict[str, Any] = {
-    rule.__name__: rule for rule in (Stochastic, Squashed, Deterministic, Greedy, Quantiles, Atoms)
+HEADS: dict[str, Any] = {
+    head.__name__: head for head in (Stochastic, Squashed, Deterministic, Greedy, Quantiles, Atoms)
 }
 
 
-def check_fit(algorithm: object, rule: Any, layout: ActionLayout) -> None:
-    """Refuse actions that ``rule`` cannot give, and name the algorithms that can."""
-    if misfit := rule.misfit(layout):
-        offline = getattr(algorithm, "family", None) == "offline"
+def check_fit(algorithm: Any, head: Any, layout: ActionLayout) -> None:
+    """Refuse actions that ``head`` cannot give, and name the algorithms that can."""
+    if misfit := head.misfit(layout):
+        offline = algorithm.needs.offline
         others = "BC" if offline else "PPO"
         if not Greedy.misfit(layout):
             others = "CQL or BC" if offline else "DQN or PPO"

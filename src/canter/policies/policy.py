@@ -22,7 +22,7 @@ from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
 from canter.nets.preparation import Preparation, Preprocessing
 from canter.policies.exploration import Exploration
-from canter.policies.heads import RULES, check_fit
+from canter.policies.heads import HEADS, check_fit
 from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image, shown_mask
 
 
@@ -57,7 +57,7 @@ class Policy(nn.Module):
             description.preprocessing,
             whole_codes=description.architecture.encoder is not None,
         )
-        self.rule = RULES[description.rule](self.layout, **description.settings)
+        self.rule = HEADS[description.rule](self.layout, **description.settings)
         self.network = self.make_network(description.architecture, self.rule.outputs)
         self._noise_size = self.network.noise_size
         self._rng = stream(seed, "act")
@@ -76,7 +76,7 @@ class Policy(nn.Module):
         bound: Bound = "clip",
         **settings: Any,
     ) -> "Policy":
-        """The policy that an algorithm's ``options`` describe. ``settings`` go to the rule."""
+        """The policy that an algorithm's ``options`` describe. ``settings`` go to its head."""
         check_fit(options, rule, ActionLayout(spec.action))
         architecture = architecture or Architecture.of(options, "actor")
         inputs = options.normalize_obs, bound, options.preprocessing
@@ -112,7 +112,7 @@ class Policy(nn.Module):
         return next(self.parameters()).device
 
     def draw_noise(self, exploration: Exploration, rng: np.random.Generator) -> tuple[Any, Any]:
-        """What one step explores with: the rule's noise, and that of the weights, if any."""
+        """What one step explores with: the head's noise, and that of the weights, if any."""
         size = self._noise_size
         weights = rng.standard_normal(size, np.float32) if size else None
         return exploration.draw(rng, self.clock), weights
@@ -123,7 +123,7 @@ class Policy(nn.Module):
         """The network's output for the env's leaves [B, ...], and its memory's next state."""
         features = self.network.encoding(self.prepare(obs))
         recalled, state = self.network.recall(features, state)
-        return self.network.head(features, recalled, weight_noise), state
+        return self.network.from_features(features, recalled, weight_noise), state
 
     def choose(
         self,
@@ -140,7 +140,7 @@ class Policy(nn.Module):
     def log_prob(
         self, obs: Leaves, action: Tensor, mask: Tensor | None, state: Tensor | None
     ) -> Tensor:
-        """Of actions [B, A] in the policy's units, for a rule that has a ``distribution``."""
+        """Of actions [B, A] in the policy's units, for a head that has a ``distribution``."""
         return self.rule.distribution(self.output(obs, state)[0], mask).log_prob(action)
 
     def forward(self, obs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:

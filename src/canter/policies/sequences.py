@@ -9,7 +9,7 @@ from canter.nets.networks import Network
 from canter.nets.preparation import Preparation
 
 
-class Reading:
+class Unrolled:
     """With a memory, one pass through the batch's window serves both obs and next_obs."""
 
     def __init__(self, network: Network, prepare: Preparation, batch: Batch) -> None:
@@ -24,11 +24,13 @@ class Reading:
             return network(self._prepare(self._batch.obs), noise=noise)
         start = window.burn_in * window.live.shape[1]
         rows = slice(start, start + len(window.last))
-        return network.head(self._features[rows], network.memory.read(self._states[rows]), noise)
+        return network.from_features(
+            self._features[rows], network.memory.read(self._states[rows]), noise
+        )
 
     def at_next_obs(self, noise: Tensor | None = None) -> Tensor:
         network, window = self._network, self._batch.window
         features = network.encoding(self._prepare(self._batch.next_obs))
         # One more step from each state, and not the next in the window: an episode may end there.
         state: Any = window and self._states.index_select(0, window.last)
-        return network.head(features, network.recall(features, state)[0], noise)
+        return network.from_features(features, network.recall(features, state)[0], noise)

@@ -13,7 +13,7 @@ from canter.core.batches import Window
 Cell = Literal["gru", "lstm"]
 
 
-class Memory(nn.Module):
+class RecurrentCell(nn.Module):
     """``nn.GRU``'s or ``nn.LSTM``'s arithmetic, written out so that a state can be reset midway."""
 
     def __init__(self, cell: str, inputs: int, width: int) -> None:
