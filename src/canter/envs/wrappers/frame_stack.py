@@ -1,49 +1,16 @@
 """Showing the last few observations at once, which is the cheap way to give a policy a memory."""
 
-import dataclasses
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from canter.core.errors import UsageError
+from canter.core.frames import is_mask, stacked_space
 from canter.core.gym_spaces import to_gymnasium, to_space
-from canter.core.spaces import MASK_KEY, Space
 from canter.envs import values
 from canter.envs.layers import layers, stacked_frames
 from canter.envs.restore.snapshots import saves_itself
-
-
-def stacked_space(space: Space, frames: int) -> Space:
-    """Every leaf but the action mask gains a first axis of that many frames."""
-    leaves = [
-        leaf
-        if _is_mask(path)
-        else dataclasses.replace(_frame(leaf).repeated(frames), frames=frames)
-        for path, leaf in space.named_leaves
-    ]
-    stacked = space.with_leaves(leaves)
-    assert stacked is not None
-    return stacked
-
-
-def _frame(leaf: Space) -> Space:
-    """Networks read a stack of pictures with the channels last."""
-    if not _has_channels_first(leaf):
-        return leaf
-    low, high = (np.moveaxis(bound, 0, -1) for bound in (leaf.low, leaf.high))
-    return Space(leaf.kind, low.shape, leaf.dtype, low, high)
-
-
-def _has_channels_first(leaf: Space) -> bool:
-    if not leaf.is_grid or len(leaf.shape) != 3:
-        return False
-    first, middle, last = leaf.shape
-    return first != middle and (middle == last or first < last)
-
-
-def _is_mask(path: str) -> bool:
-    return path.partition(".")[0] == MASK_KEY
 
 
 class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
@@ -77,10 +44,10 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
             new = values.conform(
                 None, values.field("observation", path), new, leaf.shape, old.dtype
             )
-            if new.shape != old.shape[1:] and not _is_mask(path):
+            if new.shape != old.shape[1:] and not is_mask(path):
                 new = np.moveaxis(new, 0, -1)
             stacks.append(stack := np.empty_like(old))
-            if first or _is_mask(path):
+            if first or is_mask(path):
                 stack[...] = new
             else:
                 stack[:-1], stack[-1] = old[1:], new
