@@ -1,12 +1,19 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from envs_zoo import Masked, Opaque, SavingTensorWalks, Walk, stored, trace
+from games import ComingAndGoing, LateReward, Mixed, Nim, Secret
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import FrameStackObservation
 from probes import QUIET, assert_same_bits, small
 
 import canter
 from canter.cli.main import main
+from canter.envs.masks import first_legal, joint_action
 
 
 class Counting(gym.Env):
@@ -100,12 +107,80 @@ def test_a_run_resumes_exactly_and_its_policy_is_played_stacked_unasked(tmp_path
     assert canter.record(whole.policy, "CartPole-v1", steps=5).spec.obs.shape == (2, 4)
 
 
+def last_three(history):
+    return ([history[0]] * 2 + history)[-3:]
+
+
+VECTORS = {
+    "next step": lambda: SyncVectorEnv([partial(Masked, "obs")] * 3),
+    "same step": lambda: gym.vector.VectorWrapper(
+        SyncVectorEnv([partial(Walk, None)] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
+    ),
+    "idle rows": lambda: Opaque(partial(Walk, None), 3),
+    "tensors": lambda: SavingTensorWalks(3, None),
+}
+
+
+@pytest.mark.parametrize("name", VECTORS)
+def test_a_vector_env_is_stacked_as_by_hand_and_restored(name):
+    plain, envs, fresh = (canter.make_envs(VECTORS[name], frame_stack=k) for k in (1, 3, 3))
+    histories = [[first] for first in plain.obs[-1].tolist()]
+    for row, stacked in zip(trace(plain, 20), trace(envs, 20), strict=True):
+        assert stacked["next_obs"][:-1] == row["next_obs"][:-1]  # the mask
+        for env, history in enumerate(histories):
+            is_real = row["alive"] is None or row["alive"][env]
+            if is_real:
+                assert stacked["obs"][-1][env] == last_three(history)
+                history.append(row["next_obs"][-1][env])
+                assert stacked["next_obs"][-1][env] == last_three(history)
+            if not is_real or row["terminated"][env] or row["truncated"][env]:
+                history[:] = [row["after"][-1][env]]
+    if name != "idle rows":
+        assert fresh.load_state_dict(stored(envs.state_dict())) == []
+        assert trace(fresh, 5) == trace(envs, 5)
+    envs.reset()
+    assert (envs.obs[-1][:, :, 0] == 0).all()
+
+
+@pytest.mark.parametrize("env", [LateReward, ComingAndGoing, Mixed, Nim, Secret])
+def test_each_agent_is_stacked_over_its_own_turns(env):
+    plain, envs, fresh = (canter.make_envs(env, frame_stack=k) for k in (1, 3, 3))
+    game, histories = plain.spec.game, {}
+    rows = [(g, row) for g, group in enumerate(game.groups) for row in range(len(group.agents))]
+
+    def compare(one, stacked):
+        one, stacked = game.split(one), envs.spec.game.split(stacked)
+        np.testing.assert_equal(stacked[1:], one[1:])
+        for k in np.flatnonzero((one.acting | one.terminated | one.truncated)[0]):
+            group, row = rows[k]
+            leaf = [x.frames for x in envs.spec.game.groups[group].spec.obs.leaves].index(3)
+            histories.setdefault(k, []).append(one.obs[group][leaf][0, row].tolist())
+            assert stacked.obs[group][leaf][0, row].tolist() == last_three(histories[k])
+
+    compare(plain.obs, envs.obs)
+    for _ in range(14):
+        action = joint_action(game, plain.obs, first_legal)
+        step = plain.step(action)
+        compare(step.next_obs, envs.step(action).next_obs)
+        if step.episodes:
+            histories.clear()
+            compare(plain.obs, envs.obs)
+    assert fresh.load_state_dict(stored(envs.state_dict())) == []
+
+
+@pytest.mark.parametrize("env", [VECTORS["same step"], Nim])
+def test_a_stored_policy_is_played_stacked_in_a_vector_env_and_a_game(env, tmp_path):
+    settings = {**QUIET, "frame_stack": 2, "eval_episodes": 2, "eval_every": 0}
+    run = canter.train(small("dqn"), env, steps=100, out=tmp_path / "run", **settings)
+    assert canter.evaluate(canter.load(tmp_path / "run"), env, 2).mean == run.score.mean
+
+
 @pytest.mark.parametrize(
     ("env", "frames", "message"),
     [
         ("CartPole-v1", 0, "at least 1"),
-        (lambda: gym.make_vec("CartPole-v1", 2), 2, "vector env"),
-        (lambda: gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4), 2, "4 frames"),
+        (lambda: SyncVectorEnv([lambda: FrameStackObservation(Walk(), 3)]), 2, "3 frames"),
+        (lambda: FrameStackObservation(gym.make("CartPole-v1"), 4), 2, "4 frames"),
     ],
 )
 def test_refusals(env, frames, message):

@@ -88,6 +88,14 @@ def observation_space(env: Any) -> Space:
     return marked or to_space(env.observation_space, "observation_space", stacked_frames(env))
 
 
+def single_space(env: Any, name: str) -> Any:
+    """A vector env's space for one env."""
+    for layer in layers(env):
+        if (found := getattr(layer, f"single_{name}", None)) is not None:
+            return found
+    raise UsageError(f"the vector env has no single_{name}. Set it to the space of one env.")
+
+
 def stacked_frames(env: Any) -> int:
     """The depth of a sliding frame stack that no outer wrapper disturbs, or else 1."""
     for layer in layers(env)[:-1]:

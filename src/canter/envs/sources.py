@@ -10,22 +10,23 @@ import gymnasium as gym
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
+from canter.core.frames import stacked_space
+from canter.core.gym_spaces import to_space
 from canter.core.names import resolve
 from canter.core.options import Declared, Option
 from canter.core.seeds import derive
-from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.envs import registry
 from canter.envs.external import envpool
 from canter.envs.kinds import display_name, entry_point, is_env, is_vector, require_supported
-from canter.envs.layers import code_of_layers, is_game, layers, observation_space
+from canter.envs.layers import code_of_layers, is_game, layers, observation_space, single_space
 from canter.envs.quirks import is_plain, is_readable
 from canter.envs.restore.copies import as_first_given, differs_from_copy, duplicate, note_use
 from canter.envs.restore.unseeded import seeded_entropy
 from canter.envs.step_keys import StepKeys
 from canter.envs.values import brief
 from canter.envs.wrappers.atari import is_atari, make_atari
-from canter.envs.wrappers.frame_stack import stack_frames, stacked_space
+from canter.envs.wrappers.frame_stack import stack_frames
 from canter.envs.wrappers.joint import JointEnv
 from canter.envs.wrappers.normalizing import pass_observations, pass_rewards
 from canter.processes.pickling import adopt_variables, dumps, export_variables
@@ -153,9 +154,15 @@ class EnvSource:
             pass_observations(env, unless_fitted=self.raw_obs is None)
         if self.scoring:
             pass_rewards(env)
-        if self.frame_stack > 1:
-            env = self._stacked(env)
-        return JointEnv(env, self.with_state, self.step_keys) if is_game(env) else env
+        if is_game(env):
+            return JointEnv(env, self.with_state, self.step_keys, self.frame_stack)
+        if self.frame_stack == 1 or is_vector(env):  # whose frames are stacked as it is stepped
+            return env
+        try:
+            return stack_frames(env, self.frame_stack, self.name)
+        except UsageError:
+            self.release(env)
+            raise
 
     def reach(self, env: Any = None) -> Reach:
         """The user's code behind these envs, and the values that all of them share."""
@@ -214,38 +221,28 @@ class EnvSource:
         spec = getattr(player, "spec", None)
         return self.changed(raw_obs=spec.raw_obs if isinstance(spec, EnvSpec) else None)
 
-    def _stacked(self, env: Any) -> Any:
-        try:
-            if is_vector(env):
-                raise UsageError(
-                    f"frame_stack cannot apply to {self.name}, which is a vector env. Pass the "
-                    "function that makes one env, and n_envs."
-                )
-            if is_game(env):
-                raise UsageError(
-                    f"frame_stack cannot apply to {self.name}, which has several agents. Stack "
-                    "their observations in a PettingZoo wrapper, or use a recurrent policy."
-                )
-            return stack_frames(env, self.frame_stack, self.name)
-        except UsageError:
-            self.release(env)
-            raise
-
     def stacked_for(self, policy: Any) -> "EnvSource":
         """This source, with its frames stacked if that is all it lacks to suit ``policy``."""
-        wanted = getattr(getattr(policy, "spec", None), "obs", None)
-        frames = max(leaf.frames for leaf in wanted.leaves) if isinstance(wanted, Space) else 1
+        specs = [getattr(each, "spec", None) for each in getattr(policy, "roles", [policy])]
+        wanted = [spec.obs for spec in specs if isinstance(spec, EnvSpec)]
+        frames = max((leaf.frames for space in wanted for leaf in space.leaves), default=1)
         if frames == 1 or self.frame_stack > 1:
             return self
         env = self.make()
         try:
-            if is_vector(env) or getattr(env, "observation_space", None) is None:
+            if isinstance(env, JointEnv):
+                spaces = [group.spec.obs for group in env.game.groups]
+            elif is_vector(env):
+                spaces = [to_space(single_space(env, "observation_space"))]
+            elif getattr(env, "observation_space", None) is not None:
+                spaces = [observation_space(env)]
+            else:
                 return self
-            offered = stacked_space(observation_space(env), frames)
         finally:
             self.release(env)
-        shapes = [[leaf.shape for leaf in space.leaves] for space in (offered, wanted)]  # type: ignore[union-attr]
-        return self.changed(frame_stack=frames) if shapes[0] == shapes[1] else self
+        offered = [[leaf.shape for leaf in stacked_space(x, frames).leaves] for x in spaces]
+        suits = any([leaf.shape for leaf in space.leaves] in offered for space in wanted)
+        return self.changed(frame_stack=frames) if suits else self
 
     def changed(self, **attributes: Any) -> "EnvSource":
         twin = object.__new__(EnvSource)  # copy.copy would go through __getstate__

@@ -152,7 +152,9 @@ class EpisodeRunner:
                     kept[row].append((obs, taken, board.reward[row], self._row(0, row), *flags))
                 for row in rows if step == max_steps else ended:
                     capped = row not in ended
-                    steps = self._stack(kept[row], extras[row], capped) if keep else None
+                    steps = self._stack(kept[row], capped) if keep else None
+                    if steps and keys:
+                        steps["extras"] = _by_name(extras[row])
                     totals, summed = sums[row].end(0)
                     info = stage.summary(row) | totals
                     episodes[row] = Episode(
@@ -184,13 +186,13 @@ class EpisodeRunner:
     def _row(self, side: int, row: int) -> list[Any]:
         return [batch[row].copy() for batch in self._stage.board.obs[side]]
 
-    def _stack(self, steps: list[Any], extras: list[Any], capped: bool) -> dict[str, Any]:
+    def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:
         obs, action, reward, next_obs, terminated, truncated = zip(*steps, strict=True)
 
         def columns(rows: Any) -> list[Any]:
             return [np.array(column) for column in zip(*rows, strict=True)]
 
-        stacked = {
+        return {
             "obs": self.spec.obs.unflatten(columns(obs)),
             "action": self.spec.action.unflatten(columns(action)),
             "reward": np.array(reward),
@@ -198,12 +200,6 @@ class EpisodeRunner:
             "terminated": np.array(terminated),
             "truncated": np.array([*truncated[:-1], truncated[-1] or capped]),
         }
-        if extras:
-            stacked["extras"] = {
-                name: np.concatenate([each.get(name, np.zeros_like(last)) for each in extras])
-                for name, last in extras[-1].items()
-            }
-        return stacked
 
     def close(self) -> None:
         if self._starts:
@@ -215,3 +211,11 @@ class EpisodeRunner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _by_name(steps: list[dict[str, Any]]) -> dict[str, Any]:
+    """[T] each. The last step has every name."""
+    return {
+        name: np.concatenate([step.get(name, np.zeros_like(last)) for step in steps])
+        for name, last in steps[-1].items()
+    }

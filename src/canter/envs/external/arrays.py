@@ -1,6 +1,7 @@
 """The few operations that a ready vector env needs, on NumPy arrays or on a device's tensors."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from canter.core.gym_spaces import bounds
 from canter.core.spaces import Leaves, Space
 from canter.envs.faults import Fault
 from canter.envs.values import ActionGuard, ObservationGuard, conform
+from canter.envs.wrappers.frame_stack import along_frames
 
 
 def is_tensor(value: Any) -> bool:
@@ -29,6 +31,9 @@ class HostArrays:
 
     def copy(self, batch: Any) -> Any:
         return batch.copy()
+
+    def along_frames(self, parts: Sequence[Any]) -> Any:
+        return along_frames(parts)
 
     def put(self, array: Any) -> Any:
         """A NumPy array, where the env's arrays are."""
@@ -69,6 +74,9 @@ class DeviceArrays(HostArrays):
 
     def copy(self, batch: Any) -> Any:
         return batch.clone()
+
+    def along_frames(self, parts: Sequence[Any]) -> Any:
+        return self._torch.cat(parts, 1).contiguous()
 
     def put(self, array: Any) -> Any:
         return self._torch.as_tensor(array, device=self.device)

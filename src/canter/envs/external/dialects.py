@@ -67,12 +67,6 @@ class Dialect:
             raise UsageError(f"autoreset_mode is {mode!r}. Use a gymnasium.vector.AutoresetMode.")
         return by_name[name]
 
-    def space(self, name: str) -> Any:
-        for layer in layers(self.env):
-            if (found := getattr(layer, f"single_{name}", None)) is not None:
-                return found
-        raise UsageError(f"the vector env has no single_{name}. Set it to the space of one env.")
-
     def reset(self, seeds: Seeds) -> Any:
         return self.env.reset(seed=seeds[0])
 

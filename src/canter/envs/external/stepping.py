@@ -17,6 +17,7 @@ from canter.envs.external import autoreset, infos
 from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
 from canter.envs.external.dialects import ROW_ARGUMENTS, Seeds, dialect_of
 from canter.envs.faults import Fault, old_api, raised
+from canter.envs.layers import single_space
 from canter.envs.restore.journal import Begun, Call
 from canter.envs.single.groups import Plan
 from canter.envs.wrappers.normalizing import passes_observations
@@ -54,8 +55,8 @@ class VectorStepper:
                 "Leave n_envs out."
             )
         frames = dialect.frames
-        obs = to_space(dialect.space("observation_space"), "single_observation_space", frames)
-        action = to_space(dialect.space("action_space"), "single_action_space")
+        obs = to_space(single_space(env, "observation_space"), "single_observation_space", frames)
+        action = to_space(single_space(env, "action_space"), "single_action_space")
         if dialect.resets_rows and dialect.seeds_each and env is not dialect.core:
             dialect.resets_rows = dialect.seeds_each = self._wrappers_pass_masks(obs.flatten)
             dialect.resets_rows |= dialect.mode is AutoresetMode.DISABLED

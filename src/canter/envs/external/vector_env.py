@@ -1,6 +1,7 @@
 """A vector env that the user made, with the journal that restores it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from canter.envs.restore.journal import TIDY_EVERY, Begun, Call, Journal, privat
 from canter.envs.restore.snapshots import Memory, saves_itself
 from canter.envs.single.groups import Plan
 from canter.envs.single.lockstep import require_same_layout
+from canter.envs.wrappers.frame_stack import Stacker, require_unstacked
 
 
 class ExternalEnvs:
@@ -37,6 +39,12 @@ class ExternalEnvs:
             self._stepper = stepper = VectorStepper(env, plan, n_envs)
             self._dialect, self._size = stepper.dialect, stepper.size
             self.spec, self.arrays = stepper.spec, stepper.arrays
+            self._stacker: Stacker | None = None
+            if (frames := plan.source.frame_stack) > 1:
+                require_unstacked(self._dialect.frames, plan.source.name)
+                self._stacker = Stacker(self.spec.obs, frames, self.arrays.along_frames)
+                self.spec = dataclasses.replace(self.spec, obs=self._stacker.space)
+            self._show_first()
             self._journal = Journal(
                 self.spec, self._as_given(stepper.first_seeds), plan.sums(self.spec)
             )
@@ -57,10 +65,6 @@ class ExternalEnvs:
         return self._dialect.env
 
     @property
-    def obs(self) -> Leaves:
-        return self._stepper.obs
-
-    @property
     def mask(self) -> Any:
         return self._stepper.mask
 
@@ -71,6 +75,21 @@ class ExternalEnvs:
     def summary(self, row: int) -> dict[str, float]:
         """What is recorded of one env's info at the latest step."""
         return self._stepper.summary(row)
+
+    def _show_first(self) -> None:
+        obs = self._stepper.obs
+        self.obs: Leaves = self._stacker.push(None, obs) if self._stacker else obs
+
+    def _stack(self, stacker: Stacker, step: Transition, begun: list[Begun]) -> None:
+        """An env starts a new stack after its end, and after a step in which it was only reset."""
+        step.obs = self.obs
+        step.next_obs = self.obs = stacker.push(self.obs, step.next_obs)
+        idle = [] if step.alive is None else np.flatnonzero(~step.alive).tolist()
+        if rows := [each.env for each in begun] + idle:
+            self.obs = tuple(map(self.arrays.copy, self.obs))
+            firsts = stacker.push(None, [batch[rows] for batch in self._stepper.obs])
+            for batch, first in zip(self.obs, firsts, strict=True):
+                batch[rows] = first
 
     def _as_given(self, seeds: Seeds) -> Seeds:
         return seeds if self._dialect.seeds_each else [None] * self._size
@@ -86,6 +105,10 @@ class ExternalEnvs:
             )
         except Fault as fault:
             raise fault.error(journal.when(fault.env)) from fault.__cause__
+        if self._stacker:
+            self._stack(self._stacker, step, begun)
+        else:
+            self.obs = self._stepper.obs
         if self._replays:
             journal.actions.append(action)
         journal.step += 1
@@ -119,6 +142,7 @@ class ExternalEnvs:
             self._stepper.reset(seeds)
         except Fault as fault:
             raise fault.error(f"after step {self._journal.step}") from fault.__cause__
+        self._show_first()
         for env, seed in enumerate(self._as_given(seeds)):
             self._journal.turn(Begun(env, seed))
         self._snapshot = (-1, None)
@@ -154,18 +178,25 @@ class ExternalEnvs:
         step, snapshot = self._snapshot
         return {
             "journal": self._journal.state_dict(),
-            "obs": [self.arrays.host(batch).copy() for batch in self.obs],
+            "obs": self._on_host(self.obs),
+            "latest": self._stacker and self._on_host(self._stepper.obs),
             "mask": None if self._stepper.host_mask is None else self._stepper.host_mask.copy(),
             "pending": self._stepper.pending.copy(),
             "snapshot": snapshot if step == self._journal.step else None,
             "statistics": self._statistics and self._statistics.save(),
         }
 
+    def _on_host(self, obs: Leaves) -> list[Any]:
+        return [self.arrays.host(batch).copy() for batch in obs]
+
     def load_state_dict(self, state: State) -> list[str]:
         self._require_usable(even_unsound=True)
         require_same_layout(state, self.obs)
         self._journal.load_state_dict(state["journal"])
-        obs = tuple(self.arrays.put(np.array(batch)) for batch in state["obs"])
+        self.obs, obs = (
+            tuple(self.arrays.put(np.array(batch)) for batch in saved)
+            for saved in (state["obs"], state.get("latest") or state["obs"])
+        )
         calls = self._journal.calls()
         try:
             problem = self._restore(state.get("snapshot"), obs, calls)
@@ -208,7 +239,7 @@ class ExternalEnvs:
         if began.min() < first:
             return "an episode is too long to replay"
         returns = self._replay(tape, first, began, calls)
-        if not all(map(self.arrays.same, self.obs, obs)):
+        if not all(map(self.arrays.same, self._stepper.obs, obs)):
             return "their replay reached other observations"
         same = self._statistics or np.array_equal(returns, journal.returns)
         return None if same else "their replay earned other rewards"

@@ -1,28 +1,60 @@
 """Showing the last few observations at once, which is the cheap way to give a policy a memory."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.core.frames import is_mask, stacked_space
+from canter.core.frames import has_channels_first, is_mask, stacked_space
 from canter.core.gym_spaces import to_gymnasium, to_space
+from canter.core.spaces import Leaves, Space
 from canter.envs import values
 from canter.envs.layers import layers, stacked_frames
 from canter.envs.restore.snapshots import saves_itself
 
 
-class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
-    """Oldest frame first. An episode begins with its first observation in every place."""
+def along_frames(parts: Sequence[Any]) -> Any:
+    return np.ascontiguousarray(np.concatenate(parts, 1))
 
+
+class Stacker:
+    """Stacks batches of observations, [N, ...] to [N, frames, ...], oldest frame first."""
+
+    def __init__(self, space: Space, frames: int, join: Callable[..., Any] = along_frames) -> None:
+        self.space = stacked_space(space, frames)
+        self._frames, self._join = frames, join
+        self._stacked = [
+            (position, has_channels_first(leaf))
+            for position, (path, leaf) in enumerate(space.named_leaves)
+            if not is_mask(path)
+        ]
+
+    def push(self, stacks: Sequence[Any] | None, obs: Sequence[Any]) -> Leaves:
+        """New stacks. With no ``stacks``, an episode's first observation takes every place."""
+        pushed = list(obs)
+        for position, moves_channels in self._stacked:
+            new = obs[position]
+            frame = (new.swapaxes(1, 2).swapaxes(2, 3) if moves_channels else new)[:, None]
+            kept = [stacks[position][:, 1:]] if stacks else [frame] * (self._frames - 1)
+            pushed[position] = self._join([*kept, frame])
+        return tuple(pushed)
+
+
+class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Any, frames: int) -> None:
         super().__init__(env)
         self._single = to_space(env.observation_space, "observation_space")
-        self.stacked_space = stacked_space(self._single, frames)
+        self._stacker = Stacker(self._single, frames)
+        self.stacked_space = self._stacker.space
         self.observation_space = to_gymnasium(self.stacked_space)
         self._stacks = self.stacked_space.zeros()
         self._latest = self._single.zeros()
+        self._layout = [
+            (values.field("observation", path), leaf.shape, np.dtype(leaf.dtype))
+            for path, leaf in self._single.named_leaves
+        ]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         more = {} if options is None else {"options": options}
@@ -36,23 +68,14 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
         return self._push(obs, first=False), *rest
 
     def _push(self, obs: Any, first: bool) -> Any:
-        stacks, given = [], values.split(None, self._single, obs)
-        self._latest = tuple(np.array(leaf) for leaf in given)
-        for (path, leaf), old, new in zip(
-            self._single.named_leaves, self._stacks, given, strict=True
-        ):
-            new = values.conform(
-                None, values.field("observation", path), new, leaf.shape, old.dtype
-            )
-            if new.shape != old.shape[1:] and not is_mask(path):
-                new = np.moveaxis(new, 0, -1)
-            stacks.append(stack := np.empty_like(old))
-            if first or is_mask(path):
-                stack[...] = new
-            else:
-                stack[:-1], stack[-1] = old[1:], new
-        self._stacks = tuple(stacks)
-        return self._single.unflatten(stacks)
+        pairs = zip(self._layout, values.split(None, self._single, obs), strict=True)
+        self._latest = tuple(
+            values.conform(None, name, leaf, *form).copy() for (name, *form), leaf in pairs
+        )
+        old = None if first else [stack[None] for stack in self._stacks]
+        pushed = self._stacker.push(old, [leaf[None] for leaf in self._latest])
+        self._stacks = tuple(batch[0] for batch in pushed)
+        return self._single.unflatten(self._stacks)
 
 
 class _SavedFrameStack(FrameStack):
@@ -65,9 +88,13 @@ class _SavedFrameStack(FrameStack):
         self._stacks, self._latest = state["stacks"], state.get("latest", self._latest)
 
 
+def require_unstacked(frames: int, name: str) -> None:
+    if frames > 1:
+        raise UsageError(f"{name} stacks {frames} frames already. Leave frame_stack out.")
+
+
 def stack_frames(env: Any, frames: int, name: str) -> FrameStack:
     if not isinstance(env, gym.Env):
         raise UsageError(f"frame_stack needs a gymnasium.Env, and {name} is not one. Subclass it.")
-    if (already := stacked_frames(env)) > 1:
-        raise UsageError(f"{name} stacks {already} frames already. Leave frame_stack out.")
+    require_unstacked(stacked_frames(env), name)
     return (_SavedFrameStack if saves_itself(layers(env)[-1]) else FrameStack)(env, frames)

@@ -6,12 +6,14 @@ One step is one move of everyone in a parallel game, and one agent's move in a t
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from canter.core.errors import UsageError, first_line
+from canter.core.frames import stacked_space
 from canter.core.gym_spaces import to_gymnasium, to_space
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import AgentGroup, EnvSpec, Game, listed
@@ -19,27 +21,38 @@ from canter.envs import masks, values
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
 from canter.envs.step_keys import StepKeys, gather
+from canter.envs.wrappers.frame_stack import Stacker
 
 
 class _Bench:
     """One group's rows of the joint observation."""
 
-    def __init__(self, group: AgentGroup, obs: Leaves, mask: Any) -> None:
-        self.group, self.obs, self.mask = group, obs, mask
+    def __init__(self, group: AgentGroup, obs: Leaves, mask: Any, one: Space, frames: int) -> None:
+        """``one`` is the space of an observation as the env gives it."""
+        self.group, self.obs, self.mask, self.one = group, obs, mask, one
         self.blank = [leaf[0] for leaf in values.filler(group.spec.obs, 1)]
-        self.names = [values.field("observation", path) for path, _ in group.spec.obs.named_leaves]
+        self.names = [values.field("observation", path) for path, _ in one.named_leaves]
+        self.stacker = Stacker(one, frames) if frames > 1 else None
+        self.latest = one.zeros(len(group.agents)) if self.stacker else obs
+        self.is_blank = np.ones(len(group.agents), bool)
         self.observations = values.ObservationGuard(group.spec.obs)
         self.actions = values.ActionGuard(group.spec.action)
         self.reader = masks.MaskReader(group.spec.action)
 
     def show(self, row: int, obs: Any, info: Any, live: bool) -> None:
         spec = self.group.spec
-        leaves = values.split(row, spec.obs, obs)
-        for name, rows, leaf in zip(self.names, self.obs, leaves, strict=True):
+        leaves = values.split(row, self.one, obs)
+        for name, rows, leaf in zip(self.names, self.latest, leaves, strict=True):
             shape, dtype = rows.shape[1:], rows.dtype
             if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
                 leaf = values.conform(row, name, leaf, shape, dtype)
             rows[row] = leaf
+        if self.stacker:
+            old = None if self.is_blank[row] else [stacks[row : row + 1] for stacks in self.obs]
+            pushed = self.stacker.push(old, [rows[row : row + 1] for rows in self.latest])
+            for stacks, new in zip(self.obs, pushed, strict=True):
+                stacks[row] = new[0]
+            self.is_blank[row] = False
         given = info.get(MASK_KEY) if info else None
         if spec.mask:
             mask = obs[MASK_KEY] if spec.mask == "obs" else given
@@ -53,6 +66,7 @@ class _Bench:
     def clear(self, rows: Any) -> None:
         for leaf, blank in zip(self.obs, self.blank, strict=True):
             leaf[rows] = blank
+        self.is_blank[rows] = True
         if self.mask is not None:
             self.mask[rows] = True
 
@@ -60,10 +74,11 @@ class _Bench:
 class JointEnv(gym.Env[Any, Any]):
     """Observes and acts as ``game`` says. Its reward is the mean over all agents.
 
+    Each agent's observations are stacked over its own turns, ``frames`` of them.
     It returns the same arrays at every step. With ``state`` false, the env is never asked for one.
     """
 
-    def __init__(self, env: Any, state: bool, keys: StepKeys) -> None:
+    def __init__(self, env: Any, state: bool, keys: StepKeys, frames: int) -> None:
         self.env, self._keys = env, keys
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         # Only an episode shows whether there are masks and a state. The seed keeps copies alike.
@@ -73,12 +88,17 @@ class JointEnv(gym.Env[Any, Any]):
         ids = list(getattr(env, "possible_agents", None) or env.agents)
         if not ids or len(set(map(str, ids))) < len(ids):
             raise UsageError(f"the env's possible_agents are {ids}. List each agent once.")
-        self.game = Game(_groups(env, ids, infos), turn_based, _state_space(env) if state else None)
+        groups = plain = _groups(env, ids, infos)
+        if frames > 1:
+            specs = (replace(x.spec, obs=stacked_space(x.spec.obs, frames)) for x in plain)
+            groups = tuple(map(AgentGroup, (x.agents for x in plain), specs))
+        self.game = Game(groups, turn_based, _state_space(env) if state else None)
         self.observation_space = to_gymnasium(self.game.obs)
         self.action_space = to_gymnasium(self.game.action)
         self._leaves = self.game.obs.zeros()
         self._scene = scene = self.game.split(self._leaves)
-        self._benches = list(map(_Bench, self.game.groups, scene.obs, scene.mask))
+        parts = zip(groups, scene.obs, scene.mask, (x.spec.obs for x in plain), strict=True)
+        self._benches = [_Bench(*each, frames) for each in parts]
         by_name = {str(agent): agent for agent in ids}
         rows = [(g, row) for g, x in enumerate(self.game.groups) for row in range(len(x.agents))]
         self._seats = {by_name[name]: (k, *rows[k]) for k, name in enumerate(self.game.agents)}
@@ -296,7 +316,7 @@ def _about(what: str) -> Iterator[None]:
 
 
 def _is_void(bench: _Bench, obs: Any) -> bool:
-    return any(map(values.is_void, values.split(None, bench.group.spec.obs, obs)))
+    return any(map(values.is_void, values.split(None, bench.one, obs)))
 
 
 def _pair(result: Any) -> Any:
