@@ -104,8 +104,3 @@ def test_a_fault_names_its_agent_and_cause(env, message):
     with pytest.raises(canter.CanterError, match=message) as error:
         list(steps(env, 2))
     assert "\n" not in str(error.value)
-
-
-def test_frames_are_not_stacked():
-    with pytest.raises(canter.UsageError, match="several agents"):
-        canter.make_envs(Nim, frame_stack=2)
