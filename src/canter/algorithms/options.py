@@ -25,6 +25,8 @@ Factory = Callable[..., Any] | str | None
 Keys = tuple[str, ...] | None
 
 Gamma = Annotated[float, Option("Discount factor.", low=0, high=1)]
+HiddenActivation = Annotated[Activation, Option("Activation of the hidden layers.")]
+MaxGradNorm = Annotated[float | None, Option("Clip the gradient to this norm.", above=0)]
 BatchSize = Annotated[int, Option("Transitions in each gradient step.", low=1)]
 NormalizeReward = Annotated[bool, Option("Divide rewards by a running measure of their size.")]
 NormalizeAdvantage = Annotated[bool, Option("Standardise the advantages.")]
@@ -104,15 +106,13 @@ class NetworkOptions:
 
     lr: Annotated[Rate, Option("Learning rate.", low=0)] = 3e-4
     hidden: Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1)] = (256, 256)
-    activation: Annotated[Activation, Option("Activation of the hidden layers.")] = "relu"
+    activation: HiddenActivation = "relu"
     network: Annotated[
         Style, Option("The default bodies. With simba, hidden lists its blocks.")
     ] = "mlp"
     optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
-    max_grad_norm: Annotated[float | None, Option("Clip the gradient to this norm.", above=0)] = (
-        None
-    )
+    max_grad_norm: MaxGradNorm = None
     normalize_obs: Annotated[bool, Option("Scale observations by their running statistics.")] = True
     preprocessing: Annotated[
         Preprocessing, Option("With basic, shapes and declared bounds alone decide the inputs.")
@@ -144,8 +144,8 @@ class OnPolicyOptions(NetworkOptions):
 
     gamma: Gamma = 0.99
     hidden = (64, 64)
-    activation = "tanh"
-    max_grad_norm = 0.5
+    activation: HiddenActivation = "tanh"
+    max_grad_norm: MaxGradNorm = 0.5
     normalize_reward: NormalizeReward = True
     rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048
 

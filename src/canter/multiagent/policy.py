@@ -11,14 +11,37 @@ from typing import Any
 import torch
 from torch import nn
 
+from canter import storage
 from canter.core.actions import ActionLayout
 from canter.core.errors import UsageError, unknown
+from canter.core.names import import_name
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
 from canter.core.signatures import argument_names
 from canter.core.specs import EnvSpec, listed
+from canter.policies.description import UNNAMED
 from canter.policies.inputs import batch_mask, shown_mask
 from canter.policies.policy import Policy
+from canter.storage.migrations import POLICY_VERSION
+
+
+@dataclass(frozen=True)
+class Unopened:
+    """Stands for an opponent's function that was not imported. Only calling it is an error."""
+
+    name: str
+    agents: tuple[str, ...]
+
+    def __call__(self, obs: Any) -> Any:
+        if self.name == UNNAMED:
+            cause = "a function that had no import name. Evaluate with opponent="
+        else:
+            module = self.name.partition(":")[0]
+            cause = (
+                f"{self.name!r}, and opening a policy imports nothing unasked. If you trust it, "
+                f"load with allow={module!r} (--allow {module}), or evaluate with opponent="
+            )
+        raise UsageError(f"the fixed opponent for {listed(self.agents)} is {cause}.")
 
 
 @dataclass(frozen=True)
@@ -32,6 +55,17 @@ class Role:
     """A ``Policy``, a function or ``RANDOM``."""
     learned: bool = False
     """False for a fixed opponent."""
+
+    def contents(self) -> dict[str, Any]:
+        """What a policy file holds of it."""
+        stored: Any
+        if isinstance(self.player, Policy):
+            stored = self.player.contents()
+        elif isinstance(self.player, Unopened):
+            stored = self.player.name
+        else:
+            stored = import_name(self.player) or UNNAMED
+        return {**vars(self), "spec": self.spec.to_json(), "player": stored}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Role":
         """A function is shared, since it may hold what cannot be copied."""
@@ -117,9 +151,9 @@ class MultiAgentPolicy(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that ``canter.load`` opens."""
-        from canter.multiagent.policy_files import save_policies
-
-        save_policies(self, path)
+        roles = [role.contents() for role in self.roles]
+        tree = {"roles": roles, "step": self.clock.step, "budget": self.clock.budget}
+        storage.save(Path(path), tree, kind="policy", version=POLICY_VERSION)
 
     def export(self, path: str | os.PathLike[str], agent: Any = None) -> list[Path]:
         """As ``Policy.export``, with one file for each learned policy. Returns their paths."""

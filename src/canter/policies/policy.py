@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter import storage
 from canter.core.actions import ActionLayout, Bound
 from canter.core.errors import UsageError, notice
 from canter.core.schedules import Clock
@@ -20,23 +21,13 @@ from canter.engine import Engine
 from canter.engine.arguments import tensors_in
 from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
-from canter.nets.preparation import Preparation, Preprocessing
+from canter.nets.preparation import Preparation
+from canter.policies.description import Description
 from canter.policies.exploration import Exploration
+from canter.policies.export.exporting import export_policy
 from canter.policies.heads import HEADS, check_fit
 from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image, shown_mask
-
-
-@dataclass(frozen=True)
-class Description:
-    """All that it takes to build a policy again."""
-
-    spec: EnvSpec
-    architecture: Architecture
-    rule: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    normalize_obs: bool = False
-    bound: Bound = "clip"
-    preprocessing: Preprocessing = "auto"
+from canter.storage.migrations import POLICY_VERSION
 
 
 class Policy(nn.Module):
@@ -223,25 +214,28 @@ class Policy(nn.Module):
         layers = self.network.named_modules(remove_duplicate=False)
         return [(name, type(layer).__name__) for name, layer in layers]
 
-    def check_layers(self) -> None:
-        """Raise unless its description would build the layers that it has now."""
+    def contents(self) -> dict[str, Any]:
+        """What its file holds."""
         if changed := sorted({*self._layers()} ^ {*self._built}):
             raise UsageError(
                 f"network.{changed[0][0]} is not the layer that this policy was built with, so a "
                 "policy file would load as another policy. Let a factory make that change, or use "
                 "export."
             )
+        return {
+            "description": self.description.to_json(),
+            "seed": self.seed,
+            "step": self.clock.step,
+            "budget": self.clock.budget,
+            "weights": dict(self.state_dict()),
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that ``canter.load`` opens."""
-        from canter.policies.files import save_policy
-
-        save_policy(self, path)
+        storage.save(Path(path), self.contents(), kind="policy", version=POLICY_VERSION)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the greedy policy as ``.onnx`` or ``.pt2``, checked against this one."""
-        from canter.policies.export.exporting import export_policy
-
         export_policy(self, path)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.options import declared
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
-from canter.policies.files import describe, load_matching, read_policy
+from canter.policies.files import load_matching, read_policy
 from canter.policies.policy import Policy
 from canter.policies.protocols import Learner
 from canter.run.loading import load_trusting, policy_file
@@ -45,9 +45,9 @@ class WarmStart:
         if isinstance(getattr(init, "policy", init), MultiAgentPolicy):
             raise several
         if isinstance(init, Run):
-            stored, self._learner = describe(init.policy), init.learner.state_dict()
+            stored, self._learner = init.policy.contents(), init.learner.state_dict()
         elif isinstance(init, Policy):
-            stored = describe(init)
+            stored = init.contents()
         elif isinstance(init, str | os.PathLike):
             stored, folder = read_policy(policy_file(init)), RunFolder(init)
             if "roles" in stored:
@@ -105,7 +105,7 @@ class WarmStart:
 
     def apply_to_policy(self, policy: Policy) -> None:
         load_matching(policy, self._converted(policy), "init")
-        description = describe(policy)["description"]
+        description = policy.contents()["description"]
         if policy.layout.continuous and (
             self._squashes(description) != self._squashes(self._description)
             or description["spec"]["action"] != self._description["spec"]["action"]

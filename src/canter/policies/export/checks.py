@@ -10,8 +10,7 @@ from torch import Tensor
 from canter.core.actions import UNBOUNDED
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.policies.export.formats import Runner
-from canter.policies.export.graph import Signature
-from canter.policies.policy import Policy
+from canter.policies.export.graph import Exportable, Signature
 
 BATCHES = (1, 1, 5, 64)
 ROUNDING = 1e-4
@@ -20,7 +19,7 @@ NUDGES = 256
 
 
 def check(
-    run: Runner, policy: Policy, signature: Signature, rng: np.random.Generator
+    run: Runner, policy: Exportable, signature: Signature, rng: np.random.Generator
 ) -> str | None:
     """The first difference between the file and the policy, in words, if there is one."""
     spec = policy.spec
@@ -71,7 +70,7 @@ def _outside(space: Space, action: Leaves, accepted: Leaves) -> tuple[int, int] 
 
 
 def _nearby_actions(
-    policy: Policy,
+    policy: Exportable,
     output: Tensor,
     mask: Any,
     found: Leaves,
@@ -94,7 +93,7 @@ def _nearby_actions(
 
 
 def examples(
-    policy: Policy, signature: Signature, count: int, rng: np.random.Generator
+    policy: Exportable, signature: Signature, count: int, rng: np.random.Generator
 ) -> tuple[Leaves, Any]:
     """An array [B, ...] for each input, and the mask [B, M] that they hold, or ``None``."""
     spec, prepare = policy.spec, policy.prepare

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,8 +18,7 @@ from canter.engine.randomness import seeded
 from canter.nets.layers import evaluating
 from canter.policies.export.checks import check, examples
 from canter.policies.export.formats import FORMATS
-from canter.policies.export.graph import Graph, Signature
-from canter.policies.policy import Policy
+from canter.policies.export.graph import Exportable, Graph, Signature
 
 REMEDY = (
     "In eval mode, your own networks must be tensor operations for any batch size, with no "
@@ -26,8 +26,9 @@ REMEDY = (
 )
 
 
-def export_policy(policy: Policy, path: str | os.PathLike[str]) -> Signature:
+def export_policy(policy: Exportable, path: str | os.PathLike[str]) -> Signature:
     """Write ``path``, only once those very bytes have been run and give the policy's actions."""
+    assert isinstance(policy, torch.nn.Module)
     path = Path(path)
     if path.suffix.lower() not in FORMATS:
         raise UsageError(
@@ -43,7 +44,7 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> Signature:
             graph = Graph(policy, signature)
             data = form.write(graph.trace(examples(policy, signature, 2, rng)[0]))
             # A GPU rounds more coarsely than the check allows, so there a copy stands in.
-            live = policy if policy.device.type == "cpu" else graph.policy
+            live = policy if policy.device.type == "cpu" else cast(Exportable, graph.policy)
             difference = check(form.read(data), live, signature, rng)
         except CanterError:
             raise

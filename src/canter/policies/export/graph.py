@@ -2,14 +2,34 @@
 
 import copy
 import itertools
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from canter.core.actions import ActionLayout
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import EnvSpec
-from canter.policies.policy import Policy
+from canter.nets.preparation import Preparation
+
+
+class Exportable(Protocol):
+    """What an export needs of a policy, which is an ``nn.Module`` as well."""
+
+    spec: EnvSpec
+    layout: ActionLayout
+    prepare: Preparation
+    rule: Any
+
+    @property
+    def state_size(self) -> int: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def output(self, obs: Leaves, state: Tensor | None) -> tuple[Tensor, Any]: ...
+
+    def step(self, obs: Any, state: Any, *, mask: Any) -> tuple[Any, Any]: ...
 
 
 class Signature:
@@ -55,7 +75,7 @@ class Signature:
 class Graph(nn.Module):
     """A frozen copy of a policy on the CPU, from the env's observations to its greedy actions."""
 
-    def __init__(self, policy: Policy, signature: Signature) -> None:
+    def __init__(self, policy: nn.Module, signature: Signature) -> None:
         super().__init__()
         self.signature = signature
         self.policy = copy.deepcopy(policy).cpu().requires_grad_(False)
