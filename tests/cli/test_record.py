@@ -88,5 +88,24 @@ def test_the_command_records_a_run(tmp_path, monkeypatch, capsys):
     assert same.fingerprint() == data.fingerprint() != recorded("c", "--seed", "1").fingerprint()
     noisy = recorded("d", "--no-deterministic")
     assert (noisy.obs[0][0] == data.obs[0][0]).all() and noisy.action[0][0] != data.action[0][0]
+    assert main(["record", "run", "e", "--steps", "2", "--step-keys", "cost"]) == 2
+    assert "step key 'cost'" in capsys.readouterr().err
     assert main(["record", "run", "a"]) == main(["record", "run"]) == 2
     assert main(["record", "--help"]) == 0 and "RUN_FOLDER OUT" in capsys.readouterr().out
+
+
+class Priced(Corridor):
+    """A toll is due at the second step, and a fine at the last of some episodes."""
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        terms = {"toll": 2} if self.count == 2 else {"fine": 5} if outcome[2] else {}
+        return *outcome, info | {"terms": terms}
+
+
+def test_step_keys_are_recorded_and_a_mistyped_one_is_refused():
+    data = record(legal, Priced, steps=20, step_keys=["terms/*"])
+    assert data.extras["terms/toll"].tolist() == ([0, 2, 0] * 7)[:20]
+    assert (data.extras["terms/fine"] == 5 * data.terminated).all() and data.truncated.any()
+    with pytest.raises(canter.UsageError, match="Did you mean 'terms/toll'"):
+        record(legal, Priced, episodes=1, step_keys=["terms/tol"])

@@ -282,7 +282,6 @@ def test_a_policy_of_several_agents_says_how_to_use_it():
         (lambda: policy.act({"red_0": [0, 1]}, agent="red_0"), "one agent's observation"),
         (lambda: canter.evaluate(policy, "CartPole-v1"), "has one agent"),
         (lambda: canter.evaluate(policy, ComingAndGoing), "env_kwargs that it was trained with"),
-        (lambda: canter.record(policy, Mixed), "has several"),
         (lambda: canter.train("ppo", "CartPole-v1", init=policy), "policy of several agents"),
         (lambda: canter.arena([policy], Mixed), "two or more"),
     ]:

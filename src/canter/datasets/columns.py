@@ -16,15 +16,18 @@ IN_MEMORY_BYTES = 2**27
 
 
 class Picked:
-    """Some rows of an array. They are read when indexed, so the array is never copied whole."""
+    """Some rows of an array. They are read when indexed, so the array is never copied whole.
+
+    ``rows`` may have a second axis, for the agents of a game.
+    """
 
     def __init__(self, array: Any, rows: NDArray[np.intp]) -> None:
         if isinstance(array, Picked):
             array, rows = array.array, array.rows[rows]
         self.array: Any = array
         self.rows: NDArray[np.intp] = rows
-        self.shape = (len(rows), *array.shape[1:])
-        self.dtype, self.ndim = array.dtype, array.ndim
+        self.shape = (*rows.shape, *array.shape[1:])
+        self.dtype, self.ndim = array.dtype, len(self.shape)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -35,7 +38,9 @@ class Picked:
         if index and isinstance(index[0], slice):
             return self[index[0]][:, *index[1:]]
         if index and index[0] is not ... and index[0] is not None:
-            return self.array[self.rows[index[0]], *index[1:]]
+            rows = np.asarray(index[0])
+            rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+            return self[rows.ravel()][np.arange(rows.size).reshape(rows.shape), *index[1:]]
         return np.asarray(self)[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -43,7 +48,17 @@ class Picked:
 
     def reshape(self, shape: tuple[int, ...]) -> "Picked":
         """The same rows, each in the shape ``shape[1:]``."""
-        return Picked(self.array.reshape((len(self.array), *shape[1:])), self.rows)
+        return Picked(self.array.reshape((len(self.array), *shape[self.rows.ndim :])), self.rows)
+
+
+def by_agent(column: Any) -> Any:
+    """A game's column [D, G, ...] as [D * G, ...], with no copy."""
+    if not isinstance(column, Picked):
+        return column.reshape(-1, *column.shape[2:])
+    if column.rows.ndim > 1:
+        return Picked(column.array, column.rows.ravel())
+    count = column.shape[1]
+    return Picked(by_agent(column.array), (column.rows[:, None] * count + np.arange(count)).ravel())
 
 
 def spans(*columns: Any, most: int = CHUNK_SCALARS) -> Iterator[slice]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from canter.core.errors import UsageError, notice
 from canter.core.spaces import Space
+from canter.core.specs import EnvSpec
 from canter.datasets.columns import chunks, piled
 from canter.datasets.fitting import fit
 from canter.datasets.transitions import TREES, Transitions, ordered_rows, with_order
@@ -26,12 +27,7 @@ def concatenate(parts: list[Transitions]) -> Transitions:
                 f"{other.file} has the columns of {first.file} in another order. Load both with "
                 "the same obs=[...] and action=[...]."
             )
-    spec = replace(
-        parts[0].spec,
-        obs=_cover([part.spec.obs for part in parts], "obs"),
-        action=_cover([part.spec.action for part in parts], "action"),
-        mask=next((part.spec.mask for part in parts if part.spec.mask), None),
-    )
+    spec = _shared_spec([part.spec for part in parts])
     doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()}
     parts = [_sealed(fit(_named(part, i), spec), parts) for i, part in enumerate(parts)]
     doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()} | doubts
@@ -58,6 +54,17 @@ def concatenate(parts: list[Transitions]) -> Transitions:
     all_legal = all(part.all_legal for part in parts)
     return Transitions(
         spec, **columns, doubts=doubts, clip_actions=clip_actions, all_legal=all_legal
+    )
+
+
+def _shared_spec(specs: list[EnvSpec]) -> EnvSpec:
+    if games := [(spec.game.state is not None, i) for i, spec in enumerate(specs) if spec.game]:
+        return specs[min(games)[1]]  # a state that some lack is left out
+    return replace(
+        specs[0],
+        obs=_cover([spec.obs for spec in specs], "obs"),
+        action=_cover([spec.action for spec in specs], "action"),
+        mask=next((spec.mask for spec in specs if spec.mask), None),
     )
 
 

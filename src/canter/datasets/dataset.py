@@ -17,7 +17,7 @@ from canter.core.errors import UsageError
 from canter.core.seeds import check_generator
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
-from canter.datasets import fitting, views
+from canter.datasets import fitting, games, stacking, views
 from canter.datasets.columns import Picked, chunks, spans
 from canter.datasets.concatenation import concatenate
 from canter.datasets.formats import folders, loading, minari_store
@@ -108,11 +108,27 @@ class Dataset(Transitions):
         return minari_store.write_minari(self, dataset_id, metadata)
 
     def __repr__(self) -> str:
+        if self.spec.game:
+            return f"Dataset({len(self):,} joint steps, in which {self.spec.game})"
         return f"Dataset({len(self):,} transitions, obs={self.spec.obs}, action={self.spec.action})"
 
     def for_spec(self, spec: EnvSpec) -> "Dataset":
-        """The same rows, checked against an env's spaces and laid out in their order."""
+        """The same rows, checked against an env's spaces and laid out in their order.
+
+        Where the env stacks frames and the data does not, they are stacked.
+        """
         return as_dataset(fitting.fit(self, spec))
+
+    def for_agents(self, *names: str) -> "Dataset":
+        """The transitions of some agents or teams of a game that have the same spaces, or of all.
+
+        Each runs from a move to that agent's next turn or its end, with all that is paid between.
+        """
+        return as_dataset(games.for_agents(self.in_order, names))
+
+    def stacked(self, frames: int) -> "Dataset":
+        """The same rows as an env with that ``frame_stack`` shows them. No frame is copied."""
+        return as_dataset(replace(stacking.stacked(self, frames), source=None))
 
     def with_next_obs(self) -> "Dataset":
         """Take each row's next observation from the row after it, within its episode.

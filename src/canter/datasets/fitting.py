@@ -12,7 +12,9 @@ from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import EnvSpec, Game
 from canter.datasets import validation
 from canter.datasets.columns import chunks, piled
+from canter.datasets.games import check_game
 from canter.datasets.masks import with_masks
+from canter.datasets.stacking import lacking_frames, stacked
 from canter.datasets.transitions import TREES, Transitions
 from canter.datasets.validation import Origin, as_column, as_flags, as_leaves, as_scalars, infer
 
@@ -59,6 +61,8 @@ def _extras(given: Any, game: Game | None) -> dict[str, Any]:
 
 
 def fit(dataset: Transitions, spec: EnvSpec) -> Transitions:
+    dataset = stacked(dataset, lacking_frames(dataset.spec, spec))
+    check_game(dataset, spec)
     changes: dict[str, Any] = {"mask": None, "next_mask": None}
     for name in TREES:
         if (leaves := getattr(dataset, name)) is not None:

@@ -12,15 +12,19 @@ import numpy as np
 from canter.config.trainer_settings import MAX_STEPS
 from canter.core.batches import Episode
 from canter.core.errors import UsageError, notice
+from canter.core.scores import Score
 from canter.core.seeds import derive, episode_seed
+from canter.core.specs import RANDOM, SELF
 from canter.datasets.builder import Episodes
 from canter.datasets.dataset import Dataset, as_dataset
 from canter.datasets.formats.folders import check_writable
 from canter.datasets.validation import Origin
 from canter.envs import EpisodeRunner
+from canter.envs.info_keys import InfoCheck
 from canter.envs.sources import as_source
 from canter.evaluation.episodes import SLOTS, Job, play
 from canter.evaluation.evaluator import snapshot
+from canter.multiagent.matches import Match
 from canter.storage.files import FilePath
 
 EPISODES = 100
@@ -39,11 +43,13 @@ def record(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     frame_stack: int = 1,
+    step_keys: Sequence[str] = (),
     max_steps: int = MAX_STEPS,
 ) -> Dataset:
     """Exactly ``steps`` transitions, or ``episodes`` episodes, of a policy or any callable.
 
     With ``out``, they are saved to that new folder. An episode is truncated at ``max_steps``.
+    In a game, the policy plays every agent, and the rows are joint steps.
     """
     _check(policy, steps=steps, episodes=episodes, max_steps=max_steps)
     if out is not None:
@@ -53,25 +59,25 @@ def record(
     # From the range of training's seeds, so that no evaluation plays an episode in the data.
     seeds = (episode_seed(derive(seed, "record"), 0, i) for i in itertools.count())
     policy, capped, said = snapshot(policy), 0, set[str]()
-    source = as_source(env, env_kwargs, wrappers, frame_stack).seen_by(policy).stacked_for(policy)
-    with _Recorder(source, SLOTS, same_episodes=False) as player:
-        if player.spec.game:
-            raise UsageError(
-                f"a dataset holds the steps of one agent, and {source.name} has several. Use "
-                "evaluate(transitions=True) for their joint steps."
-            )
-        kept = Episodes(replace(player.spec, n_envs=1))
+    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
+    source, played = source.seen_by(policy).stacked_for(policy), []
+    with _Recorder(source, SLOTS, same_episodes=False) as runner:
+        if runner.spec.game:
+            policy = Match(policy, SELF)  # or it would play each game again, to be ranked
+        kept = Episodes(replace(runner.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf
         while steps_left and episodes_left:
             count = int(min(SLOTS, steps_left, episodes_left))
             cap = int(min(max_steps, steps_left))
             job = Job(policy, list(itertools.islice(seeds, count)), deterministic, cap, True, said)
-            for episode in play(player, job):
+            for episode in play(runner, job):
                 if length := int(min(episode.length, steps_left)):
                     at_cap = episode.capped and length == max_steps
                     _keep(kept, episode, length, episode.capped and not at_cap)
                     steps_left, episodes_left = steps_left - length, episodes_left - 1
                     capped += at_cap
+                    played.append(replace(episode, transitions=None))
+    InfoCheck(()).look((), Score(tuple(played)), [source], is_last=True)
     if capped:
         notice(
             f"{capped} episodes did not end, and were truncated at {max_steps:,} steps. Give the "
@@ -82,7 +88,8 @@ def record(
 
 
 def _check(policy: Any, **counts: int | None) -> None:
-    if not (callable(policy) or hasattr(policy, "predict")):
+    is_random = isinstance(policy, str) and policy == RANDOM
+    if not (callable(policy) or hasattr(policy, "predict") or is_random):
         raise UsageError(
             f"cannot record a {type(policy).__name__}. Pass run.policy, canter.load(path), or a "
             "function from an observation to an action."
@@ -101,6 +108,7 @@ def _keep(kept: Episodes, episode: Episode, length: int, unfinished: bool) -> No
     pairs = zip(spec.obs.flatten(steps["obs"]), spec.obs.flatten(steps["next_obs"]), strict=True)
     scalars = {name: steps[name][:length] for name in ("reward", "terminated", "truncated")}
     scalars["truncated"][-1] &= not unfinished
+    scalars["extras"] = {name: x[:length] for name, x in steps.get("extras", {}).items()}
     kept.add(
         [np.concatenate([now[:1], after[:length]]) for now, after in pairs],
         [leaf[:length] for leaf in spec.action.flatten(steps["action"])],
@@ -110,7 +118,7 @@ def _keep(kept: Episodes, episode: Episode, length: int, unfinished: bool) -> No
 
 
 class _Recorder(EpisodeRunner):
-    """A player whose kept transitions include each episode's T + 1 masks."""
+    """A runner whose kept transitions include each episode's T + 1 masks."""
 
     def _row(self, side: int, row: int) -> list[Any]:
         # The mask rides behind the observation's leaves, where ``_stack`` finds it.
