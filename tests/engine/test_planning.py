@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from canter.engine.trace.planning import MAX_BUFFER, WRITERS, plan
+from canter.engine.trace.planning import MAX_BUFFER, WRITERS, allocate
 from canter.engine.trace.program import Program
 from canter.engine.trace.recording import Undo, aten, record
 
@@ -77,7 +77,7 @@ def test_a_random_program_gives_the_bits_of_eager_on_new_inputs(seed):
 
 def test_those_programs_use_every_writer():
     graph = record(random_function(0, torch.ones(2, 6, 6), torch.zeros(8, 6, 6)), Undo())
-    made = plan(graph.calls, graph.inputs)
+    made = allocate(graph.calls, graph.inputs)
     assert {call.operator for call in made.each_time} >= set(WRITERS)
 
 
@@ -91,7 +91,7 @@ def test_a_chain_takes_turns_in_two_buffers_and_leaves_no_view_or_constant_to_a_
         x.copy_(y)
 
     graph = record(chain, Undo())
-    made = plan(graph.calls, graph.inputs)
+    made = allocate(graph.calls, graph.inputs)
     assert [call.operator for call in made.each_time] == [aten.mul.Tensor] * 10 + [
         aten.copy_.default
     ]
@@ -102,4 +102,4 @@ def test_a_chain_takes_turns_in_two_buffers_and_leaves_no_view_or_constant_to_a_
 def test_a_large_result_is_not_kept(more, buffers):
     x = torch.ones(MAX_BUFFER // 4 + more)
     graph = record(lambda: x.copy_(x + 1), Undo())
-    assert len(plan(graph.calls, graph.inputs).buffers) == buffers
+    assert len(allocate(graph.calls, graph.inputs).buffers) == buffers

@@ -8,8 +8,8 @@ from canter.engine.native.compiler import missing_compiler
 BACKENDS = ("eager", "traced", "inductor")
 COMPILE_FROM = 12_000
 """Small updates from which compiling pays on a cold cache: it takes 15 s and saves 1 ms on each."""
-TRACE_FROM = 200
-"""Small updates from which tracing pays: it takes a fraction of a second."""
+TRACE_FROM = 64
+"""Small updates from which tracing pays: it takes as long as about 40 eager ones."""
 
 
 def choose_backend(compile: bool | str, device: torch.device, updates: float | None = None) -> str:

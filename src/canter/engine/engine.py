@@ -23,7 +23,7 @@ from canter.engine.distributed.ranks import Ranks
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import lent, seeded
-from canter.engine.steps import Estimate, Function, Step, Update
+from canter.engine.steps import Counts, Estimate, Function, Step, Update
 from canter.engine.targets import Target
 from canter.engine.trace.globals import is_library
 from canter.engine.wiring import Wiring
@@ -32,12 +32,6 @@ M = TypeVar("M", bound=nn.Module)
 _IS_TRAINING = attrgetter("training")
 _TOLD: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 """Why steps on a module run eagerly. A learner's engine and a collector's share the policy."""
-
-
-class Counts:
-    def __init__(self) -> None:
-        self.updates = 0
-        self.calls = 0
 
 
 class Engine(nn.Module):
@@ -133,6 +127,9 @@ class Engine(nn.Module):
 
     def _live_steps(self) -> list[tuple[int, Step]]:
         return [(number, step) for number, each in enumerate(self._steps) if (step := each())]
+
+    def is_fixed(self) -> bool:
+        return all(step.is_fixed() for _, step in self._live_steps())
 
     @property
     def root(self) -> nn.Module:
@@ -284,12 +281,11 @@ class Engine(nn.Module):
     def training_mode(self) -> Iterator[None]:
         """Dropout and batch statistics are on inside an update, but not in frozen modules."""
         with ExitStack() as stack:
-            if any(isinstance(module, nn.LSTM) for module in self.root.modules()):
+            recurrent = [x for x in self.root.modules() if isinstance(x, nn.RNNBase)]
+            if any(isinstance(module, nn.LSTM) for module in recurrent):
                 # oneDNN's LSTM keeps a workspace that a graph cannot carry to the backward pass.
                 stack.enter_context(_switched_off(torch.backends.mkldnn))
-            if self.device.type == "cuda" and any(
-                isinstance(module, nn.RNNBase) for module in self.root.modules()
-            ):
+            if self.device.type == "cuda" and recurrent:
                 # cuDNN's RNNs cannot be traced.
                 stack.enter_context(_switched_off(torch.backends.cudnn))
             stack.enter_context(using_precision(self.precision, self.device))

@@ -1,5 +1,6 @@
 """Every use of a private PyTorch interface. A failure here makes the engine fall back a level."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -37,6 +38,7 @@ class OperatorMode(TorchDispatchMode):
         return self.on_call(func, args, kwargs or {})
 
 
+@functools.cache
 def writes_an_argument(operator: Any) -> bool:
     # The batch norms update their running statistics without declaring it.
     return bool(operator._schema.is_mutable) or "batch_norm" in str(operator)

@@ -1,38 +1,65 @@
 """A function of tensors, run on the fastest back end that can be trusted with it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.core.errors import UsageError, first_line
+from canter.core.schedules import Clock
 from canter.engine.arguments import Arguments, describe
 from canter.engine.cuda.graphs import as_cuda_graph
-from canter.engine.diagnostics import Tally
-from canter.engine.distributed.ranks import AVERAGE
+from canter.engine.diagnostics import Diagnostics, Tally
+from canter.engine.distributed.ranks import AVERAGE, Ranks
 from canter.engine.native.compiler import cause, compile_program
-from canter.engine.precision import using_precision
+from canter.engine.precision import Precision, using_precision
 from canter.engine.spinning import SPINNING
 from canter.engine.trace.capture import Captured, capture
 from canter.engine.trace.guards import REMEDY, Guards
 from canter.engine.trace.program import Program
 from canter.engine.trace.recording import UntraceableError
 
-if TYPE_CHECKING:
-    from canter.engine.engine import Engine
-
 MAX_GRAPHS = 16
 MAX_FALSE_ALARMS = 8
 """How often a step is recorded again, only to find that a change made no difference to it."""
 CHECK_WIRING_EVERY = 64
-"""Updates. A whole check is too dear to do before each small update."""
+"""Updates. A whole check is too expensive to do before each small update."""
+
+
+class Counts:
+    def __init__(self) -> None:
+        self.updates = 0
+        self.calls = 0
+
+
+class Host(Protocol):
+    """What a step needs of its engine."""
+
+    device: torch.device
+    precision: Precision
+    ranks: Ranks
+    clock: Clock
+    counts: Counts
+    diagnostics: Diagnostics
+    step_backends: list[str]
+
+    @property
+    def root(self) -> nn.Module: ...
+    def enlist(self, step: "Step") -> int: ...
+    def settle(self) -> None: ...
+    def check_wiring(self, quickly: bool) -> None: ...
+    def refresh_schedules(self) -> None: ...
+    def training_mode(self) -> AbstractContextManager[None]: ...
+    def own_randomness(
+        self, advance: bool = True, users_code: bool = False
+    ) -> AbstractContextManager[None]: ...
+    def say(self, message: str) -> None: ...
+    def say_eager(self, name: str, reason: str) -> None: ...
 
 
 class _Variant:
@@ -52,7 +79,7 @@ class _Variant:
 class Step:
     """Positional arguments are data, and may change freely. Keywords choose between graphs."""
 
-    def __init__(self, engine: Engine, function: Callable[..., Any]) -> None:
+    def __init__(self, engine: Host, function: Callable[..., Any]) -> None:
         self.engine = engine
         self.function = function
         self.name = getattr(function, "__qualname__", type(function).__name__)
@@ -68,6 +95,11 @@ class Step:
         """Whether its next call will run compiled, though a callback may just have had its turn."""
         stale = (variant for variant in self._variants.values() if variant.guards.broken())
         return self.backend == "inductor" and None not in map(self._renewed_guards, stale)
+
+    def is_fixed(self) -> bool:
+        """Whether its results follow from tensors alone: its graphs hold, and draw nothing."""
+        variants = self._variants.values()
+        return not any(x.run is None or x.is_random or x.guards.broken() for x in variants)
 
     def fall_back(self, backend: str) -> None:
         """Its graphs are made anew, as they would be in a resumed run."""

@@ -13,6 +13,7 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine.threads import using_threads
 from canter.envs import EnvSource, EpisodeRunner
+from canter.evaluation.captured import CapturedPolicy
 from canter.multiagent.matches import Match, play_match
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.acting import check_spaces
@@ -38,7 +39,10 @@ class Job:
 
 
 def play(
-    runner: EpisodeRunner, job: Job, render: Callable[[Any], Any] | None = None
+    runner: EpisodeRunner,
+    job: Job,
+    render: Callable[[Any], Any] | None = None,
+    captured: CapturedPolicy | None = None,
 ) -> list[Episode]:
     settings: dict[str, Any] = {
         "first": job.first,
@@ -61,19 +65,24 @@ def play(
     with using_threads(1):
         for start in range(0, len(job.seeds), rows):  # so that no row plays twice on one memory
             seeds = job.seeds[start : start + rows]
-            act = _policy_actor(job.policy, seeds, rows, job.deterministic)
+            act = _policy_actor(job.policy, seeds, rows, job.deterministic, captured)
             episodes += runner.play(seeds, act, **settings)
             settings |= {"render": None, "first": job.first + start + rows}
     return episodes
 
 
 def _policy_actor(
-    policy: Policy, seeds: Sequence[int], rows: int, deterministic: bool
+    policy: Policy,
+    seeds: Sequence[int],
+    rows: int,
+    deterministic: bool,
+    captured: CapturedPolicy | None,
 ) -> Callable[[Leaves, Any, Any], Leaves]:
     # Never compiled, so that a stored policy scores the same anywhere and waits for nothing.
     backend = "eager" if policy.backend == "eager" else "traced"
     seed = derive(0, "evaluation", *seeds)
     behaviour = Behaviour(policy, rows, seed, not deterministic, backend)
+    behaviour = captured.like(behaviour) if captured else behaviour
     return lambda obs, mask, active: policy.layout.decode(
         behaviour.choose(obs, mask, acting=active)
     )
@@ -122,12 +131,13 @@ class Scorer:
     def __init__(self, source: EnvSource, info_keys: Sequence[str]) -> None:
         self._source, self._info_keys = source, info_keys
         self._runner: EpisodeRunner | None = None
+        self._captured = CapturedPolicy()
 
     def play(self, job: Job) -> list[Episode]:
         if self._runner is None:
             policy = job.policy.policy if isinstance(job.policy, Match) else job.policy
             self._runner = EpisodeRunner(self._source.seen_by(policy), SLOTS, self._info_keys)
-        return play(self._runner, job)
+        return play(self._runner, job, captured=self._captured)
 
     def close(self) -> None:
         if self._runner is not None:

@@ -1,5 +1,6 @@
 """What a run was made with: versions, hardware, the compiler and the commit of the user's code."""
 
+import functools
 import os
 import platform
 import sys
@@ -28,23 +29,30 @@ _MACHINE_TYPE = {
 }
 
 
-def provenance(compiled: bool = True) -> dict[str, Any]:
-    """As JSON values, with a ``compiler`` if the run is ``compiled``. It imports no package."""
+def provenance(compiled: bool = True, stored: bool = True) -> dict[str, Any]:
+    """As JSON values, with a ``compiler`` if the run is ``compiled``. It imports no package.
+
+    Only a run that is ``stored`` in a folder has any use for a commit.
+    """
     return {
         "versions": versions(),
         "hardware": _hardware(),
         "variables": toolchain.kernel_variables(),
         "compiler": toolchain.compiler() if compiled else None,
-        "git": _git(),
+        "git": _git() if stored else None,
     }
 
 
 def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in packages:
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+    found = {package: version for package in packages if (version := _version(package))}
+    return {"python": platform.python_version(), **found}
+
+
+@functools.cache  # what a process has imported stays, whatever is installed meanwhile
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

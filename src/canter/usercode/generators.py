@@ -90,15 +90,25 @@ class _Legacy(_Shared):
         self._memory = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)
 
     def get(self) -> Any:
-        words = self._memory.raw
-        drawn = self.generator.standard_normal()
-        state = words, drawn if self._memory.raw == words else None
-        self.set(state)
+        state = self._memory.raw, self._take_spare()
+        self._put(*state)
         return state
 
     def set(self, state: Any) -> None:
-        words, spare = state
-        self.generator.set_state(("MT19937", _NO_KEY, 0, spare is not None, spare or 0.0))
+        self._take_spare()
+        self._put(*state)
+
+    def _take_spare(self) -> float | None:
+        """Leaves it with none. A draw that moves no memory was the spare."""
+        words, drawn = self._memory.raw, self.generator.standard_normal()
+        if self._memory.raw == words:
+            return drawn
+        self.generator.standard_normal()
+        return None
+
+    def _put(self, words: bytes, spare: float | None) -> None:
+        if spare is not None:
+            self.generator.set_state(("MT19937", _NO_KEY, 0, True, spare))
         self._memory.raw = words
 
     def seed(self, seed: int) -> None:
@@ -196,7 +206,7 @@ class Streams:
         """Borrow every generator. With ``watch``, those that move are lent from then on."""
         lent = list(self._lender.everyone.items())
         theirs = self._borrow(lent)
-        before = [shared.get() for _, shared in lent] if watch else []
+        before = [self._states.get(name) or shared.get() for name, shared in lent if watch]
         try:
             yield
         finally:

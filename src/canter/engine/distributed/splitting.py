@@ -49,7 +49,7 @@ def split(whole: Graph, calls: Sequence[Call]) -> list[tuple[Graph, Tensor | Non
             parts.append(Graph(inputs, whole.constants))
             known = set(inputs)
             continue
-        for value in values_in([call.args, call.kwargs]):
+        for value in call.reads:
             if value not in known:
                 parts[-1].calls += view_calls(kept(value.place), value)
                 known.add(value)

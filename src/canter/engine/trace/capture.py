@@ -14,7 +14,7 @@ from canter.engine.randomness import seeded
 from canter.engine.trace.agreement import same_bits, within_noise
 from canter.engine.trace.guards import Guard
 from canter.engine.trace.program import Program
-from canter.engine.trace.recording import Undo, UntraceableError, record
+from canter.engine.trace.recording import Graph, Undo, UntraceableError, record
 from canter.engine.trace.watching import Watch
 
 TRIALS = 3
@@ -62,31 +62,30 @@ def capture(
     All state is left as it was, but for caches that the step fills.
     """
     trials = _Trials(arguments, root, device)
-    programs: list[Program] = []
+    graphs: list[Graph] = []
     watches: list[Watch] = []
 
     def record_once() -> None:
-        programs.append(Program(record(body, trials.undo)))
+        graphs.append(record(body, trials.undo))
 
     def record_watched() -> None:
         watches.append(watch := Watch(root, watched, function))
         on_failure.callback(watch.undo)
         with watch.looking():
-            graph = record(body, trials.undo)
-        programs.append(Program(graph))
+            record_once()
 
     with ExitStack() as on_failure:
         # The first run also makes the tensors that hold the results, so it is not the pattern.
         first = trials(record_watched)
         if changes := watches[0].changes():
             # To fill a cache is harmless, if the step does the same with it full.
-            is_cache = all(guard.was_filled for guard in changes) and not programs[0].is_random
+            is_cache = all(guard.was_filled for guard in changes) and not graphs[0].is_random
             if not (is_cache and same_bits(first, trials(record_watched)[: len(first)])):
                 watches[0].require_no_change()
             watches[-1].require_no_change()
         trials(record_once, record_once)
         watches[-1].require_no_change()
-        if not programs[-2].same_as(program := programs[-1]):
+        if not Program(graphs[-2]).same_as(program := Program(graphs[-1])):
             raise UntraceableError(
                 "it does not do the same each time: it uses a Python number that changes, or "
                 "rebinds a tensor; keep that in a buffer and change it in place"

@@ -37,7 +37,7 @@ def is_frozen(value: object) -> bool:
     return getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
 
 
-class Reach:
+class GuardBuilder:
     """``apart`` are the learner's own modules and tensors, which are watched in other ways."""
 
     def __init__(self, apart: Iterable[object]) -> None:

@@ -49,23 +49,23 @@ _FILLED = frozenset(
 
 
 @dataclass
-class Plan:
+class Allocation:
     buffers: dict[Value, Tensor] = field(default_factory=dict)
     once: list[Call] = field(default_factory=list)
     each_time: list[Call] = field(default_factory=list)
 
 
-def plan(calls: Sequence[Call], inputs: Collection[Value]) -> Plan:
+def allocate(calls: Sequence[Call], inputs: Collection[Value]) -> Allocation:
     """No call may reshape a tensor in place. A result in ``buffers`` is for one of ``WRITERS``."""
     # Storages go by their recorded address, since not every operator declares what it aliases.
     last_use: dict[int, int] = {}
     written: set[int] = set()
     for number, call in enumerate(calls):
-        arguments = _addresses([call.args, call.kwargs])
+        arguments = {value.place.address for value in call.reads if value.place}
         last_use |= dict.fromkeys(arguments | _addresses(call.result), number)
         if internals.writes_an_argument(call.operator):
             written |= arguments
-    made, fixed = Plan(), set(inputs)
+    made, fixed = Allocation(), set(inputs)
     spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
     released: dict[int, list[Tensor]] = defaultdict(list)
     for number, call in enumerate(calls):

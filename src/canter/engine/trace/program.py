@@ -11,8 +11,16 @@ from torch import Tensor
 from canter.engine import internals
 from canter.engine.distributed.ranks import AVERAGE
 from canter.engine.distributed.splitting import split
-from canter.engine.trace.planning import WRITERS, Plan, plan
-from canter.engine.trace.recording import Call, Graph, UntraceableError, Value, aten, values_in
+from canter.engine.trace.planning import WRITERS, Allocation, allocate
+from canter.engine.trace.recording import (
+    Call,
+    Graph,
+    UntraceableError,
+    Value,
+    aten,
+    tags,
+    values_in,
+)
 
 # Tensor methods that take the same arguments as the operator of that name, and parse them in half
 # the time that the generic operator call does.
@@ -22,6 +30,8 @@ _METHODS = frozenset(
     pow reciprocal relu relu_ select sigmoid sqrt squeeze sub sub_ sum t tanh transpose unsqueeze
     view""".split()  # noqa: SIM905
 )
+_RENAMING = aten.detach.default, aten.alias.default
+_PLAIN = bool | int | float | complex | str | torch.dtype | torch.layout | torch.memory_format
 
 
 class Program:
@@ -30,9 +40,9 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self._graph, self.is_random = graph, graph.is_random
         # An operator that reshapes a tensor in place makes every alias matter.
-        self._shapes_fixed = not any(torch.Tag.inplace_view in c.operator.tags for c in graph.calls)
-        self._calls = _live(_without_detach(graph.calls) if self._shapes_fixed else graph.calls)
-        used = {value for call in self._calls for value in values_in([call.args, call.kwargs])}
+        self._shapes_fixed = not any("inplace_view" in tags(call.operator) for call in graph.calls)
+        calls = _without_detach(graph.calls) if self._shapes_fixed else graph.calls
+        self._calls, used = _live(calls)
         self._names = [value for value in graph.inputs if value in used]
         self._constants = graph.constants
         self.inputs: list[Tensor] = [graph.inputs[value] for value in self._names]
@@ -61,9 +71,8 @@ class Program:
     def bind(self) -> Callable[[], None]:
         """The traced back end."""
         with internals.inference_guard():  # writing to such buffers counts no versions
-            made = (
-                plan(self._calls, self._names) if self._shapes_fixed else Plan({}, [], self._calls)
-            )
+            calls = self._calls
+            made = allocate(calls, self._names) if self._shapes_fixed else Allocation({}, [], calls)
         tensors = dict(zip(self._names, self.inputs, strict=True)) | made.buffers
         scope: dict[str, Any] = {value.name: tensor for value, tensor in tensors.items()}
         scope["guard"] = internals.inference_guard
@@ -106,7 +115,7 @@ def _without_detach(calls: Sequence[Call]) -> list[Call]:
     kept = []
     for call in calls:
         args = _renamed(call.args, aliases)
-        if call.operator in (aten.detach.default, aten.alias.default):
+        if call.operator in _RENAMING:
             aliases[call.result] = args[0]
         else:
             kwargs = {key: _renamed(value, aliases) for key, value in call.kwargs.items()}
@@ -120,18 +129,17 @@ def _renamed(tree: Any, aliases: dict[Value, Value]) -> Any:
     return aliases.get(tree, tree) if isinstance(tree, Value) else tree
 
 
-def _live(calls: Sequence[Call]) -> list[Call]:
+def _live(calls: Sequence[Call]) -> tuple[list[Call], set[Value]]:
+    """The calls that matter, and the values that they read."""
     needed: set[Value] = set()
     kept = []
     for call in reversed(calls):
-        has_effect = (
-            internals.writes_an_argument(call.operator)
-            or torch.Tag.nondeterministic_seeded in call.operator.tags
-        )
+        draws = "nondeterministic_seeded" in tags(call.operator)
+        has_effect = draws or internals.writes_an_argument(call.operator)
         if has_effect or not needed.isdisjoint(values_in(call.result)):
-            needed.update(values_in([call.args, call.kwargs]))
+            needed.update(call.reads)
             kept.append(call)
-    return kept[::-1]
+    return kept[::-1], needed
 
 
 def _literal(value: Any) -> str:
@@ -143,8 +151,7 @@ def _literal(value: Any) -> str:
         return f"float('{value}')"
     if isinstance(value, torch.device):
         return f"torch.device('{value}')"
-    plain = bool | int | float | complex | str | torch.dtype | torch.layout | torch.memory_format
-    if value is None or isinstance(value, plain):
+    if value is None or isinstance(value, _PLAIN):
         return repr(value)
     raise UntraceableError(f"it passes a {type(value).__name__} to an operator")
 

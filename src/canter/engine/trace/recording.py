@@ -5,9 +5,10 @@ by reference: the whole storage that the tensor lives in. So all the parameters 
 are a single input, and nothing has to be swapped into the modules.
 """
 
+import functools
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,18 +39,17 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Place":
-        storage = address(x), x.untyped_storage().nbytes() // x.itemsize, x.dtype, x.device
-        return cls(
-            *storage, list(x.shape), list(x.stride()), int(x.storage_offset()), x.is_contiguous()
-        )
+        storage = x.untyped_storage()
+        whole = storage.data_ptr(), storage.nbytes() // x.itemsize, x.dtype, x.device
+        return cls(*whole, [*x.shape], [*x.stride()], int(x.storage_offset()), x.is_contiguous())
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Value:
     """A tensor in a graph."""
 
     name: str
-    place: Any = field(default=None, compare=False)
+    place: Any = None
 
     @property
     def is_cpu_float32(self) -> bool:
@@ -64,6 +64,10 @@ class Call:
     kwargs: dict[str, Any]
     result: Any
 
+    @property
+    def reads(self) -> list[Value]:
+        return values_in([*self.args, *self.kwargs.values()])
+
 
 @dataclass
 class Graph:
@@ -76,7 +80,13 @@ class Graph:
 
     @property
     def is_random(self) -> bool:
-        return any(torch.Tag.nondeterministic_seeded in call.operator.tags for call in self.calls)
+        return any("nondeterministic_seeded" in tags(call.operator) for call in self.calls)
+
+
+@functools.cache
+def tags(operator: Any) -> frozenset[str]:
+    """By name, since comparing PyTorch's own is slow."""
+    return frozenset(tag.name for tag in operator.tags)
 
 
 class Undo:
@@ -137,8 +147,8 @@ class _Recorder:
             return None
         self._alive.append(result)
         self._values[id(result)] = value = Value(f"v{len(self._alive)}", Place.of(result))
-        if address(result) not in self._storages:
-            self._created.add(address(result))
+        if value.place.address not in self._storages:
+            self._created.add(value.place.address)
         return value
 
     def _input(self, tensor: Tensor) -> Value:
@@ -147,11 +157,11 @@ class _Recorder:
         return value
 
     def _read(self, argument: Any) -> Any:
-        if isinstance(argument, torch.Generator):
-            raise UntraceableError("it draws from its own torch.Generator; pass the noise in")
-        if not isinstance(argument, Tensor):
-            return argument
         if id(argument) not in self._values:
+            if isinstance(argument, torch.Generator):
+                raise UntraceableError("it draws from its own torch.Generator; pass the noise in")
+            if not isinstance(argument, Tensor):
+                return argument
             self._adopt(argument)
         return self._values[id(argument)]
 
@@ -187,21 +197,24 @@ def view_calls(whole: Value, value: Any) -> list[Call]:
     ]
 
 
-def values_in(tree: Any) -> Iterator[Value]:
-    if isinstance(tree, Value):
-        yield tree
-    elif isinstance(tree, list | dict):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            yield from values_in(part)
+def values_in(tree: Any) -> list[Value]:
+    """Those of a value, or of nested lists."""
+    found = []
+    for part in tree if type(tree) is list else (tree,):
+        if type(part) is Value:
+            found.append(part)
+        elif type(part) is list:
+            found += values_in(part)
+    return found
 
 
 def _refuse_value_dependence(operator: Any, args: Sequence[Any]) -> None:
-    if torch.Tag.data_dependent_output in operator.tags:
+    if "data_dependent_output" in tags(operator):
         raise UntraceableError(
             f"it turns a tensor into a Python value{place_in_code()} (.item(), float(), an if, or "
             "a function that checks values, as one_hot does)"
         )
-    if torch.Tag.dynamic_output_shape in operator.tags:
+    if "dynamic_output_shape" in tags(operator):
         by_position = operator is aten.index.Tensor and all(
             index is None or index.dtype not in (torch.bool, torch.uint8) for index in args[1]
         )
@@ -220,7 +233,7 @@ def place_in_code() -> str:
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return [_map(function, part) for part in tree]
     return function(tree)
 

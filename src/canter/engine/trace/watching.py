@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from canter.core.names import package_of
 from canter.engine import internals
-from canter.engine.trace.globals import Reach, is_frozen, is_library
+from canter.engine.trace.globals import GuardBuilder, is_frozen, is_library
 from canter.engine.trace.guards import MISSING, PLAIN, REMEDY, Guard
 from canter.engine.trace.recording import UntraceableError, place_in_code
 from canter.usercode.bytecode import uses
@@ -34,7 +34,7 @@ class Watch:
     def __init__(self, root: nn.Module, others: Sequence[object], function: object) -> None:
         self._root, self._modules = root, list(root.modules())
         self._spied = {id(thing): thing for thing in (*self._modules, *others)}
-        self._reach = Reach([*self._spied.values(), *root.parameters(), *root.buffers()])
+        self._builder = GuardBuilder([*self._spied.values(), *root.parameters(), *root.buffers()])
         self._function = function
         self._read: set[tuple[int, str]] = set()
         self._entered: set[tuple[Any, ...]] = set()
@@ -49,11 +49,11 @@ class Watch:
 
     @property
     def guards(self) -> list[Guard]:
-        return self._reach.guards
+        return self._builder.guards
 
     @contextmanager
     def looking(self) -> Iterator[None]:
-        self._reach.whole(self._function, "what its function was given")
+        self._builder.whole(self._function, "what its function was given")
         self._guard_buffers_and_hooks()
         with ExitStack() as stack:
             stack.enter_context(no_garbage_collection())  # finalisers would pass for the step
@@ -72,7 +72,7 @@ class Watch:
 
     def changes(self) -> list[Guard]:
         """What the step itself has changed. Raises if that is a generator."""
-        for generator in self._reach.generators:
+        for generator in self._builder.generators:
             if not generator.holds:
                 raise UntraceableError(f"it draws from {generator.label}; use torch.rand or randn")
         return [guard for guard in self.guards if not guard.holds]
@@ -83,7 +83,7 @@ class Watch:
 
     def undo(self) -> None:
         """Put back all that the step has changed, so that an eager run starts where it would."""
-        for guard in reversed([*self.guards, *self._reach.generators]):
+        for guard in reversed([*self.guards, *self._builder.generators]):
             if guard.write and not guard.holds:
                 guard.write(guard.seen)
         for table, before in self._tables:
@@ -91,16 +91,16 @@ class Watch:
             table.update(before)
 
     def _guard_buffers_and_hooks(self) -> None:
-        reach = self._reach
+        builder = self._builder
         for module in (x for x in self._modules if package_of(x) != "canter"):
             for name, buffer in (table := vars(module)["_buffers"]).items():
                 label = f"the tensor that {type(module).__name__}.{name} is bound to"
-                if reach.slot(table, name, label) is not None:
-                    reach.guard(label, buffer.data_ptr)
+                if builder.slot(table, name, label) is not None:
+                    builder.guard(label, buffer.data_ptr)
         hooks = _HookCount([*self._modules[1:], *self._root.parameters()])
-        reach.guard("a network's hooks", hooks)
+        builder.guard("a network's hooks", hooks)
         for table in hooks.tables():
-            reach.whole(table, "a network's hooks")
+            builder.whole(table, "a network's hooks")
 
     def _spy(self) -> Callable[[object, str], Any]:
         def spy(thing: object, name: str) -> Any:
@@ -125,12 +125,12 @@ class Watch:
         elif package == "canter":
             matters = isinstance(value, _FROZEN)
         else:
-            self._reach.follow(thing, [name], label)
+            self._builder.follow(thing, [name], label)
             return
         if matters:
-            self._reach.slot(own, name, f"{label}.{name}")
+            self._builder.slot(own, name, f"{label}.{name}")
             if callable(value):
-                self._reach.whole(value, f"{label}.{name}")
+                self._builder.whole(value, f"{label}.{name}")
 
     def _refusing(self, name: str) -> Callable[..., Any]:
         method, thread = getattr(Tensor, name), threading.get_ident()
@@ -166,12 +166,12 @@ class Watch:
         return self._until_imported
 
     def _enter(self, frame: FrameType) -> None:
-        code, reach, names = frame.f_code, self._reach, frame.f_globals
+        code, builder, names = frame.f_code, self._builder, frame.f_globals
         values = dict(frame.f_locals)
-        lasting = {name: x for name, x in values.items() if id(x) in reach.known}
+        lasting = {name: x for name, x in values.items() if id(x) in builder.known}
         free = [values.get(name, MISSING) for name in code.co_freevars]
         # A function that the step itself defines closes over what its maker has been followed for.
-        is_older = code not in self._inner or code in reach.functions
+        is_older = code not in self._inner or code in builder.functions
         is_closure = is_older and bool({*code.co_freevars} - {"__class__"})
         key = code, id(names), *map(id, lasting.values()), *map(id, free * is_closure)
         if key in self._entered:
@@ -179,16 +179,16 @@ class Watch:
         self._entered.add(key)
         self._inner.update(x for x in code.co_consts if isinstance(x, CodeType))
         cells = self._cells(code, free) if is_closure else []
-        reach.follow_globals(code, names)
+        builder.follow_globals(code, names)
         for _, name, path in (use for use in uses(code) if use.scope == "local"):
             if is_closure and name in code.co_freevars:
                 for cell in (each[code.co_freevars.index(name)] for each in cells):
                     label = f"the variable {name}"
                     write = partial(setattr, cell, "cell_contents")
-                    reach.follow(reach.guard(label, partial(_held, cell), write), path, label)
+                    builder.follow(builder.guard(label, partial(_held, cell), write), path, label)
             elif name in lasting:
                 label = f"the Python attribute {type(lasting[name]).__name__}"
-                reach.follow(lasting[name], path, label)
+                builder.follow(lasting[name], path, label)
 
     def _cells(self, code: CodeType, free: list[Any]) -> list[tuple[CellType, ...]]:
         """The closure of the function that is running, which its frame does not give away."""
@@ -197,7 +197,7 @@ class Watch:
             closures = [x.__closure__ for x in functions if isinstance(x, FunctionType)]
             return [x for x in closures if x and [*map(id, map(_held, x))] == [*map(id, free)]]
 
-        found = matching(self._reach.functions.get(code, [])) or matching(gc.get_referrers(code))
+        found = matching(self._builder.functions.get(code, [])) or matching(gc.get_referrers(code))
         if not found:
             raise UntraceableError(f"what {code.co_name} closes over cannot be watched")
         return found
