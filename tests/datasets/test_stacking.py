@@ -82,7 +82,8 @@ def test_an_agents_stack_holds_its_own_turns(game):
     data = record("random", game, steps=23)
     stacks = data.stacked(3)
     assert_same(stacks.for_agents(), data.for_agents().stacked(3))
-    assert_same(data.for_spec(stacks.spec), stacks)
+    wanted = record("random", game, steps=23, frame_stack=3)
+    assert_same(data.for_spec(wanted.spec), wanted)
     assert (stacks.ends == data.ends).all()
     if game is LateReward:
         assert stacks.for_agents("b").next_obs[0][:2].argmax(2).tolist() == [[1, 1, 4], [1, 4, 6]]

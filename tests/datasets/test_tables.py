@@ -37,6 +37,8 @@ SAME = {
     "decimal commas": GERMAN,
     "quoted decimal commas": "\n".join(f'"{x}"' for x in GERMAN.split()).replace(";", '","'),
     "tabs in UTF-16": LOG.replace(",", "\t").encode("utf-16"),
+    "UTF-16 with no mark": LOG.encode("utf-16-le"),
+    "cp1252 far down": LOG.replace("\nc,", "\n" * 200_000 + "ç,").encode("cp1252"),
     "BOM and CRLF": "\ufeff" + LOG.replace("\n", "\r\n"),
     "old Mac lines": LOG.replace("\n", "\r"),
     "cp1252": LOG.replace("a,", "ä,").encode("cp1252"),
@@ -87,7 +89,7 @@ REFUSED = [
     (LOG.split()[0], "a header and no rows"),
     ("", "is empty"),
     (b"PK\x03\x04....", "zip archive"),
-    (LOG.encode("utf-16-le"), "Save it as UTF-8"),
+    (bytes(range(256)), "Save it as UTF-8"),
 ]
 
 

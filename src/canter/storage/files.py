@@ -75,18 +75,22 @@ def read_bytes(path: FilePath) -> bytes:
     return data
 
 
-def read_text(path: FilePath) -> str:
-    """A file that a person may have saved, whatever its encoding. Line ends stay as they are."""
+def encoding_of(data: bytes) -> str:
     import chardet  # here, so that --help does not wait for it
 
-    data = _contents(path)
     # Latin-1 keeps apart whatever an unknown code page does, and digits are the same in all.
     found = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="latin-1"
     )
+    return found["encoding"] or "utf-8"
+
+
+def read_text(path: FilePath) -> str:
+    """A file that a person may have saved, whatever its encoding. Line ends stay as they are."""
+    data = _contents(path)
     try:
         # Incremental, since a file that is still being written may end inside a character.
-        return codecs.getincrementaldecoder(found["encoding"] or "utf-8")().decode(data)
+        return codecs.getincrementaldecoder(encoding_of(data))().decode(data)
     except UnicodeError as error:
         raise StorageError(f"{os.fspath(path)} is not text. Save it as UTF-8.") from error
 

@@ -1,9 +1,9 @@
 """The header and rows of a CSV file, in blocks."""
 
-import codecs
 import csv
 import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,11 +13,14 @@ from canter.core.errors import UsageError
 from canter.datasets.formats.csv_cells import Numbers
 from canter.datasets.formats.headers import Columns, is_header
 from canter.datasets.formats.names import LABELS
+from canter.storage.files import encoding_of
 from canter.storage.formats import identify
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 100
 _BLOCK_CELLS = 2**15
+_BLOCK_BYTES = 2**16
+_TELLING_BLOCKS = 256
 
 
 class CsvTable:
@@ -26,11 +29,16 @@ class CsvTable:
     def __init__(self, path: Path, given: Mapping[str, Any], decimal: str | None) -> None:
         self._path = path
         with open(path, "rb") as file:
-            start = file.read(32)
-        if what := identify(start):
-            raise UsageError(f"{path} is not a text table: it is {what}. Save it as CSV.")
-        wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        self._encoding = "utf-16" if wide else "utf-8-sig"
+            start = file.read(_BLOCK_BYTES)
+            if what := identify(start):
+                raise UsageError(f"{path} is not a text table: it is {what}. Save it as CSV.")
+            # The file may not fit in memory, and lines in ASCII say nothing of its encoding.
+            start += file.readline(_BLOCK_BYTES)
+            blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+            telling = itertools.islice(
+                itertools.filterfalse(bytes.isascii, blocks), _TELLING_BLOCKS
+            )
+            self._encoding = encoding_of(b"".join([start, *telling]))
         self._line, self._delimiter, self.names = self._find_header(given)
         self._numbers = Numbers(decimal, self._delimiter)
 
@@ -53,9 +61,15 @@ class CsvTable:
             return np.array([cell.strip() or None for cell in cells], object)
         return self._numbers.read(cells, lambda i: f"{name} in line {lines[i]} of {self._path}")
 
-    def _open(self) -> IO[str]:
-        # Digits are the same in every 8-bit encoding, so a stray byte can only spoil a label.
-        return open(self._path, encoding=self._encoding, errors="backslashreplace", newline="")
+    @contextmanager
+    def _open(self) -> Iterator[IO[str]]:
+        try:
+            with open(self._path, encoding=self._encoding, newline="") as file:
+                yield file
+        except UnicodeError as error:
+            raise UsageError(
+                f"{self._path} is not text in one encoding. Save it as UTF-8."
+            ) from error
 
     def _find_header(self, given: Mapping[str, Any]) -> tuple[int, str, list[str]]:
         """The first row that names obs and action. Else the first of the widest, to complain of."""
@@ -65,8 +79,6 @@ class CsvTable:
             ]
         if not any(line.strip() for line in lines):
             raise UsageError(f"{self._path} is empty. Give a header, then a row for each step.")
-        if any("\0" in line for line in lines):
-            raise UsageError(f"{self._path} is not UTF-8 text: it has NUL bytes. Save it as UTF-8.")
         candidates = []
         for number, line in enumerate(lines, 1):
             ways = {
