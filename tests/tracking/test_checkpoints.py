@@ -10,7 +10,7 @@ import pytest
 from canter import storage
 from canter.core.errors import StorageError, UsageError
 from canter.tracking import Checkpoints, RunFolder
-from canter.tracking.segments import MAX_BYTES, MAX_SMALL, SMALL_BYTES, plan
+from canter.tracking.segments import MAX_BYTES, MAX_SMALL, SMALL_BYTES, plan_segments
 
 
 class Ring:
@@ -115,7 +115,7 @@ def test_frequent_saves_keep_both_files_and_rewriting_bounded(folder):
 def test_many_new_rows_are_cut_into_bounded_segments():
     ring = Ring(1000, 2**14)
     ring.stop = 1000
-    planned = plan("replay", ring, [], serial=1)
+    planned = plan_segments("replay", ring, [], serial=1)
     assert [(s.start, s.stop) for s in planned] == [(0, 250), (250, 500), (500, 750), (750, 1000)]
     assert 250 * ring.table[0].nbytes <= MAX_BYTES < 334 * ring.table[0].nbytes
 

@@ -27,7 +27,7 @@ class Scored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contest:
+class EnvScores:
     """The groups on one env, and the budget at which they are compared."""
 
     step: int
@@ -44,7 +44,7 @@ def score_env(
     best: bool,
     at: int | None,
     warnings: list[str],
-) -> Contest | None:
+) -> EnvScores | None:
     """Score the runs at one step, warning of each departure from a held-out final score."""
     everyone = [run for runs in groups.values() for run in runs]
     measured = [run for run in everyone if len(run.curve.steps) or (run.ended and run.held_out)]
@@ -64,7 +64,7 @@ def score_env(
     if not scored:
         return None
     warnings.extend(_caveats(env, [s for kept in scored.values() for s in kept], step, at, best))
-    return Contest(step, scored)
+    return EnvScores(step, scored)
 
 
 def _score(run: StoredRun, step: int, best: bool) -> Scored | None:

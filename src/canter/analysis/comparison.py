@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.analysis.budgets import HELD_OUT, Contest, score_env
+from canter.analysis.budgets import HELD_OUT, EnvScores, score_env
 from canter.analysis.groups import Difference, Groups, differences, group_runs, natural
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
@@ -49,7 +49,7 @@ class Comparison:
     """The baseline comes first."""
     palette: list[str]
     """Those groups and any with no score, so that each keeps its colour from metric to metric."""
-    contests: dict[str, Contest]
+    by_env: dict[str, EnvScores]
     shared: list[str]
     """The envs on which every group has a score."""
     scales: dict[str, Scale]
@@ -66,10 +66,10 @@ class Comparison:
     @cached_property
     def results(self) -> list[Result]:
         rows = [
-            self._result(env, group, [env], contest.step)
-            for env, contest in self.contests.items()
+            self._result(env, group, [env], on_env.step)
+            for env, on_env in self.by_env.items()
             for group in self.groups
-            if group in contest.groups
+            if group in on_env.groups
         ]
         if self.aggregated:
             rows += [self._result(ALL_ENVS, group, self.shared, None) for group in self.groups]
@@ -77,11 +77,11 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        used = sum(len(runs) for c in self.contests.values() for runs in c.groups.values())
+        used = sum(len(runs) for c in self.by_env.values() for runs in c.groups.values())
         runs = counted(len(self.runs), "run")
         return (
             f"{runs if used == len(self.runs) else f'{used} of {runs}'} in "
-            f"{counted(len(self.groups), 'group')} on {counted(len(self.contests), 'env')}"
+            f"{counted(len(self.groups), 'group')} on {counted(len(self.by_env), 'env')}"
         )
 
     @property
@@ -124,7 +124,7 @@ class Comparison:
         return {g: estimate_profile(s, thresholds, resamples, self.seed) for g, s in strata.items()}
 
     def _protocol(self) -> str:
-        scored = (s for c in self.contests.values() for group in c.groups.values() for s in group)
+        scored = (s for c in self.by_env.values() for group in c.groups.values() for s in group)
         if not (runs := [s.run for s in scored if s.source == HELD_OUT]):
             return ""
         counts = " to ".join(
@@ -138,18 +138,18 @@ class Comparison:
         )
 
     def _normalised(self, group: str, envs: Sequence[str]) -> list[Floats]:
-        return [self.scales[env](self.contests[env].scores(group)) for env in envs]
+        return [self.scales[env](self.by_env[env].scores(group)) for env in envs]
 
     def _result(self, name: str, group: str, envs: Sequence[str], step: int | None) -> Result:
-        contests, baseline = [self.contests[env] for env in envs], self.groups[0]
-        scores = [contest.scores(group) for contest in contests]
+        by_env, baseline = [self.by_env[env] for env in envs], self.groups[0]
+        scores = [on_env.scores(group) for on_env in by_env]
         strata = self._normalised(group, envs) if step is None else scores
         improvement = None
-        if group != baseline and all(baseline in contest.groups for contest in contests):
-            theirs = [contest.scores(baseline) for contest in contests]
+        if group != baseline and all(baseline in on_env.groups for on_env in by_env):
+            theirs = [on_env.scores(baseline) for on_env in by_env]
             improvement = estimate_improvement(scores, theirs, self.resamples, self.seed)
         score = estimate_iqm(strata, self.resamples, self.seed)
-        sources = " + ".join(sorted({s.source for c in contests for s in c.groups[group]}))
+        sources = " + ".join(sorted({s.source for c in by_env for s in c.groups[group]}))
         return Result(name, group, min(map(len, scores)), step, score, improvement, sources)
 
 
@@ -171,21 +171,21 @@ def compare(
         grouped = _renamed(grouped, chosen)
         baseline = baseline and chosen.get(baseline, baseline)
         runs = [run for members in grouped.values() for group in members.values() for run in group]
-    contests: dict[str, Contest] = {}
+    by_env: dict[str, EnvScores] = {}
     for env, members in grouped.items():
-        if contest := score_env(env, members, best=best, at=at, warnings=warnings):
-            contests[env] = contest
+        if on_env := score_env(env, members, best=best, at=at, warnings=warnings):
+            by_env[env] = on_env
     known = {name for members in grouped.values() for name in members}
     if baseline is not None and baseline not in known:
         raise unknown("baseline", baseline, sorted(known, key=natural))
     order = sorted(known, key=_usual_place) if chosen is None else list(chosen.values())
     palette = sorted(order, key=lambda name: name != baseline)
-    groups = [name for name in palette if any(name in c.groups for c in contests.values())]
+    groups = [name for name in palette if any(name in c.groups for c in by_env.values())]
     if groups and groups[0] != palette[0]:
         warnings.append(f"The baseline {palette[0]} has no score, so {groups[0]} takes its place.")
-    shared = [env for env, contest in contests.items() if len(contest.groups) == len(groups)]
-    if partial := [env for env in contests if env not in shared]:
-        gaps = (f"{g} on {e}" for e in partial for g in groups if g not in contests[e].groups)
+    shared = [env for env, on_env in by_env.items() if len(on_env.groups) == len(groups)]
+    if partial := [env for env in by_env if env not in shared]:
+        gaps = (f"{g} on {e}" for e in partial for g in groups if g not in by_env[e].groups)
         warnings.append(
             f"There is no score for {listed(gaps)}. "
             + (
@@ -194,21 +194,21 @@ def compare(
                 else "The groups share too few envs for a score over all of them."
             )
         )
-    scales = find_scales(contests, reference, warnings)
+    scales = find_scales(by_env, reference, warnings)
     if len(shared) > 1 and (level := [env for env in shared if scales[env].is_level]):
         warnings.append(
             f"All runs score alike on {listed(level)}, with no gain from training, so there each "
             f"counts as 0 over {ALL_ENVS}. reference sets another scale."
         )
     warnings += [*untrained_runs(grouped), *notices(grouped)]
-    if warning := too_few_seeds(contests):
+    if warning := too_few_seeds(by_env):
         warnings.insert(0, warning)
     return Comparison(
         metric=metric,
         best=best,
         groups=groups,
         palette=palette,
-        contests=contests,
+        by_env=by_env,
         shared=shared,
         scales=scales,
         differences=differences(grouped),

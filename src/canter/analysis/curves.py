@@ -15,7 +15,7 @@ _POINTS = 100
 def env_curves(comparison: Comparison, env: str, *, by_time: bool = False) -> dict[str, Band]:
     """Each group's curve on one env, by step or by second, from the runs in the table."""
     bands = {}
-    for group in comparison.contests[env].groups:
+    for group in comparison.by_env[env].groups:
         runs = [r for r in _runs(comparison, env, group) if not by_time or len(r.clock.steps)]
         curves = [_by_time(run) if by_time else run.curve for run in runs]
         if curves and len(x := _grid(curves, [run.met_target for run in runs])):
@@ -29,7 +29,7 @@ def overall_curves(comparison: Comparison) -> dict[str, Band]:
     for group in comparison.groups:
         strata: list[list[Series]] = []
         for env in comparison.shared:
-            budget, scale = max(comparison.contests[env].step, 1), comparison.scales[env]
+            budget, scale = max(comparison.by_env[env].step, 1), comparison.scales[env]
             curves = [run.curve for run in _runs(comparison, env, group)]
             strata.append([Series(steps / budget, scale(values)) for steps, values in curves])
         if all(strata):
@@ -40,7 +40,7 @@ def overall_curves(comparison: Comparison) -> dict[str, Band]:
 
 
 def _runs(comparison: Comparison, env: str, group: str) -> list[StoredRun]:
-    return [s.run for s in comparison.contests[env].groups[group] if len(s.run.curve.steps)]
+    return [s.run for s in comparison.by_env[env].groups[group] if len(s.run.curve.steps)]
 
 
 def _by_time(run: StoredRun) -> Series:

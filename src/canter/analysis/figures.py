@@ -61,13 +61,13 @@ def render(figure: "Figure", extension: str, dpi: int = 150) -> bytes:
 
 def _curves(comparison: Comparison) -> "Figure":
     overall = comparison.aggregated
-    figure, panels = _panels([*comparison.contests, *[ALL_ENVS] * overall], 2.9)
-    for axes, (env, contest) in zip(panels, comparison.contests.items(), strict=False):
+    figure, panels = _panels([*comparison.by_env, *[ALL_ENVS] * overall], 2.9)
+    for axes, (env, on_env) in zip(panels, comparison.by_env.items(), strict=False):
         bands = env_curves(comparison, env)
         _bands(axes, comparison, bands, "steps", _curve_label(comparison, env))
         axes.xaxis.set_major_formatter(require("matplotlib.ticker", "report").EngFormatter(sep=""))
-        if any(band.x[-1] > 1.05 * contest.step for band in bands.values()):
-            axes.axvline(contest.step, color=_FAINT, linestyle=":", linewidth=1)
+        if any(band.x[-1] > 1.05 * on_env.step for band in bands.values()):
+            axes.axvline(on_env.step, color=_FAINT, linestyle=":", linewidth=1)
     if overall:
         label = f"normalised {comparison.metric}"
         _bands(panels[-1], comparison, overall_curves(comparison), "share of the budget", label)
@@ -75,8 +75,8 @@ def _curves(comparison: Comparison) -> "Figure":
 
 
 def _time(comparison: Comparison) -> "Figure":
-    figure, panels = _panels(list(comparison.contests), 2.9)
-    for axes, env in zip(panels, comparison.contests, strict=False):
+    figure, panels = _panels(list(comparison.by_env), 2.9)
+    for axes, env in zip(panels, comparison.by_env, strict=False):
         bands = env_curves(comparison, env, by_time=True)
         end = max((band.x[-1] for band in bands.values()), default=0)
         unit, size = ("hours", 3600) if end > 7200 else ("minutes", 60)
@@ -90,14 +90,14 @@ def _time(comparison: Comparison) -> "Figure":
 def _intervals(comparison: Comparison) -> "Figure":
     overall = comparison.aggregated
     height = 0.95 + 0.3 * len(comparison.groups)
-    figure, panels = _panels([*comparison.contests, *[ALL_ENVS] * overall], height)
-    for axes, env in zip(panels, [*comparison.contests, *[ALL_ENVS] * overall], strict=False):
+    figure, panels = _panels([*comparison.by_env, *[ALL_ENVS] * overall], height)
+    for axes, env in zip(panels, [*comparison.by_env, *[ALL_ENVS] * overall], strict=False):
         results = [result for result in comparison.results if result.env == env]
         _bars(axes, comparison, comparison.groups, {r.group: r.score for r in results})
-        contest = comparison.contests.get(env)
-        axes.set_xlabel(f"IQM of {'' if contest else 'normalised '}{comparison.metric}", **_TEXT)
-        for group in contest.groups if contest else ():
-            scores = comparison.contests[env].scores(group)
+        on_env = comparison.by_env.get(env)
+        axes.set_xlabel(f"IQM of {'' if on_env else 'normalised '}{comparison.metric}", **_TEXT)
+        for group in on_env.groups if on_env else ():
+            scores = comparison.by_env[env].scores(group)
             row = np.full(len(scores), comparison.groups.index(group) + 0.3)
             axes.plot(scores, row, "|", color=colour(comparison, group), markersize=5, alpha=0.7)
     return figure
@@ -134,7 +134,7 @@ _KINDS: dict[str, Callable[[Comparison], "Figure"]] = {
 
 
 def _curve_label(comparison: Comparison, env: str) -> str:
-    sources = {s.run.source for group in comparison.contests[env].groups.values() for s in group}
+    sources = {s.run.source for group in comparison.by_env[env].groups.values() for s in group}
     return f"{comparison.metric} ({' + '.join(sorted(sources))})"
 
 

@@ -147,8 +147,8 @@ def _scale_grid(comparison: Comparison) -> Grid:
 def _run_grid(comparison: Comparison) -> Grid:
     scores = {
         scored.run: (env, group, rounded([scored.value])[0], scored.source)
-        for env, contest in comparison.contests.items()
-        for group, members in contest.groups.items()
+        for env, on_env in comparison.by_env.items()
+        for group, members in on_env.groups.items()
         for scored in members
     }
     grid = [["env", "group", "seed", "status", "step", "score", "score from", "folder"]]

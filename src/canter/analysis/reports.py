@@ -44,7 +44,7 @@ class Report:
         """The numbers behind the table, by env, group and training seed."""
         return {
             env: {name: {s.run.seed: s.value for s in runs} for name, runs in c.groups.items()}
-            for env, c in self._comparison.contests.items()
+            for env, c in self._comparison.by_env.items()
         }
 
     @property
@@ -55,7 +55,7 @@ class Report:
                 group: {name: x.tolist() for name, x in zip(_CURVE_COLUMNS, band, strict=True)}
                 for group, band in env_curves(self._comparison, env).items()
             }
-            for env in self._comparison.contests
+            for env in self._comparison.by_env
         }
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.analysis.budgets import Contest
+from canter.analysis.budgets import EnvScores
 from canter.analysis.phrases import listed
 from canter.analysis.statistics import Floats
 from canter.core.errors import UsageError
@@ -51,31 +51,31 @@ def check_reference(reference: Reference) -> dict[str, Scale]:
 
 
 def find_scales(
-    contests: Mapping[str, Contest], given: Mapping[str, Scale], warnings: list[str]
+    by_env: Mapping[str, EnvScores], given: Mapping[str, Scale], warnings: list[str]
 ) -> dict[str, Scale]:
-    found = {env: given[name] for name, env in _spellings(contests).items() if name in given}
-    if given and (missing := [env for env in contests if env not in found]):
+    found = {env: given[name] for name, env in _spellings(by_env).items() if name in given}
+    if given and (missing := [env for env in by_env if env not in found]):
         warnings.append(
             f"reference has no scores for {listed(missing)}, so the runs there set the scale. It "
             f"names {listed(given)}."
         )
-    return {env: found.get(env) or _observed(contest) for env, contest in contests.items()}
+    return {env: found.get(env) or _observed(on_env) for env, on_env in by_env.items()}
 
 
-def _spellings(contests: Mapping[str, Contest]) -> dict[str, str]:
+def _spellings(by_env: Mapping[str, EnvScores]) -> dict[str, str]:
     """Each name by which runs know one env alone, and last the names that the report gives."""
     envs: dict[str, set[str]] = {}
-    for env, contest in contests.items():
-        for scored in (s for group in contest.groups.values() for s in group):
+    for env, on_env in by_env.items():
+        for scored in (s for group in on_env.groups.values() for s in group):
             envs.setdefault(scored.run.env, set()).add(env)
     own = {name: min(found) for name, found in envs.items() if len(found) == 1}
-    return {name: env for name, env in own.items() if name not in contests} | {
-        env: env for env in contests
+    return {name: env for name, env in own.items() if name not in by_env} | {
+        env: env for env in by_env
     }
 
 
-def _observed(contest: Contest) -> Scale:
-    scored = [s for group in contest.groups.values() for s in group]
+def _observed(on_env: EnvScores) -> Scale:
+    scored = [s for group in on_env.groups.values() for s in group]
     scores = [s.value for s in scored]
     # Without the untrained policies, the noise among runs that all did well would fill the scale.
     curves = [s.run.curve.values for s in scored if s.run.curve.steps[:1].tolist() == [0]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from canter.analysis.budgets import Contest
+from canter.analysis.budgets import EnvScores
 from canter.analysis.phrases import listed
 
 ENOUGH_SEEDS = 10
@@ -12,11 +12,11 @@ ENOUGH_SEEDS = 10
 _MEASURED = {2: (46, 52, 32), 3: (70, 75, 19), 5: (83, 90, 9)}
 
 
-def too_few_seeds(contests: Mapping[str, Contest]) -> str | None:
+def too_few_seeds(by_env: Mapping[str, EnvScores]) -> str | None:
     counts = {
         f"{group} on {env}": len(runs)
-        for env, contest in contests.items()
-        for group, runs in contest.groups.items()
+        for env, on_env in by_env.items()
+        for group, runs in on_env.groups.items()
     }
     fewest = min(counts.values(), default=ENOUGH_SEEDS)
     if fewest >= ENOUGH_SEEDS:

@@ -74,7 +74,7 @@ def option_grid(comparison: Comparison) -> Grid:
     groups = [group for group in dict.fromkeys([*comparison.groups, *names]) if group in names]
     grid = [["option", "on", *groups]]
     for option, envs, values in comparison.differences:
-        everywhere = len(envs) > 1 and set(envs) >= set(comparison.contests)
+        everywhere = len(envs) > 1 and set(envs) >= set(comparison.by_env)
         where = ALL_ENVS if everywhere else listed(envs)
         grid.append([option, where, *(values.get(group, "") for group in groups)])
     return grid

@@ -2,11 +2,14 @@
 
 import itertools
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
-from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.flags import flag, parse
 from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, chosen_env, stored_settings
 from canter.config.trainer_settings import MAX_STEPS
+
+if TYPE_CHECKING:
+    from canter.run.arena import Arena
 
 _USAGE = "canter arena PLAYER PLAYER... [flags]"
 _FLAGS = {
@@ -19,15 +22,12 @@ _FLAGS = {
 
 
 def arena_command(arguments: list[str]) -> int:
-    line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **_FLAGS})
-    if line.wants_help:
-        sections = {"the players": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
-        closing = (
-            "A PLAYER is a run folder, a policy file, module:function or random. The env is that "
-            "of the first run folder."
-        )
-        return print_help(_USAGE, sections, closing)
-    line.expect(2, None, _USAGE)
+    sections = {"the players": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
+    closing = (
+        "A PLAYER is a run folder, a policy file, module:function or random. The env is that of "
+        "the first run folder."
+    )
+    line = parse(arguments, _USAGE, (2, None), sections, closing)
     opening, given, settings = line.read(OPENING_FLAGS, ENV_FLAGS, _FLAGS)
     path = next((word for word in line.words if stored_settings(word)), line.words[0])
     env = chosen_env(path, stored_settings(path), given, opening.get("allow", ()))
@@ -40,7 +40,7 @@ def arena_command(arguments: list[str]) -> int:
     return 0
 
 
-def _as_json(results: Any) -> str:
+def _as_json(results: "Arena") -> str:
     pairs = []
     for player, opponent in itertools.combinations(results.players, 2):
         record = results.record(player, opponent)

@@ -1,6 +1,6 @@
 """``canter check``."""
 
-from canter.cli.flags import CommandLine, print_help
+from canter.cli.flags import parse
 from canter.cli.training import RUN_FLAGS
 from canter.envs import Finding, check_env
 from canter.run.suitability import suitable_algorithms
@@ -9,10 +9,8 @@ from canter.run.suitability import suitable_algorithms
 def check_command(arguments: list[str]) -> int:
     usage = "canter check ENV [flags]"
     flags = {name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers")}
-    line = CommandLine.split(arguments, flags)
-    if line.wants_help:
-        return print_help(usage, {"the env": flags}, "Exits with 1 if training could not go ahead.")
-    line.expect(1, 1, usage)
+    closing = "Exits with 1 if training could not go ahead."
+    line = parse(arguments, usage, (1, 1), {"the env": flags}, closing)
     report = check_env(line.words[0], **line.read(flags)[0])
     print(report)
     if report.spec is not None and report.ok:

@@ -1,6 +1,6 @@
 """``canter export``."""
 
-from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.flags import flag, parse
 from canter.cli.policies import OPENING_FLAGS
 from canter.core.errors import UsageError
 from canter.core.spaces import MASK_KEY
@@ -10,13 +10,8 @@ _FLAGS = flag("agent", str, "In a game, whose policy. By default, one file for e
 
 
 def export_command(arguments: list[str]) -> int:
-    line = CommandLine.split(arguments, {**OPENING_FLAGS, **_FLAGS})
-    if line.wants_help:
-        closing = (
-            "Writes the greedy policy as ONNX or torch.export, once it gives the same actions."
-        )
-        return print_help(USAGE, {"the policy": {**OPENING_FLAGS, **_FLAGS}}, closing)
-    line.expect(2, 2, USAGE)
+    closing = "Writes the greedy policy as ONNX or torch.export, once it gives the same actions."
+    line = parse(arguments, USAGE, (2, 2), {"the policy": {**OPENING_FLAGS, **_FLAGS}}, closing)
     opening, own = line.read(OPENING_FLAGS, _FLAGS)
     source, out = line.words
 

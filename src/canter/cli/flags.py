@@ -5,9 +5,11 @@ import json
 import re
 import shutil
 import textwrap
+import typing
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from canter.core.errors import UsageError, unknown
 from canter.core.options import Declared, Option
@@ -21,12 +23,17 @@ def flag(
     return {name: Declared(name, kind, Option(help, **limits), default)}
 
 
+class HelpShown(Exception):
+    """The line only asked for help."""
+
+
 @dataclass
 class CommandLine:
     """Leading words, then each flag with the words that follow it.
 
     Which flags exist depends on the algorithm that the words name, so the line is split first and
-    checked afterwards.
+    checked afterwards. argparse would need two passes, and reads neither ``--stop-at -1e3`` nor
+    both of ``--best runs/a`` and ``--best false``.
     """
 
     words: list[str] = field(default_factory=list)
@@ -52,10 +59,6 @@ class CommandLine:
                 line.given[name].append(argument)
         return line
 
-    @property
-    def wants_help(self) -> bool:
-        return "help" in self.given
-
     def expect(self, least: int, most: int | None, usage: str) -> None:
         if len(self.words) < least or (most is not None and len(self.words) > most):
             found = f"got {' '.join(map(repr, self.words))}" if self.words else "got nothing"
@@ -78,13 +81,30 @@ class CommandLine:
         return values
 
 
+def parse(
+    arguments: Sequence[str],
+    usage: str,
+    n_words: tuple[int, int | None],
+    sections: Mapping[str, Flags],
+    closing: str = "",
+) -> CommandLine:
+    """``n_words`` is the least and the most. ``sections`` holds the flags by title."""
+    line = CommandLine.split(
+        arguments, {k: x for flags in sections.values() for k, x in flags.items()}
+    )
+    if "help" in line.given:
+        show_help(usage, sections, closing)
+    line.expect(*n_words, usage)
+    return line
+
+
 def _spelled(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
 def _takes_many(item: Declared | None) -> bool:
     kinds = item.alternatives if item else ()
-    return any(getattr(kind, "__origin__", None) in (tuple, dict) for kind in kinds)
+    return any(typing.get_origin(kind) in (tuple, dict) for kind in kinds)
 
 
 def _is_full(name: str, known: Flags, words: list[str], word: str) -> bool:
@@ -106,7 +126,7 @@ def _value(item: Declared, words: list[str]) -> Any:
         if bool in item.alternatives:
             return True
         raise UsageError(f"{_spelled(item.name)} needs a value: {item.accepts}.")
-    if any(getattr(kind, "__origin__", None) is dict for kind in item.alternatives):
+    if any(typing.get_origin(kind) is dict for kind in item.alternatives):
         if item.choices and len(words) == 1 and not {"=", "{"} & set(words[0]):
             return item.convert(words[0])
         return _table(item.name, words, any_key=bool(item.choices))
@@ -133,15 +153,13 @@ def _literal(text: str) -> Any:
     words = {"true": True, "false": False, "none": None, "null": None}
     if text.lower() in words:
         return words[text.lower()]
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError):
-            continue
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError):
+            return read(text)
     return text
 
 
-def print_help(usage: str, sections: Mapping[str, Flags], closing: str = "") -> int:
+def show_help(usage: str, sections: Mapping[str, Flags], closing: str) -> NoReturn:
     width = min(shutil.get_terminal_size().columns, 100)
     print(f"usage: {usage}")
     for title, flags in sections.items():
@@ -154,7 +172,7 @@ def print_help(usage: str, sections: Mapping[str, Flags], closing: str = "") -> 
             print(textwrap.fill(text, width, initial_indent=head, subsequent_indent=" " * 27))
     if closing:
         print(f"\n{textwrap.fill(closing, width)}")
-    return 0
+    raise HelpShown
 
 
 def shown(value: Any) -> str:

@@ -65,5 +65,11 @@ def _dispatch(arguments: list[str]) -> int:
         return 0 if arguments else 2
     if command not in COMMANDS:
         raise unknown("command", command, COMMANDS)
+
+    from canter.cli.flags import HelpShown
+
     module = importlib.import_module(f"canter.cli.{COMMANDS[command][0]}")
-    return getattr(module, f"{command}_command")(arguments[1:])
+    try:
+        return getattr(module, f"{command}_command")(arguments[1:])
+    except HelpShown:
+        return 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from canter.analysis.phrases import printable
-from canter.cli.flags import CommandLine, Flags, flag, print_help
+from canter.cli.flags import CommandLine, Flags, flag, parse
 from canter.cli.training import ALLOW_FLAG, RUN_FLAGS
 from canter.config.reading import read_config
 from canter.config.trainer_settings import MAX_STEPS
@@ -46,10 +46,7 @@ def eval_command(arguments: list[str]) -> int:
         **{name: RUN_FLAGS[name] for name in ("info_keys", "step_keys")},
         **flag("json", bool, "Print every episode, as JSON.", False),
     }
-    opened = _open_for_playing("eval", arguments, own)
-    if opened is None:
-        return 0
-    policy, env, settings = opened
+    policy, env, settings = _open_for_playing("eval", arguments, own)
     as_json = settings.pop("json", False)
 
     from canter.evaluation.evaluator import evaluate
@@ -65,10 +62,7 @@ def play_command(arguments: list[str]) -> int:
         **flag("episodes", int, "How many episodes to play.", 1, low=1),
         **_EPISODE_FLAGS,
     }
-    opened = _open_for_playing("play", arguments, own)
-    if opened is None:
-        return 0
-    policy, env, settings = opened
+    policy, env, settings = _open_for_playing("play", arguments, own)
 
     from canter.evaluation.rendering import watch
 
@@ -106,14 +100,10 @@ def chosen_env(
     return env
 
 
-def _open_for_playing(command: str, arguments: list[str], own: Flags) -> Opened | None:
-    """``None`` where the line only asked for help."""
+def _open_for_playing(command: str, arguments: list[str], own: Flags) -> Opened:
     usage = f"canter {command} FOLDER [flags], or canter {command} POLICY_FILE ENV [flags]"
-    line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **own})
-    if line.wants_help:
-        print_help(usage, {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": own})
-        return None
-    line.expect(1, 2, usage)
+    sections = {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": own}
+    line = parse(arguments, usage, (1, 2), sections)
     if line.words[1:]:
         line.given["env"] = line.words[1:]
     return open_with_env(line, own)

@@ -1,6 +1,6 @@
 """``canter record``."""
 
-from canter.cli.flags import CommandLine, flag, print_help
+from canter.cli.flags import flag, parse
 from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_with_env, stored_settings
 from canter.config.trainer_settings import MAX_STEPS
 
@@ -16,11 +16,9 @@ _FLAGS = {
 
 
 def record_command(arguments: list[str]) -> int:
-    line = CommandLine.split(arguments, {**OPENING_FLAGS, **ENV_FLAGS, **_FLAGS})
-    if line.wants_help:
-        sections = {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
-        return print_help(_USAGE, sections, "OUT is a new folder, which --data takes in train.")
-    line.expect(2, 2, _USAGE)
+    sections = {"the policy": OPENING_FLAGS, "the env": ENV_FLAGS, "the episodes": _FLAGS}
+    closing = "OUT is a new folder, which --data takes in train."
+    line = parse(arguments, _USAGE, (2, 2), sections, closing)
     out = line.words[1]
     policy, env, settings = open_with_env(line, _FLAGS)
     if "env" not in line.given:

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from canter.cli.flags import CommandLine, Flags, flag, print_help, shown
+from canter.cli.flags import Flags, flag, parse, shown
 from canter.cli.training import FORMS, RUN_FLAGS
 from canter.config.config import refuse_settings
-from canter.config.presets import tuned
+from canter.config.presets import run_defaults, tuned
 from canter.config.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.options import check_names, declared
@@ -29,10 +29,9 @@ def sweep_command(arguments: list[str]) -> int:
         **flag("vary", tuple[str, ...], "A further group for each OPTION=VALUE: clip=0.1 clip=0.3"),
     }
     run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in ("seed", *_LABELS)}
-    line = CommandLine.split(arguments, {**own, **run_flags})
-    if line.wants_help:
-        more = "An algorithm's own flags, such as --lr, apply to every group that has them."
-        return print_help(usage, {"the sweep": own, "each run": run_flags}, f"{more} {FORMS}")
+    more = "An algorithm's own flags, such as --lr, apply to every group that has them."
+    sections = {"the sweep": own, "each run": run_flags}
+    line = parse(arguments, usage, (1, None), sections, f"{more} {FORMS}")
     line.expect(1 if "data" in line.given else 2, None, usage)
     names = line.words[0].split(",")
     varied = line.given.pop("vary", [])
@@ -46,8 +45,7 @@ def sweep_command(arguments: list[str]) -> int:
         for text in varied:
             if (changes := _changes(text, known | valid)).keys() <= valid.keys():
                 groups[f"{name} {_label(text)}"] = (name, options | changes)
-    _need_out(chosen, usage)
-    _choose_executor(chosen)
+    _choose_executor(chosen, usage)
     seeds = chosen.pop("seeds", (5,))
     envs = [env for word in line.words[1:] for env in word.split(",")] or None
 
@@ -73,17 +71,12 @@ def tune_command(arguments: list[str]) -> int:
         **_SLURM,
     }
     run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in _LABELS}
-    line = CommandLine.split(arguments, {**own, **run_flags})
-    if line.wants_help:
-        return print_help(usage, {"the search": own, "each run": run_flags}, FORMS)
-    line.expect(2, 2, usage)
+    line = parse(arguments, usage, (2, 2), {"the search": own, "each run": run_flags}, FORMS)
     name, env = line.words
     space = dict(map(_range_or_choices, line.given.pop("space", []))) or None
     chosen, settings, options = line.read(own, run_flags, declared(algorithm_class(name)))
-    _need_out(chosen, usage)
-    _choose_executor(chosen)
+    _choose_executor(chosen, usage)
 
-    from canter.config.presets import run_defaults
     from canter.sweeps.tune import tune
 
     settings = {**run_defaults(name, env, settings.get("steps")), **settings}
@@ -111,10 +104,7 @@ def report_command(arguments: list[str]) -> int:
         ),
         **flag("best", bool, "Score each run's best policy, not its last.", False),
     }
-    line = CommandLine.split(arguments, flags)
-    if line.wants_help:
-        return print_help(usage, {"the report": flags})
-    line.expect(1, None, usage)
+    line = parse(arguments, usage, (1, None), {"the report": flags})
     files = line.given.pop("out", [])
     groups = line.given.pop("groups", None)  # a label may hold a comma
     (settings,) = line.read(flags)
@@ -128,12 +118,9 @@ def report_command(arguments: list[str]) -> int:
     return 0
 
 
-def _need_out(chosen: dict[str, Any], usage: str) -> None:
+def _choose_executor(chosen: dict[str, Any], usage: str) -> None:
     if "out" not in chosen:
         raise UsageError(f"--out is missing. Usage: {usage}")
-
-
-def _choose_executor(chosen: dict[str, Any]) -> None:
     if (asked := chosen.pop("slurm", False)) is not False:
         from canter.sweeps.slurm import slurm_executor
 

@@ -1,9 +1,9 @@
 """``canter train`` and ``canter resume``."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from canter.cli.flags import CommandLine, Flags, flag, print_help
+from canter.cli.flags import CommandLine, Flags, flag, parse, show_help
 from canter.config.config import Config, make_config
 from canter.config.presets import run_defaults, tuned
 from canter.config.reading import is_stored_config, read_config
@@ -13,6 +13,9 @@ from canter.core.options import declared
 from canter.run.resuming import FREE, check_changes
 from canter.tracking import RunFolder
 from canter.training.signals import result_of
+
+if TYPE_CHECKING:
+    from canter.training.results import Run
 
 RUN_FLAGS = {
     name: item for name, item in declared(Config).items() if name not in ("algorithm", "env")
@@ -35,8 +38,8 @@ _FOLDER_FLAGS = {
 def train_command(arguments: list[str]) -> int:
     usage = "canter train ALGORITHM ENV [flags], or canter train --config FILE [flags]"
     line = CommandLine.split(arguments, {**_FOLDER_FLAGS, **RUN_FLAGS})
-    if line.wants_help:
-        return _train_help(usage, line.words)
+    if "help" in line.given:
+        _train_help(usage, line.words)
     file = read_config(" ".join(line.given["config"])) if line.given.get("config") else None
     if {"algo", "algorithm", "env"} & line.given.keys():
         raise UsageError(f"the algorithm and the env are words, not flags. Usage: {usage}")
@@ -62,10 +65,7 @@ def train_command(arguments: list[str]) -> int:
 def resume_command(arguments: list[str]) -> int:
     usage = "canter resume FOLDER [flags]"
     flags = {name: RUN_FLAGS[name] for name in FREE} | ALLOW_FLAG
-    line = CommandLine.split(arguments, flags)
-    if line.wants_help:
-        return print_help(usage, {"what may change": flags}, "--steps is the new total.")
-    line.expect(1, 1, usage)
+    line = parse(arguments, usage, (1, 1), {"what may change": flags}, "--steps is the new total.")
     check_changes(name.removeprefix("no_") for name in line.given if name != "allow")
     (changes,) = line.read(flags)
 
@@ -74,19 +74,19 @@ def resume_command(arguments: list[str]) -> int:
     return _finish(result_of(lambda: resume(line.words[0], **changes)))
 
 
-def _train_help(usage: str, words: list[str]) -> int:
+def _train_help(usage: str, words: list[str]) -> NoReturn:
     sections: dict[str, Flags] = {"the folder": _FOLDER_FLAGS, "the run": RUN_FLAGS}
     if not words:
         names = ", ".join(NAMES)
         more = (
             f"ALGORITHM is one of {names}, or module:Class; canter train ppo --help adds its flags."
         )
-        return print_help(usage, sections, f"{more} {FORMS}")
+        show_help(usage, sections, f"{more} {FORMS}")
     env = words[1] if words[1:] else None
     algorithm = tuned(words[0], env)
     sections["the run"] = _with_defaults(RUN_FLAGS, run_defaults(words[0], env))
     sections[type(algorithm).__name__] = _with_defaults(declared(type(algorithm)), vars(algorithm))
-    return print_help(usage, sections, FORMS)
+    show_help(usage, sections, FORMS)
 
 
 def _with_defaults(flags: Flags, defaults: dict[str, Any]) -> Flags:
@@ -96,7 +96,7 @@ def _with_defaults(flags: Flags, defaults: dict[str, Any]) -> Flags:
     }
 
 
-def _finish(run: Any) -> int:
+def _finish(run: "Run") -> int:
     status = 128 + run.signal if run.signal else 0
     if run.learner.engine.ranks.rank:
         return status

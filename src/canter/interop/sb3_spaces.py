@@ -72,10 +72,10 @@ def check_env_fits(obs: Space, action: Space, spec: EnvSpec, source: str, any_bo
 
 
 def _same_bounds(stored: Space, own: Space) -> bool:
-    bounds = (
+    theirs, ours = (
         np.clip(np.array([x.low, x.high], float), -UNBOUNDED, UNBOUNDED) for x in (stored, own)
     )
-    return np.allclose(*bounds, rtol=1e-4 * (own.kind == "box"))
+    return np.allclose(theirs, ours, rtol=1e-4 * (own.kind == "box"))
 
 
 def is_picture(leaf: Space) -> bool:

@@ -1,4 +1,4 @@
-"""Many runs on an executor of the user's, such as a process pool or submitit's for SLURM."""
+"""Running many jobs: in child processes, or on an executor such as submitit's for SLURM."""
 
 import os
 import signal
@@ -7,16 +7,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from multiprocessing.connection import wait
 from typing import Any
 
 from canter.core.errors import CanterError, StorageError, UsageError, first_line, notice
+from canter.processes.child import Child
 from canter.processes.pickling import dumps
-from canter.sweeps.jobs import Job
+from canter.sweeps.jobs import Job, LocalJob, cause_of
 from canter.sweeps.mailbox import Mailbox, News, Orders
 from canter.sweeps.slurm import Queue, SubmititFuture, check_submitit, is_submitit
 from canter.sweeps.tasks import POLL_SECONDS, Task
 from canter.tracking import Progress
 from canter.training.signals import catching_signals
+
+_SERVE = "canter.sweeps.jobs:serve"
 
 
 def check_executor(executor: Any) -> None:
@@ -60,7 +64,7 @@ class _Submission:
             if self._orders.halt:  # it was cancelled, or Ctrl-C reached the executor as well
                 job.status = "interrupted" if news.step else "waiting"
             else:
-                job.status, job.error = "failed", _cause(error)
+                job.status, job.error = "failed", cause_of(error)
         self._hear(news)
         return True
 
@@ -75,16 +79,21 @@ class _Submission:
             self._mailbox.post(orders)
 
 
-def submit_jobs(
-    executor: Any,
+def run_jobs(
     jobs: Iterator[Job],
     at_once: int,
+    executor: Any,
     progress: Progress,
-    on_done: Callable[[Job], None],
-    done: int = 0,
+    done: int,
+    on_done: Callable[[Job], None] = lambda job: None,
 ) -> int | None:
-    """As ``run_jobs``. Once the executor refuses a job, those that it has taken are seen out."""
-    busy: list[_Submission] = []
+    """Take jobs as others end. Returns the signal that cut this short, if one did.
+
+    ``done`` is the steps that progress starts from. Once an executor refuses a job, those that it
+    has taken are seen out.
+    """
+    busy: list[LocalJob | _Submission] = []
+    idle: list[Child] = []
     signals: list[int] = []
     queue, refusal, pid = Queue(), None, os.getpid()
 
@@ -101,8 +110,8 @@ def submit_jobs(
         return job.step if job.is_unfinished else job.config.steps or 0
 
     def halt() -> None:
-        for submission in busy:
-            submission.halt()
+        for each in busy:
+            each.halt()
 
     with ExitStack() as stack, catching_signals(on_signal):
         stack.callback(progress.close)
@@ -117,6 +126,10 @@ def submit_jobs(
                     job.error = f"it cannot be sent to a process: {first_line(error)}"
                     done += finish(job)
                     continue
+                if executor is None:
+                    child = idle.pop() if idle else stack.enter_context(Child(_SERVE))
+                    busy.append(LocalJob(job, message, child, idle))
+                    continue
                 try:
                     busy.append(_Submission(job, message, executor, queue))
                 except StorageError:
@@ -125,21 +138,20 @@ def submit_jobs(
                     refusal = error
             if not busy:
                 break
-            time.sleep(POLL_SECONDS * (1 + len(busy) // 10))
-            for submission in list(busy):
+            if children := [each.child.connection for each in busy if isinstance(each, LocalJob)]:
+                wait(children, timeout=0.2)
+            else:
+                time.sleep(POLL_SECONDS * (1 + len(busy) // 10))
+            for each in list(busy):
                 if signals:
                     halt()
-                if submission.has_ended():
-                    busy.remove(submission)
-                    done += finish(submission.job)
+                if each.has_ended():
+                    busy.remove(each)
+                    done += finish(each.job)
             progress.update(done + sum(each.job.step for each in busy), None, None)
     if refusal and not signals:
         raise CanterError(
-            f"the executor refused a job ({_cause(refusal)}). Put that right, and run this again "
+            f"the executor refused a job ({cause_of(refusal)}). Put that right, and run this again "
             "to finish what is left."
         ) from refusal
     return signals[0] if signals else None
-
-
-def _cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, CanterError) else first_line(error)

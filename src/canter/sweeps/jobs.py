@@ -6,20 +6,18 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from canter.config.config import Config
-from canter.core.errors import CanterError, UsageError, first_line, notice
+from canter.core.errors import CanterError, UsageError, first_line
 from canter.core.launch import has_other_ranks
 from canter.envs import Child, ChildDied
 from canter.processes.pickling import Variables, adopt_variables, export_variables
 from canter.run.identity import reaches
-from canter.tracking import Progress
-from canter.training.signals import catching_signals
+from canter.training.callbacks import Context
 
 _ON_RESUMING = re.compile("To go on: |no import name")
 
@@ -59,86 +57,58 @@ def refuse_torchrun(command: str) -> None:
         )
 
 
-def run_jobs(
-    jobs: Iterator[Job],
-    processes: int,
-    progress: Progress,
-    on_done: Callable[[Job], None],
-    done: int = 0,
-) -> int | None:
-    """Take jobs as processes come free. Returns the signal that cut this short, if one did.
+def cause_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, CanterError) else first_line(error)
 
-    ``done`` is the steps that progress starts from.
-    """
-    busy: dict[Child, Job] = {}
-    idle: list[Child] = []
-    signals: list[int] = []
 
-    def finish(child: Child, status: str, error: str | None) -> int:
-        job = busy.pop(child)
-        job.status, job.error = status, error
-        if error:
-            notice(f"the run in {job.path} failed: {error}")
-        on_done(job)
-        return job.step if status == "interrupted" else job.config.steps or 0
+class LocalJob:
+    """A job in a child of this process. At its end the child joins ``idle``, for the next job."""
 
-    def hear(child: Child) -> int:
-        """Handle one message. Returns the steps of a job that it ends."""
+    def __init__(self, job: Job, message: bytes, child: Child, idle: list[Child]) -> None:
+        self.job, self.child, self._idle, self._halted = job, child, idle, False
+        with contextlib.suppress(OSError):  # the first recv reports an early death
+            child.connection.send_bytes(message)
+
+    def halt(self) -> None:
+        # A run heeds signals once it has reported a step.
+        if self.job.step and not self._halted and self.child.exit_code is None:
+            self._halted = True
+            os.kill(self.child.pid, signal.SIGTERM)
+
+    def has_ended(self) -> bool:
+        """Brings the job up to date."""
+        job, child = self.job, self.child
         try:
-            kind, *content = child.recv()
-            if kind == "score":
-                child.send(busy[child].keep_going(*content))  # type: ignore[misc]
-        except ChildDied as error:
+            match child.poll() and child.recv():
+                case "step", step:
+                    job.step = step
+                case "score", step, value if job.keep_going:
+                    child.send(job.keep_going(step, value))
+                case "done", status, error:
+                    job.status, job.error = status, error
+                    self._idle.append(child)
+                    return True
+        except ChildDied as death:
             child.close()
-            return finish(child, "failed", str(error))
-        if kind == "step":
-            busy[child].step = content[0]
-        if kind != "done":
-            return 0
-        idle.append(child)
-        return finish(child, *content)
-
-    told: set[Child] = set()
-    with contextlib.ExitStack() as stack, catching_signals(signals.append):
-        stack.callback(progress.close)
-        progress.start(done)
-        while True:
-            while not signals and len(busy) < processes and (job := next(jobs, None)):
-                child = idle.pop() if idle else stack.enter_context(Child(f"{__name__}:serve"))
-                busy[child] = job
-                try:
-                    child.send(job.message)
-                except Exception as error:
-                    idle.append(child)
-                    done += finish(
-                        child, "failed", f"it cannot be sent to a process: {first_line(error)}"
-                    )
-            if not busy:
-                return signals[0] if signals else None
-            # A run heeds signals once it has reported a step.
-            for child in {c for c in busy if signals and busy[c].step} - told:
-                told.add(child)
-                os.kill(child.pid, signal.SIGTERM)
-            wait([child.connection for child in busy], timeout=0.2)
-            done += sum(hear(child) for child in list(busy) if child.poll())
-            progress.update(done + sum(job.step for job in busy.values()), None, None)
+            job.status, job.error = "failed", str(death)
+            return True
+        return False
 
 
 class _Reporter:
     def __init__(self, connection: Connection, asks_by: str | None) -> None:
         self._connection, self._asks_by, self._due = connection, asks_by, 0.0
 
-    def on_start(self, context: Any) -> None:
+    def on_start(self, context: Context) -> None:
         self._connection.send(("step", context.step))
 
-    def on_round(self, context: Any) -> None:
+    def on_round(self, context: Context) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + 0.5
             self._connection.send(("step", context.step))
 
-    def on_evaluation(self, context: Any) -> None:
-        if self._asks_by:
-            score = context.score
+    def on_evaluation(self, context: Context) -> None:
+        if self._asks_by and (score := context.score) is not None:
             self._connection.send(("score", score.step, score.value(self._asks_by)))
             if not self._connection.recv():
                 context.stop()
@@ -158,8 +128,7 @@ def serve(connection: Connection) -> None:
         try:
             run = start(config.replace(callbacks=callbacks, progress=False), path, "resume")
         except Exception as error:
-            cause = str(error) if isinstance(error, CanterError) else first_line(error)
-            connection.send(("done", "failed", cause))
+            connection.send(("done", "failed", cause_of(error)))
         else:
             connection.send(("step", run.steps))
             connection.send(("done", run.status, None))

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +18,8 @@ from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.run.identity import check_folders
 from canter.run.resuming import callback_objects, check_same_experiment
-from canter.sweeps.executors import check_executor, submit_jobs
-from canter.sweeps.jobs import Job, refuse_torchrun, run_jobs
+from canter.sweeps.executors import check_executor, run_jobs
+from canter.sweeps.jobs import Job, refuse_torchrun
 from canter.tracking import Progress, RunFolder
 from canter.training.signals import pass_on
 
@@ -87,7 +87,7 @@ def sweep(
                 configs.append(
                     make_config(name, env, {**IN_PARALLEL, **settings, **labels}, changes)
                 )
-    result = run_sweep(configs, Path(out), jobs, progress, executor)
+    result = _run_sweep(configs, Path(out), jobs, progress, executor)
     return pass_on(result.signal, result)
 
 
@@ -95,8 +95,8 @@ IN_PARALLEL = {"threads": 1, "workers": 0}
 """The cores go to whole runs. A fixed thread count keeps the bits the same for any ``jobs``."""
 
 
-def run_sweep(
-    configs: list[Config], out: Path, at_once: int | None, progress: bool, executor: Any = None
+def _run_sweep(
+    configs: list[Config], out: Path, at_once: int | None, progress: bool, executor: Any
 ) -> Sweep:
     folder = RunFolder(out)
     root = folder.path
@@ -117,14 +117,12 @@ def run_sweep(
         _look_up_envs([job.config for job in waiting])
     total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
     display = Progress(total, "sweep", progress and bool(waiting))
-    watching = display, lambda job: None, total - left
-    if executor is None:
-        number = run_jobs(iter(waiting), at_once or 1, *watching)
-    else:
-        with ExitStack() as stack:
+    with ExitStack() as stack:
+        if executor is not None:
             folder.lock()  # two sweeps would take each other's runs over
             stack.callback(folder.unlock)
-            number = submit_jobs(executor, iter(waiting), at_once or len(waiting), *watching)
+        at_once = at_once or (1 if executor is None else len(waiting))
+        number = run_jobs(iter(waiting), at_once, executor, display, total - left)
     runs = [
         Outcome(
             str(j.config.label), str(j.config.env_label), j.config.seed, j.path, j.status, j.error
@@ -200,7 +198,7 @@ def _env_label(env: Any) -> str:
     return EnvSource(env).name
 
 
-def _labelled(what: str, given: Any, label_of: Any) -> dict[str, Any]:
+def _labelled(what: str, given: Any, label_of: Callable[[Any], str]) -> dict[str, Any]:
     if isinstance(given, Mapping):
         labelled = {str(label): item for label, item in given.items()}
     else:

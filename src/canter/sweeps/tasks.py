@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from canter.core.errors import CanterError, StorageError, first_line
+from canter.core.errors import CanterError, StorageError
 from canter.envs import Child
 from canter.sweeps import jobs
 from canter.sweeps.mailbox import Mailbox, News
@@ -86,8 +86,7 @@ class Task:
                         status, error = self._run(mailbox, news)
             endings.append(Ending(status, error, news))
         except Exception as failure:
-            cause = str(failure) if isinstance(failure, CanterError) else first_line(failure)
-            endings.append(Ending("failed", cause, news))
+            endings.append(Ending("failed", jobs.cause_of(failure), news))
         finally:
             self._busy = False
 

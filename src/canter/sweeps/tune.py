@@ -18,8 +18,8 @@ from canter.core.seeds import derive
 from canter.run.identity import check_folders
 from canter.run.resuming import FREE
 from canter.storage.migrations import migrate_config
-from canter.sweeps.executors import check_executor, submit_jobs
-from canter.sweeps.jobs import Job, refuse_torchrun, run_jobs
+from canter.sweeps.executors import check_executor, run_jobs
+from canter.sweeps.jobs import Job, refuse_torchrun
 from canter.sweeps.search_spaces import SearchSpace
 from canter.sweeps.study_log import open_journal
 from canter.sweeps.sweep import IN_PARALLEL, sweep
@@ -104,18 +104,8 @@ def tune(
         fresh = range(base.seed + 1, base.seed + 1 + confirm_seeds)
         shared.pop("seed", None)
         groups = {"start": base.algorithm, f"winner-{best.number}": winner}
-        confirm = partial(
-            sweep,
-            groups,
-            [env],
-            out=folder.path / "confirmation",
-            seeds=fresh,
-            jobs=jobs,
-            executor=executor,
-            progress=progress,
-            **shared,
-        )
-        check = result_of(confirm)
+        shared |= {"seeds": fresh, "jobs": jobs, "executor": executor, "progress": progress}
+        check = result_of(lambda: sweep(groups, [env], out=folder.path / "confirmation", **shared))
         number = check.signal
         if not number:
             confirmation = report(*(check.path / label for label in groups), baseline="start")
@@ -165,8 +155,7 @@ class _Search:
         steps = self._base.steps or 0
         ended = sum(trial.state.is_finished() for trial in self.study.trials)
         display = Progress(steps * max(trials, ended), "tune", progress and ended < trials)
-        run = run_jobs if executor is None else partial(submit_jobs, executor)
-        return run(self._jobs(trials), at_once, display, self._done, steps * ended)
+        return run_jobs(self._jobs(trials), at_once, executor, display, steps * ended, self._done)
 
     def best_trial(self) -> Any:
         if not self.study.get_trials(states=[self._states.COMPLETE]):
@@ -185,7 +174,7 @@ class _Search:
             yield self._job(self.study.ask())
 
     def _seed_sampler(self, number: int) -> None:
-        """For each trial, so that a resumed search draws what an unbroken one would."""
+        """For each trial, so that a resumed search draws what an uninterrupted one would."""
         seed = derive(self._base.seed, "tune", number) % 2**32
         self.study.sampler = self._optuna.samplers.TPESampler(
             seed=seed, n_startup_trials=UNPRUNED_TRIALS

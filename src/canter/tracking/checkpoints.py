@@ -16,7 +16,7 @@ from canter.core.errors import StorageError, UsageError, notice
 from canter.core.protocols import History, State
 from canter.storage.files import remove
 from canter.tracking.folder import CHECKPOINT_NAME, SEGMENT_NAME, RunFolder, matching
-from canter.tracking.segments import Segment, plan
+from canter.tracking.segments import Segment, plan_segments
 
 _VERSION = 1
 
@@ -76,7 +76,7 @@ class Checkpoints:
         self._serial += 1
         path = self.folder.checkpoints / f"step-{step:012d}-save-{self._serial}.safetensors"
         segments = {
-            name: plan(name, history, self._saved.get(name, ()), self._serial)
+            name: plan_segments(name, history, self._saved.get(name, ()), self._serial)
             for name, history in histories.items()
         }
         spans = {name: history.span for name, history in histories.items()}

@@ -42,7 +42,9 @@ class Segment(NamedTuple):
         return content["rows"]
 
 
-def plan(name: str, history: History, saved: Sequence[Segment], serial: int) -> list[Segment]:
+def plan_segments(
+    name: str, history: History, saved: Sequence[Segment], serial: int
+) -> list[Segment]:
     """Segments that cover the history's span: those of ``saved`` that still serve, then new ones.
 
     Frequent checkpoints would leave a tiny file each. So the small segments at the end are written
