@@ -11,7 +11,7 @@ from canter.core.errors import UsageError
 from canter.core.names import resolve
 from canter.envs import registry
 from canter.envs.external import envpool
-from canter.envs.layers import is_game, layers, package
+from canter.envs.layers import is_game, layer_stacks, layers, package
 from canter.envs.values import brief
 
 
@@ -60,9 +60,7 @@ def require_supported(env: Any, origin: str) -> None:
 def code_behind(env: Any) -> list[Any]:
     """The functions, classes and objects that make ``env``, found without making it."""
     if is_env(env):
-        stack = layers(env)
-        inner = stack[-1].envs if isinstance(stack[-1], gym.vector.SyncVectorEnv) else ()
-        return stack + [layer for each in inner for layer in layers(each)]
+        return list({id(layer): layer for stack in layer_stacks(env) for layer in stack}.values())
     if not isinstance(env, str):
         return [env]
     if env.startswith(envpool.PREFIX) or registry.find_game(env):

@@ -33,11 +33,17 @@ def _wrapped(layer: Any) -> Any:
     return None
 
 
-def code_of_layers(env: Any) -> list[Any]:
-    """Each layer's class, and the function that a wrapper such as ``TransformReward`` was given."""
+def layer_stacks(env: Any) -> list[list[Any]]:
+    """The layers down to each env that is in this process, also inside a ``SyncVectorEnv``."""
     stack = layers(env)
     if isinstance(stack[-1], gym.vector.SyncVectorEnv):
-        stack += layers(stack[-1].envs[0])
+        return [stack + layers(each) for each in stack[-1].envs]
+    return [stack]
+
+
+def code_of_layers(env: Any) -> list[Any]:
+    """Each layer's class, and the function that a wrapper such as ``TransformReward`` was given."""
+    stack = layer_stacks(env)[0]
     given = [getattr(layer, "__dict__", {}).get("func") for layer in stack]
     return [*map(type, stack), *filter(callable, given)]
 

@@ -6,12 +6,11 @@ Actions and observations lie in shared memory, so a step costs one byte in each 
 import contextlib
 import mmap
 import os
-import pickle
-import select
 import signal
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from canter.core.errors import CanterError, first_line, notice
@@ -21,9 +20,9 @@ from canter.envs.restore.journal import Begun, Call, Script
 from canter.envs.single.groups import Description, Plan, Replayed
 from canter.envs.single.slots import require_alike
 from canter.envs.single.step_arrays import StepArrays
-from canter.envs.workers.worker import DONE, MESSAGE, STATUS_WORDS, STEP, serve
-from canter.processes.child import Child, ChildDied
-from canter.processes.pickling import dumps
+from canter.envs.workers.worker import HEARTBEAT_SECONDS, STATUS_WORDS, Worker, explain
+from canter.processes.child import ChildDied
+from canter.processes.remote import TICK, Remote, encode
 
 MAX_RESTARTS = 2
 """Of one worker, within one step or call."""
@@ -31,12 +30,6 @@ MAX_CRASHES, CRASH_WINDOW = 5, 10_000
 """Of one worker within that many steps. Kills from outside do not count."""
 START_TIMEOUT = 120.0
 """The least time that a new worker gets for its imports, however short a step's timeout is."""
-
-_PAUSE_MS = 100
-
-
-class WorkerError(Exception):
-    """The traceback of an exception in a worker."""
 
 
 class Books(Protocol):
@@ -61,14 +54,11 @@ def _share(descriptor: int, size: int) -> mmap.mmap:
 
 
 @dataclass
-class _Worker:
+class _Process:
     number: int
     envs: range
-    child: Child = field(init=False)
-    socket: int = -1
-    waiting: Any = None
-    busy: bool = False
-    """Whether a request is unanswered. One left so by a failure is replaced at the next."""
+    remote: Remote = field(init=False)
+    """One that a failure has left ``busy`` is replaced at the next request."""
     crashes: list[int] = field(default_factory=list)
 
 
@@ -82,13 +72,13 @@ class Pool:
         self._timeout = timeout
         self._steps = 0
         edges = [plan.n_envs * number // workers for number in range(workers + 1)]
-        self._workers = [_Worker(k, range(edges[k], edges[k + 1])) for k in range(workers)]
-        self._step_requests = [[request] * workers for request in STEP]
+        self._workers = [_Process(k, range(edges[k], edges[k + 1])) for k in range(workers)]
+        self._step_requests = [[request] * workers for request in TICK]
         self._files: list[int] = []
 
     @property
     def pids(self) -> list[int]:
-        return [worker.child.pid for worker in self._workers]
+        return [worker.remote.child.pid for worker in self._workers]
 
     def open(self) -> tuple[Description, StepArrays]:
         self._files = [_nameless_file(), _nameless_file()]
@@ -105,75 +95,47 @@ class Pool:
                 descriptions[0].spec, lambda size: _share(self._files[0], size)
             )
             for worker in self._workers:
-                self._ask(worker, "attach", self._board.spec, 0)
+                self._ask(worker, "share", self._board.spec, 0)
         except ChildDied as death:
             raise Fault(self._culprit(worker), f"in its worker, {death}.") from None
         return descriptions[0], self._board
 
-    def _spawn(self, worker: _Worker) -> None:
+    def _spawn(self, worker: _Process) -> None:
         self._status[worker.number * STATUS_WORDS] = worker.envs[0]
-        target = f"{serve.__module__}:{serve.__name__}"
-        worker.child = Child(target, worker.number, worker.envs, *self._files, fds=self._files)
-        worker.socket, worker.waiting = worker.child.connection.fileno(), select.poll()
-        worker.waiting.register(worker.socket, select.POLLIN)
-        self._send(worker, dumps(("start", (self._plan,))))
+        arguments = self._plan, worker.number, worker.envs, *self._files
+        failed = partial(explain, worker.envs[0])
+        worker.remote = Remote(Worker, *arguments, explain=failed, spin=True, fds=self._files)
+        self._send(worker, encode("start"))
 
-    def _culprit(self, worker: _Worker) -> int:
+    def _culprit(self, worker: _Process) -> int:
         return self._status[worker.number * STATUS_WORDS]
 
-    def _send(self, worker: _Worker, request: bytes) -> None:
-        worker.busy = True
-        try:
-            if len(request) == 1:
-                os.write(worker.socket, request)
-            else:
-                os.write(worker.socket, MESSAGE)
-                worker.child.connection.send_bytes(request)
-        except OSError:
-            pass  # It is dead, which waiting for its reply will show.
+    def _send(self, worker: _Process, request: bytes) -> None:
+        try:  # noqa: SIM105, since suppress() would slow each step
+            worker.remote.send(request)
+        except ChildDied:
+            pass  # which waiting for its reply will show
 
-    def _wait(self, worker: _Worker, timeout: float) -> None:
-        """Wait for a slow reply, for as long as the worker's envs keep making progress."""
-        heartbeat, silent, beat = worker.number * STATUS_WORDS + 1, 0.0, -1
-        while not worker.waiting.poll(_PAUSE_MS):
-            if worker.child.exit_code is not None:
-                raise worker.child.died()
-            # Counting pauses, not the clock, forgives time spent suspended.
-            silent = silent + _PAUSE_MS / 1000 if self._status[heartbeat] == beat else 0.0
-            beat = self._status[heartbeat]
-            if silent >= timeout:
-                worker.child.close(grace=0)
-                raise Fault(
-                    self._culprit(worker),
-                    f"it hung, and its worker was killed after a timeout of {timeout:g} s. If it "
-                    "is only slow, raise worker_timeout.",
-                )
+    def _receive(self, worker: _Process, timeout: float) -> Any:
+        """Waits for as long as the worker's envs keep making progress."""
+        if not worker.remote.ready(timeout + HEARTBEAT_SECONDS):
+            worker.remote.close()
+            raise Fault(
+                self._culprit(worker),
+                f"it hung, and its worker was killed after a timeout of {timeout:g} s. If it is "
+                "only slow, raise worker_timeout.",
+            )
+        return worker.remote.receive() or ()
 
-    def _receive(self, worker: _Worker, timeout: float) -> Any:
-        if not worker.waiting.poll(_PAUSE_MS):
-            self._wait(worker, timeout)
-        try:
-            if os.read(worker.socket, 1) == DONE:
-                worker.busy = False
-                return ()
-            reply = worker.child.connection.recv_bytes()
-        except (EOFError, OSError):
-            raise worker.child.died() from None
-        worker.busy = False
-        result, trace = pickle.loads(reply)
-        if trace is not None:
-            raise result from WorkerError(f"\n{trace}")
-        return result
-
-    def _ask(self, worker: _Worker, name: str, *args: Any) -> Any:
-        self._send(worker, dumps((name, args)))
+    def _ask(self, worker: _Process, name: str, *args: Any) -> Any:
+        self._send(worker, encode(name, *args))
         return self._receive(worker, self._timeout)
 
     def _everywhere(self, requests: Sequence[bytes], replay: bool = True) -> list[Any]:
         """Every worker's answer, joined. All are heard out before a failure is raised."""
         stale = []
         for worker in self._workers:
-            if worker.busy:
+            if worker.remote.busy:
                 stale.append(worker.number)
             else:
                 self._send(worker, requests[worker.number])
@@ -197,7 +159,7 @@ class Pool:
         return results
 
     def _replace(
-        self, worker: _Worker, request: bytes, death: ChildDied | None, replay: bool
+        self, worker: _Process, request: bytes, death: ChildDied | None, replay: bool
     ) -> Any:
         """Start the worker anew, bring its envs back to this step, and repeat the request."""
         culprit, first_death = self._culprit(worker), death
@@ -205,11 +167,11 @@ class Pool:
             recent = [step for step in worker.crashes if step > self._steps - CRASH_WINDOW]
             worker.crashes = [*recent, self._steps]
         for _ in range(MAX_RESTARTS if len(worker.crashes) < MAX_CRASHES else 0):
-            worker.child.close(grace=0)
+            worker.remote.close(grace=0)
             try:
                 self._spawn(worker)
                 self._receive(worker, max(self._timeout, START_TIMEOUT))
-                self._ask(worker, "attach", self._board.spec, None)
+                self._ask(worker, "share", self._board.spec, None)
                 problems = self._rehearse(worker) if replay else {}
                 self._send(worker, request)
                 result = self._receive(worker, self._timeout)
@@ -225,10 +187,10 @@ class Pool:
                     )
                 notice(f"restarted the worker of env {culprit}, as {first_death}. {outcome}")
             return result
-        worker.busy, worker.crashes = True, []
+        worker.remote.busy, worker.crashes = True, []
         raise Fault(culprit, f"its worker keeps dying: {death}. Try workers=0 to debug the env.")
 
-    def _rehearse(self, worker: _Worker) -> dict[int, str]:
+    def _rehearse(self, worker: _Process) -> dict[int, str]:
         assert self.books is not None
         outcomes = self._ask(worker, "replay", *self.books.rehearsal(worker.envs))
         problems = self.books.judge(worker.envs, outcomes)
@@ -237,7 +199,7 @@ class Pool:
 
     def _broadcast(self, name: str, *args: Any) -> list[Any]:
         try:
-            request = dumps((name, args))
+            request = encode(name, *args)
         except Exception as error:
             text = f"the arguments cannot be sent to a worker ({first_line(error)})."
             raise Fault(0, text, usage=True) from error
@@ -256,12 +218,12 @@ class Pool:
         """Replaces no worker: the journal can do without a snapshot, and closing must be quick."""
         found = []
         for worker in self._workers:
-            if worker.busy:
+            if worker.remote.busy:
                 raise Fault(worker.envs[0], "its worker is out of step")
             try:
                 found += self._ask(worker, "snapshots")
             except ChildDied as death:
-                worker.busy = False  # So that the next step finds it dead, and says so.
+                worker.remote.busy = False  # So that the next step finds it dead, and says so.
                 raise Fault(worker.envs[0], str(death)) from None
         return found
 
@@ -273,15 +235,15 @@ class Pool:
 
     def replay(self, scripts: Sequence[Script], side: int) -> list[Replayed]:
         shares = (scripts[worker.envs.start : worker.envs.stop] for worker in self._workers)
-        return self._everywhere([dumps(("replay", (share, side))) for share in shares], False)
+        return self._everywhere([encode("replay", share, side) for share in shares], False)
 
     def close(self) -> None:
-        started = [worker for worker in self._workers if hasattr(worker, "child")]
+        started = [worker for worker in self._workers if hasattr(worker, "remote")]
         # All see the end of their connections at once, and so close their envs side by side.
         for worker in started:
-            worker.child.hang_up()
+            worker.remote.child.hang_up()
         for worker in started:
-            worker.child.close(grace=0 if worker.busy else 10.0)
+            worker.remote.close(grace=10.0)
         self.books = None
         while self._files:
             os.close(self._files.pop())

@@ -6,7 +6,7 @@ ever in training, and is passed over in evaluation.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from canter.core.errors import UsageError
-from canter.envs.layers import keeps_observations, layers
+from canter.envs.layers import keeps_observations, layer_stacks, layers
 
 _OBSERVATIONS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
 _REWARDS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
@@ -26,15 +26,6 @@ _REARRANGING = (
     *(gym.vector.SyncVectorEnv, gym.vector.VectorRewardWrapper, gym.vector.VectorActionWrapper),
 )
 _FITTED = 100
-
-
-def _stacks(env: Any) -> Iterator[list[Any]]:
-    """The layers above each single env, outermost first."""
-    stack = layers(env)
-    if isinstance(stack[-1], gym.vector.SyncVectorEnv):
-        yield from (stack + layers(each) for each in stack[-1].envs)
-    else:
-        yield stack
 
 
 def _in_workers(env: Any, statistics: str, change: Callable[[Any], None]) -> None:
@@ -80,7 +71,7 @@ def pass_observations(env: Any, unless_fitted: bool = False) -> None:
     With ``unless_fitted``, one that has statistics keeps them, for another library's agent.
     """
     _in_workers(env, "obs_rms", functools.partial(pass_observations, unless_fitted=unless_fitted))
-    for stack in _stacks(env):
+    for stack in layer_stacks(env):
         for depth, layer in enumerate(stack):
             if not (isinstance(layer, _OBSERVATIONS) and layer.update_running_mean):
                 continue
@@ -91,7 +82,7 @@ def pass_observations(env: Any, unless_fitted: bool = False) -> None:
 
 
 def passes_observations(env: Any) -> bool:
-    stacked = (layer for stack in _stacks(env) for layer in stack)
+    stacked = (layer for stack in layer_stacks(env) for layer in stack)
     return any(
         "obs_rms" in _passed_in(layer) or (isinstance(layer, _OBSERVATIONS) and not layer.epsilon)
         for layer in stacked
@@ -115,7 +106,7 @@ def _free_above(above: Sequence[Any], sample: Any) -> None:
 def pass_rewards(env: Any) -> None:
     """Make each normaliser of rewards change nothing, and each clip after one."""
     _in_workers(env, "return_rms", pass_rewards)
-    for stack in _stacks(env):
+    for stack in layer_stacks(env):
         for depth, layer in enumerate(stack):
             if isinstance(layer, _REWARDS):
                 _silence(layer, layer.return_rms)
