@@ -21,8 +21,8 @@ from canter.envs.faults import Fault
 from canter.envs.layers import layers
 from canter.envs.make import make_envs
 from canter.envs.masks import random_action
-from canter.envs.single.lockstep import Lockstep
 from canter.envs.single.slots import Slot
+from canter.envs.single.vector_env import SingleEnvs
 from canter.envs.sources import EnvSource, as_source
 from canter.envs.workers.sizing import suitable_workers
 
@@ -99,7 +99,7 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
         _check_spaces(spec, report)
         tape, seen = _play(envs, report)
         state = envs.state_dict()
-    if isinstance(envs, Lockstep):
+    if isinstance(envs, SingleEnvs):
         if source.repeatable:
             report.workers = suitable_workers(1 / report.steps_per_second, TYPICAL_ENVS)
         if spec.game is None:
@@ -125,8 +125,8 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
         )
         report.add("replay", warning if reasons else None, "an episode in progress is restored")
     if source.repeatable:
-        with _failing_as(report, "evaluation"), EpisodeRunner(source, 1) as player:
-            starts = player.starts(len(tape))
+        with _failing_as(report, "evaluation"), EpisodeRunner(source, 1) as runner:
+            starts = runner.starts(len(tape))
             starts.check_for_training()
             report.add("evaluation", None, starts.summary)
 
@@ -156,7 +156,7 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
     report.add("masks", None, f"read from {' and '.join(found)}" if found else none)
 
 
-def _play(envs: Lockstep | ExternalEnvs, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
+def _play(envs: SingleEnvs | ExternalEnvs, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
     """Returns the actions taken and the first of the observations that they were taken on."""
     spec, rng = envs.spec, stream(0, "check")
     tape: list[Leaves] = []

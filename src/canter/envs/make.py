@@ -12,10 +12,10 @@ from canter.core.limits import cores
 from canter.envs.external.vector_env import ExternalEnvs
 from canter.envs.kinds import is_vector
 from canter.envs.seeding import Seeding
-from canter.envs.single.groups import FoundVector, Group, Plan
-from canter.envs.single.lockstep import Lockstep
+from canter.envs.single.local import EnvConfig, FoundVector, LocalEnvs
+from canter.envs.single.vector_env import SingleEnvs
 from canter.envs.sources import EnvSource, as_source
-from canter.envs.workers.pool import Pool
+from canter.envs.workers.processes import WorkerEnvs
 from canter.envs.workers.sizing import choose_workers
 
 _MAKING_SECONDS = 0.5
@@ -36,7 +36,7 @@ def make_envs(
     worker_timeout: float = WORKER_TIMEOUT,
     steps: int | None = None,
     _default_n_envs: int = 1,
-) -> Lockstep | ExternalEnvs:
+) -> SingleEnvs | ExternalEnvs:
     """Envs that step together, already reset. Close them, or use them in a ``with`` block.
 
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
@@ -58,7 +58,7 @@ def make_envs(
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     source = source.sized(count)
-    plan = Plan(source, count, Seeding(env_seeding, int(seed)), keys)
+    config = EnvConfig(source, count, Seeding(env_seeding, int(seed)), keys)
     if not source.repeatable and not is_vector(source.instance) and count > 1:
         raise UsageError(
             f"n_envs is {count}, but this {source.name} cannot be copied. Pass a function that "
@@ -67,28 +67,28 @@ def make_envs(
     asked = 0 if workers == "auto" else int(workers)
     if asked and not is_vector(source.instance):
         with contextlib.suppress(FoundVector):
-            return _in_workers(plan, min(asked, count), worker_timeout)
+            return _in_workers(config, min(asked, count), worker_timeout)
     # A copy can differ from the instance that the user set up, so that one stays where it is.
     undecided = workers == "auto" and count > 1 and cores() > 1 and source.instance is None
     before = _fingerprint(source) if undecided else None
-    made = [plan.make(0, original=True)]
+    made = [config.make(0, original=True)]
     try:
         if is_vector(made[0]):
             if asked:
                 notice(f"workers is ignored: {source.name} is a vector env, and steps itself.")
-            return ExternalEnvs(made.pop(), plan, n_envs)
+            return ExternalEnvs(made.pop(), config, n_envs)
         if before is not None:
             # The real envs come first, so that a factory that counts its calls numbers them alike.
             deadline = time.perf_counter() + _MAKING_SECONDS
             while len(made) < count and time.perf_counter() < deadline:
-                made.append(plan.make(len(made)))
-            if _fingerprint(source) == before and (chosen := choose_workers(plan, steps)):
+                made.append(config.make(len(made)))
+            if _fingerprint(source) == before and (chosen := choose_workers(config, steps)):
                 while made:
                     source.release(made.pop())
                 with contextlib.suppress(CanterError):
-                    return _in_workers(plan, chosen, worker_timeout)
-        group, made = Group(plan, range(count), made), []
-        return Lockstep(plan, group)
+                    return _in_workers(config, chosen, worker_timeout)
+        local, made = LocalEnvs(config, range(count), made), []
+        return SingleEnvs(config, local)
     finally:
         for spare in made:
             source.release(spare)
@@ -106,7 +106,7 @@ def _fingerprint(source: EnvSource) -> bytes | None:
         return None
 
 
-def _in_workers(plan: Plan, workers: int, timeout: float) -> Lockstep:
-    pool = Pool(plan, workers, timeout)
-    pool.books = envs = Lockstep(plan, pool)
+def _in_workers(config: EnvConfig, workers: int, timeout: float) -> SingleEnvs:
+    executor = WorkerEnvs(config, workers, timeout)
+    executor.recovery = envs = SingleEnvs(config, executor)
     return envs

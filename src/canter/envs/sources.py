@@ -60,13 +60,13 @@ class EnvSource:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
         named = (
-            (envpool.find_pool(env) or registry.find_game(env)) if isinstance(env, str) else None
+            (envpool.find_factory(env) or registry.find_game(env)) if isinstance(env, str) else None
         )
         self._registration = registry.find(env) if isinstance(env, str) and not named else None
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
-        self._is_pool = bool(named) and env.startswith(envpool.PREFIX)
+        self._is_envpool = bool(named) and env.startswith(envpool.PREFIX)
         self._reach: Reach | None = None
         self._met: list[Any] = []
         """The user's code in the envs that were made here, which a factory need not name."""
@@ -201,7 +201,9 @@ class EnvSource:
 
     def sized(self, n_envs: int) -> "EnvSource":
         """With that many envs, where Canter chooses the size of a vector env."""
-        return self.changed(_kwargs={"num_envs": n_envs, **self._kwargs}) if self._is_pool else self
+        return (
+            self.changed(_kwargs={"num_envs": n_envs, **self._kwargs}) if self._is_envpool else self
+        )
 
     def apart_from(self, training: "EnvSource") -> "EnvSource":
         """This source, which must hand out no env that is training's."""
@@ -213,12 +215,12 @@ class EnvSource:
         return self.changed(_in_use=training._in_use)
 
     def for_scores(self) -> "EnvSource":
-        """What it learns of these envs' draws is kept from training, whose bits must not change."""
+        """What it learns of these envs' draws is kept from training, which must not change."""
         return self.changed(scoring=True, lender=Lender(), _reach=None, given_keys=None)
 
-    def seen_by(self, player: Any) -> "EnvSource":
-        """With ``NormalizeObservation`` as it was when ``player`` learned."""
-        spec = getattr(player, "spec", None)
+    def seen_by(self, policy: Any) -> "EnvSource":
+        """With ``NormalizeObservation`` as it was when ``policy`` learned."""
+        spec = getattr(policy, "spec", None)
         return self.changed(raw_obs=spec.raw_obs if isinstance(spec, EnvSpec) else None)
 
     def stacked_for(self, policy: Any) -> "EnvSource":

@@ -125,7 +125,7 @@ class StepSums:
         self._named = [key for key in keys if "*" not in key]
         self.given: set[str] = set()
         """The names that some env has given so far."""
-        self.load_state_dict({})
+        self._sums: dict[str, Any] = {name: np.zeros(self._shape) for name in self._names}
 
     def add(self, found: Mapping[str, Any]) -> dict[str, Any]:
         """Count one step's columns. Returns them with a column of zeros for each that it lacks."""

@@ -122,7 +122,7 @@ class _Recorder(EpisodeRunner):
 
     def _row(self, side: int, row: int) -> list[Any]:
         # The mask rides behind the observation's leaves, where ``_stack`` finds it.
-        mask = [self._stage.board.mask[side][row].copy()] if self.spec.mask else []
+        mask = [self._envs.arrays.mask[side][row].copy()] if self.spec.mask else []
         return super()._row(side, row) + mask
 
     def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:

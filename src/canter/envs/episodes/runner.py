@@ -8,7 +8,7 @@ import numpy as np
 from canter.core.batches import Episode
 from canter.core.errors import UsageError
 from canter.core.spaces import MASK_KEY, Leaves
-from canter.envs.episodes.stages import open_stage
+from canter.envs.episodes.episode_envs import open_episode_envs
 from canter.envs.episodes.starts import Starts
 from canter.envs.faults import Fault, raised
 from canter.envs.single.step_arrays import FINAL
@@ -41,12 +41,12 @@ class EpisodeRunner:
         self._scoring = self.source.sized(slots).for_scores()
         self._info_keys = keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         try:
-            self._stage = open_stage(self._scoring, slots, keys)
+            self._envs = open_episode_envs(self._scoring, slots, keys)
         except Fault as fault:
             raise fault.error("at its first reset for evaluation") from fault.__cause__
         self._same_episodes = same_episodes
         self._starts: Starts | None = None
-        self.spec = self._stage.spec
+        self.spec = self._envs.spec
         self._observations = ObservationGuard(self.spec.obs)
         self._actions = ActionGuard(self.spec.action)
         self._filler = filler(self.spec.obs, 1)
@@ -58,7 +58,7 @@ class EpisodeRunner:
     def starts(self, max_steps: int) -> Starts:
         if self._starts is None:
             with own_generators("rehearsals"):
-                self._starts = Starts(self._stage, self._scoring, max_steps)
+                self._starts = Starts(self._envs, self._scoring, max_steps)
         return self._starts
 
     def play(
@@ -81,13 +81,13 @@ class EpisodeRunner:
             raise UsageError(f"got {len(seeds)} seeds for {self.slots} slots. Play them in turns.")
         if max_steps < 1:
             raise UsageError(f"max_steps is {max_steps}. Give at least 1.")
-        stage, starts = self._stage, self.starts(max_steps) if self._same_episodes else None
-        width = 1 if starts and starts.alone else stage.width
+        envs, starts = self._envs, self.starts(max_steps) if self._same_episodes else None
+        width = 1 if starts and starts.alone else envs.width
         episodes: list[Episode] = []
         for start in range(0, len(seeds), width):
             turn = {k % self.spec.n_envs: k for k in range(start, min(start + width, len(seeds)))}
             playing = {row: k for row, k in turn.items() if only in (None, k)}
-            if only is not None and playing and not stage.is_vector:
+            if only is not None and playing and not envs.is_vector:
                 turn = playing = {0: only}
             if not playing:
                 continue
@@ -113,7 +113,7 @@ class EpisodeRunner:
         keep: bool,
         render: Any,
     ) -> list[Episode]:
-        stage, board = self._stage, self._stage.board
+        envs, arrays = self._envs, self._envs.arrays
         active = np.zeros(self.spec.n_envs, bool)
         active[played] = True
         returns = np.zeros(self.spec.n_envs)
@@ -124,39 +124,39 @@ class EpisodeRunner:
         extras: dict[int, list[dict[str, Any]]] = {row: [] for row in played}
         try:
             self._blank(..., 0)
-            stage.begin(seeds)
+            envs.begin(seeds)
             self._blank(~active, 0)
-            self._observations.check(board.obs[0])
+            self._observations.check(arrays.obs[0])
             self._render(render)
             while rows:
                 step += 1
                 before = [self._row(0, row) for row in rows] if keep else []
-                mask = None if board.mask[0] is None else board.mask[0].copy()
-                chosen = act(tuple(batch.copy() for batch in board.obs[0]), mask, active.copy())
+                mask = None if arrays.mask[0] is None else arrays.mask[0].copy()
+                chosen = act(tuple(batch.copy() for batch in arrays.obs[0]), mask, active.copy())
                 action = tuple(np.asarray(batch)[rows] for batch in chosen)
                 action = self._actions.clean(action, len(rows))
-                ended = stage.step(rows, action)
+                ended = envs.step(rows, action)
                 if ended:
-                    board.copy_rows(ended, FINAL, 0)
-                self._observations.check(board.obs[0])
-                np.add(returns, board.reward, out=returns, where=active)
+                    arrays.copy_rows(ended, FINAL, 0)
+                self._observations.check(arrays.obs[0])
+                np.add(returns, arrays.reward, out=returns, where=active)
                 for row in rows if keys else ():
-                    found = {name: np.array([x]) for name, x in stage.numbers(row).items()}
+                    found = {name: np.array([x]) for name, x in envs.numbers(row).items()}
                     extras[row] += [sums[row].add(found)] * keep
                 if rows[0] == 0:
                     self._render(render)
                 for position, obs in enumerate(before):
                     row = rows[position]
                     taken = [batch[position] for batch in action]
-                    flags = board.terminated[row], board.truncated[row]
-                    kept[row].append((obs, taken, board.reward[row], self._row(0, row), *flags))
+                    flags = arrays.terminated[row], arrays.truncated[row]
+                    kept[row].append((obs, taken, arrays.reward[row], self._row(0, row), *flags))
                 for row in rows if step == max_steps else ended:
                     capped = row not in ended
                     steps = self._stack(kept[row], capped) if keep else None
                     if steps and keys:
                         steps["extras"] = _by_name(extras[row])
                     totals, summed = sums[row].end(0)
-                    info = stage.summary(row) | totals
+                    info = envs.summary(row) | totals
                     episodes[row] = Episode(
                         row, float(returns[row]), step, seeds[row], info, capped, steps, summed
                     )
@@ -171,20 +171,20 @@ class EpisodeRunner:
     def _render(self, render: Any) -> None:
         if render is not None:
             try:
-                frame = self._stage.render()
+                frame = self._envs.render()
             except Exception as error:
                 raise raised(0, "render()", error) from error
             render(frame)
 
     def _blank(self, rows: Any, side: int) -> None:
-        board = self._stage.board
-        for batch, row in zip(board.obs[side], self._filler, strict=True):
+        arrays = self._envs.arrays
+        for batch, row in zip(arrays.obs[side], self._filler, strict=True):
             batch[rows] = row[0]
         if self.spec.mask:
-            board.mask[side][rows] = True
+            arrays.mask[side][rows] = True
 
     def _row(self, side: int, row: int) -> list[Any]:
-        return [batch[row].copy() for batch in self._stage.board.obs[side]]
+        return [batch[row].copy() for batch in self._envs.arrays.obs[side]]
 
     def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:
         obs, action, reward, next_obs, terminated, truncated = zip(*steps, strict=True)
@@ -204,7 +204,7 @@ class EpisodeRunner:
     def close(self) -> None:
         if self._starts:
             self._starts.put_back()
-        self._stage.close()
+        self._envs.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,14 +1,20 @@
 """The state from which each episode of an evaluation begins, whoever plays it and whenever.
 
 Some envs carry something over a reset, such as the day in a data file. There the k-th episode
-begins where a new env stands once a reference player has played the k before it.
+begins where a new env stands once a reference policy has played the k before it.
 """
 
 from typing import Any, Literal
 
 from canter.core.errors import UsageError
-from canter.envs.episodes.rehearsals import STEPS, Trace, rehearsal_seed, rehearse, wrappers_learn
-from canter.envs.episodes.stages import Stage
+from canter.envs.episodes.episode_envs import EpisodeEnvs
+from canter.envs.episodes.reference import (
+    STEPS,
+    Trace,
+    play_reference,
+    reference_seed,
+    wrappers_learn,
+)
 from canter.envs.layers import layers
 from canter.envs.quirks import is_plain, own_attributes
 from canter.envs.sources import EnvSource
@@ -19,10 +25,10 @@ Way = Literal["reuse", "load", "resets", "episodes"]
 
 
 class Starts:
-    """Finds out at once, from a few rehearsals, what the env carries over."""
+    """Finds out at once, from a few reference episodes, what the env carries over."""
 
-    def __init__(self, stage: Stage, source: EnvSource, max_steps: int) -> None:
-        self._stage, self._source, self._max_steps = stage, source, max_steps
+    def __init__(self, envs: EpisodeEnvs, source: EnvSource, max_steps: int) -> None:
+        self._envs, self._source, self._max_steps = envs, source, max_steps
         self._way: Way = "reuse"
         self._clean: str | None = None
         """The attributes, just after a reset, of an env that was seen to carry nothing over."""
@@ -32,53 +38,53 @@ class Starts:
         """Whether episodes have to be played one at a time, since rows disturb each other."""
         self.repeats = True
         """Whether the same seed and actions give the same episode in two new envs."""
-        if is_plain(stage.env(0)):
+        if is_plain(envs.env(0)):
             return
         if source.repeatable:
-            stage.renew(0)
+            envs.renew(0)
             self._examine()
-        elif stage.memory(0).saves_itself:
-            self._saved, self.alone = [stage.memory(0).save()], stage.is_vector
+        elif envs.snapshotter(0).saves_itself:
+            self._saved, self.alone = [envs.snapshotter(0).save()], envs.is_vector
 
     def _episode(self) -> Trace:
-        return rehearse(self._stage, 0, steps=self._max_steps)
+        return play_reference(self._envs, 0, steps=self._max_steps)
 
     def _examine(self) -> None:
-        stage, shared = self._stage, self._shared()
+        envs, shared = self._envs, self._shared()
         first, after_one = self._episode(), self._attributes()
         second, after_two = self._episode(), self._attributes()
         moved = [name for name, now in self._shared().items() if shared.get(name, now) != now]
         if first == second and after_one == after_two:
-            self.alone = stage.is_vector and self._rows_disturb(first.length)
-            if not stage.is_vector:
+            self.alone = envs.is_vector and self._rows_disturb(first.length)
+            if not envs.is_vector:
                 self.repeats = self._new_env_gives(None) == first
                 self._clean = self._attributes_at_a_start(0)
             return
-        saved = None if stage.is_vector else stage.memory(0).save()
+        saved = None if envs.is_vector else envs.snapshotter(0).save()
         third = self._episode(), self._attributes()
         if self._new_env_gives(None) != first:
             self._give_up(moved)
-            if stage.is_vector or after_one == after_two:
+            if envs.is_vector or after_one == after_two:
                 return
-        self.alone = stage.is_vector
+        self.alone = envs.is_vector
         if (
             saved
             and "refused" not in saved
             and ((self._new_env_gives(saved), self._attributes()) == third)
         ):
             self._way = "load"
-        elif first == second or stage.is_vector or not self.repeats:
+        elif first == second or envs.is_vector or not self.repeats:
             self._way = "resets"
         else:
-            stage.renew(0)
-            rehearse(stage, 0, steps=0)
+            envs.renew(0)
+            play_reference(envs, 0, steps=0)
             self._way = "resets" if self._episode() == second else "episodes"
 
     def _rows_disturb(self, length: int) -> bool:
         """As where all rows draw from one generator, and so one's reset shifts another's noise."""
-        stage, beside = self._stage, range(1, min(self._stage.width, 8))
+        envs, beside = self._envs, range(1, min(self._envs.width, 8))
         return bool(beside) and any(
-            rehearse(stage, 0, number) != rehearse(stage, 0, number, beside=beside)
+            play_reference(envs, 0, number) != play_reference(envs, 0, number, beside=beside)
             for number in range(min(32, 2 + 2 * STEPS // max(length, 1)))
         )
 
@@ -92,7 +98,7 @@ class Starts:
         self.repeats = False
 
     def _new_env_gives(self, saved: Any) -> Trace | None:
-        self._stage.renew(0)
+        self._envs.renew(0)
         try:
             self._load(0, saved)
         except Exception:
@@ -101,8 +107,8 @@ class Starts:
 
     def _load(self, row: int, saved: Any) -> None:
         if saved is not None:
-            rehearse(self._stage, row, steps=0)  # an env may lack attributes until it is reset
-            self._stage.memory(row).load(saved)
+            play_reference(self._envs, row, steps=0)  # an env may lack attributes until it is reset
+            self._envs.snapshotter(row).load(saved)
 
     def _shared(self) -> dict[str, str]:
         """What copies of the env have in common."""
@@ -111,11 +117,11 @@ class Starts:
 
     def _attributes(self, row: int = 0) -> str:
         """A simulator of many envs always counts its steps, so it goes by its behaviour alone."""
-        own = [] if self._stage.is_vector else own_attributes(self._stage.env(row))
+        own = [] if self._envs.is_vector else own_attributes(self._envs.env(row))
         return digest(own, sample=True)
 
     def _attributes_at_a_start(self, row: int) -> str:
-        rehearse(self._stage, row, steps=0)
+        play_reference(self._envs, row, steps=0)
         return self._attributes(row)
 
     @property
@@ -130,11 +136,11 @@ class Starts:
 
     def check_for_training(self) -> None:
         """Refuse an env in which training's own scores would be bent."""
-        stage, name = self._stage, self._source.name
-        if not (self._source.repeatable or self._saved or is_plain(stage.env(0))):
+        envs, name = self._envs, self._source.name
+        if not (self._source.repeatable or self._saved or is_plain(envs.env(0))):
             self._refuse_drift()
-        is_wrapped = len(layers(stage.env(0))) > 1 and not stage.spec.game
-        if is_wrapped and self.repeats and self._way != "reuse" and wrappers_learn(stage):
+        is_wrapped = len(layers(envs.env(0))) > 1 and not envs.spec.game
+        if is_wrapped and self.repeats and self._way != "reuse" and wrappers_learn(envs):
             raise UsageError(
                 f"a wrapper of {name} changes observations or rewards by what it has seen in "
                 "earlier episodes, which neither evaluation nor a saved policy would know. Remove "
@@ -146,8 +152,8 @@ class Starts:
         traces, counts = [], []
         for _ in range(2):
             traces.append(self._episode())
-            rehearse(self._stage, 0, steps=0)
-            held = (x for layer in layers(self._stage.env(0)) for x in attributes(layer).values())
+            play_reference(self._envs, 0, steps=0)
+            held = (x for layer in layers(self._envs.env(0)) for x in attributes(layer).values())
             counts.append([x for x in held if type(x) is int])
         self.repeats = traces[0] == traces[1]
         if not self.repeats and counts[0] != counts[1]:
@@ -159,43 +165,43 @@ class Starts:
 
     def prepare(self, row: int, position: int, max_steps: int) -> None:
         """Bring that row's env to where the episode at that position begins, but for its reset."""
-        stage = self._stage
+        envs = self._envs
         if not self._source.repeatable:
             if self._saved:
                 self.put_back()
                 self._walk(row, range(position), 0)
         elif self._way == "reuse":
-            # A real player may leave a trace where the reference player did not, as by winning.
+            # A real policy may leave a trace where the reference policy did not, as by winning.
             if (
                 self._clean
                 and row in self._used
                 and self._attributes_at_a_start(row) != self._clean
             ):
-                stage.renew(row)
+                envs.renew(row)
             self._used.add(row)
         elif self._way == "load" and position:
             while len(self._saved) < position:
                 self._restore(row, len(self._saved))
-                rehearse(stage, row, len(self._saved), max_steps)
-                self._saved.append(stage.memory(row).save())
+                play_reference(envs, row, len(self._saved), max_steps)
+                self._saved.append(envs.snapshotter(row).save())
             self._restore(row, position)
         else:
-            stage.renew(row)
+            envs.renew(row)
             self._walk(row, range(position), max_steps if self._way == "episodes" else 0)
 
     def _restore(self, row: int, position: int) -> None:
-        if not (position and self._stage.memory(row).complete):
-            self._stage.renew(row)
+        if not (position and self._envs.snapshotter(row).complete):
+            self._envs.renew(row)
         self._load(row, self._saved[position - 1] if position else None)
 
     def _walk(self, row: int, numbers: range, steps: int) -> None:
         for number in numbers:
             if steps:
-                rehearse(self._stage, row, number, steps)
+                play_reference(self._envs, row, number, steps)
             else:
-                self._stage.begin({row: rehearsal_seed(number)})
+                self._envs.begin({row: reference_seed(number)})
 
     def put_back(self) -> None:
         """Leave an env that cannot be copied, but saves itself, as it was found."""
         if self._saved and not self._source.repeatable:
-            self._stage.memory(0).load(self._saved[0])
+            self._envs.snapshotter(0).load(self._saved[0])

@@ -71,7 +71,7 @@ def made_by(factory: Callable[[], Any]) -> Any:
     return made_by(factory) if is_unknown and not was_loaded else env
 
 
-def find_pool(text: str) -> Callable[..., Any] | None:
+def find_factory(text: str) -> Callable[..., Any] | None:
     """The factory for ``envpool:ID``."""
     if not text.startswith(PREFIX):
         return None

@@ -14,12 +14,12 @@ from canter.core.spaces import MASK_KEY, Leaves
 from canter.core.specs import EnvSpec
 from canter.envs import masks, values
 from canter.envs.external import autoreset, infos
+from canter.envs.external.adapters import ROW_ARGUMENTS, Seeds, adapter_of
 from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
-from canter.envs.external.dialects import ROW_ARGUMENTS, Seeds, dialect_of
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import single_space
 from canter.envs.restore.journal import Begun, Call
-from canter.envs.single.groups import Plan
+from canter.envs.single.local import EnvConfig
 from canter.envs.wrappers.normalizing import passes_observations
 
 
@@ -39,41 +39,41 @@ class VectorStepper:
     resetting step is passed on as a row that is not ``alive``, and until then it is ``pending``.
     """
 
-    def __init__(self, env: Any, plan: Plan, n_envs: int | None) -> None:
-        self._plan = plan
+    def __init__(self, env: Any, config: EnvConfig, n_envs: int | None) -> None:
+        self._config = config
         self._said: set[str] = set()
         self.numbers: dict[str, Any] = {}
         """The step keys that the latest step gave, [N] each, on the host."""
         self.sound = False
         """False from the start of a step or a reset until it has gone through."""
-        self.streams = plan.source.streams_for(env)
-        self.dialect = dialect = dialect_of(env)
-        self.size = size = dialect.size
+        self.streams = config.source.streams_for(env)
+        self.adapter = adapter = adapter_of(env)
+        self.size = size = adapter.size
         if n_envs not in (None, size):
             raise UsageError(
-                f"n_envs is {n_envs}, but {self._plan.source.name} is a vector env of {size}. "
+                f"n_envs is {n_envs}, but {self._config.source.name} is a vector env of {size}. "
                 "Leave n_envs out."
             )
-        frames = dialect.frames
+        frames = adapter.frames
         obs = to_space(single_space(env, "observation_space"), "single_observation_space", frames)
         action = to_space(single_space(env, "action_space"), "single_action_space")
-        if dialect.resets_rows and dialect.seeds_each and env is not dialect.core:
-            dialect.resets_rows = dialect.seeds_each = self._wrappers_pass_masks(obs.flatten)
-            dialect.resets_rows |= dialect.mode is AutoresetMode.DISABLED
-        self.first_seeds = [plan.seeding.of(row, 0) for row in range(size)]
+        if adapter.resets_rows and adapter.seeds_each and env is not adapter.core:
+            adapter.resets_rows = adapter.seeds_each = self._wrappers_pass_masks(obs.flatten)
+            adapter.resets_rows |= adapter.mode is AutoresetMode.DISABLED
+        self.first_seeds = [config.seeding.of(row, 0) for row in range(size)]
         first, info = self._reset(self.first_seeds)
         sample = values.split(None, obs, first)[0]
         self.arrays = HostArrays(obs, action)
         if is_tensor(sample):
             self.arrays = DeviceArrays(obs, action, sample.device)
-        source = masks.find_source(action, obs, dialect.has_masks(), info)
+        source = masks.find_source(action, obs, adapter.has_masks(), info)
         raw_obs = passes_observations(env)
         self.spec = EnvSpec(
-            obs, action, size, source, dialect.is_atari, self.arrays.device, raw_obs=raw_obs
+            obs, action, size, source, adapter.is_atari, self.arrays.device, raw_obs=raw_obs
         )
         self._reader = masks.MaskReader(action)
         self._arrive(first, info)
-        if dialect.is_doubtful:
+        if adapter.is_doubtful:
             self._find_mode()
             self.reset(self.first_seeds)
 
@@ -83,7 +83,7 @@ class VectorStepper:
     def _reset(self, seeds: Seeds) -> tuple[Any, Any]:
         if seeds[0] is not None:
             self.streams.seed(seeds[0])
-        return self._split(self._call("reset()", self.dialect.reset, seeds))
+        return self._split(self._call("reset()", self.adapter.reset, seeds))
 
     def _split(self, result: Any) -> tuple[Any, Any]:
         raw, info = values.split_reset(None, result, Mapping | list | tuple)
@@ -91,7 +91,7 @@ class VectorStepper:
 
     def _take_step(self, action: Leaves) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
         size, handed = (self.size,), [self.arrays.copy(batch) for batch in action]
-        result = self._call("step()", self.dialect.step, self.spec.action.unflatten(handed))
+        result = self._call("step()", self.adapter.step, self.spec.action.unflatten(handed))
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise old_api(None, "step() did not return 5 values")
         reward = values.conform(None, "reward", result[1], size, np.float64).copy()
@@ -100,7 +100,7 @@ class VectorStepper:
         return result[0], reward, terminated, truncated, infos.by_key(result[4], self.size)
 
     def _find_mode(self) -> None:
-        dialect, rng = self.dialect, stream(0, "autoreset")
+        adapter, rng = self.adapter, stream(0, "autoreset")
 
         def flat(obs: Leaves) -> Any:
             return np.hstack([self.arrays.host(leaf).reshape(self.size, -1) for leaf in obs])
@@ -123,7 +123,7 @@ class VectorStepper:
             start, row = reset(0), np.arange(self.size) == 0
             try:
                 moved = step().obs
-                after = dialect.reset_rows(self.arrays.put(row), [None] * self.size)
+                after = adapter.reset_rows(self.arrays.put(row), [None] * self.size)
                 now = flat(self._leaves(self._split(after)[0]))
             except Exception:
                 return False
@@ -131,24 +131,24 @@ class VectorStepper:
             return bool(spared and (now[0] != moved[0]).any())
 
         found, has_ended = autoreset.find_mode(reset, step)
-        dialect.mode = found or dialect.mode
-        if dialect.mode is None and has_ended:
-            raise autoreset.undeclared(self._plan.source.name)
+        adapter.mode = found or adapter.mode
+        if adapter.mode is None and has_ended:
+            raise autoreset.undeclared(self._config.source.name)
         if found is AutoresetMode.DISABLED and self.size > 1:
-            for dialect.rows_by in ROW_ARGUMENTS:
+            for adapter.rows_by in ROW_ARGUMENTS:
                 with self.streams.lent():
-                    dialect.resets_rows = resets_one_row()
-                if dialect.resets_rows:
+                    adapter.resets_rows = resets_one_row()
+                if adapter.resets_rows:
                     break
 
     def _wrappers_pass_masks(self, flatten: Callable[[Any], Leaves]) -> bool:
         """Whether a partial reset with a seed for each env gets through the wrappers."""
         first_only = np.arange(self.size) == 0
-        seed = self._plan.seeding.of(0, 0) or 0
+        seed = self._config.seeding.of(0, 0) or 0
         try:
             before = flatten(self._reset([seed] * self.size)[0])
             others = [values.as_array(batch)[1:].copy() for batch in before]
-            after = self.streams.run(self.dialect.reset_rows, first_only, [seed + 1] * self.size)
+            after = self.streams.run(self.adapter.reset_rows, first_only, [seed + 1] * self.size)
             after = flatten(after[0])
         except Exception:
             return False
@@ -164,7 +164,7 @@ class VectorStepper:
 
     def apply(self, call: Call) -> list[tuple[Any, bool]]:
         """Each env's result, and whether the call may have changed it."""
-        return self._call(repr(call.name), self.dialect.apply, call)
+        return self._call(repr(call.name), self.adapter.apply, call)
 
     def refresh_masks(self) -> None:
         """Ask ``action_masks()`` again, after a call that may have changed its answer."""
@@ -209,7 +209,7 @@ class VectorStepper:
         if mask is None:
             return
         if self.spec.mask == "method":
-            info = {MASK_KEY: attempt("action_masks()", self.dialect.masks)}
+            info = {MASK_KEY: attempt("action_masks()", self.adapter.masks)}
         elif self.spec.mask == "obs":
             info = {MASK_KEY: raw[MASK_KEY]}
         if info and is_tensor(info.get(MASK_KEY)):
@@ -222,7 +222,7 @@ class VectorStepper:
         self, action: Leaves, seed_of: Callable[[int], int | None]
     ) -> tuple[Transition, Any, list[Begun]]:
         """The transition, its rewards on the host, and the episodes that began after it."""
-        arrays, size, dialect = self.arrays, self.size, self.dialect
+        arrays, size, adapter = self.arrays, self.size, self.adapter
         self.sound = False
         raw, reward, terminated, truncated, info = self._take_step(action)
         alive = ~self.pending if self.pending.any() else None
@@ -232,13 +232,13 @@ class VectorStepper:
             raise values.not_finite(int(env), "reward", reward[env])
         ended = terminated | truncated
         rows = np.flatnonzero(ended).tolist()
-        if rows and dialect.mode is None:  # no episode ended while it was tried
+        if rows and adapter.mode is None:  # no episode ended while it was tried
             if infos.finals(info) is None:
-                raise Fault(None, str(autoreset.undeclared(self._plan.source.name)))
-            dialect.mode = AutoresetMode.SAME_STEP
-        same_step = bool(rows) and dialect.mode is AutoresetMode.SAME_STEP
+                raise Fault(None, str(autoreset.undeclared(self._config.source.name)))
+            adapter.mode = AutoresetMode.SAME_STEP
+        same_step = bool(rows) and adapter.mode is AutoresetMode.SAME_STEP
         # An env that can only be reset as a whole waits for its last episode to end.
-        idle = self.pending & (dialect.mode is AutoresetMode.DISABLED)
+        idle = self.pending & (adapter.mode is AutoresetMode.DISABLED)
         obs = next_obs = self._leaves(raw)
         self._stand_in(obs, idle if same_step else idle | terminated)
         arrays.check(obs)
@@ -246,20 +246,20 @@ class VectorStepper:
         self._read_masks(mask, range(size), raw, info, None if same_step else ended | idle)
         self._info, self._ended_at_once = info, ended & same_step
         summaries = [self.summary(row) for row in rows]
-        if self._plan.source.step_keys:
+        if self._config.source.step_keys:
             self._read_numbers()
         seeds: list[int | None] = [None] * size
         if rows:
-            if dialect.seeds_each:
+            if adapter.seeds_each:
                 for row in rows:
                     seeds[row] = seed_of(row)
             if same_step:
                 next_obs, next_mask = self._final(obs, mask, rows, info, terminated, truncated)
             # An env that has reset itself is reset again only in order to be given its seed.
-            if dialect.resets_rows and (not same_step or seeds != [None] * size):
-                dialect.cancel_autoreset(rows)
+            if adapter.resets_rows and (not same_step or seeds != [None] * size):
+                adapter.cancel_autoreset(rows)
                 obs, mask = self._reset_rows(obs, mask, ended, seeds)
-        waits = not same_step and not dialect.resets_rows
+        waits = not same_step and not adapter.resets_rows
         self.pending = idle | (ended & waits)
         step = Transition(
             self.obs,
@@ -273,7 +273,7 @@ class VectorStepper:
             alive=alive,
         )
         self.stand_at(obs, mask)
-        if dialect.mode is AutoresetMode.DISABLED and self.pending.all():
+        if adapter.mode is AutoresetMode.DISABLED and self.pending.all():
             self.reset([None] * size)
         pairs = zip(rows, summaries, strict=True)
         return step, reward, [Begun(row, seeds[row], None, summary) for row, summary in pairs]
@@ -287,7 +287,7 @@ class VectorStepper:
 
     def _read_numbers(self) -> None:
         """Where an env has reset itself, the step's info is ``final_info``, if there is one."""
-        keys, rows, self.numbers = self._plan.source.step_keys, ~self.pending, {}
+        keys, rows, self.numbers = self._config.source.step_keys, ~self.pending, {}
         if self._ended_at_once.any() and (final := self._info.get("final_info")) is not None:
             keys.read_batch(infos.by_key(final, self.size), self._ended_at_once, self.numbers)
             rows &= ~self._ended_at_once
@@ -298,7 +298,7 @@ class VectorStepper:
         info = self._info
         if self._ended_at_once[row]:
             info = info.get("final_info", info)
-        keys = self._plan.info_keys
+        keys = self._config.info_keys
         return values.numbers(
             row, {k: infos.entry(info, k, row) for k in ("is_success", *keys)}, keys
         )
@@ -321,8 +321,8 @@ class VectorStepper:
         else:
             if finals is None and (truncated & ~terminated).any():
                 self._say_once(
-                    f"{self._plan.source.name} gives no info['final_obs'], so a truncated episode "
-                    "is bootstrapped from the observation before its last step."
+                    f"{self._config.source.name} gives no info['final_obs'], so a truncated "
+                    "episode is bootstrapped from the observation before its last step."
                 )
             source = self.obs if finals is None else self._leaves(finals)
             for batch, final in zip(next_obs, source, strict=True):
@@ -340,13 +340,13 @@ class VectorStepper:
         return next_obs, next_mask
 
     def _reset_rows(self, obs: Leaves, mask: Any, rows: Any, seeds: Seeds) -> tuple[Leaves, Any]:
-        dialect, arrays = self.dialect, self.arrays
-        handed = rows.copy() if dialect.seeds_each else arrays.put(rows.copy())
-        with dialect.sparing(rows):
-            raw, info = self._split(self._call("reset()", dialect.reset_rows, handed, seeds))
+        adapter, arrays = self.adapter, self.arrays
+        handed = rows.copy() if adapter.seeds_each else arrays.put(rows.copy())
+        with adapter.sparing(rows):
+            raw, info = self._split(self._call("reset()", adapter.reset_rows, handed, seeds))
         fresh, others = self._leaves(raw), arrays.put(~rows)
         for new, old in zip(fresh, obs, strict=True):
-            if not dialect.trusted and not arrays.same(new[others], old[others]):
+            if not adapter.trusted and not arrays.same(new[others], old[others]):
                 raise Fault(
                     None,
                     "reset(options={'reset_mask': ...}) also changed envs outside the mask. Make "

@@ -13,14 +13,14 @@ from canter.core.errors import EnvError, UsageError
 from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.envs import masks
-from canter.envs.external.dialects import Seeds
+from canter.envs.external.adapters import Seeds
 from canter.envs.external.stepping import VectorStepper, attempt
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
 from canter.envs.restore.journal import TIDY_EVERY, Begun, Call, Journal, private
-from canter.envs.restore.snapshots import Memory, saves_itself
-from canter.envs.single.groups import Plan
-from canter.envs.single.lockstep import require_same_layout
+from canter.envs.restore.snapshots import Snapshotter, saves_itself
+from canter.envs.single.local import EnvConfig
+from canter.envs.single.vector_env import require_same_layout
 from canter.envs.wrappers.frame_stack import Stacker, require_unstacked
 
 
@@ -29,40 +29,40 @@ class ExternalEnvs:
 
     workers = 0
 
-    def __init__(self, env: Any, plan: Plan, n_envs: int | None) -> None:
+    def __init__(self, env: Any, config: EnvConfig, n_envs: int | None) -> None:
         self.restarted: list[int] = []
         """The envs in which the latest ``load_state_dict`` had to begin new episodes."""
-        self._plan, self.source = plan, plan.source
+        self._config, self.source = config, config.source
         self._closed = False
         self._snapshot: tuple[int, Any] = (-1, None)
         try:
-            self._stepper = stepper = VectorStepper(env, plan, n_envs)
-            self._dialect, self._size = stepper.dialect, stepper.size
+            self._stepper = stepper = VectorStepper(env, config, n_envs)
+            self._adapter, self._size = stepper.adapter, stepper.size
             self.spec, self.arrays = stepper.spec, stepper.arrays
             self._stacker: Stacker | None = None
-            if (frames := plan.source.frame_stack) > 1:
-                require_unstacked(self._dialect.frames, plan.source.name)
+            if (frames := config.source.frame_stack) > 1:
+                require_unstacked(self._adapter.frames, config.source.name)
                 self._stacker = Stacker(self.spec.obs, frames, self.arrays.along_frames)
                 self.spec = dataclasses.replace(self.spec, obs=self._stacker.space)
             self._show_first()
             self._journal = Journal(
-                self.spec, self._as_given(stepper.first_seeds), plan.sums(self.spec)
+                self.spec, self._as_given(stepper.first_seeds), config.sums(self.spec)
             )
-            self._replays = self._dialect.seeds_each and self.arrays.device is None
-            self._memory = (
-                Memory(env, stepper.streams) if saves_itself(self._dialect.core) else None
+            self._replays = self._adapter.seeds_each and self.arrays.device is None
+            self._snapshotter = (
+                Snapshotter(env, stepper.streams) if saves_itself(self._adapter.core) else None
             )
             learns = any(isinstance(layer, NormalizeReward) for layer in layers(env))
-            self._statistics = Memory(env) if learns and self._memory is None else None
+            self._statistics = Snapshotter(env) if learns and self._snapshotter is None else None
         except BaseException as error:
-            plan.source.release(env)
+            config.source.release(env)
             if isinstance(error, Fault):
                 raise error.error("at its first reset") from error.__cause__
             raise
 
     @property
     def env(self) -> Any:
-        return self._dialect.env
+        return self._adapter.env
 
     @property
     def mask(self) -> Any:
@@ -92,13 +92,13 @@ class ExternalEnvs:
                 batch[rows] = first
 
     def _as_given(self, seeds: Seeds) -> Seeds:
-        return seeds if self._dialect.seeds_each else [None] * self._size
+        return seeds if self._adapter.seeds_each else [None] * self._size
 
     def step(self, action: Leaves) -> Transition:
         self._require_usable()
         action = self.arrays.clean(action, self._size)
         journal = self._journal
-        seeding, origins = self._plan.seeding, journal.origins
+        seeding, origins = self._config.seeding, journal.origins
         try:
             step, reward, begun = self._stepper.step(
                 action, lambda e: seeding.of(e, origins[e].episode + 1)
@@ -133,7 +133,7 @@ class ExternalEnvs:
 
     def reset(self) -> None:
         origins = enumerate(self._journal.origins)
-        self.begin([self._plan.seeding.of(env, origin.episode + 1) for env, origin in origins])
+        self.begin([self._config.seeding.of(env, origin.episode + 1) for env, origin in origins])
 
     def begin(self, seeds: Seeds) -> None:
         """Begin an episode in every env. An env that takes one seed in all gets the first."""
@@ -166,12 +166,15 @@ class ExternalEnvs:
 
     def seeds_used(self, seeds: Iterable[int]) -> list[int]:
         """Those of ``seeds`` that a training episode could start from."""
-        return self._plan.seeding.used(seeds, self._size)
+        return self._config.seeding.used(seeds, self._size)
 
     def _take_snapshot(self) -> None:
-        if self._memory is not None and self._stepper.sound:
+        if self._snapshotter is not None and self._stepper.sound:
             with contextlib.suppress(Fault):
-                self._snapshot = (self._journal.step, attempt("state_dict()", self._memory.save))
+                self._snapshot = (
+                    self._journal.step,
+                    attempt("state_dict()", self._snapshotter.save),
+                )
 
     def state_dict(self) -> State:
         self._take_snapshot()
@@ -222,15 +225,15 @@ class ExternalEnvs:
     def _restore(self, snapshot: Any, obs: Leaves, calls: list[Any]) -> str | None:
         """Returns why it could not."""
         journal = self._journal
-        if self._memory is not None:
+        if self._snapshotter is not None:
             if snapshot is None or "refused" in snapshot:
                 return snapshot["refused"] if snapshot else "they had stopped in mid-step"
             self._repeat(calls, journal.step)
-            attempt("load_state_dict()", self._memory.load, snapshot)
+            attempt("load_state_dict()", self._snapshotter.load, snapshot)
             return None
         if not self._replays:
             on_device = "a tensor env is only restored through a state_dict() of its own"
-            return on_device if self.spec.tensor_device else self._dialect.unrestorable
+            return on_device if self.spec.tensor_device else self._adapter.unrestorable
         if any(origin.seed is None for origin in journal.origins):
             return "a vector env's unseeded episodes cannot be replayed"
         tape = journal.tape()
@@ -267,7 +270,7 @@ class ExternalEnvs:
         if not self._closed:
             self._take_snapshot()
             self._closed, self._stepper.sound = True, False
-            self._plan.source.release(self.env)
+            self._config.source.release(self.env)
 
     def __enter__(self) -> Self:
         return self

@@ -40,7 +40,7 @@ class Origin:
     """The step after which replay begins: ``began``, or that of a snapshot."""
     calls: int
     """How many calls had been made by then."""
-    memory: Any = None
+    state: Any = None
     """What the env remembered just before its reset, or the snapshot."""
     snapshot: bool = False
 
@@ -50,7 +50,7 @@ class Begun(NamedTuple):
 
     env: int
     seed: int | None
-    memory: Any = None
+    state: Any = None
     info: dict[str, float] | None = None
     """Of the episode that has just ended; ``None`` where that was abandoned."""
 
@@ -87,7 +87,7 @@ class Journal:
         env, step = begun.env, self.step
         old, total = self.origins[env], float(self.returns[env])
         self.origins[env] = Origin(
-            old.episode + 1, begun.seed, step, step, self._count, begun.memory
+            old.episode + 1, begun.seed, step, step, self._count, begun.state
         )
         self.returns[env] = 0.0
         sums, summed = self.sums.end(env)

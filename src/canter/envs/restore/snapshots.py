@@ -62,7 +62,7 @@ def _rewind(holder: Any, name: str, saved: Any) -> None:
         setattr(holder, name, saved)
 
 
-class Memory:
+class Snapshotter:
     """An env's generators and streams, its wrappers' statistics, and each layer's ``state_dict``.
 
     Made after the env's first reset, by when its generators exist.

@@ -1,4 +1,4 @@
-"""One env, writing what it returns into its row of a board."""
+"""One env, writing what it returns into its row of the step arrays."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -74,21 +74,21 @@ class Slot:
         spaces = self._obs_space, self._action_space
         return EnvSpec(*spaces, n_envs, mask, clips, raw_obs=passes_observations(self.env))
 
-    def attach(self, board: StepArrays) -> None:
-        index, space = self.index, board.spec.obs
-        self._rows = [[leaf[index, ...] for leaf in side] for side in board.obs]
+    def attach(self, arrays: StepArrays) -> None:
+        index, space = self.index, arrays.spec.obs
+        self._rows = [[leaf[index, ...] for leaf in side] for side in arrays.obs]
         self._names = [values.field("observation", path) for path, _ in space.named_leaves]
         self._lone = space.is_leaf
-        self._mask_source = board.spec.mask
-        self._lacks_masks = not self._mask_source and bool(board.spec.action.choices)
+        self._mask_source = arrays.spec.mask
+        self._lacks_masks = not self._mask_source and bool(arrays.spec.action.choices)
         if self._mask_source:
-            self._mask_rows = [side[index] for side in board.mask]
-            self._mask_reader = masks.MaskReader(board.spec.action)
+            self._mask_rows = [side[index] for side in arrays.mask]
+            self._mask_reader = masks.MaskReader(arrays.spec.action)
             self._mask_owner = owner(self.env, masks.METHOD)
         # Setting an item of a memoryview takes half the time that NumPy takes.
-        self._reward = board.reward.data
-        self._terminated = board.terminated.data
-        self._truncated = board.truncated.data
+        self._reward = arrays.reward.data
+        self._terminated = arrays.terminated.data
+        self._truncated = arrays.truncated.data
 
     def step(self, action: Any, side: int, before: int) -> dict[str, float] | None:
         """Step from ``before`` into ``side``. An end goes to ``FINAL``, and returns its info."""
@@ -142,7 +142,7 @@ class Slot:
         return values.numbers(self.index, self.info, self._info_keys)
 
     def show(self, obs: Any, info: Any, side: int) -> None:
-        """Copy an observation and its mask to the board."""
+        """Copy an observation and its mask to the arrays."""
         rows = self._rows[side]
         row = rows[0]
         if (

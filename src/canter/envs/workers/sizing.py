@@ -6,7 +6,7 @@ import time
 
 from canter.core.limits import cores
 from canter.envs.masks import first_legal, joint_action
-from canter.envs.single.groups import Group, Plan
+from canter.envs.single.local import EnvConfig, LocalEnvs
 from canter.envs.single.step_arrays import StepArrays
 from canter.processes.child import SUPPORTED
 
@@ -30,28 +30,28 @@ def suitable_workers(step_seconds: float, n_envs: int, steps: int | None = None)
     return min([0, *range(2, min(cores(), n_envs) + 1)], key=seconds)
 
 
-def _fastest_step(group: Group, board: StepArrays) -> float:
+def _fastest_step(local: LocalEnvs, arrays: StepArrays) -> float:
     """The least of a few timings, which is the one that other programs disturbed least."""
     fastest, deadline = float("inf"), time.perf_counter() + 0.05
     for _ in range(12):
-        action = first_legal(board.spec.action, board.mask[0], 1)
-        if board.spec.game:
-            action = joint_action(board.spec.game, board.obs[0], first_legal)
+        action = first_legal(arrays.spec.action, arrays.mask[0], 1)
+        if arrays.spec.game:
+            action = joint_action(arrays.spec.game, arrays.obs[0], first_legal)
         start = time.perf_counter()
-        group.step(action, 0)
+        local.step(action, 0)
         fastest = min(fastest, time.perf_counter() - start)
         if fastest < CHEAP_STEP or time.perf_counter() > deadline:
             break
     return fastest
 
 
-def choose_workers(plan: Plan, steps: int | None) -> int:
+def choose_workers(config: EnvConfig, steps: int | None) -> int:
     """Time a spare env, made as a worker would make it. Any doubt means no workers."""
     try:
-        spare: Plan = pickle.loads(plan.source.send(plan))
-        with contextlib.closing(Group(spare._replace(n_envs=1), range(1))) as group:
+        spare: EnvConfig = pickle.loads(config.source.send(config))
+        with contextlib.closing(LocalEnvs(spare._replace(n_envs=1), range(1))) as local:
             spare.source.lender.stop_watching()  # which takes longer than a cheap step
-            seconds = _fastest_step(group, group.open()[1])
+            seconds = _fastest_step(local, local.open()[1])
     except Exception:
         return 0  # The real envs will run into the same thing, and report it with its step.
-    return suitable_workers(seconds, plan.n_envs, steps)
+    return suitable_workers(seconds, config.n_envs, steps)

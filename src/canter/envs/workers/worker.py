@@ -7,7 +7,7 @@ from typing import Any
 from canter.core.errors import first_line
 from canter.core.specs import EnvSpec
 from canter.envs.faults import Fault
-from canter.envs.single.groups import Group
+from canter.envs.single.local import LocalEnvs
 from canter.envs.single.step_arrays import StepArrays
 from canter.processes.remote import KeepAlive
 
@@ -15,9 +15,9 @@ STATUS_WORDS = 16  # A cache line for each worker, which holds the env that it i
 HEARTBEAT_SECONDS = 0.1
 
 
-class Worker(Group):
-    def __init__(self, plan: bytes, number: int, envs: range, shared: int, status: int) -> None:
-        super().__init__(pickle.loads(plan), envs)
+class Worker(LocalEnvs):
+    def __init__(self, config: bytes, number: int, envs: range, shared: int, status: int) -> None:
+        super().__init__(pickle.loads(config), envs)
         self._shared, self._keep_alive = shared, KeepAlive(HEARTBEAT_SECONDS)
         self._status = memoryview(mmap.mmap(status, 0)).cast("i")[number * STATUS_WORDS :]
         self.watch = self._watch
@@ -27,9 +27,9 @@ class Worker(Group):
         self._keep_alive()
 
     def share(self, spec: EnvSpec, side: int | None) -> None:
-        board = StepArrays(spec, lambda size: mmap.mmap(self._shared, size))
-        self._action = tuple(batch[self._envs.start : self._envs.stop] for batch in board.action)
-        self.attach(board, side)
+        arrays = StepArrays(spec, lambda size: mmap.mmap(self._shared, size))
+        self._action = tuple(batch[self._envs.start : self._envs.stop] for batch in arrays.action)
+        self.attach(arrays, side)
 
     def tick(self, side: int) -> list[Any] | None:
         return self.step(self._action, side) or None

@@ -1,4 +1,4 @@
-"""Showing the last few observations at once, which is the cheap way to give a policy a memory."""
+"""Showing the last few observations at once, which is a cheap stand-in for a recurrent policy."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,7 +70,8 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
     def _push(self, obs: Any, first: bool) -> Any:
         pairs = zip(self._layout, values.split(None, self._single, obs), strict=True)
         self._latest = tuple(
-            values.conform(None, name, leaf, *form).copy() for (name, *form), leaf in pairs
+            values.conform(None, name, leaf, shape, dtype).copy()
+            for (name, shape, dtype), leaf in pairs
         )
         old = None if first else [stack[None] for stack in self._stacks]
         pushed = self._stacker.push(old, [leaf[None] for leaf in self._latest])

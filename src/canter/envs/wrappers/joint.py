@@ -24,12 +24,13 @@ from canter.envs.step_keys import StepKeys, gather
 from canter.envs.wrappers.frame_stack import Stacker
 
 
-class _Bench:
+class _GroupRows:
     """One group's rows of the joint observation."""
 
     def __init__(self, group: AgentGroup, obs: Leaves, mask: Any, one: Space, frames: int) -> None:
         """``one`` is the space of an observation as the env gives it."""
-        self.group, self.obs, self.mask, self.one = group, obs, mask, one
+        self.agents, self.spec = group.agents, group.spec
+        self.obs, self.mask, self.one = obs, mask, one
         self.blank = [leaf[0] for leaf in values.filler(group.spec.obs, 1)]
         self.names = [values.field("observation", path) for path, _ in one.named_leaves]
         self.stacker = Stacker(one, frames) if frames > 1 else None
@@ -40,7 +41,7 @@ class _Bench:
         self.reader = masks.MaskReader(group.spec.action)
 
     def show(self, row: int, obs: Any, info: Any, live: bool) -> None:
-        spec = self.group.spec
+        spec = self.spec
         leaves = values.split(row, self.one, obs)
         for name, rows, leaf in zip(self.names, self.latest, leaves, strict=True):
             shape, dtype = rows.shape[1:], rows.dtype
@@ -98,10 +99,10 @@ class JointEnv(gym.Env[Any, Any]):
         self._leaves = self.game.obs.zeros()
         self._scene = scene = self.game.split(self._leaves)
         parts = zip(groups, scene.obs, scene.mask, (x.spec.obs for x in plain), strict=True)
-        self._benches = [_Bench(*each, frames) for each in parts]
+        self._groups = [_GroupRows(*each, frames) for each in parts]
         by_name = {str(agent): agent for agent in ids}
         rows = [(g, row) for g, x in enumerate(self.game.groups) for row in range(len(x.agents))]
-        self._seats = {by_name[name]: (k, *rows[k]) for k, name in enumerate(self.game.agents)}
+        self._places = {by_name[name]: (k, *rows[k]) for k, name in enumerate(self.game.agents)}
         """Each agent's place on the agent axis, its group, and its row in that."""
         position = {agent: k for k, agent in enumerate(self.game.agents)}
         self._scored = {
@@ -120,8 +121,8 @@ class JointEnv(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         first = self.env.reset(seed=seed)
-        for bench in self._benches:
-            bench.clear(...)
+        for group in self._groups:
+            group.clear(...)
         self._playing, self._left, self._infos = {}, [], {}
         self._scene.acting.fill(False)
         self._clear_outcomes()
@@ -141,14 +142,14 @@ class JointEnv(gym.Env[Any, Any]):
         return self._leaves, {}
 
     def step(self, action: Leaves) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        env, scene, seats = self.env, self._scene, self._seats
+        env, scene, places = self.env, self._scene, self._places
         parts = self.game.split_action(action)
-        rows = [bench.actions.rows(x) for bench, x in zip(self._benches, parts, strict=True)]
-        movers = [env.agent_selection] if self.game.turn_based else env.agents
-        chosen = {agent: rows[seats[agent][1]][seats[agent][2]] for agent in movers}
+        rows = [group.actions.rows(x) for group, x in zip(self._groups, parts, strict=True)]
+        acting = [env.agent_selection] if self.game.turn_based else env.agents
+        chosen = {agent: rows[places[agent][1]][places[agent][2]] for agent in acting}
         while self._left:
-            _, group, row = seats[self._left.pop()]
-            self._benches[group].clear(row)
+            _, group, row = places[self._left.pop()]
+            self._groups[group].clear(row)
         scene.acting.fill(False)
         self._clear_outcomes()
         if self.game.turn_based:
@@ -162,7 +163,7 @@ class JointEnv(gym.Env[Any, Any]):
         self._check()
         self._returns += scene.reward
         cut_short = over and bool((scene.truncated & ~scene.terminated).any())
-        reward = float(scene.reward.sum()) / len(seats)
+        reward = float(scene.reward.sum()) / len(places)
         return self._leaves, reward, over and not cut_short, cut_short, {}
 
     def summary(self, keys: Sequence[str]) -> dict[str, float]:
@@ -212,7 +213,7 @@ class JointEnv(gym.Env[Any, Any]):
         """To the next agent that has a move to make. Those whose episode has ended are let go."""
         env = self.env
         self._show_state()
-        for _ in range(2 * len(self._seats) + 1):
+        for _ in range(2 * len(self._places) + 1):
             if not env.agents:
                 return
             obs, reward, terminated, truncated, info = env.last()
@@ -237,17 +238,17 @@ class JointEnv(gym.Env[Any, Any]):
         info: Any,
         live: bool,
     ) -> None:
-        if agent not in self._seats:
+        if agent not in self._places:
             raise Fault(
                 None,
                 f"the agent {agent!r} is not one of {listed(self.game.agents)}. List every agent "
                 "that can ever appear in possible_agents.",
                 usage=True,
             )
-        (k, group, row), scene = self._seats[agent], self._scene
+        (k, group, row), scene = self._places[agent], self._scene
         try:
-            if obs is not None and not (terminated and _is_void(self._benches[group], obs)):
-                self._benches[group].show(row, obs, info, live)
+            if obs is not None and not (terminated and _is_void(self._groups[group], obs)):
+                self._groups[group].show(row, obs, info, live)
             elif live:
                 raise Fault(None, "it must act, but has no observation. Return one.")
             if type(reward) is not float:
@@ -257,7 +258,7 @@ class JointEnv(gym.Env[Any, Any]):
             if self._counts:
                 found = self._keys.read(row, info)
                 if found != self._from_reset.pop(agent, None):
-                    gather(found, k, len(self._seats), self.numbers)
+                    gather(found, k, len(self._places), self.numbers)
         except Fault as fault:
             raise Fault(None, f"for {agent!r}, {fault.text}", fault.usage) from None
         scene.reward[k] += reward
@@ -272,7 +273,7 @@ class JointEnv(gym.Env[Any, Any]):
     def _end(self, agent: Any, terminated: bool, truncated: bool) -> None:
         if agent in self._playing:
             del self._playing[agent]
-            k = self._seats[agent][0]
+            k = self._places[agent][0]
             self._scene.terminated[k], self._scene.truncated[k] = terminated, truncated
         self._left.append(agent)
 
@@ -296,11 +297,11 @@ class JointEnv(gym.Env[Any, Any]):
                 row[...] = values.conform(None, "the state", leaf, row.shape, row.dtype)
 
     def _check(self) -> None:
-        for bench in self._benches:
+        for group in self._groups:
             try:
-                bench.observations.check(bench.obs)
+                group.observations.check(group.obs)
             except Fault as fault:
-                agent = bench.group.agents[fault.env or 0]
+                agent = group.agents[fault.env or 0]
                 raise Fault(None, f"for {agent!r}, {fault.text}") from None
         if self._state_guard:
             with _about("state()"):
@@ -315,8 +316,8 @@ def _about(what: str) -> Iterator[None]:
         raise Fault(None, f"in {what}, {fault.text}") from None
 
 
-def _is_void(bench: _Bench, obs: Any) -> bool:
-    return any(map(values.is_void, values.split(None, bench.one, obs)))
+def _is_void(group: _GroupRows, obs: Any) -> bool:
+    return any(map(values.is_void, values.split(None, group.one, obs)))
 
 
 def _pair(result: Any) -> Any:

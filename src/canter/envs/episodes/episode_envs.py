@@ -12,18 +12,18 @@ from canter.envs.external import envpool
 from canter.envs.external.vector_env import ExternalEnvs
 from canter.envs.kinds import is_vector
 from canter.envs.masks import first_legal
-from canter.envs.restore.snapshots import Memory
+from canter.envs.restore.snapshots import Snapshotter
 from canter.envs.seeding import Seeding
-from canter.envs.single.groups import Plan
+from canter.envs.single.local import EnvConfig
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
 from canter.envs.values import ActionGuard
 
 
-class Stage(Protocol):
+class EpisodeEnvs(Protocol):
     spec: EnvSpec
-    board: StepArrays
+    arrays: StepArrays
     """Side 0 holds what to act on. Side ``FINAL`` holds the last observation of an episode."""
     width: int
     """How many episodes can be played at once."""
@@ -35,7 +35,7 @@ class Stage(Protocol):
     def renew(self, row: int) -> None:
         """Put a newly made env there."""
 
-    def memory(self, row: int) -> Memory: ...
+    def snapshotter(self, row: int) -> Snapshotter: ...
     def begin(self, seeds: Mapping[int, int]) -> None: ...
     def step(self, rows: Sequence[int], action: Leaves) -> list[int]: ...
     def numbers(self, row: int) -> dict[str, Any]: ...
@@ -44,18 +44,18 @@ class Stage(Protocol):
     def close(self) -> None: ...
 
 
-def open_stage(source: EnvSource, slots: int, keys: tuple[str, ...]) -> Stage:
+def open_episode_envs(source: EnvSource, slots: int, keys: tuple[str, ...]) -> EpisodeEnvs:
     first = source.make()
     if is_vector(first):
         return _VectorRows(source, first, slots, keys)
     try:
-        return _SingleEnvs(source, first, slots, keys)
+        return _SingleRows(source, first, slots, keys)
     except BaseException:
         source.release(first)
         raise
 
 
-class _SingleEnvs:
+class _SingleRows:
     """Each is made when it is first needed. One that cannot be copied plays in every row."""
 
     is_vector = False
@@ -64,9 +64,9 @@ class _SingleEnvs:
         self._source, self._keys = source, keys
         self._slots = {0: Slot(first, 0, source, keys)}
         self.spec = self._slots[0].describe(self._slots[0].reset(0)[1], slots)
-        self.board = StepArrays(self.spec)
+        self.arrays = StepArrays(self.spec)
         self.width = slots if source.repeatable else 1
-        self._slots[0].attach(self.board)
+        self._slots[0].attach(self.arrays)
         self._actions = ActionGuard(self.spec.action)
         self._unchecked: set[int] = set()
 
@@ -74,7 +74,7 @@ class _SingleEnvs:
         if row not in self._slots:
             env = self._source.make() if self._source.repeatable else self._slots[0].env
             self._slots[row] = Slot(env, row, self._source, self._keys)
-            self._slots[row].attach(self.board)
+            self._slots[row].attach(self.arrays)
             self._unchecked.add(row)
         return self._slots[row]
 
@@ -85,8 +85,8 @@ class _SingleEnvs:
         if row in self._slots:
             self._source.release(self._slots.pop(row).env)
 
-    def memory(self, row: int) -> Memory:
-        return Memory(self.env(row))
+    def snapshotter(self, row: int) -> Snapshotter:
+        return Snapshotter(self.env(row))
 
     def begin(self, seeds: Mapping[int, int]) -> None:
         for row, seed in seeds.items():
@@ -121,26 +121,26 @@ class _VectorRows:
     is_vector = True
 
     def __init__(self, source: EnvSource, env: Any, slots: int, keys: tuple[str, ...]) -> None:
-        self._plan, self._slots = Plan(source, 0, Seeding("independent", 0), keys), slots
+        self._config, self._slots = EnvConfig(source, 0, Seeding("independent", 0), keys), slots
         self._open(env)
         self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
-        self.board = StepArrays(self.spec)
+        self.arrays = StepArrays(self.spec)
         self.width = self.spec.n_envs
 
     def _open(self, env: Any) -> None:
         if envpool.is_envpool(env) and env.num_envs > self._slots:  # it is made anew for each seed
             env = envpool.remade(env, num_envs=self._slots, batch_size=self._slots, env_seed=[])
-        self._envs = ExternalEnvs(env, self._plan, None)
+        self._envs = ExternalEnvs(env, self._config, None)
 
     def env(self, row: int) -> Any:
         return self._envs.env
 
     def renew(self, row: int) -> None:
         self._envs.close()
-        self._open(self._plan.source.make())
+        self._open(self._config.source.make())
 
-    def memory(self, row: int) -> Memory:
-        return Memory(self._envs.env)
+    def snapshotter(self, row: int) -> Snapshotter:
+        return Snapshotter(self._envs.env)
 
     def begin(self, seeds: Mapping[int, int]) -> None:
         first = next(iter(seeds.values()))
@@ -149,20 +149,20 @@ class _VectorRows:
 
     def _show(self, rows: Sequence[int], obs: Leaves, mask: Any, side: int) -> None:
         host = self._envs.arrays.host
-        for shown, batch in zip(self.board.obs[side], obs, strict=True):
+        for shown, batch in zip(self.arrays.obs[side], obs, strict=True):
             shown[rows] = host(batch)[rows]
         if mask is not None:
-            self.board.mask[side][rows] = host(mask)[rows]
+            self.arrays.mask[side][rows] = host(mask)[rows]
 
     def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
-        envs, board, host = self._envs, self.board, self._envs.arrays.host
+        envs, arrays, host = self._envs, self.arrays, self._envs.arrays.host
         mask = None if envs.mask is None else host(envs.mask)
         whole = first_legal(self.spec.action, mask, self.width)
         for batch, chosen in zip(whole, action, strict=True):
             batch[rows] = chosen
         step = envs.step(whole)
         for name in ("reward", "terminated", "truncated"):
-            getattr(board, name)[:] = host(getattr(step, name))
+            getattr(arrays, name)[:] = host(getattr(step, name))
         for side in (0, FINAL):
             self._show(rows, step.next_obs, step.next_mask, side)
         return [episode.env for episode in step.episodes if episode.env in rows]

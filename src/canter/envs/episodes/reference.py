@@ -1,4 +1,4 @@
-"""Episodes of a reference player, who acts at random, and always alike, among the legal actions."""
+"""Episodes of a reference policy, which takes random legal actions, and always the same."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from canter.core.errors import CanterError
 from canter.core.seeds import episode_seed, stream
-from canter.envs.episodes.stages import Stage
+from canter.envs.episodes.episode_envs import EpisodeEnvs
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
 from canter.envs.masks import joint_action, random_legal
@@ -26,18 +26,18 @@ class Trace(NamedTuple):
     length: int
 
 
-def rehearsal_seed(number: int) -> int:
+def reference_seed(number: int) -> int:
     return episode_seed(0, -1, number)
 
 
-def rehearse(
-    stage: Stage, row: int, number: int = 0, steps: int = STEPS, beside: Sequence[int] = ()
+def play_reference(
+    envs: EpisodeEnvs, row: int, number: int = 0, steps: int = STEPS, beside: Sequence[int] = ()
 ) -> Trace:
     """Play that row's episode, with the rows ``beside`` it, and tell what it gave.
 
-    An env may refuse a random action. That only ends the episode: a real player may know better.
+    An env may refuse a random action. That only ends the episode: a real policy may know better.
     """
-    spec, board, rows = stage.spec, stage.board, [row, *beside]
+    spec, arrays, rows = envs.spec, envs.arrays, [row, *beside]
     choosers = {
         each: partial(random_legal, rng=stream(0 if each == row else each, "rehearsal", number))
         for each in rows
@@ -46,40 +46,42 @@ def rehearse(
 
     def choose(each: int) -> Any:
         if spec.game:
-            obs = tuple(leaf[each : each + 1] for leaf in board.obs[0])
+            obs = tuple(leaf[each : each + 1] for leaf in arrays.obs[0])
             return joint_action(spec.game, obs, choosers[each])
-        return choosers[each](spec.action, board.mask[0][each : each + 1] if spec.mask else None, 1)
+        return choosers[each](
+            spec.action, arrays.mask[0][each : each + 1] if spec.mask else None, 1
+        )
 
     def note(side: int, reward: float) -> None:
         seen.update(
-            b"".join([np.float64(reward).tobytes(), *(x[row].tobytes() for x in board.obs[side])])
+            b"".join([np.float64(reward).tobytes(), *(x[row].tobytes() for x in arrays.obs[side])])
         )
 
     with suppress(Fault, CanterError):
-        stage.begin(dict.fromkeys(rows, rehearsal_seed(number)))
+        envs.begin(dict.fromkeys(rows, reference_seed(number)))
         note(0, 0.0)
         while length < steps:
             length += 1
             action = tuple(map(np.concatenate, zip(*map(choose, rows), strict=True)))
-            ended = stage.step(rows, action)
-            note(FINAL if row in ended else 0, board.reward[row])
+            ended = envs.step(rows, action)
+            note(FINAL if row in ended else 0, arrays.reward[row])
             if row in ended:
                 break
             rows = [each for each in rows if each not in ended]
     return Trace(seen.hexdigest(), length)
 
 
-def wrappers_learn(stage: Stage) -> bool:
+def wrappers_learn(envs: EpisodeEnvs) -> bool:
     """Whether wrappers change one episode by the values in another, as running statistics do."""
-    (inside, outside), (same_inside, other_outside) = (_after_scaled(stage, x) for x in (1, 3))
-    stage.renew(0)
+    (inside, outside), (same_inside, other_outside) = (_after_scaled(envs, x) for x in (1, 3))
+    envs.renew(0)
     return inside == same_inside and outside != other_outside
 
 
-def _after_scaled(stage: Stage, factor: int) -> tuple[list[str], Trace]:
+def _after_scaled(envs: EpisodeEnvs, factor: int) -> tuple[list[str], Trace]:
     """An episode inside and outside the wrappers, after one whose values they saw so magnified."""
-    stage.renew(0)
-    core, inside = layers(stage.env(0))[-1], []
+    envs.renew(0)
+    core, inside = layers(envs.env(0))[-1], []
     original = core.step
 
     def magnified(action: Any) -> Any:
@@ -92,9 +94,9 @@ def _after_scaled(stage: Stage, factor: int) -> tuple[list[str], Trace]:
         return result
 
     core.step = magnified
-    rehearse(stage, 0)
+    play_reference(envs, 0)
     core.step = noted
-    return inside, rehearse(stage, 0)
+    return inside, play_reference(envs, 0)
 
 
 def _scaled(value: Any, factor: int) -> Any:

@@ -15,14 +15,14 @@ from canter.envs.external import envpool
 from canter.envs.layers import layers, owner, package, stacked_frames
 from canter.envs.masks import METHOD
 from canter.envs.restore.journal import Call
-from canter.envs.single.groups import apply
+from canter.envs.single.local import apply
 
 Seeds = Sequence[int | None]
 ROW_ARGUMENTS = ("reset_mask", "env_idx", "env_ids")
 """Gymnasium's, ManiSkill's and mjlab's ways to name the envs to reset."""
 
 
-class Dialect:
+class Adapter:
     """An env of which nothing is known beyond Gymnasium's vector interface."""
 
     seeds_each = False
@@ -36,7 +36,7 @@ class Dialect:
     def __init__(self, env: Any) -> None:
         self.env, self.core = env, layers(env)[-1]
         self.size = int(self.core.num_envs)
-        self.trusted = env is self.core and type(self) is not Dialect
+        self.trusted = env is self.core and type(self) is not Adapter
         """Whether ``reset_rows`` is known to leave the other envs alone."""
         self.mode = self._declared_mode()
         self.resets_rows = self.resets_rows or self.mode is AutoresetMode.DISABLED
@@ -50,7 +50,7 @@ class Dialect:
         A simulator's class shares its metadata with wrappers, which write their own mode into it.
         """
         shared = isinstance(self.core, gym.Env) and "metadata" not in vars(self.core)
-        claimed = shared and self.mode is AutoresetMode.SAME_STEP and type(self) is Dialect
+        claimed = shared and self.mode is AutoresetMode.SAME_STEP and type(self) is Adapter
         return self.mode is None or (claimed and not isinstance(self.env, gym.vector.VectorEnv))
 
     def _declared_mode(self) -> AutoresetMode | None:
@@ -115,7 +115,7 @@ class Dialect:
         return [apply(self.env, call)] * self.size
 
 
-class _SubEnvs(Dialect):
+class _SubEnvs(Adapter):
     """Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv``."""
 
     def __init__(self, env: Any) -> None:
@@ -174,7 +174,7 @@ class _SubEnvs(Dialect):
         return [(each, True) for each in self.core.call(call.name, *call.args, **call.kwargs)]
 
 
-class _CartPole(Dialect):
+class _CartPole(Adapter):
     """Gymnasium's native CartPole ignores ``reset_mask``, so its rows are reset from outside."""
 
     seeds_each = resets_rows = True
@@ -193,7 +193,7 @@ class _CartPole(Dialect):
         return core.state.T.astype(np.float32), {}
 
 
-class _Atari(Dialect):
+class _Atari(Adapter):
     seeds_each = resets_rows = is_atari = True
 
     def __init__(self, env: Any) -> None:
@@ -210,7 +210,7 @@ class _Atari(Dialect):
         return self.env.reset(seed=chosen, options={"reset_mask": rows})
 
 
-class _EnvPool(Dialect):
+class _EnvPool(Adapter):
     unrestorable = "EnvPool cannot save its envs"
 
     def __init__(self, env: Any) -> None:
@@ -227,7 +227,7 @@ class _EnvPool(Dialect):
             )
 
     def reset(self, seeds: Seeds) -> Any:
-        if None not in seeds:  # only a new pool takes seeds
+        if None not in seeds:  # only a new EnvPool takes seeds
             *wrappers, _ = layers(self.env)
             self.core = envpool.remade(self.core, env_seed=list(seeds))
             (wrappers[-1] if wrappers else self).env = self.core
@@ -246,7 +246,7 @@ class _EnvPool(Dialect):
         return spread(obs), spread(info)
 
 
-class _ManiSkill(Dialect):
+class _ManiSkill(Adapter):
     """Its envs reset by themselves only in a ``ManiSkillVectorEnv``, whatever they declare."""
 
     def __init__(self, env: Any) -> None:
@@ -258,7 +258,7 @@ class _ManiSkill(Dialect):
         return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
 
 
-class _Mjlab(Dialect):
+class _Mjlab(Adapter):
     """Its own resets are turned off while it steps, since they lose each final observation."""
 
     def __init__(self, env: Any) -> None:
@@ -276,7 +276,7 @@ class _Mjlab(Dialect):
             self.core.cfg.auto_reset = declared
 
 
-def dialect_of(env: Any) -> Dialect:
+def adapter_of(env: Any) -> Adapter:
     core = layers(env)[-1]
     if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
         return _SubEnvs(env)
@@ -292,4 +292,4 @@ def dialect_of(env: Any) -> Dialect:
         return _ManiSkill(env)
     if "mjlab" in package(core):
         return _Mjlab(env)
-    return Dialect(env)
+    return Adapter(env)

@@ -12,14 +12,14 @@ from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.envs.faults import Fault
 from canter.envs.restore.journal import TIDY_EVERY, Begun, Call, Journal, Script, private
-from canter.envs.single.groups import Description, Given, Plan, Replayed
+from canter.envs.single.local import Description, EnvConfig, Given, Replayed
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.step_keys import gather
 from canter.envs.values import ActionGuard, ObservationGuard
 
 
-class Runner(Protocol):
-    """Where the envs live: a ``Group`` in this process, or a ``Pool`` of workers."""
+class Executor(Protocol):
+    """Where the envs live: ``LocalEnvs`` in this process, or ``WorkerEnvs``."""
 
     workers: int
 
@@ -33,86 +33,86 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class Lockstep:
-    """A ``VectorEnv`` that keeps the books, while its runner steps the envs.
+class SingleEnvs:
+    """A ``VectorEnv`` that keeps the journal, while its executor steps the envs.
 
-    The books change only once a step has succeeded, so they always describe a whole step.
+    The journal changes only once a step has succeeded, so it always describes a whole step.
     """
 
-    def __init__(self, plan: Plan, runner: Runner) -> None:
-        self._plan, self.source = plan, plan.source
-        self._runner = runner
+    def __init__(self, config: EnvConfig, executor: Executor) -> None:
+        self._config, self.source = config, config.source
+        self._executor = executor
         self._side = 0
         self._sound = False
         self._closed = False
         try:
-            self._description, self._board = runner.open()
+            self._description, self._arrays = executor.open()
             self.spec = self._description.spec
             self._observations = ObservationGuard(self.spec.obs)
-            self._observations.check(self._board.obs[0])
+            self._observations.check(self._arrays.obs[0])
         except BaseException as error:
-            runner.close()
+            executor.close()
             if isinstance(error, Fault):
                 raise error.error("at its first reset") from error.__cause__
             raise
-        self.workers = runner.workers
+        self.workers = executor.workers
         self.restarted: list[int] = []
         """The envs in which the latest ``load_state_dict`` had to begin new episodes."""
         self._actions = ActionGuard(self.spec.action)
-        self._keys = plan.source.step_keys
-        seeds = [plan.seeding.of(env, 0) for env in range(plan.n_envs)]
-        self._journal = Journal(self.spec, seeds, plan.sums(self.spec))
+        self._keys = config.source.step_keys
+        seeds = [config.seeding.of(env, 0) for env in range(config.n_envs)]
+        self._journal = Journal(self.spec, seeds, config.sums(self.spec))
         self._turn_to(0)
 
     @property
     def worker_pids(self) -> list[int]:
-        return list(getattr(self._runner, "pids", ()))
+        return list(getattr(self._executor, "pids", ()))
 
     def _turn_to(self, side: int) -> None:
-        self._side, self.obs, self.mask = side, self._board.obs[side], self._board.mask[side]
+        self._side, self.obs, self.mask = side, self._arrays.obs[side], self._arrays.mask[side]
         self._sound = True
 
     def step(self, action: Leaves) -> Transition:
         if not self._sound:
             raise self._unusable()
-        board, journal, side = self._board, self._journal, 1 - self._side
-        action = self._actions.clean(action, self._plan.n_envs)
+        arrays, journal, side = self._arrays, self._journal, 1 - self._side
+        action = self._actions.clean(action, self._config.n_envs)
         self._sound = False
         try:
-            begun = events = self._runner.step(action, side)
+            begun = events = self._executor.step(action, side)
             if self._keys:
                 begun = [each for each in events if type(each) is Begun]
             shown = side
             if begun:
                 shown = FINAL
-                board.copy_rows(~(board.terminated | board.truncated), side, FINAL)
-                self._observations.check(board.obs[FINAL])
-            self._observations.check(board.obs[side])
+                arrays.copy_rows(~(arrays.terminated | arrays.truncated), side, FINAL)
+                self._observations.check(arrays.obs[FINAL])
+            self._observations.check(arrays.obs[side])
         except Fault as fault:
             raise fault.error(journal.when(fault.env)) from fault.__cause__
         transition = Transition(
             self.obs,
             action,
-            board.reward,
-            board.obs[shown],
-            board.terminated,
-            board.truncated,
+            arrays.reward,
+            arrays.obs[shown],
+            arrays.terminated,
+            arrays.truncated,
             self.mask,
-            board.mask[shown],
+            arrays.mask[shown],
         )
         journal.actions.append(action)
         journal.step += 1
-        journal.returns = journal.returns + board.reward  # In place is slower for one env.
+        journal.returns = journal.returns + arrays.reward  # In place is slower for one env.
         if self._keys:
             found: dict[str, Any] = {}
             for each in events:
                 if type(each) is Given:
-                    gather(each.numbers, each.env, self._plan.n_envs, found)
+                    gather(each.numbers, each.env, self._config.n_envs, found)
             transition.extras = journal.sums.add(found)
         if begun:
             transition.episodes = [journal.turn(each) for each in begun]
             if lost := [each.env for each in begun if each.info is None]:
-                transition.alive = np.isin(np.arange(self._plan.n_envs), lost, invert=True)
+                transition.alive = np.isin(np.arange(self._config.n_envs), lost, invert=True)
         self._turn_to(side)
         if journal.step % TIDY_EVERY == 0:
             self._take_snapshots()
@@ -125,17 +125,17 @@ class Lockstep:
         return EnvError("the envs stopped in mid-step. Call reset() or load_state_dict() first.")
 
     def reset(self) -> None:
-        self._restart(range(self._plan.n_envs))
+        self._restart(range(self._config.n_envs))
 
     def _restart(self, envs: Iterable[int]) -> None:
         if self._closed:
             raise self._unusable()
         episodes = {env: self._journal.origins[env].episode + 1 for env in envs}
         side, self._sound = 1 - self._side, False
-        self._board.copy_rows(..., self._side, side)
+        self._arrays.copy_rows(..., self._side, side)
         try:
-            begun = self._runner.begin(episodes, side)
-            self._observations.check(self._board.obs[side])
+            begun = self._executor.begin(episodes, side)
+            self._observations.check(self._arrays.obs[side])
         except Fault as fault:
             raise fault.error(f"after step {self._journal.step}") from fault.__cause__
         for each in begun:
@@ -152,24 +152,24 @@ class Lockstep:
         if self._closed:
             raise self._unusable()
         try:
-            results = self._runner.apply(call)
+            results = self._executor.apply(call)
             if any(changed for _, changed in results):
                 self._journal.record(private(call))
                 if self.spec.mask == "method" and self._sound:
-                    self._runner.show_masks(self._side)
+                    self._executor.show_masks(self._side)
         except Fault as fault:
             raise fault.error(f"after step {self._journal.step}") from fault.__cause__
         return [result for result, _ in results]
 
     def seeds_used(self, seeds: Iterable[int]) -> list[int]:
         """Those of ``seeds`` that a training episode could start from."""
-        return self._plan.seeding.used(seeds, self._plan.n_envs)
+        return self._config.seeding.used(seeds, self._config.n_envs)
 
     def _take_snapshots(self) -> None:
         """Ask envs that save themselves. Where that fails, the journal still reaches this step."""
         if self._description.saves_itself and self._sound:
             with contextlib.suppress(Fault):
-                for env, snapshot in enumerate(self._runner.snapshots()):
+                for env, snapshot in enumerate(self._executor.snapshots()):
                     if "refused" not in snapshot:
                         self._journal.anchor(env, snapshot)
 
@@ -188,37 +188,37 @@ class Lockstep:
         self._sound = False
         self._journal.load_state_dict(state["journal"])
         for side in (0, 1):
-            for batch, saved in zip(self._board.obs[side], state["obs"], strict=True):
+            for batch, saved in zip(self._arrays.obs[side], state["obs"], strict=True):
                 batch[...] = saved
             if self.mask is not None:
-                self._board.mask[side][...] = state["mask"]
-        envs = range(self._plan.n_envs)
+                self._arrays.mask[side][...] = state["mask"]
+        envs = range(self._config.n_envs)
         try:
-            outcomes = self._runner.replay(self._journal.scripts(envs), 1 - self._side)
+            outcomes = self._executor.replay(self._journal.scripts(envs), 1 - self._side)
         except Fault as fault:
             raise fault.error("while it was replayed") from fault.__cause__
-        problems = self.judge(envs, outcomes)
+        problems = self.compare_replays(envs, outcomes)
         self.restarted = list(problems)
         self._sound = True
         if problems:
             self._restart(problems)
         return [*explain(problems), *self._journal.gaps]
 
-    def rehearsal(self, envs: range) -> tuple[list[Script], int]:
+    def replay_scripts(self, envs: range) -> tuple[list[Script], int]:
         """The scripts that bring new envs to this step, and the side on which to play them."""
-        self._board.copy_rows(slice(envs.start, envs.stop), self._side, 1 - self._side)
+        self._arrays.copy_rows(slice(envs.start, envs.stop), self._side, 1 - self._side)
         return self._journal.scripts(envs), 1 - self._side
 
-    def judge(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]:
+    def compare_replays(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]:
         """What is wrong, by env, with replays that were played on the spare side."""
-        reached, problems = self._board.obs[1 - self._side], {}
+        reached, problems = self._arrays.obs[1 - self._side], {}
         for env, (problem, total) in zip(envs, outcomes, strict=True):
             pairs = zip(reached, self.obs, strict=True)
             if not problem and not all(np.array_equal(a[env], b[env]) for a, b in pairs):
                 problem = "its replay reached another observation"
             if not problem and total not in (None, self._journal.returns[env]):
                 problem = "its replay earned other rewards"
-            refused = (self._journal.origins[env].memory or {}).get("refused")
+            refused = (self._journal.origins[env].state or {}).get("refused")
             if problem := refused or problem:
                 problems[env] = problem
         return problems
@@ -229,7 +229,7 @@ class Lockstep:
                 self._take_snapshots()
             finally:
                 self._closed, self._sound = True, False
-                self._runner.close()
+                self._executor.close()
 
     def __enter__(self) -> Self:
         return self

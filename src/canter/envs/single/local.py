@@ -11,7 +11,7 @@ from canter.envs.faults import Fault, raised
 from canter.envs.kinds import is_vector
 from canter.envs.layers import require_owner
 from canter.envs.restore.journal import Begun, Call, Script, private
-from canter.envs.restore.snapshots import Memory
+from canter.envs.restore.snapshots import Snapshotter
 from canter.envs.seeding import Seeding
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
@@ -20,8 +20,8 @@ from canter.envs.step_keys import StepSums
 from canter.envs.values import ActionGuard
 
 
-class Plan(NamedTuple):
-    """What every group of one set of envs is told."""
+class EnvConfig(NamedTuple):
+    """How one set of envs is made and seeded, in whichever process."""
 
     source: EnvSource
     n_envs: int
@@ -46,7 +46,7 @@ class Given(NamedTuple):
 
 
 class FoundVector(CanterError):
-    """The source turns out to make a vector env, which no group can hold."""
+    """The source turns out to make a vector env, which has to step itself."""
 
 
 class Description(NamedTuple):
@@ -75,13 +75,13 @@ def apply(env: Any, call: Call) -> tuple[Any, bool]:
     return found, False
 
 
-class Group:
+class LocalEnvs:
     """Use in this order: ``start``, ``attach``, and then the rest. Failures raise ``Fault``."""
 
     workers = 0
 
-    def __init__(self, plan: Plan, envs: range, made: Sequence[Any] = ()) -> None:
-        self._plan, self._keys = plan, plan.source.step_keys
+    def __init__(self, config: EnvConfig, envs: range, made: Sequence[Any] = ()) -> None:
+        self._config, self._keys = config, config.source.step_keys
         self._envs = envs
         self._made = list(made)
         self._slots: list[Slot] = []
@@ -94,37 +94,39 @@ class Group:
 
     def start(self) -> Description:
         """Make the envs and begin their first episodes."""
-        plan, specs = self._plan, []
+        config, specs = self._config, []
         for position, index in enumerate(self._envs):
             self._enter(index)
             if position == len(self._made):
-                self._made.append(plan.make(index))
+                self._made.append(config.make(index))
             env = self._made[position]
             if is_vector(env):
-                raise FoundVector(f"{plan.source.name} makes both single and vector envs.")
-            slot = Slot(env, index, plan.source, plan.info_keys)
-            obs, info = slot.reset(plan.seeding.of(index, 0))
-            specs.append(slot.describe(info, plan.n_envs))
+                raise FoundVector(f"{config.source.name} makes both single and vector envs.")
+            slot = Slot(env, index, config.source, config.info_keys)
+            obs, info = slot.reset(config.seeding.of(index, 0))
+            specs.append(slot.describe(info, config.n_envs))
             require_alike(index, specs[-1], specs[0])
             self._slots.append(slot)
             # Envs may share one observation array, which the next reset would overwrite.
             self._first.append(private(Call("reset", (obs, info), None)).args)
-        self._memories = {slot.index: Memory(slot.env, slot.streams) for slot in self._slots}
+        self._snapshotters = {
+            slot.index: Snapshotter(slot.env, slot.streams) for slot in self._slots
+        }
         self._actions = ActionGuard(specs[0].action)
-        return Description(specs[0], self._memories[self._envs[0]].complete)
+        return Description(specs[0], self._snapshotters[self._envs[0]].complete)
 
-    def attach(self, board: StepArrays, side: int | None = 0) -> None:
-        """Write to this board from now on, beginning with the first observations."""
-        self._board = board
+    def attach(self, arrays: StepArrays, side: int | None = 0) -> None:
+        """Write to these arrays from now on, beginning with the first observations."""
+        self._arrays = arrays
         for slot, (obs, info) in zip(self._slots, self._first, strict=True):
-            slot.attach(board)
+            slot.attach(arrays)
             if side is not None:
                 slot.show(obs, info, side)
 
     def open(self) -> tuple[Description, StepArrays]:
         description = self.start()
         self.attach(StepArrays(description.spec))
-        return description, self._board
+        return description, self._arrays
 
     def _enter(self, index: int) -> None:
         if self.watch:
@@ -153,9 +155,9 @@ class Group:
         self._abandoned.update(envs)
 
     def _cut_off(self, slot: Slot, side: int) -> Begun:
-        board, index = self._board, slot.index
-        board.copy_rows(index, 1 - side, FINAL)
-        board.reward[index], board.terminated[index], board.truncated[index] = 0.0, False, True
+        arrays, index = self._arrays, slot.index
+        arrays.copy_rows(index, 1 - side, FINAL)
+        arrays.reward[index], arrays.terminated[index], arrays.truncated[index] = 0.0, False, True
         return self._begin(slot, self._episodes[index] + 1, side)
 
     def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
@@ -166,16 +168,16 @@ class Group:
 
     def _begin(self, slot: Slot, episode: int, side: int, info: Any = None) -> Begun:
         self._enter(slot.index)
-        seed = self._plan.seeding.of(slot.index, episode)
-        memory = self._remember(slot.index, before_seeding=seed is not None)
+        seed = self._config.seeding.of(slot.index, episode)
+        state = self._remember(slot.index, before_seeding=seed is not None)
         slot.show(*slot.reset(seed), side)
         self._episodes[slot.index] = episode
         self._abandoned.discard(slot.index)
-        return Begun(slot.index, seed, memory, info)
+        return Begun(slot.index, seed, state, info)
 
     def _remember(self, index: int, before_seeding: bool = False) -> Any:
         try:
-            return self._memories[index].save(before_seeding)
+            return self._snapshotters[index].save(before_seeding)
         except Exception as error:
             raise raised(index, "state_dict()", error) from error
 
@@ -228,7 +230,7 @@ class Group:
             obs, info = self._first[position]
             slot.show(obs, info, side)
         else:
-            self._memories[slot.index].load(origin.memory)
+            self._snapshotters[slot.index].load(origin.state)
             if not origin.snapshot:
                 slot.show(*slot.reset(origin.seed), side)
         total, calls = 0.0, list(reversed(script.during))
@@ -242,10 +244,10 @@ class Group:
                 for _, call in reversed(calls):
                     slot.streams.run(apply, slot.env, call)
                 return Replayed("its episode ended early when it was replayed")
-            total += self._board.reward[slot.index]
+            total += self._arrays.reward[slot.index]
         return Replayed(None, None if origin.snapshot else float(total))
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:  # One env that fails to close spares no other.
             while self._made:
-                stack.callback(self._plan.source.release, self._made.pop())
+                stack.callback(self._config.source.release, self._made.pop())

@@ -1,4 +1,4 @@
-"""Groups of envs in worker processes, which are replaced when they die.
+"""Envs in worker processes, which are replaced when they die.
 
 Actions and observations lie in shared memory, so a step costs one byte in each direction.
 """
@@ -17,7 +17,7 @@ from canter.core.errors import CanterError, first_line, notice
 from canter.core.spaces import Leaves
 from canter.envs.faults import Fault
 from canter.envs.restore.journal import Begun, Call, Script
-from canter.envs.single.groups import Description, Plan, Replayed
+from canter.envs.single.local import Description, EnvConfig, Replayed
 from canter.envs.single.slots import require_alike
 from canter.envs.single.step_arrays import StepArrays
 from canter.envs.workers.worker import HEARTBEAT_SECONDS, STATUS_WORDS, Worker, explain
@@ -32,11 +32,11 @@ START_TIMEOUT = 120.0
 """The least time that a new worker gets for its imports, however short a step's timeout is."""
 
 
-class Books(Protocol):
-    """What the pool needs from the main process's records in order to replace a worker."""
+class Recovery(Protocol):
+    """What is needed of the main process's records in order to replace a worker."""
 
-    def rehearsal(self, envs: range) -> tuple[list[Script], int]: ...
-    def judge(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]: ...
+    def replay_scripts(self, envs: range) -> tuple[list[Script], int]: ...
+    def compare_replays(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]: ...
 
 
 def _nameless_file() -> int:
@@ -62,16 +62,16 @@ class _Process:
     crashes: list[int] = field(default_factory=list)
 
 
-class Pool:
-    """Stands in for a ``Group`` that holds every env."""
+class WorkerEnvs:
+    """Stands in for ``LocalEnvs`` that would hold every env."""
 
-    def __init__(self, plan: Plan, workers: int, timeout: float) -> None:
+    def __init__(self, config: EnvConfig, workers: int, timeout: float) -> None:
         self.workers = workers
-        self.books: Books | None = None
-        self._plan = plan.source.send(plan)
+        self.recovery: Recovery | None = None
+        self._config = config.source.send(config)
         self._timeout = timeout
         self._steps = 0
-        edges = [plan.n_envs * number // workers for number in range(workers + 1)]
+        edges = [config.n_envs * number // workers for number in range(workers + 1)]
         self._workers = [_Process(k, range(edges[k], edges[k + 1])) for k in range(workers)]
         self._step_requests = [[request] * workers for request in TICK]
         self._files: list[int] = []
@@ -91,18 +91,18 @@ class Pool:
             for worker in self._workers:
                 descriptions.append(self._receive(worker, max(self._timeout, START_TIMEOUT)))
                 require_alike(worker.envs[0], descriptions[-1].spec, descriptions[0].spec)
-            self._board = StepArrays(
+            self._arrays = StepArrays(
                 descriptions[0].spec, lambda size: _share(self._files[0], size)
             )
             for worker in self._workers:
-                self._ask(worker, "share", self._board.spec, 0)
+                self._ask(worker, "share", self._arrays.spec, 0)
         except ChildDied as death:
             raise Fault(self._culprit(worker), f"in its worker, {death}.") from None
-        return descriptions[0], self._board
+        return descriptions[0], self._arrays
 
     def _spawn(self, worker: _Process) -> None:
         self._status[worker.number * STATUS_WORDS] = worker.envs[0]
-        arguments = self._plan, worker.number, worker.envs, *self._files
+        arguments = self._config, worker.number, worker.envs, *self._files
         failed = partial(explain, worker.envs[0])
         worker.remote = Remote(Worker, *arguments, explain=failed, spin=True, fds=self._files)
         self._send(worker, encode("start"))
@@ -171,8 +171,8 @@ class Pool:
             try:
                 self._spawn(worker)
                 self._receive(worker, max(self._timeout, START_TIMEOUT))
-                self._ask(worker, "share", self._board.spec, None)
-                problems = self._rehearse(worker) if replay else {}
+                self._ask(worker, "share", self._arrays.spec, None)
+                problems = self._replay_in(worker) if replay else {}
                 self._send(worker, request)
                 result = self._receive(worker, self._timeout)
             except ChildDied as error:
@@ -190,10 +190,10 @@ class Pool:
         worker.remote.busy, worker.crashes = True, []
         raise Fault(culprit, f"its worker keeps dying: {death}. Try workers=0 to debug the env.")
 
-    def _rehearse(self, worker: _Process) -> dict[int, str]:
-        assert self.books is not None
-        outcomes = self._ask(worker, "replay", *self.books.rehearsal(worker.envs))
-        problems = self.books.judge(worker.envs, outcomes)
+    def _replay_in(self, worker: _Process) -> dict[int, str]:
+        assert self.recovery is not None
+        outcomes = self._ask(worker, "replay", *self.recovery.replay_scripts(worker.envs))
+        problems = self.recovery.compare_replays(worker.envs, outcomes)
         self._ask(worker, "abandon", list(problems))
         return problems
 
@@ -206,7 +206,7 @@ class Pool:
         return self._everywhere([request] * self.workers)
 
     def step(self, action: Leaves, side: int) -> list[Any]:
-        for position, shared in enumerate(self._board.action):
+        for position, shared in enumerate(self._arrays.action):
             shared[...] = action[position]
         self._steps += 1
         return self._everywhere(self._step_requests[side])
@@ -244,6 +244,6 @@ class Pool:
             worker.remote.child.hang_up()
         for worker in started:
             worker.remote.close(grace=10.0)
-        self.books = None
+        self.recovery = None
         while self._files:
             os.close(self._files.pop())
