@@ -1,7 +1,7 @@
 """``canter record``."""
 
 from canter.cli.flags import flag, parse
-from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_with_env, stored_settings
+from canter.cli.policies import ENV_FLAGS, OPENING_FLAGS, open_with_env
 from canter.config.trainer_settings import MAX_STEPS
 
 _USAGE = "canter record RUN_FOLDER OUT [flags], or canter record POLICY_FILE OUT --env ENV [flags]"
@@ -11,7 +11,7 @@ _FLAGS = {
     **flag("deterministic", bool, "Act greedily. --no-deterministic samples or explores.", True),
     **flag("seed", int, "Chooses the episodes, none of which an evaluation plays.", 0, low=0),
     **flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1),
-    **flag("step_keys", tuple[str, ...], "Numbers in each step's info to keep, if not the run's."),
+    **flag("step_keys", tuple[str, ...], "Numbers in each step's info to keep as extras."),
 }
 
 
@@ -21,8 +21,6 @@ def record_command(arguments: list[str]) -> int:
     line = parse(arguments, _USAGE, (2, 2), sections, closing)
     out = line.words[1]
     policy, env, settings = open_with_env(line, _FLAGS)
-    if "env" not in line.given:
-        settings.setdefault("step_keys", stored_settings(line.words[0]).get("step_keys", ()))
 
     from canter.run.record import record
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.errors import UsageError
+from canter.core.frames import is_mask
 from canter.core.spaces import MASK_KEY, Leaves
 from canter.datasets import validation
 from canter.datasets.columns import Picked, chunks, piled, spans
@@ -74,7 +75,7 @@ def _with_known(dataset: Transitions) -> Transitions:
 
 def _mask_in(dataset: Transitions, obs: Leaves) -> Any:
     named = zip(dataset.spec.obs.named_leaves, obs, strict=True)
-    parts = [x for (path, _), x in named if path.partition(".")[0] == MASK_KEY]
+    parts = [x for (path, _), x in named if is_mask(path)]
     return piled(
         np.hstack([x[span].reshape(span.stop - span.start, -1) != 0 for x in parts])
         for span in spans(*parts)

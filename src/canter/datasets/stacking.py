@@ -4,7 +4,6 @@ Legend: D rows, G agents of one group (1 without a game), F frames.
 """
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from canter.core.spaces import Leaves, Space
 from canter.core.specs import EnvSpec
 from canter.datasets.columns import Picked, by_agent
 from canter.datasets.transitions import Transitions, ordered_rows, with_order
+from canter.datasets.validation import as_count
 
 Links = NDArray[np.intp]
 """For each frame, the row of ``obs`` that holds the one before it, or -1 if it is the first."""
@@ -72,11 +72,9 @@ def lacking_frames(ours: EnvSpec, spec: EnvSpec) -> int:
 
 
 def stacked(dataset: Transitions, frames: int) -> Transitions:
-    if not isinstance(frames, Integral) or frames < 1:
-        raise UsageError(f"frames is {frames!r}. Give a whole number of at least 1.")
-    if frames == 1:
+    if (frames := as_count(frames, "frames") or 1) == 1:
         return dataset
-    dataset, frames, spec = with_order(dataset), int(frames), dataset.spec
+    dataset, spec = with_order(dataset), dataset.spec
     _require_sequences(dataset)
     order, rows = ordered_rows(dataset), dataset.in_order
     # The next observation of an incomplete row may be the first of another episode.

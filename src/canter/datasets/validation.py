@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.core.errors import UsageError, first_line
+from canter.core.errors import StorageError, UsageError, first_line
 from canter.core.spaces import Leaves, Space
 from canter.datasets.columns import Picked, spans
 
@@ -43,6 +44,19 @@ class Origin:
                 place = np.unravel_index(bad.argmax(), bad.shape)
                 where = self.of(span.start + int(place[0]))
                 raise UsageError(f"{name} in {where} ({chunk[place]!s}) {complaint}.")
+
+
+def unreadable(path: object, kind: str, error: Exception) -> StorageError:
+    return StorageError(
+        f"cannot read {path} as {kind} ({first_line(error)}). Check that it is whole and of that "
+        "format."
+    )
+
+
+def as_count(value: Any, name: str) -> int | None:
+    if value is not None and not (isinstance(value, Integral) and int(value) > 0):
+        raise UsageError(f"{name} is {value!r}. Give a whole number of at least 1.")
+    return None if value is None else int(value)
 
 
 def as_column(value: Any, name: str) -> Any:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from canter.core.specs import RANDOM, SELF
 from canter.datasets.builder import Episodes
 from canter.datasets.dataset import Dataset, as_dataset
 from canter.datasets.formats.folders import check_writable
-from canter.datasets.validation import Origin
+from canter.datasets.validation import Origin, as_count
 from canter.envs import EpisodeRunner
 from canter.envs.info_keys import InfoCheck
 from canter.envs.sources import as_source
@@ -97,8 +96,7 @@ def _check(policy: Any, **counts: int | None) -> None:
     if counts["steps"] is not None and counts["episodes"] is not None:
         raise UsageError("both steps and episodes were given. Choose one.")
     for name, count in counts.items():
-        if count is not None and (not isinstance(count, Integral) or count < 1):
-            raise UsageError(f"{name} is {count!r}. Give a whole number of at least 1.")
+        as_count(count, name)
 
 
 def _keep(kept: Episodes, episode: Episode, length: int, unfinished: bool) -> None:

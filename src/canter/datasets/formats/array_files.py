@@ -10,13 +10,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from canter.core.errors import CanterError, StorageError, UsageError, first_line, require
+from canter.core.errors import CanterError, UsageError, require
 from canter.datasets import columns
 from canter.datasets.columns import chunks, piled, spans
 from canter.datasets.formats.arrays import read_arrays
 from canter.datasets.formats.logs import from_log
 from canter.datasets.transitions import Transitions
-from canter.datasets.validation import as_column
+from canter.datasets.validation import as_column, unreadable
 
 
 def read_npz(path: Path, options: Mapping[str, Any]) -> Transitions:
@@ -29,7 +29,7 @@ def read_npz(path: Path, options: Mapping[str, Any]) -> Transitions:
     except CanterError:
         raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise _unreadable(path, "NPZ", error) from error
+        raise unreadable(path, "NPZ", error) from error
 
 
 def read_hdf5(path: Path, options: Mapping[str, Any]) -> Transitions:
@@ -46,7 +46,7 @@ def read_hdf5(path: Path, options: Mapping[str, Any]) -> Transitions:
             log = read_arrays(shapes, lambda key: _stored(path, file[key]), str(path), options)
             return from_log(log, options)
     except OSError as error:
-        raise _unreadable(path, "HDF5", error) from error
+        raise unreadable(path, "HDF5", error) from error
 
 
 def read_mapping(mapping: Mapping[Any, Any], options: Mapping[str, Any]) -> Transitions:
@@ -129,10 +129,3 @@ def _stored(path: Path, array: Any) -> Any:
     if offset is None:
         return piled(chunks(array))
     return np.memmap(path, array.dtype, "r", offset, array.shape)
-
-
-def _unreadable(path: Path, kind: str, error: Exception) -> StorageError:
-    return StorageError(
-        f"cannot read {path} as {kind} ({first_line(error)}). Check that it is whole and of that "
-        "format."
-    )

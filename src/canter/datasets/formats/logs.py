@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from canter.datasets import fitting
 from canter.datasets.formats import endings, motion, sequences, unused
 from canter.datasets.formats.names import FIELDS, LABELS, SCALARS, fold, step_columns
 from canter.datasets.transitions import FLAGS, Transitions
-from canter.datasets.validation import Origin, as_flags, as_scalars, check_length
+from canter.datasets.validation import Origin, as_count, as_flags, as_scalars, check_length
 from canter.datasets.views import with_next_obs
 
 OPTIONS = (*FIELDS, "time_limit", "n_envs", "clip_actions", "spec", "step_keys")
@@ -69,7 +68,7 @@ def settled(dataset: Transitions, options: Mapping[str, Any]) -> Transitions:
     if options.get("step_keys") is not None:
         kept = step_columns(options["step_keys"], dataset.extras, dataset.origin.name)
         dataset = replace(dataset, extras={k: dataset.extras[kept[k]] for k in sorted(kept)})
-    if limit := _count(options, "time_limit"):
+    if limit := as_count(options.get("time_limit"), "time_limit"):
         unmarked = "time_limit=" in dataset.doubts.get("next_obs", "")
         if dataset.done is None and not unmarked:
             raise UsageError(f"{dataset.origin.name} has its time limits marked. Omit time_limit.")
@@ -102,17 +101,9 @@ def _marks(log: Log, rows: int, options: Mapping[str, Any]) -> dict[str, Any]:
         check_length(column, name, rows, log.origin)
     if "step" in marks:
         marks["step"] = marks["step"].astype(np.float64)  # unsigned, it could not count down
-    if count := _count(options, "n_envs"):
+    if count := as_count(options.get("n_envs"), "n_envs"):
         marks.setdefault("env", np.arange(rows) % count)
     return marks
-
-
-def _count(options: Mapping[str, Any], name: str) -> int | None:
-    if (count := options.get(name)) is not None and not (
-        isinstance(count, Integral) and int(count) > 0
-    ):
-        raise UsageError(f"{name} is {count!r}. Give a whole number of at least 1.")
-    return None if count is None else int(count)
 
 
 def _meaning_of_done(options: Mapping[str, Any]) -> str | None:
@@ -151,7 +142,7 @@ def _with_endings(
     dataset: Transitions, log: Log, marks: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Transitions:
     order: Any = slice(None) if dataset.order is None else dataset.order
-    step, limit = marks.get("step"), _count(options, "time_limit")
+    step, limit = marks.get("step"), as_count(options.get("time_limit"), "time_limit")
     if "episode_start" in marks:
         starts = marks["episode_start"][order]
         dataset = _in_order(dataset, lambda x: _before_starts(x, starts, options))

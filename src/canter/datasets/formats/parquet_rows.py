@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import StorageError, UsageError, first_line, require
+from canter.core.errors import UsageError, require
 from canter.datasets.formats.array_cells import misshapen, stacked
 from canter.datasets.formats.headers import Columns
 from canter.datasets.formats.names import LABELS
+from canter.datasets.validation import unreadable
 
 _BLOCK_ROWS = 16_384
 
@@ -25,7 +26,7 @@ class ParquetTable:
         try:
             self.names: list[str] = self._parquet.read_schema(path).names
         except self._arrow.ArrowException as error:
-            raise self._unreadable(error) from error
+            raise unreadable(self._path, "Parquet", error) from error
 
     def blocks(self, columns: Columns) -> Iterator[tuple[Any, dict[int, Any]]]:
         """Row numbers, and the values at each position that is in use."""
@@ -41,7 +42,7 @@ class ParquetTable:
                     yield np.arange(start, start + len(block)), values
                     start += len(block)
         except self._arrow.ArrowException as error:
-            raise self._unreadable(error) from error
+            raise unreadable(self._path, "Parquet", error) from error
 
     def _read(self, column: Any, name: str, start: int, is_label: bool) -> Any:
         if is_label:
@@ -76,9 +77,3 @@ class ParquetTable:
         if not types.is_uint8(column.type):
             column = column.cast("float64", safe=False)
         return column.to_numpy(zero_copy_only=False).reshape(rows, *shape)
-
-    def _unreadable(self, error: Exception) -> StorageError:
-        return StorageError(
-            f"cannot read {self._path} as Parquet ({first_line(error)}). Check that it is whole "
-            "and of that format."
-        )
