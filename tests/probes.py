@@ -86,7 +86,8 @@ def until_signalled(function, *arguments, **settings):
 
 def environment(**changes):
     """For a new process that can import this file."""
-    return {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **changes}
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.getenv("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path, **changes}
 
 
 def python(*arguments, check=True, cwd=None, **changes):
