@@ -7,36 +7,15 @@ from typing import Any
 from canter.core.errors import UsageError, unknown
 from canter.core.names import import_name, resolve
 
-ALGORITHMS = {
-    "reinforce": "canter.algorithms.reinforce:REINFORCE",
-    "a2c": "canter.algorithms.a2c:A2C",
-    "ppo": "canter.algorithms.ppo:PPO",
-    "trpo": "canter.algorithms.trpo:TRPO",
-    "pqn": "canter.algorithms.pqn:PQN",
-    "dqn": "canter.algorithms.dqn:DQN",
-    "rainbow": "canter.algorithms.rainbow:Rainbow",
-    "qrdqn": "canter.algorithms.qrdqn:QRDQN",
-    "iqn": "canter.algorithms.iqn:IQN",
-    "discretesac": "canter.algorithms.discrete_sac:DiscreteSAC",
-    "ddpg": "canter.algorithms.td3:DDPG",
-    "td3": "canter.algorithms.td3:TD3",
-    "sac": "canter.algorithms.sac:SAC",
-    "tqc": "canter.algorithms.tqc:TQC",
-    "crossq": "canter.algorithms.crossq:CrossQ",
-    "redq": "canter.algorithms.sac:REDQ",
-    "droq": "canter.algorithms.sac:DroQ",
-    "bc": "canter.algorithms.bc:BC",
-    "td3bc": "canter.algorithms.td3bc:TD3BC",
-    "iql": "canter.algorithms.iql:IQL",
-    "cql": "canter.algorithms.cql:CQL",
-}
-GAME_ALGORITHMS = {
-    "mappo": "canter.algorithms.mappo:MAPPO",
-    "vdn": "canter.algorithms.qmix:VDN",
-    "qmix": "canter.algorithms.qmix:QMIX",
-}
-"""Those that need several agents."""
-NAMES = ALGORITHMS | GAME_ALGORITHMS
+_CLASSES = (
+    *("REINFORCE", "A2C", "PPO", "TRPO", "PQN"),
+    *("DQN", "Rainbow", "QRDQN", "IQN", "DiscreteSAC"),
+    *("DDPG", "TD3", "SAC", "TQC", "CrossQ", "REDQ", "DroQ"),
+    *("BC", "TD3BC", "IQL", "CQL"),
+)
+ALGORITHMS = {name.lower(): name for name in _CLASSES}
+"""The name in ``canter`` of each that can train one agent, by its short name."""
+NAMES = ALGORITHMS | {name.lower(): name for name in ("MAPPO", "VDN", "QMIX")}
 FAMILIES = ("on_policy", "off_policy", "offline")
 
 
@@ -50,7 +29,7 @@ def algorithm_class(name: str | type) -> Any:
         short = re.sub(r"[\W_]", "", name.lower())
         if short not in NAMES:
             raise unknown("algorithm", name, NAMES)
-        name = NAMES[short]
+        name = f"canter:{NAMES[short]}"
     return check_algorithm(resolve(name))
 
 
@@ -67,4 +46,5 @@ def check_algorithm(algorithm: Any) -> Any:
 def algorithm_name(algorithm: Any) -> str | None:
     """What ``algorithm_class`` finds this class, or this object's, under, if anything."""
     name = import_name(algorithm if isinstance(algorithm, type) else type(algorithm))
-    return next((short for short, full in NAMES.items() if full == name), name)
+    module, _, own = (name or "").partition(":")
+    return own.lower() if module.startswith("canter.") and own in NAMES.values() else name
