@@ -65,6 +65,22 @@ def test_a_time_limit_is_not_an_end(name):
     assert run.learner.value(ORIGIN) == pytest.approx(10, abs=0.4)
 
 
+@pytest.mark.parametrize(
+    "name", ["cql", *(pytest.param(x, marks=pytest.mark.slow) for x in ("iql", "td3bc"))]
+)
+@pytest.mark.parametrize(("correction", "value"), [(1, 1), (0, 2.5)])
+def test_priorities_favour_a_rare_reward_unless_weights_undo_them(name, correction, value):
+    """A tenth of the steps pay 10. Drawn by their errors, 0.1 (10 - v)² = 0.9 v² gives v = 2.5."""
+    action = np.arange(200) % 2 if name == "cql" else np.zeros((200, 1))
+    data = one_step_episodes(action, 10.0 * (np.arange(200) % 20 < 2))
+    env = Bandit(spaces.Discrete(2) if name == "cql" else spaces.Box(-1, 1, (1,)), None)
+    options = {"prioritized": True, "priority_exponent": 1, "importance_exponent": correction}
+    options |= {"conservative_coef": 0} if name == "cql" else {}
+    learner = learn(name, env, 300, {"data": data}, lr=SETTLING, batch_size=128, **options).learner
+    learner.update(data)
+    assert learner.step.latest["critic/value"] == pytest.approx(value, abs=0.2)
+
+
 def done_log(path, lengths):
     obs, done = np.zeros((sum(lengths), 1)), np.isin(range(sum(lengths)), np.cumsum(lengths) - 1)
     action, reward = uniform(-1, 1, len(obs)), np.ones(len(obs))

@@ -162,7 +162,7 @@ class Sampler(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._hindsight = None
-        if self._priorities is not None:
+        if self._priorities is not None and state:  # a load of the weights alone gives none
             self._priorities.load_state_dict(state["priorities"])
             self._drawn = state["drawn"]
 
