@@ -5,20 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.actor_critic import gae, make_critic, make_policy, outputs, total_loss
 from canter.algorithms.advantages import batch_advantage
-from canter.algorithms.options import (
-    ActionBound,
-    EntropyCoef,
-    GaeLambda,
-    LogStd,
-    NoiseProcess,
-    NoiseTheta,
-    NormalizeAdvantage,
-    OnPolicyOptions,
-    ShareEncoder,
-    ValueCoef,
-)
+from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
@@ -43,15 +33,15 @@ class A2C(OnPolicyOptions):
     rollout_steps = 40
     normalize_obs = True
     normalize_reward = True
-    gae_lambda: GaeLambda = 1.0
-    value_coef: ValueCoef = 0.5
-    normalize_advantage: NormalizeAdvantage = False
-    entropy_coef: EntropyCoef = 0.0
-    log_std: LogStd = -0.5
-    action_bound: ActionBound = "clip"
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
-    share_encoder: ShareEncoder = None
+    gae_lambda: hp.GaeLambda = 1.0
+    value_coef: hp.ValueCoef = 0.5
+    normalize_advantage: hp.NormalizeAdvantage = False
+    entropy_coef: hp.EntropyCoef = 0.0
+    log_std: hp.LogStd = -0.5
+    action_bound: hp.ActionBound = "clip"
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
+    share_encoder: hp.ShareEncoder = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "A2CLearner":
         return Engine(seed, **setup).build(A2CLearner, self, spec)

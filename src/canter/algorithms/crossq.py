@@ -5,17 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, TargetEntropy, Temperature
-from canter.algorithms.options import (
-    ActorDelay,
-    CriticDropout,
-    CriticHidden,
-    CriticNetwork,
-    Critics,
-    NoiseProcess,
-    NoiseTheta,
-    OffPolicyOptions,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.entropy import Temperature
+from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import actor_loss, improve_actor
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import least, value_of_greedy_action
@@ -51,16 +43,16 @@ class CrossQ(OffPolicyOptions):
     normalize_reward = True
     reward_scaling = "step"
     network = "batch_norm"
-    entropy_coef: GivenOrLearned = "auto"
-    initial_entropy_coef: InitialEntropyCoef = 1.0
-    target_entropy: TargetEntropy = None
-    n_critics: Critics = 2
-    critic_hidden: CriticHidden = (1024, 1024)
-    critic_network: CriticNetwork = None
-    critic_dropout: CriticDropout = 0.0
-    actor_delay: ActorDelay = 3
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
+    entropy_coef: hp.GivenOrLearned = "auto"
+    initial_entropy_coef: hp.InitialEntropyCoef = 1.0
+    target_entropy: hp.TargetEntropy = None
+    n_critics: hp.Critics = 2
+    critic_hidden: hp.CriticHidden = (1024, 1024)
+    critic_network: hp.CriticNetwork = None
+    critic_dropout: hp.CriticDropout = 0.0
+    actor_delay: hp.ActorDelay = 3
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "CrossQLearner":
         return Engine(seed, **setup).build(CrossQLearner, self, spec)
@@ -70,14 +62,8 @@ class CrossQLearner(nn.Module):
     def __init__(self, options: CrossQ, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        self.policy = Policy.for_learner(
-            options,
-            spec,
-            engine,
-            Squashed,
-            process=options.noise_process,
-            theta=options.noise_theta,
-        )
+        noise: dict[str, Any] = {"process": options.noise_process, "theta": options.noise_theta}
+        self.policy = Policy.for_learner(options, spec, engine, Squashed, **noise)
         style = options.critic_network or options.network
         critic = Architecture.of(options, "critic", style=style, dropout=options.critic_dropout)
         self.critics = self.policy.make_q_functions(critic, options.n_critics)

@@ -8,13 +8,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, Temperature
-from canter.algorithms.options import (
-    CriticHidden,
-    Critics,
-    OffPolicyOptions,
-    Tau,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.entropy import Temperature
+from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import improve_actor
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import least
@@ -49,11 +45,11 @@ class DiscreteSAC(OffPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     reward_scaling = "step"
-    tau: Tau = 0.005
-    n_critics: Critics = 2
-    critic_hidden: CriticHidden = None
-    entropy_coef: GivenOrLearned = "auto"
-    initial_entropy_coef: InitialEntropyCoef = 1.0
+    tau: hp.Tau = 0.005
+    n_critics: hp.Critics = 2
+    critic_hidden: hp.CriticHidden = None
+    entropy_coef: hp.GivenOrLearned = "auto"
+    initial_entropy_coef: hp.InitialEntropyCoef = 1.0
     target_entropy_share: Annotated[
         float,
         Option("What a learned weight aims at, as a share of the most entropy.", low=0, high=0.99),

@@ -3,26 +3,15 @@
 Its variants bring a policy and a loss to the same learner. Legend: B batch, J actions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.options import (
-    Double,
-    Dueling,
-    Epsilon,
-    MemoryCell,
-    MemorySize,
-    OffPolicyOptions,
-    OptionalTau,
-    SequenceLength,
-    TargetEvery,
-    TDLoss,
-    refuse_actor,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.options import OffPolicyOptions, refuse_actor
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import HasPolicy, best_q_value
 from canter.buffers.replay import ReplayBuffer
@@ -31,6 +20,7 @@ from canter.core.options import Option, options
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
+from canter.engine.optimizers import Optimizer
 from canter.engine.targets import Target
 from canter.nets.networks import Architecture, Network
 from canter.ops.losses import huber
@@ -40,6 +30,9 @@ from canter.policies.policy import Policy
 from canter.policies.sequences import Unrolled
 
 EPSILON = Linear(1.0, 0.05, steps=10_000)
+Noise = Tensor | Sequence[Tensor | None]
+"""For three passes: at obs, of the target, and that which chooses the action for ``double``."""
+NO_NOISE = (None, None, None)
 
 
 @options
@@ -49,11 +42,11 @@ class QOptions(OffPolicyOptions):
     lr = 5e-4
     hidden = (128, 128)
     batch_size = 64
-    double: Double = True
-    dueling: Dueling = False
-    target_every: TargetEvery = 250
-    tau: OptionalTau = None
-    epsilon: Epsilon = EPSILON
+    double: hp.Double = True
+    dueling: hp.Dueling = False
+    target_every: hp.TargetEvery = 250
+    tau: hp.OptionalTau = None
+    epsilon: hp.Epsilon = EPSILON
 
     def __post_init__(self) -> None:
         refuse_actor(self)
@@ -80,10 +73,10 @@ class DQN(QOptions):
     double = True
     target_every = 125
     epsilon = EPSILON
-    loss: TDLoss = "squared"
-    memory: MemoryCell = None
-    memory_size: MemorySize = 64
-    sequence_length: SequenceLength = 8
+    loss: hp.TDLoss = "squared"
+    memory: hp.MemoryCell = None
+    memory_size: hp.MemorySize = 64
+    sequence_length: hp.SequenceLength = 8
     burn_in: Annotated[
         int,
         Option(
@@ -119,12 +112,9 @@ def make_q_policy(
 
 
 def td_outputs(
-    learner: HasTarget, batch: Batch, double: bool, noise: Any = (None, None, None)
+    learner: HasTarget, batch: Batch, double: bool, noise: Noise = NO_NOISE
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The network's output at obs, the target's at next_obs, and the best next action [B, 1].
-
-    ``noise`` goes to the three passes: at obs, of the target, and that which ranks for ``double``.
-    """
+    """The network's output at obs, the target's at next_obs, and the best next action [B, 1]."""
     policy = learner.policy
     online = Unrolled(policy.network, policy.prepare, batch)
     with torch.no_grad():
@@ -136,7 +126,7 @@ def td_outputs(
 
 
 def td_errors(
-    learner: HasTarget, batch: Batch, double: bool, noise: Any = (None, None, None)
+    learner: HasTarget, batch: Batch, double: bool, noise: Noise = NO_NOISE
 ) -> tuple[Tensor, Tensor, Tensor]:
     """All Q-values [B, J], those of the actions taken [B], and how far these are off [B]."""
     head, (output, later, best) = learner.policy.rule, td_outputs(learner, batch, double, noise)
@@ -148,7 +138,7 @@ def td_errors(
 
 
 def losses(
-    learner: "QLearner", batch: Batch, noise: Any = (None, None, None), *, loss: TDLoss = "squared"
+    learner: "QLearner", batch: Batch, noise: Noise = NO_NOISE, *, loss: hp.TDLoss = "squared"
 ) -> dict[str, Tensor]:
     _, q, error = td_errors(learner, batch, learner.options.double, noise)
     return {
@@ -157,6 +147,16 @@ def losses(
         ),
         "critic/value": learner.normalization.unscale(q.mean()),
     }
+
+
+def descend(
+    losses: dict[str, Tensor], optimizer: Optimizer, target: Target, tau: float | None
+) -> dict[str, Tensor]:
+    """One gradient step, which a soft target then follows."""
+    norm = optimizer.minimize(losses["loss/critic"])
+    if tau is not None:
+        target.follow(tau)
+    return {**losses, "grad_norm/critic": norm}
 
 
 class QLearner(nn.Module):
@@ -184,15 +184,11 @@ class QLearner(nn.Module):
             self.normalization.preserve(policy.network, self.target)
         self.step = engine.update(self._step)
 
-    def losses(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:
+    def losses(self, batch: Batch, *noise: Tensor) -> dict[str, Tensor]:
         return self._losses(self, batch, *noise)
 
-    def _step(self, batch: Batch, *noise: Any) -> dict[str, Tensor]:
-        losses = self.losses(batch, *noise)
-        norm = self.optimizer.minimize(losses["loss/critic"])
-        if self.options.tau is not None:
-            self.target.follow(self.options.tau)
-        return {**losses, "grad_norm/critic": norm}
+    def _step(self, batch: Batch, *noise: Tensor) -> dict[str, Tensor]:
+        return descend(self.losses(batch, *noise), self.optimizer, self.target, self.options.tau)
 
     def update(self, buffer: ReplayBuffer) -> None:
         batch = self.replay.draw(buffer)

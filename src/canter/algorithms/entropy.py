@@ -1,26 +1,19 @@
 """The weight of an entropy bonus: given, or learned (Haarnoja et al., 2018, section 5)."""
 
 import math
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from canter.core.options import Option
 from canter.core.schedules import Rate
 from canter.engine import Engine
 
-GivenOrLearned = Annotated[
-    Literal["auto"] | Rate, Option("Weight of the entropy bonus; auto learns it.", low=0)
-]
-InitialEntropyCoef = Annotated[float, Option("Where a learned weight starts.", above=0)]
-TargetEntropy = Annotated[
-    float | None, Option("What a learned weight aims at. By default, minus the action's size.")
-]
-
 
 class Temperature(nn.Module):
-    def __init__(self, engine: Engine, given: GivenOrLearned, start: float, lr: Rate) -> None:
+    def __init__(
+        self, engine: Engine, given: Literal["auto"] | Rate, start: float, lr: Rate
+    ) -> None:
         super().__init__()
         self.fixed = None if isinstance(given, str) else engine.scalar("entropy_coef", given)
         if self.fixed is None:

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy
-from canter.algorithms.options import MatchMean
 from canter.algorithms.qrdqn import losses
 from canter.core.options import Option, options
 from canter.core.specs import EnvSpec
@@ -41,7 +41,7 @@ class IQN(QOptions):
     quantile_samples: Annotated[
         int, Option("Levels drawn for each transition, and for its target.", low=1, high=1000)
     ] = 8
-    match_mean: MatchMean = True
+    match_mean: hp.MatchMean = True
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> QLearner:
         return Engine(seed, **setup).build(_learner, self, spec)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from torch import Tensor, nn
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.actor_critic import (
     assess,
     gae,
@@ -15,23 +16,7 @@ from canter.algorithms.actor_critic import (
     total_loss,
 )
 from canter.algorithms.advantages import AdvantageScale, lag_metrics
-from canter.algorithms.options import (
-    ActionBound,
-    BatchSize,
-    EntropyCoef,
-    Epochs,
-    GaeLambda,
-    LogStd,
-    MemoryCell,
-    MemorySize,
-    NoiseProcess,
-    NoiseTheta,
-    NormalizeAdvantage,
-    OnPolicyOptions,
-    SequenceLength,
-    ShareEncoder,
-    ValueCoef,
-)
+from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
@@ -60,17 +45,17 @@ class PPO(OnPolicyOptions):
     rollout_steps = 2048
     normalize_obs = True
     normalize_reward = True
-    epochs: Epochs = 10
-    batch_size: BatchSize = 64
-    gae_lambda: GaeLambda = 0.95
-    value_coef: ValueCoef = 0.5
+    epochs: hp.Epochs = 10
+    batch_size: hp.BatchSize = 64
+    gae_lambda: hp.GaeLambda = 0.95
+    value_coef: hp.ValueCoef = 0.5
     clip: Annotated[Rate, Option("How far the probability ratio may move.", above=0)] = 0.2
-    normalize_advantage: NormalizeAdvantage = True
-    entropy_coef: EntropyCoef = 0.0
-    log_std: LogStd = -0.5
-    action_bound: ActionBound = "clip"
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
+    normalize_advantage: hp.NormalizeAdvantage = True
+    entropy_coef: hp.EntropyCoef = 0.0
+    log_std: hp.LogStd = -0.5
+    action_bound: hp.ActionBound = "clip"
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
     dual_clip: Annotated[
         float | None, Option("Cap on the ratio where the advantage is negative.", above=1)
     ] = None
@@ -93,10 +78,10 @@ class PPO(OnPolicyOptions):
     target_kl: Annotated[
         float | None, Option("End a round's updates once the KL passes 1.5 times this.", above=0)
     ] = None
-    share_encoder: ShareEncoder = None
-    memory: MemoryCell = None
-    memory_size: MemorySize = 64
-    sequence_length: SequenceLength = 16
+    share_encoder: hp.ShareEncoder = None
+    memory: hp.MemoryCell = None
+    memory_size: hp.MemorySize = 64
+    sequence_length: hp.SequenceLength = 16
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "PPOLearner":
         return Engine(seed, **setup).build(PPOLearner, self, spec)
@@ -113,13 +98,9 @@ class PPOLearner(nn.Module):
         self.policy = make_policy(
             options, spec, engine, memory=options.memory, memory_size=options.memory_size
         )
-        self.critic = make_critic(options, self.policy, options.share_encoder)
-        self.extra_critics = nn.ModuleDict(
-            {
-                name: make_critic(options, self.policy, options.share_encoder)
-                for name in extra_critics
-            }
-        )
+        new_critic = partial(make_critic, options, self.policy, options.share_encoder)
+        self.critic = new_critic()
+        self.extra_critics = nn.ModuleDict({name: new_critic() for name in extra_critics})
         self.normalization = Normalization.of(self.policy, options)
         self.optimizer = engine.optimizer(
             self.policy, self.critic, self.extra_critics, eps=1e-5, **options.optimizer_settings
@@ -160,9 +141,8 @@ class PPOLearner(nn.Module):
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         losses, share = self.losses(batch) | lag_metrics(batch), self.advantage_scale.step_share
-        norm = self.optimizer.minimize(
-            total_loss(losses, self.value_coef, self.entropy_coef), share
-        )
+        loss = total_loss(losses, self.value_coef, self.entropy_coef)
+        norm = self.optimizer.minimize(loss, share)
         return {**losses, "grad_norm/all": norm, "policy/step_share": share.clone()}
 
     def estimate(self, rollout: Rollout, columns: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -176,9 +156,8 @@ class PPOLearner(nn.Module):
 
     def predict(self, critic: Network, batch: dict[str, Any]) -> Tensor:
         """That critic's value [B] of each row."""
-        return critic_value(
-            self.policy, critic, self.policy.prepare(batch["obs"]), batch.get("window")
-        )
+        obs = self.policy.prepare(batch["obs"])
+        return critic_value(self.policy, critic, obs, batch.get("window"))
 
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)

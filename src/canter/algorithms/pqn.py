@@ -4,16 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.dqn import make_q_policy
-from canter.algorithms.options import (
-    BatchSize,
-    Dueling,
-    Epochs,
-    Epsilon,
-    GaeLambda,
-    OnPolicyOptions,
-    refuse_actor,
-)
+from canter.algorithms.options import OnPolicyOptions, refuse_actor
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import best_q_value
 from canter.buffers.minibatches import Minibatches
@@ -41,11 +34,11 @@ class PQN(OnPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     network = "layer_norm"
-    epochs: Epochs = 4
-    batch_size: BatchSize = 128
-    gae_lambda: GaeLambda = 0.65
-    dueling: Dueling = False
-    epsilon: Epsilon = Linear(1.0, 0.05, steps=20_000)
+    epochs: hp.Epochs = 4
+    batch_size: hp.BatchSize = 128
+    gae_lambda: hp.GaeLambda = 0.65
+    dueling: hp.Dueling = False
+    epsilon: hp.Epsilon = Linear(1.0, 0.05, steps=20_000)
 
     def __post_init__(self) -> None:
         refuse_actor(self)

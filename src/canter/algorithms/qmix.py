@@ -10,17 +10,9 @@ from typing import Annotated, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.dqn import EPSILON, make_q_policy
-from canter.algorithms.options import (
-    Double,
-    Dueling,
-    Epsilon,
-    OffPolicyOptions,
-    OptionalTau,
-    TargetEvery,
-    TDLoss,
-    refuse_actor,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.dqn import EPSILON, descend, make_q_policy
+from canter.algorithms.options import OffPolicyOptions, refuse_actor
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
@@ -62,12 +54,12 @@ class VDN(OffPolicyOptions):
     normalize_reward = True
     reward_scaling = "step"
     buffer_size: Annotated[int, Option("Steps of the team that the replay holds.", low=1)] = 200_000
-    double: Double = True
-    dueling: Dueling = False
-    target_every: TargetEvery = 250
-    tau: OptionalTau = None
-    epsilon: Epsilon = EPSILON
-    loss: TDLoss = "squared"
+    double: hp.Double = True
+    dueling: hp.Dueling = False
+    target_every: hp.TargetEvery = 250
+    tau: hp.OptionalTau = None
+    epsilon: hp.Epsilon = EPSILON
+    loss: hp.TDLoss = "squared"
 
     def __post_init__(self) -> None:
         refuse_actor(self)
@@ -210,11 +202,7 @@ class TeamLearner(nn.Module):
         }
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(batch)
-        norm = self.optimizer.minimize(losses["loss/critic"])
-        if self.options.tau is not None:
-            self.target.follow(self.options.tau)
-        return {**losses, "grad_norm/critic": norm}
+        return descend(self.losses(batch), self.optimizer, self.target, self.options.tau)
 
     def update(self, buffer: ReplayBuffer) -> None:
         batch = self.replay.draw(buffer)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
-from canter.algorithms.options import MatchMean, QuantileCount
 from canter.algorithms.sampling import critic_mean
 from canter.core.batches import Batch
 from canter.core.options import options
@@ -38,8 +38,8 @@ class QRDQN(QOptions):
     double = True
     target_every = 250
     epsilon = EPSILON
-    quantiles: QuantileCount = 32
-    match_mean: MatchMean = True
+    quantiles: hp.QuantileCount = 32
+    match_mean: hp.MatchMean = True
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> QLearner:
         return Engine(seed, **setup).build(_learner, self, spec)

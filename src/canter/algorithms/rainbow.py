@@ -76,7 +76,7 @@ class Rainbow(QOptions):
 
 
 def losses(
-    options: Rainbow, learner: QLearner, batch: Batch, noise: Any = (None, None, None)
+    options: Rainbow, learner: QLearner, batch: Batch, noise: dqn.Noise = dqn.NO_NOISE
 ) -> dict[str, Tensor]:
     """The cross-entropy from the projected target (Bellemare et al., 2017)."""
     head = learner.policy.rule

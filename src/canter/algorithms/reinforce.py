@@ -5,17 +5,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.actor_critic import make_policy, total_loss
-from canter.algorithms.options import (
-    ActionBound,
-    EntropyCoef,
-    LogStd,
-    NoiseProcess,
-    NoiseTheta,
-    NormalizeAdvantage,
-    OnPolicyOptions,
-    ValueCoef,
-)
+from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import state_value
 from canter.buffers.minibatches import Minibatches
@@ -45,13 +37,13 @@ class REINFORCE(OnPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     baseline: Annotated[bool, Option("Subtract a learned state value from the returns.")] = True
-    value_coef: ValueCoef = 0.5
-    normalize_advantage: NormalizeAdvantage = True
-    entropy_coef: EntropyCoef = 0.0
-    log_std: LogStd = -0.5
-    action_bound: ActionBound = "clip"
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
+    value_coef: hp.ValueCoef = 0.5
+    normalize_advantage: hp.NormalizeAdvantage = True
+    entropy_coef: hp.EntropyCoef = 0.0
+    log_std: hp.LogStd = -0.5
+    action_bound: hp.ActionBound = "clip"
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "REINFORCELearner":
         return Engine(seed, **setup).build(REINFORCELearner, self, spec)

@@ -9,18 +9,9 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, TargetEntropy, Temperature
-from canter.algorithms.options import (
-    ActorDelay,
-    CriticDropout,
-    CriticHidden,
-    CriticNetwork,
-    Critics,
-    NoiseProcess,
-    NoiseTheta,
-    OffPolicyOptions,
-    Tau,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.entropy import Temperature
+from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import Reduction, least, mean, value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
@@ -55,23 +46,23 @@ class SAC(OffPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     reward_scaling = "step"
-    tau: Tau = 0.005
-    entropy_coef: GivenOrLearned = "auto"
-    initial_entropy_coef: InitialEntropyCoef = 1.0
-    target_entropy: TargetEntropy = None
-    n_critics: Critics = 2
-    critic_hidden: CriticHidden = None
-    critic_network: CriticNetwork = None
-    critic_dropout: CriticDropout = 0.0
+    tau: hp.Tau = 0.005
+    entropy_coef: hp.GivenOrLearned = "auto"
+    initial_entropy_coef: hp.InitialEntropyCoef = 1.0
+    target_entropy: hp.TargetEntropy = None
+    n_critics: hp.Critics = 2
+    critic_hidden: hp.CriticHidden = None
+    critic_network: hp.CriticNetwork = None
+    critic_dropout: hp.CriticDropout = 0.0
     critic_subset: Annotated[
         int | None, Option("Critics drawn for each target's minimum. By default, all.", low=1)
     ] = None
     actor_value: Annotated[
         Literal["min", "mean"], Option("What the actor makes of the critics.")
     ] = "min"
-    actor_delay: ActorDelay = 1
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
+    actor_delay: hp.ActorDelay = 1
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
 
     def __post_init__(self) -> None:
         if (self.critic_subset or 0) > self.n_critics:
@@ -162,14 +153,8 @@ class SACLearner(nn.Module):
         super().__init__()
         self.options, self.engine, self._critic_loss = options, engine, critic_loss
         self._reduce = pool or (least if options.actor_value == "min" else mean)
-        self.policy = Policy.for_learner(
-            options,
-            spec,
-            engine,
-            Squashed,
-            process=options.noise_process,
-            theta=options.noise_theta,
-        )
+        noise: dict[str, Any] = {"process": options.noise_process, "theta": options.noise_theta}
+        self.policy = Policy.for_learner(options, spec, engine, Squashed, **noise)
         style = options.critic_network or options.network
         critic = Architecture.of(options, "critic", style=style, dropout=options.critic_dropout)
         self.critics = self.policy.make_q_functions(critic, options.n_critics, outputs)

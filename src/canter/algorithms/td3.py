@@ -5,17 +5,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from canter.algorithms.options import (
-    ActorDelay,
-    CriticHidden,
-    Critics,
-    NoiseProcess,
-    NoiseTheta,
-    OffPolicyOptions,
-    TargetNoise,
-    TargetNoiseClip,
-    Tau,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
@@ -50,15 +41,15 @@ class TD3(OffPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     reward_scaling = "step"
-    tau: Tau = 0.005
-    actor_delay: ActorDelay = 2
-    target_noise: TargetNoise = 0.2
-    target_noise_clip: TargetNoiseClip = 0.5
+    tau: hp.Tau = 0.005
+    actor_delay: hp.ActorDelay = 2
+    target_noise: hp.TargetNoise = 0.2
+    target_noise_clip: hp.TargetNoiseClip = 0.5
     noise: Annotated[Rate, Option("Deviation of the exploration noise.", low=0)] = 0.1
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
-    n_critics: Critics = 2
-    critic_hidden: CriticHidden = None
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
+    n_critics: hp.Critics = 2
+    critic_hidden: hp.CriticHidden = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3Learner":
         return Engine(seed, **setup).build(TD3Learner, self, spec)

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from torch import Tensor
 
-from canter.algorithms.options import ActorDelay, OfflineCriticOptions, TargetNoise, TargetNoiseClip
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.options import OfflineCriticOptions
 from canter.algorithms.td3 import TD3Learner
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -27,9 +28,9 @@ class TD3BC(OfflineCriticOptions):
     normalize_obs = True
     normalize_reward = True
     q_coef: Annotated[float, Option("Weight of the Q-value against cloning: α.", low=0)] = 2.5
-    actor_delay: ActorDelay = 2
-    target_noise: TargetNoise = 0.2
-    target_noise_clip: TargetNoiseClip = 0.5
+    actor_delay: hp.ActorDelay = 2
+    target_noise: hp.TargetNoise = 0.2
+    target_noise_clip: hp.TargetNoiseClip = 0.5
     n_critics: ClassVar[int] = 2
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3BCLearner":

@@ -6,19 +6,8 @@ from typing import Annotated, Any, ClassVar
 import torch
 from torch import Tensor
 
-from canter.algorithms.entropy import GivenOrLearned, InitialEntropyCoef, TargetEntropy
-from canter.algorithms.options import (
-    ActorDelay,
-    CriticDropout,
-    CriticHidden,
-    CriticNetwork,
-    Critics,
-    MatchMean,
-    NoiseProcess,
-    NoiseTheta,
-    OffPolicyOptions,
-    Tau,
-)
+from canter.algorithms import hyperparameters as hp
+from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import SACLearner
 from canter.algorithms.sampling import critic_mean
 from canter.algorithms.values import mean
@@ -50,22 +39,22 @@ class TQC(OffPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     reward_scaling = "step"
-    tau: Tau = 0.005
-    entropy_coef: GivenOrLearned = "auto"
-    initial_entropy_coef: InitialEntropyCoef = 1.0
-    target_entropy: TargetEntropy = None
-    n_critics: Critics = 2
-    critic_hidden: CriticHidden = None
-    critic_network: CriticNetwork = None
-    critic_dropout: CriticDropout = 0.0
-    actor_delay: ActorDelay = 1
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
+    tau: hp.Tau = 0.005
+    entropy_coef: hp.GivenOrLearned = "auto"
+    initial_entropy_coef: hp.InitialEntropyCoef = 1.0
+    target_entropy: hp.TargetEntropy = None
+    n_critics: hp.Critics = 2
+    critic_hidden: hp.CriticHidden = None
+    critic_network: hp.CriticNetwork = None
+    critic_dropout: hp.CriticDropout = 0.0
+    actor_delay: hp.ActorDelay = 1
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
     quantiles: Annotated[int, Option("Quantiles of each critic.", low=2, high=1000)] = 25
     dropped_quantiles: Annotated[
         int, Option("How many of the highest to drop, for each critic.", low=0)
     ] = 2
-    match_mean: MatchMean = True
+    match_mean: hp.MatchMean = True
     critic_subset: ClassVar[None] = None  # every critic's quantiles are pooled
 
     def __post_init__(self) -> None:

@@ -5,19 +5,10 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
+from canter.algorithms import hyperparameters as hp
 from canter.algorithms.actor_critic import assess, make_critic, make_policy
 from canter.algorithms.advantages import batch_advantage
-from canter.algorithms.options import (
-    ActionBound,
-    BatchSize,
-    EntropyCoef,
-    GaeLambda,
-    LogStd,
-    NoiseProcess,
-    NoiseTheta,
-    NormalizeAdvantage,
-    OnPolicyOptions,
-)
+from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import state_value
 from canter.buffers.minibatches import Minibatches
@@ -52,16 +43,16 @@ class TRPO(OnPolicyOptions):
     ] = True
     cg_iterations: Annotated[int, Option("Conjugate gradient iterations.", low=1)] = 10
     damping: Annotated[float, Option("Added to the Fisher matrix's diagonal.", above=0)] = 0.1
-    gae_lambda: GaeLambda = 0.95
+    gae_lambda: hp.GaeLambda = 0.95
     lr: Annotated[Rate, Option("The critic's learning rate.", low=0)] = 1e-3
     epochs: Annotated[int, Option("The critic's passes over each round.", low=1)] = 10
-    batch_size: BatchSize = 128
-    normalize_advantage: NormalizeAdvantage = True
-    entropy_coef: EntropyCoef = 0.0
-    log_std: LogStd = -0.5
-    action_bound: ActionBound = "clip"
-    noise_process: NoiseProcess = "gaussian"
-    noise_theta: NoiseTheta = 0.15
+    batch_size: hp.BatchSize = 128
+    normalize_advantage: hp.NormalizeAdvantage = True
+    entropy_coef: hp.EntropyCoef = 0.0
+    log_std: hp.LogStd = -0.5
+    action_bound: hp.ActionBound = "clip"
+    noise_process: hp.NoiseProcess = "gaussian"
+    noise_theta: hp.NoiseTheta = 0.15
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TRPOLearner":
         return Engine(seed, **setup).build(TRPOLearner, self, spec)
