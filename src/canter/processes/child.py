@@ -6,6 +6,7 @@ A child is a new interpreter that imports only what it is told to, so a script n
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import pickle
@@ -196,4 +197,13 @@ def _serve() -> None:
     os.set_inheritable(int(descriptor), False)
     connection = Connection(int(descriptor))
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
-        resolve(target)(connection, *connection.recv())
+        # Importing PyTorch makes a million objects that never die. Scanning them, over and over as
+        # they are made and again at exit, takes a quarter of a short life.
+        gc.disable()
+        function, args = resolve(target), connection.recv()
+        gc.freeze()
+        gc.unfreeze()  # which leaves them in the oldest generation
+        gc.enable()
+        function(connection, *args)
+    gc.collect()
+    gc.freeze()

@@ -101,7 +101,9 @@ class Masked(Probe):
         return [3 + state, self.action_space.n // 2 + state, self.action_space.n - 2 + state]
 
     def mask(self, state: int) -> Any:
-        return np.isin(np.arange(self.action_space.n), self.legal(state)).astype(np.int8)
+        mask = np.zeros(self.action_space.n, np.int8)
+        mask[self.legal(state)] = 1
+        return mask
 
     def view(self, state: int) -> tuple[Any, dict[str, Any]]:
         obs, mask = np.eye(2, dtype=np.float32)[state], self.mask(state)
