@@ -24,6 +24,7 @@ NEED_EXTRAS = {
     *("agents", "clusters", "datasets", "evaluation"),
     *("export", "migrating", "reports", "sweeps"),
 }
+UNTRAINED = "nothing was learned"
 MEASUREMENTS = {"learning", "performance", "results"}
 """Their commands make the figures again, which takes up to hours."""
 NOT_RUN = {
@@ -67,9 +68,13 @@ def shortened(steps):
 
 def on_a_short_budget(function):
     def call(*args, **settings):
+        if function.__name__ == "train" and "eval_seeds" not in settings:
+            settings.setdefault("eval_episodes", 2)
         if "steps" in settings:
             settings["steps"] = shortened(settings["steps"])
-        return function(*args, **{"threads": 1, **settings})
+        run = function(*args, **{"threads": 1, **settings})
+        assert run.learner.engine.updates, f"this run took no update: {args} {settings}"
+        return run
 
     return call
 
@@ -83,12 +88,14 @@ def run_command(command, short):
         place = arguments.index("--steps") + 1
         arguments[place] = str(shortened(parse_count(arguments[place])))
     elif short and arguments[0] == "train" and "--config" not in arguments:
-        arguments += ["--steps", "512", "--eval-every", "512", "--eval-episodes", "2"]
+        waits = "learning_starts" in declared(algorithm_class(arguments[1]))
+        steps = "1024" if waits else "512"
+        arguments += ["--steps", steps, "--eval-every", steps, "--eval-episodes", "2"]
     assert main(arguments) == 0, command
 
 
 @pytest.fixture
-def run_page(tmp_path, monkeypatch):
+def run_page(tmp_path, monkeypatch, notices, capfd):
     """Runs a page's examples, and returns the names that they define."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -114,6 +121,10 @@ def run_page(tmp_path, monkeypatch):
             else:
                 assert language == "text", f"mark this as python, bash, toml or text:\n{text}"
                 assert not re.search(r"^(canter|python|import) ", text, re.M), "text is for output"
+            # Standard error has what the runs of a sweep say, in their own processes.
+            said = "\n".join([*notices, capfd.readouterr().err])
+            assert UNTRAINED not in said or UNTRAINED in text, f"{said}\nin this example:\n{text}"
+            notices.clear()
         return scope
 
     yield run

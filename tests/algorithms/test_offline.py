@@ -45,7 +45,7 @@ def uniform(low, high, count=1000):
 def test_one_step_episodes_that_pay_one_are_worth_one(name, action):
     data = one_step_episodes(action, np.ones(1000))
     assert len(data) == 1000
-    assert learn(name, None, 500, {"data": data}, lr=SETTLING).learner.value(
+    assert learn(name, None, 125, {"data": data}, lr=SETTLING).learner.value(
         ORIGIN
     ) == pytest.approx(1, abs=0.1)
 
@@ -57,7 +57,7 @@ def test_a_time_limit_is_not_an_end(name):
     run = learn(
         name,
         None,
-        700,
+        350 if name == "td3bc" else 175,
         {"data": data},
         lr=Linear(3e-2, 0),
         **({"conservative_coef": 1} if name == "cql" else {}),
@@ -111,7 +111,7 @@ def test_a_critic_improves_on_the_data_in_the_envs_units(name):
     env = Bandit(spaces.Box(0, 100, (1,)), lambda _, a: -abs(a[0] - 70) / 10)
     data = one_step_episodes(action, -np.abs(action[:, 0] - 70) / 10)
     options = {"cql": {"conservative_coef": 0.5}}.get(name, {})
-    run = learn(name, env, 900, {"data": data, "eval_episodes": 1}, lr=SETTLING, **options)
+    run = learn(name, env, 225, {"data": data, "eval_episodes": 1}, lr=SETTLING, **options)
     assert run.policy.act(ORIGIN) == pytest.approx(50 if name == "bc" else 70, abs=5)
     assert run.score.mean == pytest.approx(-abs(run.policy.act(ORIGIN)[0] - 70) / 10)
 
@@ -121,7 +121,7 @@ def test_discrete_cql_shuns_an_action_that_the_data_lacks(coef, chosen):
     action = np.arange(400) % 2
     data, env = one_step_episodes(action, action - 6.0), Bandit(spaces.Discrete(3), None)
     policy = learn(
-        "cql", env, 600, {"data": data}, conservative_coef=coef, hidden=(), lr=0.05
+        "cql", env, 150, {"data": data}, conservative_coef=coef, hidden=(), lr=0.05
     ).policy
     assert policy.act(ORIGIN) == chosen
 
@@ -226,11 +226,11 @@ def test_with_no_env_a_held_out_loss_shows_overfitting():
 @pytest.mark.parametrize("name", OFFLINE)
 def test_measuring_the_held_out_loss_teaches_nothing(name):
     runs = [
-        learn(name, None, 0, {"data": inputs(name)["data"], "eval_every": every})
+        learn(name, None, 0, {"data": inputs(name)["data"], "eval_every": every, "steps": 15})
         for every in (0, 7)
     ]
     assert_same_bits(runs[0].learner, runs[1].learner)
-    assert len(runs[1].metrics["holdout/loss/actor"]) == 10
+    assert len(runs[1].metrics["holdout/loss/actor"]) == 3
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)
@@ -239,15 +239,20 @@ def test_data_prefills_the_replay(name, tmp_path):
     obs, action = np.ones((400, 1)), np.arange(400) % 2 if name == "dqn" else uniform(-1, 1, 400)
     data = Dataset.from_arrays(obs, action, np.ones(400), obs, np.ones(400, bool))
     env = Bandit(action_space(name), lambda *_: 0)
-    run = learn(name, env, 200, {"data": data, "out": tmp_path})
+    run = learn(name, env, 100, {"data": data, "out": tmp_path})
     assert [run.learner.value([x]) for x in (0.0, 1.0)] == pytest.approx([0, 1], abs=0.15)
-    assert canter.resume(tmp_path, 400, env=env).learner.value([1.0]) == pytest.approx(1, abs=0.15)
+    assert canter.resume(tmp_path, 200, env=env).learner.value([1.0]) == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize("offline", OFFLINE)
+@pytest.fixture(scope="module", params=OFFLINE)
+def offline_run(request, tmp_path_factory):
+    name, out = request.param, tmp_path_factory.mktemp("offline")
+    return canter.train(small(name), **inputs(name), **QUIET, steps=10, out=out)
+
+
 @pytest.mark.parametrize("online", ["ppo", "sac", "td3"])
-def test_init_carries_an_offline_policy_into_online_training(offline, online, tmp_path):
-    before = canter.train(small(offline), **inputs(offline), **QUIET, steps=30, out=tmp_path).policy
+def test_init_carries_an_offline_policy_into_online_training(offline_run, online):
+    before, folder = offline_run.policy, offline_run.path
     unmoved = canter.preset(online, lr=0)
 
     class Compare:
@@ -256,7 +261,7 @@ def test_init_carries_an_offline_policy_into_online_training(offline, online, tm
             self.difference = np.abs(context.learner.policy.act(obs) - before.act(obs)).max()
 
     compare = Compare()
-    canter.train(unmoved, "Pendulum-v1", steps=8, init=tmp_path, callbacks=[compare], **QUIET)
+    canter.train(unmoved, "Pendulum-v1", steps=8, init=folder, callbacks=[compare], **QUIET)
     assert compare.difference < 1e-6
 
 

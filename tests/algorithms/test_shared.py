@@ -35,7 +35,9 @@ def short_run(name, options=None, **settings):
 
 @pytest.mark.parametrize("name", ONLINE)
 def test_workers_change_no_bit(name):
-    runs = [short_run(name, n_envs=3, workers=workers) for workers in (0, 1, 2)]
+    steps = 78 if name in OFF_POLICY else 144
+    runs = [short_run(name, n_envs=3, workers=workers, steps=steps) for workers in (0, 1, 2)]
+    assert runs[0].learner.engine.updates
     assert_same_bits(runs[0].learner, runs[1].learner)
     assert_same_bits(runs[0].learner, runs[2].learner)
 
@@ -48,7 +50,7 @@ def test_a_time_limit_is_not_an_end(name, terminates, value):
     run = learn(
         name,
         lambda: Chain(action_space(name), 5, terminates=terminates),
-        700,
+        175 if terminates or name in ("ppo", "sac") else 420,
         lr=Linear(3e-2, 0),
         **plain,
     )
@@ -57,7 +59,7 @@ def test_a_time_limit_is_not_an_end(name, terminates, value):
 
 @pytest.mark.parametrize("name", [*ONLINE, "bc"])
 def test_a_policy_can_be_copied_and_called_as_a_module(name):
-    policy = short_run(name).policy
+    policy = short_run(name, steps=8 if name in OFFLINE else 72).policy
     batch = np.random.default_rng(0).normal(size=(5, *policy.spec.obs.shape)).astype(np.float32)
     np.testing.assert_allclose(
         copy.deepcopy(policy)(torch.tensor(batch)).detach(), policy.act(batch), atol=1e-6
@@ -120,9 +122,8 @@ def test_a_mujoco_run_resumes_exactly(name, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in OFFLINE])
 def test_metric_names_are_shared(name):
-    names = canter.train(
-        small(name), classic_env(name), steps=400, n_envs=1, progress=False, eval_max_steps=5
-    ).metrics
+    settings = {**QUIET, "eval_episodes": 1, "env_kwargs": {"max_episode_steps": 5}}
+    names = canter.train(small(name), classic_env(name), steps=68, n_envs=1, **settings).metrics
     shared = {
         "train/return",
         "eval/return",
@@ -145,15 +146,18 @@ def test_an_encoder_may_work_in_place_and_a_frozen_one_keeps_its_statistics(name
 
         return make
 
-    runs = [short_run(name, {"encoder": encoder(x)}, steps=80) for x in (True, False)]
+    steps = 8 if name in OFFLINE else 72
+    runs = [short_run(name, {"encoder": encoder(x)}, steps=steps) for x in (True, False)]
     assert_same_bits(runs[0].learner, runs[1].learner)
     assert not runs[0].policy.network.encoding.encoder[1].running_mean.any()
 
 
 @pytest.mark.parametrize("name", ["ppo", "rainbow", "td3", "bc"])
 def test_stopped_three_times_with_no_folder(name):
-    whole = short_run(name, SCHEDULES.get(name), steps=400)
-    run = short_run(name, SCHEDULES.get(name), steps=400, callbacks=[StopAt(100)])
+    fewer = {"updates_per_step": 0.25} if name in ("rainbow", "td3") else {}
+    options = {**SCHEDULES.get(name, {}), **fewer}
+    whole = short_run(name, options, steps=400)
+    run = short_run(name, options, steps=400, callbacks=[StopAt(100)])
     for stop in ([StopAt(170)], [StopAt(300)], []):
         run = canter.resume(run, callbacks=stop)
     assert_same_bits(whole.learner, run.learner)
@@ -169,5 +173,6 @@ def test_the_final_observation_is_the_one_that_is_bootstrapped_from(name):
     replayed = {"compact_replay": True, "n_step": 2, "normalize_reward": True}
     options = {"lr": Linear(3e-2, 0), **(replayed if name in OFF_POLICY else {})}
     options |= {"entropy_coef": 0} if name == "sac" else {}
-    run = learn(name, lambda: Chain(action_space(name), 3, first=0), 800, **options)
+    updates = 400 if name in ("reinforce", "td3") else 200
+    run = learn(name, lambda: Chain(action_space(name), 3, first=0), updates, **options)
     assert [run.learner.value([x]) for x in (-1.0, 1.0)] == pytest.approx([9, 10], abs=0.25)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import gymnasium as gym
 import gymnasium.utils.env_checker
@@ -45,7 +46,7 @@ ORIGIN = np.zeros(1, np.float32)
 )
 def test_discrete_actions(name, space, best):
     run = learn(
-        name, lambda: Bandit(space, lambda _, action: np.mean(action == np.array(best))), 600
+        name, lambda: Bandit(space, lambda _, action: np.mean(action == np.array(best))), 150
     )
     action = run.policy.act(ORIGIN)
     assert action.tolist() == best and space.contains(action)
@@ -68,8 +69,9 @@ def test_continuous_actions(name, space, best):
         taken.append(action.flat[0])
         return -np.abs(action - best).mean() / half
 
+    updates = 300 if name in OFF_POLICY else 150
     action = learn(
-        name, lambda: Bandit(space, pay), 600, lr=canter.Linear(1e-2, 0), hidden=(32, 32)
+        name, lambda: Bandit(space, pay), updates, lr=canter.Linear(1e-2, 0), hidden=(32, 32)
     ).policy.act(ORIGIN)
     assert space.contains(action) and action.dtype == space.dtype
     assert np.abs(action - best).mean() < 0.15 * half
@@ -90,16 +92,14 @@ def test_sac_aims_at_minus_the_size_of_the_action():
 def test_cloning_gives_actions_in_the_envs_units(env):
     rng = np.random.default_rng(0)
     data = canter.Dataset.from_arrays(rng.normal(size=(500, 1)), rng.normal(70, 3, (500, 1)))
-    assert learn("bc", env, settings={"data": data}).policy.act(ORIGIN) == pytest.approx(
-        70, abs=1.5
-    )
+    assert learn("bc", env, 120, {"data": data}).policy.act(ORIGIN) == pytest.approx(70, abs=1.5)
 
 
 def test_cloning_mixed_actions_from_nested_observations():
     side = np.random.default_rng(0).integers(2, size=300)
     obs = {"noise": np.zeros((300, 2)), "deep": (side,)}
     data = canter.Dataset.from_arrays(obs, {"gear": 2 * side, "push": side[:, None] - 0.5})
-    policy = learn("bc", None, settings={"data": data}).policy
+    policy = learn("bc", None, 120, {"data": data}).policy
     for value in (0, 1):
         action = policy.act({"noise": np.zeros(2), "deep": (value,)})
         assert (action["gear"], action["push"]) == (2 * value, pytest.approx(value - 0.5, abs=0.05))
@@ -109,7 +109,7 @@ def test_cloning_mixed_actions_from_nested_observations():
 def test_unbounded_and_mixed_actions(name):
     space = spaces.Dict(gear=spaces.Discrete(3), push=spaces.Box(-np.inf, np.inf, (1,)))
     env = Bandit(space, lambda _, action: (action["gear"] == 1) - abs(action["push"][0] - 2))
-    action = learn(name, env, 800).policy.act(ORIGIN)
+    action = learn(name, env, 200).policy.act(ORIGIN)
     assert (action["gear"], action["push"]) == (1, pytest.approx(2, abs=0.3))
 
 
@@ -199,7 +199,9 @@ def test_images(name, shape):
 @pytest.mark.parametrize("convention", ["method", "info", "obs"])
 def test_masks_are_obeyed_everywhere(name, convention):
     """The env asserts that each action is legal: in warm-up, exploration and both evaluations."""
-    run = learn(name, lambda: Masked(convention), 300, {"eval_episodes": 4, "eval_every": 10**6})
+    scoring = {"eval_episodes": 4, "eval_every": 10**6}
+    lr = canter.Linear(6e-2 if name == "reinforce" else 3e-2, 0)
+    run = learn(name, lambda: Masked(convention), 80, scoring, lr=lr)
     env = Masked(convention)
     assert run.score.mean == 2
     canter.evaluate(run.policy, lambda: Masked(convention), 20, deterministic=False)
@@ -220,7 +222,7 @@ def test_a_mask_over_several_choices(name):
         env.action_masks = lambda: np.array([1, 1, 0, 1, 0], bool)
         return env
 
-    assert learn(name, make, 200).policy.act(ORIGIN, mask=[1, 1, 0, 1, 0]).tolist() == [1, 0]
+    assert learn(name, make, 50).policy.act(ORIGIN, mask=[1, 1, 0, 1, 0]).tolist() == [1, 0]
 
 
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
@@ -297,7 +299,9 @@ class ReusesItsArray(gym.ObservationWrapper):
 
 @pytest.mark.parametrize("name", ONLINE)
 def test_an_env_that_reuses_its_array_gives_the_same_run(name):
-    runs = [learn(name, classic_env(name), 150, {"wrappers": w}) for w in ([], [ReusesItsArray])]
+    env = partial(gym.make, classic_env(name), max_episode_steps=7)
+    runs = [learn(name, env, 16, {"wrappers": w}) for w in ([], [ReusesItsArray])]
+    assert runs[0].learner.engine.updates
     assert_same_bits(runs[0].learner, runs[1].learner)
 
 

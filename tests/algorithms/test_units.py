@@ -78,7 +78,8 @@ READINGS = {
 @pytest.mark.parametrize("reading", READINGS)
 def test_what_an_observation_says_is_learned(name, reading):
     env = partial(Reading, *READINGS[reading])
-    assert learn(name, env, 160, {"eval_episodes": 40}).score.mean == 1
+    updates = 120 if reading in ("a large grid of depths", "a code among many") else 40
+    assert learn(name, env, updates, {"eval_episodes": 40}).score.mean == 1
 
 
 def test_a_table_of_float64_is_cloned(tmp_path):
@@ -115,7 +116,8 @@ def gamble(odds):
 @pytest.mark.parametrize("odds", [5, 50])
 @pytest.mark.parametrize("name", ["dqn", "qrdqn", "iqn", "rainbow", "discretesac"])
 def test_a_value_is_an_expectation(name, odds):
-    run = learn(name, partial(gamble, odds), 700, lr=Linear(5e-3, 0), random_steps=1000)
+    updates = {"iqn": 700 if odds == 50 else 400, "rainbow": 400}.get(name, 175)
+    run = learn(name, partial(gamble, odds), updates, lr=Linear(5e-3, 0), random_steps=1000)
     sure, risky = (run.learner.value([0], mask=mask) for mask in ([1, 0], [0, 1]))
     slack = odds / 5 + 2 if name == "rainbow" else 4  # its grid is as wide as the loss is large
     assert (sure, risky) == pytest.approx((1, -15), abs=slack) and run.policy.act([0]) == 0

@@ -112,7 +112,7 @@ def test_the_distribution_of_a_coin_is_learned(name):
     env = Bandit(spaces.Discrete(1), lambda *_: 8 if rng.random() < 0.25 else -4)
     options = {"atoms": 11, "prioritized": False, "noisy": False} if name == "rainbow" else {}
     policy = learn(
-        name, lambda: env, 500, lr=Linear(5e-2, 0), normalize_reward=False, **options
+        name, lambda: env, 300, lr=Linear(5e-2, 0), normalize_reward=False, **options
     ).policy
     numbers = policy.rule.by_action(policy.output((torch.zeros(1, 1),))[0])[0, 0].detach()
     if name == "rainbow":
@@ -238,7 +238,7 @@ def test_discrete_sac_takes_exact_expectations_over_combined_choices():
 
 
 def test_discrete_sac_aims_at_a_share_of_the_entropy_of_the_legal_actions():
-    run = learn("discretesac", lambda: Masked("info", 40), 700, lr=2e-2, initial_entropy_coef=0.3)
+    run = learn("discretesac", lambda: Masked("info", 40), 400, lr=2e-2, initial_entropy_coef=0.3)
     late = [entropy for _, entropy in run.metrics["policy/entropy"][-30:]]
     assert np.mean(late) == pytest.approx(0.5 * np.log(3), abs=0.06)
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -29,8 +30,12 @@ from canter import Linear, UsageError
 
 
 def train(name="dqn", env="CartPole-v1", **settings):
-    algorithm = small(name, lr=Linear(1e-3, 0)) if isinstance(name, str) else name
+    fewer = {} if name == "ppo" else {"updates_per_step": 0.25}
+    algorithm = small(name, lr=Linear(1e-3, 0), **fewer) if isinstance(name, str) else name
     return canter.train(algorithm, env, **{**QUIET, "steps": 400, **settings})
+
+
+unbroken = functools.cache(train)
 
 
 class Curriculum:
@@ -101,13 +106,13 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, notic
     crashed(tmp_path)
     newest = max((tmp_path / "checkpoints").glob("step-*"))
     newest.write_bytes(newest.read_bytes()[:-9])
-    assert_same_bits(canter.resume(tmp_path).learner, train().learner)
+    assert_same_bits(canter.resume(tmp_path).learner, unbroken().learner)
     assert len(notices) == 2 and "callback Crash" in notices[0] and "step 200" in notices[1]
 
 
 def test_a_crash_before_the_first_checkpoint_starts_again(tmp_path):
     crashed(tmp_path, 90)
-    resumed, whole = canter.resume(tmp_path), train()
+    resumed, whole = canter.resume(tmp_path), unbroken()
     assert_same_bits(resumed.learner, whole.learner)
     assert resumed.metrics["train/return"] == whole.metrics["train/return"]
 
@@ -124,8 +129,8 @@ def test_a_larger_budget_stretches_the_schedules_that_span_it(tmp_path):
 
 
 def test_with_constant_rates_a_longer_budget_is_the_longer_run(tmp_path):
-    longer = canter.resume(train(small("sac"), "Pendulum-v1", steps=100), steps=150)
-    assert_same_bits(longer.learner, train(small("sac"), "Pendulum-v1", steps=150).learner)
+    longer = canter.resume(train(small("sac"), "Pendulum-v1", steps=72), steps=80)
+    assert_same_bits(longer.learner, train(small("sac"), "Pendulum-v1", steps=80).learner)
 
 
 def test_a_finished_run_keeps_its_scores_when_the_env_has_changed(tmp_path, notices):
@@ -155,7 +160,7 @@ def test_if_exists(tmp_path):
         train(out=tmp_path, seed=1, if_exists="resume")
     with pytest.raises(UsageError, match="needs continuous"):
         train("sac", out=tmp_path, if_exists="overwrite")
-    assert_same_bits(train(out=tmp_path, if_exists="resume").learner, train().learner)
+    assert_same_bits(train(out=tmp_path, if_exists="resume").learner, unbroken().learner)
     assert train(out=tmp_path, if_exists="overwrite", steps=10).metrics["train/updates"][-1] == (
         10,
         0,
@@ -198,7 +203,7 @@ def test_bipedal_walker_resumes_exactly(tmp_path, notices):
 
 
 def test_init_takes_the_weights_and_starts_a_new_run(tmp_path):
-    first = train(small("sac"), "Pendulum-v1", steps=100, out=tmp_path)
+    first = train(small("sac"), "Pendulum-v1", steps=72, out=tmp_path)
     for init in (first, tmp_path):
         second = train(small("sac"), "Pendulum-v1", steps=10, init=init, seed=1)
         assert (second.steps, second.learner.value([1, 0, 0])) == (
@@ -240,7 +245,7 @@ def test_a_signal_leaves_a_run_that_can_go_on(name, number, tmp_path):
         102,
         before,
     )
-    assert_same_bits(canter.resume(run).learner, train(name, n_envs=2).learner)
+    assert_same_bits(canter.resume(run).learner, unbroken(name, n_envs=2).learner)
 
 
 COMMAND = [
@@ -432,7 +437,7 @@ def train(**more):
         )
         check = """
 assert run.status == "interrupted"
-probes.assert_same_bits(canter.resume(run).learner, train().learner)
+probes.assert_same_bits(canter.resume(run).learner, unbroken().learner)
 """
         assert client.execute_interactive(check, timeout=120)["content"]["status"] == "ok"
     finally:
