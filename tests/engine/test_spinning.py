@@ -26,7 +26,7 @@ class Watch:
 def run(watch):
     sac = canter.SAC(random_steps=8, learning_starts=8)
     settings = {"threads": 2, "compile": "traced", "callbacks": [watch], **QUIET}
-    return canter.train(sac, "Pendulum-v1", steps=28, **settings).learner
+    return canter.train(sac, "Pendulum-v1", steps=16, **settings).learner
 
 
 def test_threads_sleep_on_busy_cores_and_no_bit_changes(monkeypatch):

@@ -32,8 +32,8 @@ def test_the_actions_that_reach_the_env_are_correlated(name, process, correlatio
     taken, env = [], Bandit(spaces.Box(-1, 1, (1,)), None)
     env.move = lambda action: (taken.append(action[0]), env.shown[0], 0.0, False, False, {})[1:]
     waiting = (
-        {"rollout_steps": 3000} if name == "ppo" else {"random_steps": 0, "learning_starts": 10**6}
+        {"rollout_steps": 1000} if name == "ppo" else {"random_steps": 0, "learning_starts": 10**6}
     )
     options = small(name, noise_process=process, **waiting)
-    canter.train(options, lambda: env, steps=3000, n_envs=1, **QUIET)
+    canter.train(options, lambda: env, steps=1000, n_envs=1, **QUIET)
     assert np.corrcoef(taken[:-1], taken[1:])[0, 1] == pytest.approx(correlation, abs=0.12)

@@ -1,5 +1,4 @@
 import pytest
-from probes import python
 
 from canter.tracking import code_digest, differing_parts
 from canter.usercode.contents import digest as value_digest
@@ -56,6 +55,8 @@ def test_an_edit_counts_only_in_code_that_the_factory_reaches(number):
 
 
 def test_it_is_the_same_in_another_process():
+    from probes import python  # here, so that the other process need not import PyTorch
+
     script = "from tracking.test_code import CELL, digest; print(digest(CELL))"
     assert python("-c", script, PYTHONHASHSEED="1").stdout.strip() == digest(CELL)
 
