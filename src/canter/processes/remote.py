@@ -178,7 +178,8 @@ def serve(
                 else:
                     method, arguments, keywords = pickle.loads(request)
                     result = getattr(served, method)(*arguments, **keywords)
-                reply = None if result is None else dumps((result, None))
+                pack = pickle.dumps if request is None else dumps  # which is slow to start
+                reply = None if result is None else pack((result, None))
             except Exception as error:
                 trace = "".join(traceback.format_exception(error.__cause__ or error))
                 own = isinstance(error, CanterError)  # made anew, without what it may hold

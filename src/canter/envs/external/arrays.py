@@ -11,7 +11,7 @@ from canter.core.gym_spaces import bounds
 from canter.core.spaces import Leaves, Space
 from canter.envs.faults import Fault
 from canter.envs.values import ActionGuard, ObservationGuard, conform
-from canter.envs.wrappers.frame_stack import along_frames
+from canter.envs.wrappers.frame_stack import concatenate
 
 
 def is_tensor(value: Any) -> bool:
@@ -32,8 +32,8 @@ class HostArrays:
     def copy(self, batch: Any) -> Any:
         return batch.copy()
 
-    def along_frames(self, parts: Sequence[Any]) -> Any:
-        return along_frames(parts)
+    def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
+        return concatenate(parts, axis)
 
     def put(self, array: Any) -> Any:
         """A NumPy array, where the env's arrays are."""
@@ -75,8 +75,8 @@ class DeviceArrays(HostArrays):
     def copy(self, batch: Any) -> Any:
         return batch.clone()
 
-    def along_frames(self, parts: Sequence[Any]) -> Any:
-        return self._torch.cat(parts, 1).contiguous()
+    def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
+        return self._torch.cat(parts, axis).contiguous()
 
     def put(self, array: Any) -> Any:
         return self._torch.as_tensor(array, device=self.device)

@@ -42,7 +42,7 @@ class ExternalEnvs:
             self._stacker: Stacker | None = None
             if (frames := config.source.frame_stack) > 1:
                 require_unstacked(self._adapter.frames, config.source.name)
-                self._stacker = Stacker(self.spec.obs, frames, self.arrays.along_frames)
+                self._stacker = Stacker(self.spec.obs, frames, 1, self.arrays.concatenate)
                 self.spec = dataclasses.replace(self.spec, obs=self._stacker.space)
             self._show_first()
             self._journal = Journal(

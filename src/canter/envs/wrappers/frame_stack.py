@@ -15,16 +15,20 @@ from canter.envs.layers import layers, stacked_frames
 from canter.envs.restore.snapshots import saves_itself
 
 
-def along_frames(parts: Sequence[Any]) -> Any:
-    return np.ascontiguousarray(np.concatenate(parts, 1))
+def concatenate(parts: Sequence[Any], axis: int) -> Any:
+    return np.ascontiguousarray(np.concatenate(parts, axis))
 
 
 class Stacker:
-    """Stacks batches of observations, [N, ...] to [N, frames, ...], oldest frame first."""
+    """Stacks observations, oldest frame first, along a new ``axis``: 0, or 1 in a batch."""
 
-    def __init__(self, space: Space, frames: int, join: Callable[..., Any] = along_frames) -> None:
+    def __init__(
+        self, space: Space, frames: int, axis: int = 0, join: Callable[..., Any] = concatenate
+    ) -> None:
         self.space = stacked_space(space, frames)
-        self._frames, self._join = frames, join
+        self._frames, self._axis, self._join = frames, axis, join
+        batch = (slice(None),) * axis
+        self._as_frame, self._kept = (*batch, None), (*batch, slice(1, None))
         self._stacked = [
             (position, has_channels_first(leaf))
             for position, (path, leaf) in enumerate(space.named_leaves)
@@ -35,10 +39,11 @@ class Stacker:
         """New stacks. With no ``stacks``, an episode's first observation takes every place."""
         pushed = list(obs)
         for position, moves_channels in self._stacked:
-            new = obs[position]
-            frame = (new.swapaxes(1, 2).swapaxes(2, 3) if moves_channels else new)[:, None]
-            kept = [stacks[position][:, 1:]] if stacks else [frame] * (self._frames - 1)
-            pushed[position] = self._join([*kept, frame])
+            frame = obs[position][self._as_frame]
+            if moves_channels:
+                frame = frame.swapaxes(-3, -2).swapaxes(-2, -1)
+            parts = [stacks[position][self._kept], frame] if stacks else [frame] * self._frames
+            pushed[position] = self._join(parts, self._axis)
         return tuple(pushed)
 
 
@@ -73,9 +78,7 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
             values.conform(None, name, leaf, shape, dtype).copy()
             for (name, shape, dtype), leaf in pairs
         )
-        old = None if first else [stack[None] for stack in self._stacks]
-        pushed = self._stacker.push(old, [leaf[None] for leaf in self._latest])
-        self._stacks = tuple(batch[0] for batch in pushed)
+        self._stacks = self._stacker.push(None if first else self._stacks, self._latest)
         return self._single.unflatten(self._stacks)
 
 

@@ -49,10 +49,10 @@ class _GroupRows:
                 leaf = values.conform(row, name, leaf, shape, dtype)
             rows[row] = leaf
         if self.stacker:
-            old = None if self.is_blank[row] else [stacks[row : row + 1] for stacks in self.obs]
-            pushed = self.stacker.push(old, [rows[row : row + 1] for rows in self.latest])
+            old = None if self.is_blank[row] else [stacks[row] for stacks in self.obs]
+            pushed = self.stacker.push(old, [rows[row, ...] for rows in self.latest])
             for stacks, new in zip(self.obs, pushed, strict=True):
-                stacks[row] = new[0]
+                stacks[row] = new
             self.is_blank[row] = False
         given = info.get(MASK_KEY) if info else None
         if spec.mask:
