@@ -31,9 +31,10 @@ def test_an_episode_does_not_inherit_the_noise_of_the_last():
 def test_the_actions_that_reach_the_env_are_correlated(name, process, correlation):
     taken, env = [], Bandit(spaces.Box(-1, 1, (1,)), None)
     env.move = lambda action: (taken.append(action[0]), env.shown[0], 0.0, False, False, {})[1:]
+    steps = 3000 if process == "pink" else 1000  # its slowest part lasts hundreds of steps
     waiting = (
-        {"rollout_steps": 1000} if name == "ppo" else {"random_steps": 0, "learning_starts": 10**6}
+        {"rollout_steps": steps} if name == "ppo" else {"random_steps": 0, "learning_starts": 10**6}
     )
     options = small(name, noise_process=process, **waiting)
-    canter.train(options, lambda: env, steps=1000, n_envs=1, **QUIET)
+    canter.train(options, lambda: env, steps=steps, n_envs=1, **QUIET)
     assert np.corrcoef(taken[:-1], taken[1:])[0, 1] == pytest.approx(correlation, abs=0.12)

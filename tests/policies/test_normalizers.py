@@ -48,7 +48,7 @@ def test_a_first_large_reward_leaves_the_values_as_they_were(name):
         buffer, found = algorithm.make_buffer(envs.spec), []
         collector = canter.Collector(learner.policy, envs, buffer)
         for pay[0] in (1.0, 1e4):
-            collector.collect(72)
+            collector.collect(256)
             learner.normalization.follow(buffer.rollout() if name in ("ppo", "pqn") else buffer)
             found.append((learner.value([0.5]), learner.normalization.reward_scale.item()))
     assert found[1][1] > 1000 * found[0][1]
