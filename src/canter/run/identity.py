@@ -6,7 +6,7 @@ import datetime
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -237,11 +237,11 @@ def _is_now(value: Any) -> bool:
 def _paths(found: Iterable[Any], run: Path) -> Iterator[Path]:
     """A folder that holds the run changes with it, and a bare word is seldom meant as a path."""
     for atom in found:
-        if isinstance(atom, os.PathLike) or (isinstance(atom, str) and {os.sep, "."} & set(atom)):
-            with suppress(ValueError):
-                path = Path(os.path.abspath(atom))
-                if not run.is_relative_to(path) and path != Path.cwd():
-                    yield path
+        is_named = isinstance(atom, str) and (os.sep in atom or "." in atom)  # as is every float
+        if (is_named or isinstance(atom, os.PathLike)) and os.path.exists(os.path.abspath(atom)):
+            path = Path(os.path.abspath(atom))
+            if not run.is_relative_to(path) and path != Path.cwd():
+                yield path
 
 
 def _stored_in(given: Any) -> str | None:
