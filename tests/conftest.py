@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -15,6 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # as the command does: PyTorch's imports are a million objects to scan
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,6 @@ import functools
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -60,6 +59,11 @@ def commands(page, text=None):
 def source():
     files = [*(ROOT / "src").rglob("*.py"), *(ROOT / "src").rglob("*.toml")]
     return "\n".join(map(read, files))
+
+
+@functools.cache
+def words_in_source():
+    return set(re.findall(r"\w+", source()))
 
 
 def shortened(steps):
@@ -208,14 +212,16 @@ def test_the_metrics_page_has_every_metric_and_no_page_has_another():
     ids=lambda page: page.stem,
 )
 def test_snake_case_names_are_in_the_code(page):
-    known = set(re.findall(r"\w+", source() + "".join(text for _, text in blocks(page))))
+    known = words_in_source() | {*re.findall(r"\w+", "".join(text for _, text in blocks(page)))}
     named = {code.partition("=")[0] for code in inline_code(page)}
     assert {name for name in named if re.fullmatch(r"[a-z]+(_[a-z]+)+", name)} - known == set()
 
 
 @pytest.mark.parametrize(("script", "page"), [("published", "learning"), ("units", "units")])
-def test_the_tables_of_scores_are_those_of_the_stored_runs(script, page):
-    command = [sys.executable, str(ROOT / "benchmarks" / f"{script}.py"), "--show"]
-    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_the_tables_of_scores_are_those_of_the_stored_runs(script, page, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(sys, "argv", [script, "--show"])
+    runpy.run_path(str(ROOT / "benchmarks" / f"{script}.py"), run_name="__main__")
+    shown = capsys.readouterr().out
     printed, written = (re.findall(r"(?m)^\|.*", x) for x in (shown, read(DOCS / f"{page}.md")))
     assert len(printed) > 20 and set(printed) <= set(written)

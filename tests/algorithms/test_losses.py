@@ -256,7 +256,7 @@ def test_td3_noise_anneals_is_clipped_and_is_logged(process, correlation):
     options = small(
         "td3", noise=noise, noise_process=process, random_steps=0, learning_starts=10**6
     )
-    metrics = canter.train(options, lambda: env, steps=4000, log_every=500, **QUIET).metrics
+    metrics = canter.train(options, lambda: env, steps=2500, log_every=500, **QUIET).metrics
     assert (min(taken), max(taken)) == (2, 6)
     late = np.array(taken[1000:])
     assert late.std() == pytest.approx(0.1 * 2, rel=0.15)

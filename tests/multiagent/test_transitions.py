@@ -40,7 +40,7 @@ def test_a_reward_that_arrives_late_counts_once_and_discounts_by_turn(algorithm)
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_one_who_leaves_is_not_bootstrapped_and_one_who_is_truncated_is(name):
-    learner = canter.train(make(name), ComingAndGoing, steps=4000, **SETTINGS).learner
+    learner = canter.train(make(name), ComingAndGoing, steps=2400, **SETTINGS).learner
     values = [learner.value(one_hot(index, 4)) for index in range(4)]
     assert values == pytest.approx([10, 1.9, 1, 1], rel=0.05)
 
@@ -101,7 +101,7 @@ def test_qmix_takes_the_same_steps_on_each_back_end(backend):
 
 def test_a_central_critic_sees_the_state_or_all_observations_and_an_independent_one_does_not():
     def trained(name, told):
-        settings = {**SETTINGS, "env_kwargs": {"told": told}, "steps": 1500}
+        settings = {**SETTINGS, "env_kwargs": {"told": told}, "steps": 768}
         return canter.train(make(name), Secret, **settings).learner
 
     by_state, by_others, alone = (

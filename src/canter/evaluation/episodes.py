@@ -1,4 +1,4 @@
-"""One evaluation job: a policy, or any callable, plays a few seeds."""
+"""One part of an evaluation: a policy, or any callable, plays a few seeds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,52 +22,54 @@ from canter.policies.functions import as_action
 from canter.policies.policy import Policy
 
 SLOTS = 8
-"""Episodes played side by side. It is fixed, since another batch size would give other bits."""
+"""Episodes played side by side. It is fixed, since another batch size would round differently."""
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     policy: Any
     seeds: Sequence[int]
     deterministic: bool
     max_steps: int
     keep_transitions: bool = False
     said: set[str] = field(default_factory=set)
-    """The notices given so far, for jobs that share this set."""
+    """The notices given so far, for requests that share this set."""
     first: int = 0
     """The position of its first episode in the evaluation."""
 
 
 def play(
     runner: EpisodeRunner,
-    job: Job,
+    request: Request,
     render: Callable[[Any], Any] | None = None,
     captured: CapturedPolicy | None = None,
 ) -> list[Episode]:
     settings: dict[str, Any] = {
-        "first": job.first,
-        "max_steps": job.max_steps,
-        "keep_transitions": job.keep_transitions,
+        "first": request.first,
+        "max_steps": request.max_steps,
+        "keep_transitions": request.keep_transitions,
         "render": render,
     }
-    if runner.spec.game or isinstance(job.policy, Match | MultiAgentPolicy | str):
-        match = job.policy if isinstance(job.policy, Match) else Match(job.policy)
+    if runner.spec.game or isinstance(request.policy, Match | MultiAgentPolicy | str):
+        match = request.policy if isinstance(request.policy, Match) else Match(request.policy)
         with using_threads(1):
-            return play_match(runner, match, job.seeds, job.deterministic, **settings)
-    if not isinstance(job.policy, Policy):
+            return play_match(runner, match, request.seeds, request.deterministic, **settings)
+    if not isinstance(request.policy, Policy):
         # One episode after another, since a callable may keep state.
         return [
-            runner.play(job.seeds, _callable_actor(job, runner.spec), only=index, **settings)[0]
-            for index in range(len(job.seeds))
+            runner.play(
+                request.seeds, _callable_actor(request, runner.spec), only=index, **settings
+            )[0]
+            for index in range(len(request.seeds))
         ]
-    check_spaces(job.policy, runner.spec)
+    check_spaces(request.policy, runner.spec)
     rows, episodes = runner.spec.n_envs, []
     with using_threads(1):
-        for start in range(0, len(job.seeds), rows):  # so that no row plays twice on one memory
-            seeds = job.seeds[start : start + rows]
-            act = _policy_actor(job.policy, seeds, rows, job.deterministic, captured)
+        for start in range(0, len(request.seeds), rows):  # so that no row keeps a recurrent state
+            seeds = request.seeds[start : start + rows]
+            act = _policy_actor(request.policy, seeds, rows, request.deterministic, captured)
             episodes += runner.play(seeds, act, **settings)
-            settings |= {"render": None, "first": job.first + start + rows}
+            settings |= {"render": None, "first": request.first + start + rows}
     return episodes
 
 
@@ -88,11 +90,11 @@ def _policy_actor(
     )
 
 
-def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
-    function = job.policy
+def _callable_actor(request: Request, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
+    function = request.policy
     if hasattr(function, "predict"):
         mask_name = "action_masks" if "action_masks" in argument_names(function.predict) else None
-        function = _predictor(function, job.deterministic)
+        function = _predictor(function, request.deterministic)
     else:
         named = argument_names(function)
         mask_name = next((name for name in ("mask", "action_masks") if name in named), None)
@@ -101,7 +103,7 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
         row = int(active.argmax())
         masks = {mask_name: mask[row]} if mask_name and mask is not None else {}
         action = function(spec.obs.unflatten([leaf[row] for leaf in obs]), **masks)
-        parts = as_action(spec.action, action, job.said)
+        parts = as_action(spec.action, action, request.said)
         return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
 
     return act
@@ -110,34 +112,32 @@ def _callable_actor(job: Job, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Lea
 def _predictor(model: Any, deterministic: bool) -> Callable[..., Any]:
     """One episode of a model with Stable-Baselines3's interface, played as that library would."""
     normalizer = getattr(model, "get_vec_normalize_env", lambda: None)()
-    named, memory = (
-        argument_names(model.predict),
-        {"state": None, "episode_start": np.ones(1, bool)},
-    )
+    named = argument_names(model.predict)
+    carried = {"state": None, "episode_start": np.ones(1, bool)}
 
     def predict(obs: Any, **masks: Any) -> Any:
         seen = obs if normalizer is None else normalizer.normalize_obs(obs)
-        given = {name: value for name, value in memory.items() if name in named}
+        given = {name: value for name, value in carried.items() if name in named}
         action, state = model.predict(seen, deterministic=deterministic, **given, **masks)
-        memory.update(state=state, episode_start=np.zeros(1, bool))
+        carried.update(state=state, episode_start=np.zeros(1, bool))
         return action
 
     return predict
 
 
 class Scorer:
-    """Plays jobs, in this process or in a worker, on envs that are made for the first of them."""
+    """Plays requests, in this process or in a worker, on envs made for the first of them."""
 
     def __init__(self, source: EnvSource, info_keys: Sequence[str]) -> None:
         self._source, self._info_keys = source, info_keys
         self._runner: EpisodeRunner | None = None
         self._captured = CapturedPolicy()
 
-    def play(self, job: Job) -> list[Episode]:
+    def play(self, request: Request) -> list[Episode]:
         if self._runner is None:
-            policy = job.policy.policy if isinstance(job.policy, Match) else job.policy
+            policy = request.policy.policy if isinstance(request.policy, Match) else request.policy
             self._runner = EpisodeRunner(self._source.seen_by(policy), SLOTS, self._info_keys)
-        return play(self._runner, job, captured=self._captured)
+        return play(self._runner, request, captured=self._captured)
 
     def close(self) -> None:
         if self._runner is not None:

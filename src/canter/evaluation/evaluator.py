@@ -20,7 +20,7 @@ from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import RANDOM
 from canter.envs.info_keys import InfoCheck
 from canter.envs.sources import as_source
-from canter.evaluation.episodes import SLOTS, Job, Scorer
+from canter.evaluation.episodes import SLOTS, Request, Scorer
 from canter.multiagent.matches import Match
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
@@ -120,12 +120,14 @@ class Evaluator:
             frozen = Match(frozen, *self._facing)
         futures: list[Future[list[Episode]]] = []
         for part in np.array_split(range(len(seeds)), math.ceil(len(seeds) / SLOTS)):
-            job = Job(frozen, [seeds[k] for k in part], *self._settings, self._said, int(part[0]))
+            request = Request(
+                frozen, [seeds[k] for k in part], *self._settings, self._said, int(part[0])
+            )
             if self._threads:
-                futures.append(self._threads.submit(self._in_worker, job))
+                futures.append(self._threads.submit(self._in_worker, request))
             else:
                 futures.append(Future())
-                futures[-1].set_result(self._scorer.play(job))
+                futures[-1].set_result(self._scorer.play(request))
         self._pending.append((step, futures))
 
     def poll(self) -> list[Score]:
@@ -158,27 +160,27 @@ class Evaluator:
     def _start(self) -> Remote:
         return Remote(Scorer, self._source, self.info_keys, explain=_failed_in_worker)
 
-    def _in_worker(self, job: Job) -> list[Episode]:
+    def _in_worker(self, request: Request) -> list[Episode]:
         index = self._idle.get()
         try:
             try:
-                return self._ask(index, job)
+                return self._ask(index, request)
             except ChildDied:
                 if self._closed:
                     raise
                 self._workers[index] = self._start()
-                return self._ask(index, job)
+                return self._ask(index, request)
         except (ChildDied, TimeoutError) as error:
             self._workers[index].close(grace=0)
             raise EnvError(
-                f"an evaluation worker failed on the seeds {list(job.seeds)}: {error}. Use "
+                f"an evaluation worker failed on the seeds {list(request.seeds)}: {error}. Use "
                 "eval_workers=0 to see why, or raise worker_timeout if it is only slow."
             ) from None
         finally:
             self._idle.put(index)
 
-    def _ask(self, index: int, job: Job) -> list[Episode]:
-        self._workers[index].send(encode("play", job))
+    def _ask(self, index: int, request: Request) -> list[Episode]:
+        self._workers[index].send(encode("play", request))
         return self._workers[index].receive(self._timeout)
 
     def _take(self) -> Score:

@@ -13,7 +13,7 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import SELF
 from canter.envs import EnvSource, EpisodeRunner
-from canter.evaluation.episodes import SLOTS, Job, play
+from canter.evaluation.episodes import SLOTS, Request, play
 from canter.evaluation.video import recording
 from canter.multiagent.matches import Match
 
@@ -43,13 +43,13 @@ def watch(
     source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
     played, source = [], source.seen_by(policy).stacked_for(policy)
     with ExitStack() as stack:
-        player = stack.enter_context(EpisodeRunner(source, SLOTS, same_episodes=False))
-        if player.spec.game or opponent is not None or side is not None:
+        runner = stack.enter_context(EpisodeRunner(source, SLOTS, same_episodes=False))
+        if runner.spec.game or opponent is not None or side is not None:
             policy = Match(policy, SELF if opponent is None else opponent, side)
         # In human mode an env draws by itself at each step.
         render = stack.enter_context(recording(Path(video), rate)) if video else None
         for seed in seeds or HELD_OUT_SEEDS[:episodes]:
-            played += play(player, Job(policy, [seed], deterministic, max_steps), render)
+            played += play(runner, Request(policy, [seed], deterministic, max_steps), render)
     return Score(tuple(played))
 
 

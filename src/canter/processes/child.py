@@ -58,7 +58,7 @@ class Child:
     def __init__(self, target: str, *args: Any, fds: Sequence[int] = ()) -> None:
         if not SUPPORTED:
             raise UsageError("worker processes need Linux or macOS. Use 0 workers here.")
-        job = dumps(args)
+        arguments = dumps(args)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             # A default timeout that the program has set would make these non-blocking.
@@ -72,7 +72,7 @@ class Child:
         self.pid = self._process.pid
         self._finalizer = weakref.finalize(self, _end, self._process, self.connection, os.getpid())
         with contextlib.suppress(ConnectionError):  # The first recv reports an early death.
-            self.connection.send_bytes(job)
+            self.connection.send_bytes(arguments)
 
     def send(self, obj: Any) -> None:
         message = dumps(obj)

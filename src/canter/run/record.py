@@ -21,7 +21,7 @@ from canter.datasets.validation import Origin, as_count
 from canter.envs import EpisodeRunner
 from canter.envs.info_keys import InfoCheck
 from canter.envs.sources import as_source
-from canter.evaluation.episodes import SLOTS, Job, play
+from canter.evaluation.episodes import SLOTS, Request, play
 from canter.evaluation.evaluator import snapshot
 from canter.multiagent.matches import Match
 from canter.storage.files import FilePath
@@ -68,8 +68,10 @@ def record(
         while steps_left and episodes_left:
             count = int(min(SLOTS, steps_left, episodes_left))
             cap = int(min(max_steps, steps_left))
-            job = Job(policy, list(itertools.islice(seeds, count)), deterministic, cap, True, said)
-            for episode in play(runner, job):
+            request = Request(
+                policy, list(itertools.islice(seeds, count)), deterministic, cap, True, said
+            )
+            for episode in play(runner, request):
                 if length := int(min(episode.length, steps_left)):
                     at_cap = episode.capped and length == max_steps
                     _keep(kept, episode, length, episode.capped and not at_cap)

@@ -166,7 +166,7 @@ def bootstraps_through_a_time_limit(subject: Subject, folder: Path) -> None:
     env = partial(kind, subject.action_spaces[0], 3, first=0)
     options = {**STATEFUL, "buffer_size": 1000, "lr": Linear(3e-2, 0), "entropy_coef": 0}
     run = subject.learn(env, 600, None, **options)
-    # A memory never sees the loop first, and must guess what follows a step that it can count to.
+    # A recurrent policy never sees the loop first, and must guess what follows its last step.
     known = [(-1.0, 9, 1.5)] if run.policy.state_size else [(-1.0, 9, 0.4), (1.0, 10, 0.4)]
     for obs, wanted, slack in known:
         value = run.learner.value([obs])

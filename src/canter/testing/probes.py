@@ -78,7 +78,7 @@ class Chain(Probe):
 
 
 class UnevenChain(Chain):
-    """Cut off early or late in turn, so that a memory sees what follows the early cut."""
+    """Cut off early or late in turn, so that a recurrent policy sees what follows the early cut."""
 
     def begin(self) -> tuple[Any, dict[str, Any]]:
         self.length = 15 - self.length

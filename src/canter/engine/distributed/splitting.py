@@ -32,11 +32,11 @@ def split(whole: Graph, calls: Sequence[Call]) -> list[tuple[Graph, Tensor | Non
     def kept(place: Place) -> Value:
         if place.address not in by_address:
             maker, first = made[place.address]
-            by_address[place.address] = keeper = Value(f"k{len(inputs)}")
-            inputs[keeper] = torch.zeros(place.length, dtype=place.dtype, device=place.device)
-            target = Value(f"{keeper.name}_as_made", place=first.place)
+            by_address[place.address] = copy = Value(f"k{len(inputs)}")
+            inputs[copy] = torch.zeros(place.length, dtype=place.dtype, device=place.device)
+            target = Value(f"{copy.name}_as_made", place=first.place)
             maker.calls += [
-                *view_calls(keeper, target),
+                *view_calls(copy, target),
                 Call(aten.copy_.default, [target, first], {}, None),
             ]
         return by_address[place.address]
