@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import canter
-from canter.core.batches import Transition
+from canter.core.batches import Decision, Transition
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.tracking import Checkpoints, RunFolder
@@ -23,12 +23,14 @@ def resident() -> int:
 
 
 def share() -> None:
-    """Default checkpoints, the last one included, as a share of the whole run."""
+    """Default checkpoints, up to the last metric row, as a share of the whole run."""
     for name, env, steps in (("ppo", "CartPole-v1", 100_000), ("sac", "Pendulum-v1", 40_000)):
         with tempfile.TemporaryDirectory() as out:
             watch = Seconds()
-            canter.train(name, env, steps=steps, out=out, progress=False, callbacks=[watch])
-        spent, total = watch.totals
+            began = time.perf_counter()
+            run = canter.train(name, env, steps=steps, out=out, progress=False, callbacks=[watch])
+            total = time.perf_counter() - began
+        spent = run.metrics["time/checkpoint"][-1][1]
         cost = f"{spent:.3f} s of {total:.1f} s, {spent / total:.2%}"
         print(f"{name} {env}: {watch.count} checkpoints, {cost}")
 
@@ -38,10 +40,6 @@ class Seconds:
 
     def on_checkpoint(self, context) -> None:
         self.count += 1
-
-    def on_end(self, context) -> None:
-        meter = context._trainer.meter
-        self.totals = meter.seconds["checkpoint"], meter.elapsed
 
 
 def replay() -> None:
@@ -55,7 +53,7 @@ def replay() -> None:
 
             def save_after(steps: int, buffer=buffer, checkpoints=checkpoints) -> float:
                 for _ in range(steps // 1000):
-                    buffer.add(step, obs[0][:, :6])
+                    buffer.add(step, Decision(obs[0][:, :6]))
                 began = time.perf_counter()
                 checkpoints.save(buffer.added, buffer.checkpoint_state(), buffer.histories)
                 return 1000 * (time.perf_counter() - began)

@@ -13,7 +13,7 @@ from probes import torchrun
 
 import canter
 from canter import parts
-from canter.experiments.config_reading import read_config
+from canter.config.reading import read_config
 
 FIXTURES = Path(__file__).with_name("fixtures")
 ACTIONS = json.loads((FIXTURES / "policies-1" / "actions.json").read_text())
@@ -116,6 +116,6 @@ def test_a_stored_search_is_taken_up_though_options_have_been_added(tmp_path):
     start = Later(**{**vars(best), "epochs": canter.PPO().epochs})
     settings = {**SETTINGS, "steps": 32, "eval_every": 32, "space": {"epochs": [1, 2]}}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("canter.experiments.config_writing.algorithm_name", lambda _: "ppo")
+        patch.setattr("canter.config.writing.algorithm_name", lambda _: "ppo")
         tuned = canter.tune(start, "CartPole-v1", out=folder, trials=1, confirm_seeds=0, **settings)
     assert (len(tuned.study.trials), tuned.changes) == (1, {"epochs": best.epochs})

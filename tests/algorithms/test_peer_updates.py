@@ -9,7 +9,7 @@ import torch
 from gymnasium.wrappers import TimeLimit
 
 import canter
-from canter.core.batches import Batch, Episode, Transition
+from canter.core.batches import Batch, Decision, Episode, Transition
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 
@@ -139,7 +139,7 @@ def ppo_gap_after_rounds(**changes):
         sent, fell = (step["clipped_actions"],), done & ~truncated
         ended = [Episode(env, 0.0, 0) for env in np.flatnonzero(done)]
         seen = Transition((before,), sent, reward, (after,), fell, truncated, episodes=ended)
-        buffer.add(seen, step["actions"])
+        buffer.add(seen, Decision(step["actions"]))
         ends.extend(truncated[done])
         if step["n_steps"] == 31:
             learner.update(buffer)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from canter import Dataset, ReplayBuffer, RolloutBuffer, UsageError
 from canter.buffers.gathering import gathered
 from canter.buffers.minibatches import Minibatches
-from canter.core.batches import Episode, Transition
+from canter.core.batches import Decision, Episode, Transition
 from canter.core.specs import EnvSpec, Space
 from canter.ops.returns import running_returns
 
@@ -52,7 +52,7 @@ def test_replay_matches_a_plain_list(n_envs, length, size, n_step, frames, compa
     spec = EnvSpec(Space("box", (frames,), frames=frames), ACTION, n_envs)
     buffer = ReplayBuffer(spec, size, compact=compact)
     for step, action, records in stream_of_steps(n_envs, length, seed, frames, idle=idle):  # noqa: B007
-        buffer.add(step, action)
+        buffer.add(step, Decision(action))
     batch = buffer.sample(64, np.random.default_rng(0), 0.9, n_step)
     for row, serial in enumerate(batch.action[:, 0].long().tolist()):
         assert serial >= len(records) - size - n_envs and not records[serial][5]
@@ -70,7 +70,7 @@ def test_replay_matches_a_plain_list(n_envs, length, size, n_step, frames, compa
 def test_replay_samples_uniformly_and_a_cut_ends_n_step_returns():
     buffer = ReplayBuffer(EnvSpec(Space("box", (1,)), ACTION), 4)
     for t, (step, action, _) in enumerate(stream_of_steps(1, 6, 0, ends=0)):
-        buffer.add(step, action)
+        buffer.add(step, Decision(action))
         if t == 3:
             buffer.cut()
     batch = buffer.sample(8000, np.random.default_rng(0), 0.5, 3)
@@ -101,7 +101,7 @@ def test_a_rollout_gives_the_value_of_each_true_next_observation(idle):
         if t == 20:
             saved, buffer = buffer.state_dict(), RolloutBuffer(spec)
             buffer.load_state_dict(saved)
-        buffer.add(step, action)
+        buffer.add(step, Decision(action))
     rollout, real = buffer.rollout(), [not record[5] for record in records]
     value, next_value = rollout.values(lambda obs, *_: obs[0][:, 0])
     assert value.flatten().tolist() == [record[0][0] for record in records]
@@ -126,8 +126,8 @@ def test_pauses_within_an_episode_change_no_return(seed, n_step, compact):
     for longest in (0, 2):
         replay, buffer = ReplayBuffer(spec, 200, compact=compact, _spacing=3), RolloutBuffer(spec)
         for step, action in with_pauses(stream_of_steps(1, 25, seed), seed, longest):
-            replay.add(step, action)
-            buffer.add(step, action)
+            replay.add(step, Decision(action))
+            buffer.add(step, Decision(action))
         rollout, rows = buffer.rollout(), np.arange(replay.added)
         values = rollout.values(lambda obs, *_: obs[0][:, 0])
         advantages = rollout.advantages(rollout.reward, *values, 0.9, 0.8)[rollout.alive]
@@ -197,6 +197,6 @@ def test_a_replay_on_a_device_is_filled_and_drawn_from_without_reading_it():
     for device in ("cpu", "meta"):
         replay = ReplayBuffer(spec, 100, device=device, compact=True)
         for step, action, _ in stream_of_steps(2, 150, 0, frames=3, idle=True):
-            replay.add(step, action)
+            replay.add(step, Decision(action))
         drawn.append((replay.span, replay.uniform(50, np.random.default_rng(0)).tolist()))
     assert drawn[0] == drawn[1] and drawn[0][0][0] > 300 - 100  # it ran out of frames

@@ -9,7 +9,7 @@ from probes import QUIET, Bandit, action_space, small
 import canter
 from canter.buffers.priorities import Priorities, SumTree
 from canter.config.registry import ALGORITHMS, algorithm_class
-from canter.core.batches import Transition
+from canter.core.batches import Decision, Transition
 from canter.core.specs import EnvSpec, Space
 
 SPEC = EnvSpec(Space("box", (1,)), Space("box", (1,), low=-1, high=1))
@@ -18,7 +18,7 @@ SPEC = EnvSpec(Space("box", (1,)), Space("box", (1,), low=-1, high=1))
 def add(replay, count, alive=None, jumps=False):
     for _ in range(count):
         obs, no = (np.float32([[replay.added]]),), np.zeros(1, bool)
-        replay.add(Transition(obs, (), np.zeros(1), obs, no, no, alive=alive), obs[0])
+        replay.add(Transition(obs, (), np.zeros(1), obs, no, no, alive=alive), Decision(obs[0]))
         if jumps:
             replay.cut()
 

@@ -9,6 +9,7 @@ from games import Nim
 from probes import ALL, QUIET, inputs, small
 
 import canter
+from canter.training.loop import Loop
 from canter import parts
 
 
@@ -26,14 +27,18 @@ class Witness:
         self.held = {}
 
     def on_end(self, context):
-        learner, collector = context.learner, context._trainer.collector
-        things = dict(learner.named_modules()) | {"context": context}
+        learner = context.learner
+        (loop,) = [
+            x for x in gc.get_objects() if type(x) is Loop and x.clock is learner.engine.clock
+        ]
+        things = dict(learner.named_modules()) | {"context": context, "loop": loop}
+        things |= {"collector": loop.collector, "envs": loop.collector.envs}
         tensors = dict(learner.named_parameters()) | dict(learner.named_buffers())
-        if collector is not None:
-            buffer = getattr(collector, "buffer", None)
-            things |= {"collector": collector, "envs": collector.envs, "buffer": buffer}
-            if isinstance(buffer, canter.ReplayBuffer):
-                tensors |= buffer.tables()
+        for number, data in enumerate(trainee.data for trainee in loop.trainees):
+            if not isinstance(data, canter.Dataset):  # which is the caller's
+                things[f"buffer {number}"] = data
+            if isinstance(data, canter.ReplayBuffer):
+                tensors |= data.tables()
         things |= {f"memory of {name}": x.untyped_storage() for name, x in tensors.items()}
         self.held = {name: weakref.ref(x) for name, x in things.items() if x is not None}
 

@@ -111,12 +111,13 @@ def test_episodes_that_cannot_be_replayed_leave_no_false_transition(notices):
 
 def test_self_play_fills_its_pool_and_learns_only_from_its_own_moves():
     run = train(DQN, Nim, steps=400, env_kwargs={"stones": 4}, snapshot_share=1, **SELF_PLAY)
-    state = run._continuation.state["collector"]
+    state = run._continuation.state["loop"]["collector"]
     first, *others = state["self_play"]["taken_at"]
     assert first == 0 and len(others) == 2 and max(others) == 400
     weights = [next(iter(each[0].values())) for each in state["self_play"]["pool"]]
     assert not any(torch.equal(weights[0], later) for later in weights[1:])
-    assert 0.4 < state["students"][0]["stored"] / 400 < 0.6
+    replay = run._continuation.histories["replay-0"]
+    assert 0.4 < (~replay.read(*replay.span)["idle"]).sum() / 400 < 0.6
     assert {np.sign(x) for _, x in run.metrics["train/return"]} >= {-1, 1}
 
 

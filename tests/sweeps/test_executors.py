@@ -47,7 +47,7 @@ class Upset:
             (context.path / "upset").touch()
             for pid in self.whom():
                 os.kill(pid, self.number)
-            until(lambda: context._trainer._signal)
+            until(lambda: context._stopping.signal)
 
 
 def starts(path):
@@ -129,7 +129,7 @@ class Orphan:
             (context.path / "job").write_text(str(os.getppid()))
             os.kill(sweep, 9)
             deadline = time.monotonic() + 120
-            while not context._trainer._signal and time.monotonic() < deadline:
+            while not context._stopping.signal and time.monotonic() < deadline:
                 time.sleep(0.02)
 
 executor = submitit.LocalExecutor("logs")

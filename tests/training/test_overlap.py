@@ -65,7 +65,7 @@ def test_by_hand(tmp_path):
             with pytest.raises(canter.UsageError):
                 wrong()
         actors.start(steps=10**9)
-        pid = actors._child.pid
+        pid = actors._remote.child.pid
     assert not psutil.pid_exists(pid)
 
 

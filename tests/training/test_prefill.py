@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from canter import Dataset, ReplayBuffer, UsageError
 from canter.core.actions import ActionLayout
-from canter.core.batches import Transition
+from canter.core.batches import Decision, Transition
 from canter.core.specs import EnvSpec, Space
 from canter.training.prefill import prefill
 
@@ -31,9 +31,9 @@ def test_every_row_arrives_and_no_return_leaves_its_episode(lengths, n_envs, com
     replay = ReplayBuffer(replace(SPEC, n_envs=n_envs), 200, compact=compact)
     never = np.zeros(n_envs, bool)
     online = Transition((zeros - 9,), (), never + 1000.0, (zeros - 9,), never, never)
-    replay.add(online, zeros)
+    replay.add(online, Decision(zeros))
     prefill(replay, data, LAYOUT)
-    replay.add(online, zeros)
+    replay.add(online, Decision(zeros))
     assert len(replay) == len(data) + 2 * n_envs
     batch = replay.sample(2000, np.random.default_rng(0), 1.0, n_step=3)
     first, after = (x[0][:, 0].numpy().astype(int) for x in (batch.obs, batch.next_obs))

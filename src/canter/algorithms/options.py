@@ -146,7 +146,7 @@ class OffPolicyOptions(NetworkOptions):
 @options
 class OfflineOptions(NetworkOptions):
     family: ClassVar[str] = "offline"
-    needs: ClassVar[Needs] = Needs(n_envs=0, takes_data=True)
+    needs: ClassVar[Needs] = Needs(n_envs=0, takes_data=True, transitions=False)
 
     batch_size: hp.BatchSize = 256
 
@@ -160,6 +160,8 @@ class OfflineOptions(NetworkOptions):
 @options
 class OfflineCriticOptions(OfflineOptions):
     """For those that learn values from a dataset's rewards."""
+
+    needs: ClassVar[Needs] = Needs(n_envs=0, takes_data=True)
 
     gamma: hp.Gamma = 0.99
     tau: hp.Tau = 0.005

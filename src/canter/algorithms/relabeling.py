@@ -1,12 +1,12 @@
 """The place between collecting and learning, where a learner changes rewards and adds columns."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from canter.core.batches import Batch
+from canter.core.batches import Batch, each_array
 from canter.core.errors import UsageError
 from canter.engine import Engine
 
@@ -26,15 +26,9 @@ def new_columns(relabel: Relabel, engine: Engine, n_envs: int, steps: Batch) -> 
     if not len(rows):
         return {}
 
-    def live(column: Any) -> Any:
-        if isinstance(column, dict):
-            return {name: live(x) for name, x in column.items()}
-        if isinstance(column, tuple):
-            return tuple(map(live, column))
-        return None if column is None else column[rows].to(engine.device)
-
+    live = each_array(lambda column: column[rows].to(engine.device), steps)
     with engine.inference():
-        given = relabel(Batch(live(steps), env=rows.to(engine.device) % n_envs))
+        given = relabel(Batch(live, env=rows.to(engine.device) % n_envs))
     if not isinstance(given, Mapping):
         raise UsageError(
             f"relabel returned a {type(given).__name__}. Return columns by name, as in "

@@ -1,6 +1,6 @@
 """Shuffled minibatches of one fixed size, so that one graph serves every round."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.core.batches import Batch, Draw, Source, Window
+from canter.core.batches import Batch, Draw, Source, Window, each_array
 from canter.engine.arguments import tensors_in
 from canter.engine.distributed.ranks import Ranks
 
@@ -36,12 +36,14 @@ class Minibatches:
         if self._count > self._capacity:
             self._capacity, self._tables = max(self._count, 2 * self._capacity), {}
         for name, column in columns.items():
-            if name not in self._tables or _each(_dtype, column) != _each(
+            if name not in self._tables or each_array(_dtype, column) != each_array(
                 _dtype, self._tables[name]
             ):
-                self._tables = {**self._tables, name: _each(self._allocate, column)}
+                self._tables = {**self._tables, name: each_array(self._allocate, column)}
                 self._sources = {}
-            _each(lambda new, table: table[: self._count].copy_(new), column, self._tables[name])
+            each_array(
+                lambda new, table: table[: self._count].copy_(new), column, self._tables[name]
+            )
 
     def epoch(self, alive: Tensor, length: int = 1) -> Iterator[Draw]:
         """Each row where ``alive`` [T, N] is true, once, in a new order.
@@ -96,17 +98,8 @@ def _sequences(alive: bytes, steps: int, length: int, count: int) -> tuple[np.nd
     return np.where(rows < count, rows, rows[0]), np.ascontiguousarray(counts[block, :, env].T)
 
 
-def _each(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """``function`` of each tensor in a column, and of those at its place in ``others``."""
-    if isinstance(tree, dict):
-        return {name: _each(function, x, *(y[name] for y in others)) for name, x in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(_each(function, *parts) for parts in zip(tree, *others, strict=True))
-    return None if tree is None else function(tree, *others)
-
-
 def _read(length: int, tables: dict[str, Any], rows: Tensor, weight: Tensor) -> Batch:
-    batch = Batch(_each(lambda x: x.index_select(0, rows), tables), weight=weight)
+    batch = Batch(each_array(lambda x: x.index_select(0, rows), tables), weight=weight)
     if "state" in batch:
         columns = batch["state"], batch["first"], weight > 0
         batch["window"] = Window(*(x.unflatten(0, (length, -1)) for x in columns))

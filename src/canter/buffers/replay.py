@@ -17,7 +17,7 @@ from torch import Tensor
 from canter.buffers.frames import Frames
 from canter.buffers.gathering import Reader, gathered
 from canter.buffers.table import EXTRA, Ring, extra_layout, free_memory, size_in_bytes
-from canter.core.batches import Batch, Draw, Source, Transition
+from canter.core.batches import Batch, Decision, Draw, Source, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import State
 from canter.core.seeds import check_generator
@@ -138,8 +138,12 @@ class ReplayBuffer:
         """The positions held."""
         return self._ring.span
 
-    def add(self, transition: Transition, action: Any) -> None:
-        """One step of every env, with ``action`` [N, A] in the policy's units."""
+    @property
+    def vector_steps(self) -> int:
+        return (self._ring.stop - self._ring.start) // self.spec.n_envs
+
+    def add(self, transition: Transition, decision: Decision) -> None:
+        """One step of every env."""
         t, obs, next_obs = transition, list(transition.obs), list(transition.next_obs)
         idle = self._nobody
         if t.alive is not None:
@@ -147,11 +151,13 @@ class ReplayBuffer:
         for i, frames in self._frames.items():
             unrelated = self._first | idle | self._was_idle
             obs[i], next_obs[i] = frames.add(obs[i], next_obs[i], unrelated)
-        values = [*obs, *next_obs, action, t.reward, t.terminated, self._first, idle]
+        values = [*obs, *next_obs, decision.action, t.reward, t.terminated, self._first, idle]
         if self.spec.mask:
             values += [t.mask, t.next_mask]
         if "state" in self._layout:
-            values.append(t.state[0] if t.state else np.zeros((len(idle), 1), np.float32))
+            values.append(
+                decision.state[0] if decision.state else np.zeros((len(idle), 1), np.float32)
+            )
         if t.extras or self._ring.extras:
             known = self._ring.extras
             values += self._ring.extra_values(t.extras)
@@ -171,6 +177,9 @@ class ReplayBuffer:
     def cut(self) -> None:
         """The episodes in progress were abandoned: no n-step return may run on from them."""
         self._first.fill(True)
+
+    def clear(self) -> None:
+        self._ring.start = self._ring.stop
 
     def require_steps(self) -> None:
         start, stop = self._ring.span

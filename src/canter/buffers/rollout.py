@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from canter.buffers.table import Table, extra_layout, extras_in
-from canter.core.batches import Batch, Transition
+from canter.core.batches import Batch, Decision, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import History, State
 from canter.core.spaces import Leaves
@@ -152,8 +152,12 @@ class RolloutBuffer:
         """The env steps held: ``len``, plus the rows in which nothing acted."""
         return self._count
 
-    def add(self, transition: Transition, action: Any) -> None:
-        """One step of every env, with ``action`` [N, A] in the policy's units."""
+    @property
+    def vector_steps(self) -> int:
+        return self._count // self.spec.n_envs
+
+    def add(self, transition: Transition, decision: Decision) -> None:
+        """One step of every env."""
         start, n, t = self._count, len(self._first), transition
         if start + n > self._steps.rows:
             self._steps = self._filled(self._steps.tensors, self._steps.layout, 2 * start)
@@ -166,8 +170,10 @@ class RolloutBuffer:
         if self.spec.mask:
             seen, next_seen = [*seen, t.mask], [*next_seen, t.next_mask]
         if "state" in self._layout:
-            seen, next_seen = [*seen, t.state[0]], [*next_seen, t.state[1]]
-        values = [action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
+            seen, next_seen = [*seen, decision.state[0]], [*next_seen, decision.state[1]]
+        if decision.log_prob is not None:
+            self.log_probs.append(decision.log_prob.copy())
+        values = [decision.action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
         if t.extras or self._steps.extras:
             values += self._steps.extra_values(t.extras)
         self._steps.put(slice(start, start + n), values)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Container, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from canter.config.players import with_algorithms
+from canter.config.players import is_algorithm, with_algorithms
 from canter.config.presets import run_defaults, tuned
 from canter.config.registry import algorithm_class, check_algorithm
 from canter.config.trainer_settings import TrainerSettings, default_intervals
@@ -121,12 +121,12 @@ def make_config(
     if type(settings.get("device")).__module__ == "torch":
         settings["device"] = str(settings["device"])
     config = Config(algorithm=algorithm, env=env, **settings)
+    config = config.replace(policies=with_algorithms(config.policies, algorithm, env))
     _check_inputs(config)
     steps = config.steps or DEFAULT_STEPS
     # Fixed now, so that a larger budget on resume leaves the intervals as they were.
     unset = {k: x for k, x in default_intervals(steps).items() if getattr(config, k) is None}
-    policies = with_algorithms(config.policies, algorithm, env)
-    return config.replace(steps=steps, policies=policies, **unset)
+    return config.replace(steps=steps, **unset)
 
 
 def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:
@@ -143,13 +143,13 @@ def _check_inputs(config: Config) -> None:
     name, offline = type(config.algorithm).__name__, config.algorithm.needs.offline
     if offline and config.data is None:
         raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
-    if not config.algorithm.needs.takes_data and config.data is not None:
+    others = config.policies.values() if isinstance(config.policies, Mapping) else ()
+    learners = [x for x in (config.algorithm, *others) if is_algorithm(x)]
+    if config.data is not None and not any(x.needs.takes_data for x in learners):
         raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
     if offline and config.overlap:
         raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")
     if not offline and config.holdout:
         raise UsageError(f"holdout is for offline algorithms, and {name} is not one. Leave it out.")
-    if config.frame_stack > 1 and config.env is None and config.eval_env is None and offline:
-        raise UsageError("frame_stack applies to envs, not to data. Record with it instead.")
     if not offline and config.env is None:
         raise UsageError(f"{name} needs an env: an id such as 'CartPole-v1', or a factory.")

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from canter.core.spaces import Leaves
 
 
@@ -41,13 +43,21 @@ class Transition:
     mask: Any = None  # [N, M] bool: the legal actions at obs
     next_mask: Any = None  # [N, M] bool: the legal actions at next_obs
     episodes: Sequence[Episode] = ()  # one for each env whose episode ended, by env index
-    state: Leaves = ()  # two of [N, S]: a recurrent policy's state before it saw obs, and after
     alive: Any = None  # [N] bool: false in a row where nothing acted; None for all
     extras: Mapping[str, Any] = field(default_factory=dict)
     """The step keys, as floats [N], or in a game [N, agents]. 0 where an info lacks one.
 
     A key that a pattern matches is there from the step at which some env first gives it.
     """
+
+
+class Decision(NamedTuple):
+    """What one learner's policy made of a step, for its C rows: the envs, or its agents in each."""
+
+    action: Any  # [C, A] in the policy's units
+    state: Leaves = ()  # two of [C, S]: a recurrent policy's state before it saw obs, and after
+    log_prob: Any = None  # [C] where the learner will have moved on by the time that it sees this
+    acting: Any = None  # [C] bool: in a game, whose turn it was
 
 
 class Window(NamedTuple):
@@ -103,6 +113,21 @@ class Batch(dict[str, Any]):
         if self.weight is not None:
             return (self.weight * values).sum(-1)
         return (values if self.importance is None else self.importance * values).mean(-1)
+
+
+def each_array(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """``function`` of each array in a tree, and of those at its place in ``others``."""
+    if isinstance(tree, dict):
+        return {key: each_array(function, x, *(y[key] for y in others)) for key, x in tree.items()}
+    if isinstance(tree, tuple | list):
+        parts = [each_array(function, *each) for each in zip(tree, *others, strict=True)]
+        return Decision(*parts) if isinstance(tree, Decision) else type(tree)(parts)
+    return None if tree is None else function(tree, *others)
+
+
+def host_copy(array: Any) -> Any:
+    """Of a NumPy array or a tensor, as the former."""
+    return (array if isinstance(array, np.ndarray) else array.numpy(force=True)).copy()
 
 
 class Source:

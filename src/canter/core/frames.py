@@ -10,9 +10,7 @@ from canter.core.spaces import MASK_KEY, Space
 def stacked_space(space: Space, frames: int) -> Space:
     """Every leaf but the action mask gains a first axis of that many frames."""
     leaves = [
-        leaf
-        if is_mask(path)
-        else dataclasses.replace(_frame(leaf).repeated(frames), frames=frames)
+        leaf if is_mask(path) else dataclasses.replace(_frame(leaf).repeated(frames), frames=frames)
         for path, leaf in space.named_leaves
     ]
     stacked = space.with_leaves(leaves)

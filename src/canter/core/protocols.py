@@ -1,10 +1,11 @@
 """The interfaces at which Canter's layers meet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from canter.core.batches import Transition
+from canter.core.batches import Decision, Transition
+from canter.core.schedules import Clock
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 
@@ -18,10 +19,22 @@ class Stateful(Protocol):
     def load_state_dict(self, state: State) -> Any: ...
 
 
-class VectorEnv(Stateful, Protocol):
-    """Envs that step together and start their next episodes by themselves."""
+class Envs(Protocol):
+    """A run's envs, in this process or in another."""
 
     spec: EnvSpec
+    source: Any
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each env, or read an attribute."""
+
+    def set_attr(self, name: str, value: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class VectorEnv(Envs, Stateful, Protocol):
+    """Envs that step together and start their next episodes by themselves."""
 
     @property
     def obs(self) -> Leaves:
@@ -37,15 +50,49 @@ class VectorEnv(Stateful, Protocol):
     def step(self, action: Leaves) -> Transition:
         """Step every env. If this raises, ``state_dict`` still describes the step before."""
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of each env, or read an attribute."""
-
-    def set_attr(self, name: str, value: Any) -> None: ...
-
     def load_state_dict(self, state: State) -> list[str]:
         """Restore the episodes in progress. Returns the reasons why that was not exact, if any."""
 
-    def close(self) -> None: ...
+
+class Actor(Stateful, Protocol):
+    """Chooses the envs' actions: one policy, or the controllers of all the agents of a game."""
+
+    clock: Clock
+
+    def start_round(self) -> None: ...
+
+    def act(self, obs: Leaves, mask: Any, random_steps: Sequence[float]) -> Leaves:
+        """The same again until it is observed. Each learner is random up to its given step."""
+
+    def observe(self, step: Transition) -> Sequence[Decision]:
+        """The envs have taken the action. Returns each learner's part in it."""
+
+    def end_round(self) -> None:
+        """The learners have updated."""
+
+    def restart(self) -> None:
+        """The episodes in progress were abandoned."""
+
+    def view(self, learner: int, obs: Leaves, mask: Any) -> tuple[Any, Leaves, Any]:
+        """That learner's policy, and the rows that it sees in the envs' observations and masks."""
+
+    def metrics(self) -> dict[str, float]: ...
+
+
+class Writer(Protocol):
+    """Puts the envs' steps into one learner's buffer. For one agent, it is the buffer."""
+
+    def add(self, step: Transition, decision: Decision, /) -> None: ...
+
+    def cut(self) -> None:
+        """The episodes in progress were abandoned."""
+
+    def clear(self) -> None:
+        """What has been added is used up."""
+
+    def checkpoint_state(self) -> State: ...
+
+    def load_checkpoint_state(self, state: State, /) -> None: ...
 
 
 class History(Protocol):
@@ -76,6 +123,8 @@ class Needs:
     """How many envs, unless the run says. Offline, none."""
     takes_data: bool
     """Whether it can learn from steps that another policy took."""
+    transitions: bool = True
+    """Whether it needs rewards and next observations, as all but cloning do."""
     view: Literal["own", "central", "team"] = "own"
     """What it learns from in a game: each agent's own steps, those with what a central critic
     sees, or the joint steps of a team. Only the first can do without a game."""

@@ -1,6 +1,6 @@
 """Some agents of a game, in every env, as the rows of a single-agent batch.
 
-Legend: N envs, K agents, G agents in these seats, C = N * G rows.
+Legend: N envs, K agents, G of them here, C = N * G rows.
 """
 
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.core.actions import ActionLayout
 from canter.core.spaces import Leaves
 from canter.core.specs import Game, Scene
 from canter.envs.values import filler
@@ -32,6 +33,9 @@ class AgentRows:
     def mask(self, scene: Scene) -> Any:
         mask = scene.mask[self._group]
         return None if mask is None else self._flat(mask)
+
+    def action(self, by_group: Sequence[Leaves]) -> Leaves:
+        return tuple(self._flat(leaf) for leaf in by_group[self._group])
 
     def of(self, by_agent: Any) -> Any:
         """[N, K] to [C]."""
@@ -61,3 +65,32 @@ def _selection(everyone: Sequence[str], some: Sequence[str]) -> Any:
     places = [everyone.index(agent) for agent in some]
     in_a_row = places == list(range(places[0], places[0] + len(places)))
     return slice(places[0], places[-1] + 1) if in_a_row else np.array(places)
+
+
+class TeamView:
+    """A team's part of the game's scenes and joint actions."""
+
+    def __init__(self, game: Game, team: Game) -> None:
+        self._game, self._has_state = game, team.state is not None
+        self._groups = [AgentRows(game, group.agents, 1) for group in team.groups]
+        self._layouts = [ActionLayout(group.spec.action) for group in team.groups]
+        self.places = [game.agents.index(agent) for agent in team.agents]
+
+    def __call__(self, scene: Scene) -> Scene:
+        n_envs = len(scene.acting)
+
+        def by_agent(rows: Any) -> Any:
+            return None if rows is None else rows.reshape(n_envs, -1, *rows.shape[1:])
+
+        obs = [tuple(map(by_agent, rows.obs(scene))) for rows in self._groups]
+        masks = [by_agent(rows.mask(scene)) for rows in self._groups]
+        acting, reward, terminated, truncated = (x[:, self.places] for x in scene[2:6])
+        state = scene.overview if self._has_state else ()
+        return Scene(obs, masks, acting, reward, terminated, truncated, state)
+
+    def encode(self, action: Leaves) -> Any:
+        """The team's part of joint actions [B, ...], in its policies' units."""
+        by_group = self._game.split_action(action)
+        pairs = zip(self._layouts, self._groups, strict=True)
+        parts = [layout.encode(rows.action(by_group)) for layout, rows in pairs]
+        return np.concatenate([part.reshape(len(action[0]), -1) for part in parts], 1)

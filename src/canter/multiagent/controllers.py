@@ -1,4 +1,4 @@
-"""Players that act in some seats of a game and learn nothing: policies, functions and chance."""
+"""What acts for some agents of a game: a policy, a function or chance."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.actions import ActionLayout
+from canter.core.batches import Decision
 from canter.core.errors import StorageError, UsageError
 from canter.core.protocols import State
 from canter.core.seeds import stream
@@ -22,46 +23,46 @@ from canter.storage.trees import check_storable
 
 
 class Controller:
-    """One player in its seats. Only a policy can ``explore``, and takes a ``backend``."""
+    """One player for some agents. Only a policy can ``explore``, and takes a ``backend``."""
 
     def __init__(
         self,
         player: Any,
-        seats: AgentRows,
+        rows: AgentRows,
         seed: int,
         explore: bool = False,
         backend: str = "traced",
     ) -> None:
-        self.seats = seats
+        self.rows = rows
         self._behaviour = self._function = None
-        self._layout = ActionLayout(seats.spec.action)
+        self._layout = ActionLayout(rows.spec.action)
         self._rng = stream(seed, "chance")
         self._said: set[str] = set()
         if isinstance(player, Policy):
             backend = "eager" if player.backend == "eager" else backend
-            self._behaviour = Behaviour(player, seats.count, seed, explore, backend)
+            self._behaviour = Behaviour(player, rows.count, seed, explore, backend)
             self._layout = player.layout
         elif callable(player):
             self._function = with_keywords(player)
 
     def move(self, scene: Scene, moving: Any, joint: JointAction) -> None:
         """Act for those of these agents that are ``moving`` [N, K]."""
-        seats = self.seats
-        if not (rows := seats.of(moving)).any():
+        rows = self.rows
+        if not (acting := rows.of(moving)).any():
             return
-        obs, mask = seats.obs(scene), seats.mask(scene)
+        obs, mask = rows.obs(scene), rows.mask(scene)
         if self._function:
-            action = self._ask(self._function, obs, mask, rows)
+            action = self._ask(self._function, obs, mask, acting)
         elif self._behaviour:
-            action = self._layout.decode(self._behaviour.choose(obs, mask, acting=rows))
+            action = self._layout.decode(self._behaviour.choose(obs, mask, acting=acting))
         else:
-            action = self._layout.decode(self._layout.random(self._rng, seats.count, mask))
-        seats.put(joint, action, rows)
+            action = self._layout.decode(self._layout.random(self._rng, rows.count, mask))
+        rows.put(joint, action, acting)
 
     def restart(self, ended: Any) -> None:
         """The episodes of the agents that have ``ended`` [N, K] are over."""
         if self._behaviour:
-            for row in np.flatnonzero(self.seats.of(ended)).tolist():
+            for row in np.flatnonzero(self.rows.of(ended)).tolist():
                 self._behaviour.restart(row)
 
     def state_dict(self) -> State:
@@ -73,10 +74,10 @@ class Controller:
         if self._behaviour:
             self._behaviour.load_state_dict(state["behaviour"])
 
-    def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
-        spec, agents = self.seats.spec, self.seats.agents
-        action = spec.action.zeros(len(rows))
-        for row in np.flatnonzero(rows).tolist():
+    def _ask(self, function: Any, obs: Leaves, mask: Any, acting: Any) -> Leaves:
+        spec, agents = self.rows.spec, self.rows.agents
+        action = spec.action.zeros(len(acting))
+        for row in np.flatnonzero(acting).tolist():
             seen = spec.obs.unflatten([leaf[row].copy() for leaf in obs])
             legal = None if mask is None else mask[row].copy()
             answer = function(seen, agent := agents[row % len(agents)], legal)
@@ -89,16 +90,49 @@ class Controller:
         return action
 
 
+class LearningController:
+    """A policy that explores, and whose learner is told what it decided."""
+
+    def __init__(self, policy: Policy, rows: AgentRows, seed: int) -> None:
+        self.policy, self.rows = policy, rows
+        self.behaviour = Behaviour(policy, rows.count, seed)
+        self._action = np.zeros((rows.count, policy.layout.size), np.float32)
+        self._acting = np.zeros(rows.count, bool)
+
+    def move(self, scene: Scene, moving: Any, joint: JointAction, random: bool) -> None:
+        rows = self.rows
+        self._acting = acting = rows.of(moving).copy()
+        if acting.any():
+            self._action = self.behaviour.choose(rows.obs(scene), rows.mask(scene), random, acting)
+            rows.put(joint, self.policy.layout.decode(self._action), acting)
+
+    def decision(self) -> Decision:
+        return Decision(self._action, self.behaviour.recurrent_states(), None, self._acting)
+
+    def restart(self, ended: Any) -> None:
+        for row in np.flatnonzero(self.rows.of(ended)).tolist():
+            self.behaviour.restart(row)
+
+    def state_dict(self) -> State:
+        last = {"action": self._action, "acting": self._acting}
+        return {"behaviour": self.behaviour.state_dict(), **last}
+
+    def load_state_dict(self, state: State) -> None:
+        self.behaviour.load_state_dict(state["behaviour"])
+        if state["acting"] is not None:
+            self._action, self._acting = np.array(state["action"]), np.array(state["acting"])
+
+
 class Opponent(Controller):
     """A fixed player in training, where nothing else may move what a function draws or keeps."""
 
-    def __init__(self, player: Any, seats: AgentRows, seed: int) -> None:
-        super().__init__(player, seats, seed)
+    def __init__(self, player: Any, rows: AgentRows, seed: int) -> None:
+        super().__init__(player, rows, seed)
         self._private = self._function and PrivateState(seed, player)
         try:
             check_storable(self._private and self._private.state_dict())
         except StorageError as error:
-            whose = f"the fixed opponent for {listed(seats.agents)}"
+            whose = f"the fixed opponent for {listed(rows.agents)}"
             raise UsageError(f"the state_dict() of {whose} cannot be saved: {error}") from None
 
     def state_dict(self) -> State:
@@ -109,16 +143,16 @@ class Opponent(Controller):
         if self._private and state.get("private"):
             self._private.load_state_dict(state["private"])
 
-    def _ask(self, function: Any, obs: Leaves, mask: Any, rows: Any) -> Leaves:
+    def _ask(self, function: Any, obs: Leaves, mask: Any, acting: Any) -> Leaves:
         assert self._private is not None
         with self._private.lent():
-            return super()._ask(function, obs, mask, rows)
+            return super()._ask(function, obs, mask, acting)
 
 
 def roles_for(
     player: Any, agents: Sequence[str], game: Game, prefer_learned: bool = False
 ) -> list[Role]:
-    """How ``player`` fills these seats. It is any kind of policy, a function or ``RANDOM``.
+    """How ``player`` plays these agents. It is any kind of policy, a function or ``RANDOM``.
 
     A policy of several agents stands one of its learned policies in for an agent that it does not
     know, and with ``prefer_learned`` also for one that it had as a fixed opponent.

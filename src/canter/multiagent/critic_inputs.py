@@ -15,7 +15,7 @@ from canter.policies.inputs import batch_mask, batch_obs
 _CPU = torch.device("cpu")
 
 
-class Views:
+class CriticInputs:
     """``obs`` is one agent's observation, or a dict of them by agent. So is ``mask``."""
 
     def __init__(self, game: Game, obs: Any, mask: Any, state: Any) -> None:

@@ -18,7 +18,7 @@ class Findings:
     """``past`` is the record of the run that this one continues."""
 
     def __init__(self, source: EnvSource | None, game: Game, past: Mapping[str, Any]) -> None:
-        self._source, self._game = source, game
+        self._source, self.game = source, game
         self.record: dict[str, Any] = dict(game_findings(past))
 
     def teams(self, agents: Agents) -> tuple[list[Agents], Usual | None]:
@@ -49,5 +49,5 @@ class Findings:
 
     def _interests(self, agents: Agents) -> Interests:
         if not (self._source and self._source.repeatable):  # its one env is in an episode
-            return Interests(self._game, agents, [])
+            return Interests(self.game, agents, [])
         return interests_in(self._source, agents)

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from canter.core.errors import UsageError, unknown
-from canter.core.specs import Game, listed
+from canter.core.specs import EnvSpec, Game, listed
 from canter.engine import Engine
 from canter.engine.backends import BACKENDS
-from canter.multiagent.critic_inputs import Views
+from canter.multiagent.agent_rows import TeamView
+from canter.multiagent.central_critic import AGENT, OWN, STATE
+from canter.multiagent.critic_inputs import CriticInputs
 from canter.multiagent.policy import MultiAgentPolicy, Role
-from canter.multiagent.transitions import Students
+from canter.multiagent.rivalry import Usual
+from canter.policies.protocols import Algorithm
 
 
 def by_learner(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
@@ -25,10 +29,10 @@ def by_learner(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
 
 
 class Engines(Engine):
-    """Keeps the run's clock, and answers for all learners' engines."""
+    """Answers for all learners' engines, which share the run's clock."""
 
-    def __init__(self, engines: Mapping[str, Engine], steps: int | None) -> None:
-        super().__init__(compile=False, steps=steps)
+    def __init__(self, engines: Mapping[str, Engine]) -> None:
+        super().__init__(compile=False, _clock=next(iter(engines.values())).clock)
         self._engines = dict(engines)
 
     @property
@@ -39,10 +43,9 @@ class Engines(Engine):
     def updates(self) -> int:
         return sum(engine.updates for engine in self._engines.values())
 
-    def advance(self, steps: int) -> None:
-        self.clock.step += steps
+    def align(self) -> None:
         for engine in self._engines.values():
-            engine.clock.step = self.clock.step
+            engine.align()
 
     def metrics(self) -> dict[str, float]:
         for engine in self._engines.values():
@@ -61,22 +64,40 @@ class Engines(Engine):
         return next(iter(self._engines.values())).shared_randomness(name)
 
 
+@dataclass(frozen=True)
+class Member:
+    """One learner of a game, and the roles that it learns. A ``team`` learns as one."""
+
+    name: str
+    algorithm: Algorithm
+    spec: EnvSpec
+    learner: Any
+    roles: Sequence[Role] = ()
+    team: Game | None = None
+    usual: Usual | None = None
+    """For a team that random play could not confirm."""
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return tuple(agent for role in self.roles for agent in role.agents)
+
+
 class MultiAgentLearner(nn.Module):
     """``learner[agent]`` is that agent's own learner."""
 
     def __init__(
-        self, options: Any, game: Game, students: Students, fixed: Sequence[Role], steps: int | None
+        self, options: Algorithm, game: Game, members: Sequence[Member], fixed: Sequence[Role]
     ) -> None:
         super().__init__()
         self.options, self._game = options, game
-        self._students = {agent: student for student in students for agent in student.agents}
-        self.members = nn.ModuleList(student.learner for student in students)
-        self.engine = Engines({each.name: each.learner.engine for each in students}, steps)
-        roles = [role for student in students for role in student.roles]
+        self._by_agent = {agent: member for member in members for agent in member.agents}
+        self.members = nn.ModuleList(member.learner for member in members)
+        self.engine = Engines({member.name: member.learner.engine for member in members})
+        roles = [role for member in members for role in member.roles]
         self.policy = MultiAgentPolicy([*roles, *fixed], self.engine.clock)
 
     def __getitem__(self, agent: Any) -> Any:
-        return self._student(str(agent)).learner
+        return self._member(str(agent)).learner
 
     def value(self, obs: Any, mask: Any = None, *, agent: Any = None, state: Any = None) -> float:
         """The critic's estimate for ``agent``, or under VDN and QMIX for its team.
@@ -85,17 +106,34 @@ class MultiAgentLearner(nn.Module):
         needs ``state``, or in a game that has none, that dict.
         """
         name = None if agent is None else str(agent)
-        views = Views(self._game, obs, mask, state)
-        owners = {self._students.get(each) for each in views.by_agent}
-        whose = next(iter(views.by_agent)) if name is None and len(owners) == 1 else name
-        return self._student(whose).value(obs, name, views)
+        given = CriticInputs(self._game, obs, mask, state)
+        owners = {id(self._by_agent.get(each)) for each in given.by_agent}
+        whose = next(iter(given.by_agent)) if name is None and len(owners) == 1 else name
+        member = self._member(whose)
+        if member.team:
+            if not given.by_agent:
+                raise UsageError(
+                    f"{type(member.algorithm).__name__} values the team as a whole. Pass the "
+                    "observations of all agents that are present, as a dict by name."
+                )
+            scene = TeamView(self._game, member.team)(given.scene(member.team.state is not None))
+            return member.learner.value(tuple(leaf[0] for leaf in member.team.join(scene)))
+        if given.by_agent:
+            if name not in given.by_agent:
+                raise UsageError(f"pass agent=, one of {listed(list(given.by_agent))}.")
+            obs = given.by_agent[name]
+        mask = given.mask_of(name or member.agents[0], obs)
+        if member.algorithm.needs.view == "central":
+            which = member.agents.index(name) if name else 0
+            obs = {OWN: obs, STATE: given.overview(), AGENT: which}
+        return member.learner.value(obs, mask=mask)
 
-    def _student(self, agent: str | None) -> Any:
+    def _member(self, agent: str | None) -> Member:
         if agent is None:
             if len(self.members) > 1:
-                names = listed(list(self._students))
+                names = listed(list(self._by_agent))
                 raise UsageError(f"the agents have different critics. Pass agent=, one of {names}.")
-            agent = next(iter(self._students))
-        if agent not in self._students:
-            raise unknown("learning agent", agent, self._students)
-        return self._students[agent]
+            agent = next(iter(self._by_agent))
+        if agent not in self._by_agent:
+            raise unknown("learning agent", agent, self._by_agent)
+        return self._by_agent[agent]

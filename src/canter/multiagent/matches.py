@@ -44,7 +44,7 @@ class Match:
 
     @property
     def is_facing(self) -> bool:
-        """Whether another player has some of the seats."""
+        """Whether another player has some of the agents."""
         return not (self.opponent in (None, SELF) or isinstance(self.opponent, Rivalry))
 
     def agents(self, game: Game, seed: int) -> tuple[str, ...]:
@@ -98,13 +98,13 @@ def seat(
     if match.sides:
         ours |= ~np.isin(game.agents, match.learned(game))
     stands_in = facing and not match.sides
-    movers = []
+    controllers = []
     for number, (who, seated) in enumerate([(match.policy, ours), (match.opponent, ~ours)]):
         agents = [agent for k, agent in enumerate(game.agents) if seated[: len(seeds), k].any()]
         for role in roles_for(who, agents, game, prefer_learned=stands_in) if agents else ():
-            seats, seed = AgentRows(game, role.agents, n_envs), derive(number, role.name, *seeds)
-            movers.append((Controller(role.player, seats, seed, not deterministic), seated))
-    return movers
+            rows, seed = AgentRows(game, role.agents, n_envs), derive(number, role.name, *seeds)
+            controllers.append((Controller(role.player, rows, seed, not deterministic), seated))
+    return controllers
 
 
 def play_match(
@@ -139,16 +139,16 @@ def _play(
         each = [settings | {"first": settings["first"] + k} for k in range(len(seeds))]
         pairs = zip(seeds, each, strict=True)
         return [_play(player, match, [seed], deterministic, own)[0] for seed, own in pairs]
-    movers, game = seat(match, player.spec, seeds, deterministic), player.spec.game
+    controllers, game = seat(match, player.spec, seeds, deterministic), player.spec.game
     assert game is not None
     joint = JointAction(game, player.spec.n_envs)
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
         scene = game.split(obs)
         ended = scene.terminated | scene.truncated
-        for mover, seated in movers:
-            mover.restart(ended)
-            mover.move(scene, scene.acting & seated, joint)
+        for controller, seated in controllers:
+            controller.restart(ended)
+            controller.move(scene, scene.acting & seated, joint)
         return joint.leaves
 
     episodes = player.play(seeds, act, **settings)  # type: ignore[arg-type]

@@ -55,7 +55,7 @@ def _find(player: EpisodeRunner, agents: Agents) -> Interests:
 
 def _play_twice(player: EpisodeRunner, game: Game, seed: int, max_steps: int) -> tuple[Play, Play]:
     joint = JointAction(game, 2)
-    movers = [
+    controllers = [
         Controller(RANDOM, AgentRows(game, group.agents, 2), derive(seed, number))
         for number, group in enumerate(game.groups)
     ]
@@ -65,8 +65,8 @@ def _play_twice(player: EpisodeRunner, game: Game, seed: int, max_steps: int) ->
         scene = game.split(obs)
         for row in np.flatnonzero(active).tolist():
             seen[row].append((scene.reward[row], scene.acting[row]))
-        for mover in movers:
-            mover.move(scene, scene.acting, joint)
+        for controller in controllers:
+            controller.move(scene, scene.acting, joint)
         return joint.leaves
 
     plays = []

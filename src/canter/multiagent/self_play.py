@@ -47,7 +47,7 @@ class SelfPlay:
             )
         self._policies = [role.player for role in roles]
         self._pool = [copy.deepcopy(self._policies) for _ in range(size)]
-        self._movers = [
+        self._controllers = [
             [
                 Controller(
                     policy,
@@ -96,14 +96,14 @@ class SelfPlay:
     def move(self, scene: Scene, joint: JointAction) -> None:
         moving = scene.acting & self.past
         for slot in np.unique(self._slots[moving.any(1)]).tolist():
-            for mover in self._movers[slot]:
-                mover.move(scene, moving & (self._slots == slot)[:, None], joint)
+            for controller in self._controllers[slot]:
+                controller.move(scene, moving & (self._slots == slot)[:, None], joint)
 
     def restart(self, ended: Any) -> None:
         ended = ended & self.past
         for slot in np.unique(self._slots[ended.any(1)]).tolist():
-            for mover in self._movers[slot]:
-                mover.restart(ended & (self._slots == slot)[:, None])
+            for controller in self._controllers[slot]:
+                controller.restart(ended & (self._slots == slot)[:, None])
 
     def metrics(self, step: int) -> dict[str, float]:
         ages = [step - taken for taken in self._taken_at] or [0]
@@ -113,7 +113,10 @@ class SelfPlay:
         return {
             "pool": [[dict(policy.state_dict()) for policy in each] for each in self._pool],
             "budgets": [each[0].clock.budget for each in self._pool],
-            "movers": [[mover.state_dict() for mover in movers] for movers in self._movers],
+            "movers": [
+                [controller.state_dict() for controller in controllers]
+                for controllers in self._controllers
+            ],
             "rng": self._rng.bit_generator.state,
             "taken_at": list(self._taken_at),
             "slots": self._slots,
@@ -127,4 +130,4 @@ class SelfPlay:
             for number, policy in enumerate(self._pool[slot]):
                 policy.load_weights(state["pool"][slot][number])
                 policy.clock.step, policy.clock.budget = step, state["budgets"][slot]
-                self._movers[slot][number].load_state_dict(state["movers"][slot][number])
+                self._controllers[slot][number].load_state_dict(state["movers"][slot][number])

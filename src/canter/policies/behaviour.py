@@ -1,5 +1,6 @@
 """A policy at work in many envs, step after step. Legend: N rows, A action scalars, S state."""
 
+import copy
 import math
 from functools import partial
 from typing import Any
@@ -71,6 +72,10 @@ class Behaviour:
         if checked and not math.isfinite(np.add.reduce(action, None)):
             raise DivergedError("the policy's action is not finite. Lower the learning rate.")
         return action
+
+    def recurrent_states(self) -> Leaves:
+        """A copy of ``seen_with``."""
+        return copy.deepcopy(self.seen_with) if self.seen_with else ()
 
     def restart(self, row: int) -> None:
         """That row begins a new episode."""

@@ -124,6 +124,8 @@ def arena(
         label: open_player(given, f"the player {label!r}", best=best, allow=allowed)
         for label, given in _labelled(players).items()
     }
+    for player in opened.values():
+        source = source.stacked_for(player)
     with EpisodeRunner(source, 1) as probe:
         game = probe.spec.game
     if game is None or len(game.sides) < 2:

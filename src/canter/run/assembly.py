@@ -4,31 +4,34 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from canter.algorithms.options import OfflineCriticOptions
 from canter.config.config import Config
 from canter.config.paths import place_of
 from canter.config.writing import to_table
 from canter.core.errors import UsageError, notice
 from canter.core.options import idle_options
-from canter.core.protocols import History, State
+from canter.core.protocols import Actor, History, State
 from canter.core.seeds import rank_seed
-from canter.core.spaces import Space
 from canter.core.specs import RANDOM, EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
 from canter.engine.threads import using_threads
 from canter.envs import EnvSource, EpisodeRunner, make_envs
+from canter.multiagent.actor import MultiAgentActor
 from canter.multiagent.findings import Findings
+from canter.multiagent.learner import Member
 from canter.multiagent.matches import Match, seat
 from canter.policies.acting import check_spaces
-from canter.run import multiagent as casting
+from canter.policies.actor import PolicyActor
+from canter.run import multiagent
 from canter.run.identity import Identity
 from canter.run.players import open_player
 from canter.run.resources import choose_resources, own_cores
 from canter.run.resuming import callback_objects, stretches, way_on
 from canter.run.warm_start import WarmStart
+from canter.run.wiring import offline_loop, online_loop, prefill_replays
 from canter.storage.migrations import (
     data_answers,
     first_version,
@@ -37,17 +40,11 @@ from canter.storage.migrations import (
 )
 from canter.tracking import RunFolder, another_experiment, differences, provenance
 from canter.training.background.async_collector import AsyncCollector
-from canter.training.background.overlap import Overlap
 from canter.training.checkpointing import say_inexact
-from canter.training.collector import Collector
-from canter.training.game_trainer import GameTrainer
-from canter.training.prefill import prefill
 from canter.training.results import Run
 from canter.training.trainer import Trainer
-from canter.training.trainers import TRAINERS
 from canter.training.untrained import UNTRAINED
 
-ON_POLICY_ENVS = 8
 OWN_TO_RANK = ("device", "threads", "workers", "eval_workers", "progress", "loggers", "callbacks")
 
 
@@ -99,35 +96,42 @@ class Assembly:
             None if config.env is None else EnvSource(config.env, config.env_kwargs, *_seen(config))
         )
         if source is not None:
-            source.with_state = casting.needs_state(config)
+            source.with_state = multiagent.needs_state(config)
         self._eval_source = _evaluation_source(config, source)
         for each in filter(None, (source, self._eval_source)):
             each.raw_obs = passes_over_normalizers(self._past)
+        envs: Any = None
         if algorithm.needs.offline:
             shown = _spaces_of(self._eval_source if config.eval_env else source)
-            self._data: Any = _dataset(config.data, shown, first_version(self._past))
-            if isinstance(algorithm, OfflineCriticOptions):
-                self._data.require_transitions()
-            spec = self._data.spec
+            data = _dataset(config, shown, first_version(self._past))
+            spec = shown if shown and shown.game else data.spec
         else:
             with self._watching():
-                envs: Any = stack.enter_context(_envs(config, source, self.ranks))
+                envs = stack.enter_context(_envs(config, source, self.ranks))
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
         self.resources = choose_resources(_as_before(config, self._past), spec)
         self.config = config.replace(threads=self.resources.threads)
         stack.enter_context(using_threads(self.resources.threads))
-        continuous = any(leaf.kind == "box" for leaf in _action_leaves(spec))
+        continuous = any(leaf.kind == "box" for x in _agent_specs(spec) for leaf in x.action.leaves)
         for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
             notice(line)
-        self._game = spec.game
+        self._spec, self._game = spec, spec.game
         self._opponent: Any = None
-        if self._game:
-            findings = Findings(source, self._game, self._past)
-            self._build_for_game(envs, findings)
+        setup = {"steps": config.steps, **self.resources.setup(config)}
+        if spec.game:
+            findings = Findings(source, spec.game, self._past)
+            make_actor = self._build_for_game(setup, findings)
         else:
-            self._build(spec, None if algorithm.needs.offline else envs, source)
+            make_actor = self._build(setup)
+        if envs is None:
+            self._loop = offline_loop(self._members, data)
+            for trainee in self._loop.trainees if algorithm.needs.transitions else ():
+                trainee.data.require_transitions()  # type: ignore[union-attr]
+        else:
+            policy, device = self.learner.policy, self.resources.device
+            self._loop = online_loop(config, self._members, make_actor, policy, envs, device)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
             "env": config.env_label
@@ -146,7 +150,7 @@ class Assembly:
         if self._game:
             self.record["game"] = findings.record
         if algorithm.needs.offline:
-            self.record["data"] = fingerprint = self._data.fingerprint()
+            self.record["data"] = fingerprint = data.fingerprint()
             if self._past.get("step") and self._past.get("data", fingerprint) != fingerprint:
                 if not config.accept_changes:
                     raise another_experiment(
@@ -158,22 +162,19 @@ class Assembly:
     def _watching(self) -> AbstractContextManager[None]:
         return self._identity.watching() if self._identity else nullcontext()
 
-    def _build(self, spec: EnvSpec, envs: Any, source: EnvSource | None) -> None:
-        config, algorithm = self.config, self.config.algorithm
-        casting.check_one_agent(config)
-        setup = self.resources.setup(config)
-        if spec.raw_obs and hasattr(algorithm, "normalize_obs"):  # in the wrapper's place
+    def _build(self, setup: dict[str, Any]) -> Callable[..., Actor]:
+        config, algorithm, spec = self.config, self.config.algorithm, self._spec
+        multiagent.check_one_agent(config)
+        if spec.raw_obs:  # the policy standardises in the wrapper's place
             algorithm = dataclasses.replace(algorithm, normalize_obs=True)
-        self.learner: Any = algorithm.build(spec, config.seed, steps=config.steps, **setup)
+        self.learner: Any = algorithm.build(spec, config.seed, **setup)
+        self._members = [Member("", algorithm, spec, self.learner)]
         if self._eval_source is not None:
             # So that a misfit is found now.
             with self._watching(), EpisodeRunner(self._eval_source, 1) as player:
                 check_spaces(self.learner.policy, player.spec)
                 self._check_scores(player)
-        if envs is not None:
-            buffer = algorithm.make_buffer(spec, self.resources.device, source)
-            kind = Overlap if config.overlap else Collector
-            self._data = kind(self.learner.policy, envs, buffer)
+        return PolicyActor
 
     def _check_scores(self, player: EpisodeRunner) -> None:
         starts = player.starts(self.config.eval_max_steps)
@@ -185,40 +186,37 @@ class Assembly:
                 "scores vary by chance. Unless it is a real system, draw from self.np_random."
             )
 
-    def _build_for_game(self, envs: Any, findings: Findings) -> None:
+    def _build_for_game(self, setup: dict[str, Any], findings: Findings) -> Callable[..., Actor]:
         config = self.config
-        if self.ranks.size > 1:
-            raise UsageError("several agents train in one process. Start this without torchrun.")
-        self.learner, self._data = casting.assemble_game(config, envs, self.resources, findings)
+        built = multiagent.build_learners(config, self._spec, setup, findings)
+        self.learner, self._members, lineup = built
         if config.eval_opponent is not None or config.self_play:
             self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
         if self._eval_source:
             with self._watching(), EpisodeRunner(self._eval_source, 1) as player:
                 self._check_scores(player)
                 match = Match(self.learner.policy, self._opponent)
-                for seed in range(len(envs.spec.game.sides)):
+                for seed in range(len(findings.game.sides)):
                     seat(match, player.spec, [seed], deterministic=True)
         if self._eval_source and self._opponent is None:
             self._opponent = findings.rivalry(self.learner.policy, self._eval_source)
+        return partial(MultiAgentActor, lineup)
 
     def begin(self) -> None:
         """What only the start of a run does: take the first weights, and prefill the replay."""
         config = self.config
         if config.init is not None and self._game:
-            casting.start_from(config.init, self.learner, self._game)
+            multiagent.start_from(config.init, self.learner, self._game)
         elif config.init is not None:
             WarmStart(config.init).apply(self.learner)
-        if config.data is not None and config.algorithm.family == "off_policy":
-            data = _dataset(config.data, self._data.envs.spec, first_version(self._past))
-            prefill(self._data.buffer, data, self.learner.policy.layout)
+        if config.data is not None and not config.algorithm.needs.offline:
+            data = _dataset(config, self._spec, first_version(self._past))
+            prefill_replays(self._loop, self._members, data, self._spec)
 
     def trainer(self, folder: RunFolder | None) -> Trainer:
         settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}
-        if self.config.algorithm.needs.offline:
-            settings["holdout"] = self.config.holdout
-        settings["eval_opponent"] = self._opponent
-        kind = GameTrainer if self._game else TRAINERS[self.config.algorithm.family]
-        trainer = kind(self.learner, self._data, out=folder, **settings)
+        settings |= {"eval_opponent": self._opponent, "holdout": self.config.holdout}
+        trainer = Trainer(self.learner, self._loop, out=folder, **settings)
         trainer.title = f"{self.record['algorithm']} on {self.record['env']}"
         trainer.config, trainer.record = self.record["config"], self.record
         if trainer.path:
@@ -240,7 +238,7 @@ class Assembly:
                 f"the run is at step {step:,} already. steps is the new total: give more."
             )
         reasons = trainer.load_state_dict(checkpoint.state) + self._edits
-        checkpoint.restore(trainer.histories)
+        checkpoint.restore(trainer.loop.histories)
         reasons += differences(self._past.get("provenance", {}), self.record["provenance"])
         for name, now in dataclasses.asdict(self.resources).items():
             then = self._past.get("resources", {}).get(name, now)
@@ -264,20 +262,18 @@ class Assembly:
             raise
 
     def _resumable(self, run: Run, trainer: Trainer) -> Run:
-        histories = {} if trainer.path else trainer.histories
+        histories = {} if trainer.path else trainer.loop.histories
         run._continuation = Continuation(
             self.config, self.record, trainer.last_state or {}, histories
         )
         return run
 
 
-def _action_leaves(spec: EnvSpec) -> list[Space]:
-    specs = [group.spec for group in spec.game.groups] if spec.game else [spec]
-    return [leaf for each in specs for leaf in each.action.leaves]
+def _agent_specs(spec: EnvSpec) -> list[EnvSpec]:
+    return [group.spec for group in spec.game.groups] if spec.game else [spec]
 
 
 def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
-    usual = ON_POLICY_ENVS if config.algorithm.family == "on_policy" else 1
     seed = (
         rank_seed(config.seed, ranks.rank) if config.env_seeding == "independent" else config.seed
     )
@@ -295,7 +291,7 @@ def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
         info_keys=config.recorded_keys,
         worker_timeout=config.worker_timeout,
         steps=config.steps,
-        _default_n_envs=usual,
+        _default_n_envs=config.algorithm.needs.n_envs,
     )
 
 
@@ -341,21 +337,22 @@ def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | 
     return source
 
 
-def _dataset(given: Any, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
+def _dataset(config: Config, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
+    given = config.data
     data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
-    data = data if spec is None else data.for_spec(spec)
+    if spec is None:
+        is_stacked = any(leaf.frames > 1 for x in _agent_specs(data.spec) for leaf in x.obs.leaves)
+        data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
+    elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
+        data = data.for_spec(spec)
     answers = data_answers(version, data.doubts)
     if answers.keys() - options.keys() and not isinstance(given, Dataset):
-        return _dataset(given, spec, version, **(options | answers))
+        return _dataset(config, spec, version, **(options | answers))
     return data
 
 
 def _spaces_of(source: EnvSource | None) -> EnvSpec | None:
     if source is None:
         return None
-    with EpisodeRunner(source, 1) as player:
-        if player.spec.game:
-            raise UsageError(
-                "data holds the steps of one agent, and this env has several. Omit it."
-            )
-        return player.spec
+    with EpisodeRunner(source, 1) as runner:
+        return runner.spec

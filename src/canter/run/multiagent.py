@@ -1,31 +1,31 @@
 """Who plays each agent of a game, built from a ``Config``."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from canter.config.config import Config
 from canter.config.players import is_algorithm, with_algorithms
 from canter.core.errors import UsageError, notice, unknown
-from canter.core.seeds import derive
-from canter.core.specs import AgentGroup, Game, listed
-from canter.multiagent.actor import GameCollector
+from canter.core.schedules import Clock
+from canter.core.seeds import derive, rank_seed
+from canter.core.specs import AgentGroup, EnvSpec, Game, listed
+from canter.engine.distributed.ranks import Ranks
+from canter.multiagent.actor import Lineup
+from canter.multiagent.central_critic import narrowed, widened
 from canter.multiagent.controllers import roles_for
 from canter.multiagent.findings import Findings
-from canter.multiagent.learner import MultiAgentLearner
+from canter.multiagent.learner import Member, MultiAgentLearner
 from canter.multiagent.policy import Role
 from canter.multiagent.rivalry import Usual
-from canter.multiagent.self_play import SelfPlay
-from canter.multiagent.transitions import Cooperative, Independent, Student
 from canter.policies.policy import Policy
 from canter.run.players import open_player
-from canter.run.resources import Resources
 from canter.run.warm_start import WarmStart
 
 
 @dataclass(frozen=True)
-class Part:
+class Assignment:
     """The agents that one entry of ``policies`` names, by the policy that they share."""
 
     player: Any
@@ -59,9 +59,7 @@ def check_one_agent(config: Config) -> None:
         )
 
 
-def _cast(config: Config, game: Game, findings: Findings) -> list[Part]:
-    if config.data is not None:
-        raise UsageError("data holds the steps of one agent, and this env has several. Omit it.")
+def _assign(config: Config, game: Game, findings: Findings) -> list[Assignment]:
     policies = with_algorithms(config.policies, config.algorithm, config.env)
     named: dict[str, str] = {}
     parts = []
@@ -72,7 +70,7 @@ def _cast(config: Config, game: Game, findings: Findings) -> list[Part]:
                 raise UsageError(
                     f"policies names {agent!r} twice, as {named[agent]!r} and {key!r}. Keep one."
                 )
-        parts.append(Part(player, game.alike(agents)))
+        parts.append(Assignment(player, game.alike(agents)))
     if rest := tuple(agent for agent in game.agents if agent not in named):
         mixes = config.algorithm.needs.view == "team" and not game.turn_based
         for pool in game.teams.values() if policies == "team" else [rest]:
@@ -80,12 +78,10 @@ def _cast(config: Config, game: Game, findings: Findings) -> list[Part]:
             for team in teams:
                 sharing = [(agent,) for agent in team] if policies == "separate" else [team]
                 groups = [group for some in sharing for group in game.alike(some)]
-                parts.append(Part(config.algorithm, groups, usual))
+                parts.append(Assignment(config.algorithm, groups, usual))
     elif all(part.player != config.algorithm for part in parts):
         name = type(config.algorithm).__name__
         notice(f"policies gives every agent another player, so the run's {name} is not used.")
-    if any(getattr(part.player, "hindsight", False) for part in parts):
-        raise UsageError("hindsight needs a goal env of one agent, and this has several. Omit it.")
     if not any(is_algorithm(part.player) for part in parts):
         raise UsageError("policies fixes every agent, so none would learn. Leave one of them out.")
     return parts
@@ -113,48 +109,82 @@ def _name(agents: Sequence[str], game: Game) -> str:
     return agents[0] if len(agents) == 1 else f"{agents[0]}+{len(agents) - 1}"
 
 
-def assemble_game(
-    config: Config, envs: Any, resources: Resources, findings: Findings
-) -> tuple[MultiAgentLearner, GameCollector]:
-    game: Game = envs.spec.game
-    setup: dict[str, Any] = {"steps": config.steps, **resources.setup(config)}
-    students: list[Student] = []
+def build_learners(
+    config: Config, spec: EnvSpec, setup: Mapping[str, Any], findings: Findings
+) -> tuple[MultiAgentLearner, list[Member], Lineup]:
+    """``setup`` goes to each algorithm's ``build``."""
+    game, ranks = spec.game, Ranks.current()
+    assert game is not None
+    setup = {**setup, "_clock": Clock(config.steps, ranks.size)}
+    members: list[Member] = []
     fixed: list[Role] = []
-    for part in _cast(config, game, findings):
-        groups = {_name(group.agents, game): group for group in part.groups}
-        if not is_algorithm(part.player):
+    for part in _assign(config, game, findings):
+        algorithm, groups = part.player, {_name(x.agents, game): x for x in part.groups}
+        if not is_algorithm(algorithm):
             player = open_player(part.player, f"in policies, the player of {listed(part.agents)}")
             fixed += roles_for(player, part.agents, game, prefer_learned=True)
-        elif part.player.needs.view == "team":
-            if config.self_play:
-                raise UsageError(
-                    f"{type(part.player).__name__} learns for one team at a time, with no snapshot "
-                    "in its seats. For self_play, use PPO, MAPPO or DQN."
-                )
-            name = _name(part.agents, game)
-            seed = derive(config.seed, "learner", name)
-            students.append(Cooperative(part.player, name, groups, envs, seed, part.usual, **setup))
+        elif algorithm.needs.offline != config.algorithm.needs.offline:
+            raise UsageError(
+                f"{type(algorithm).__name__} learns from envs, and an offline run steps none. Give "
+                f"{listed(part.agents)} a fixed player, or leave them out of policies."
+            )
+        elif algorithm.needs.view == "team":
+            members.append(_team(config, part, groups, spec, setup))
         else:
-            for name, group in groups.items():
-                seed = derive(config.seed, "learner", name)
-                try:
-                    students.append(Independent(part.player, name, group, envs, seed, **setup))
-                except UsageError as error:
-                    raise UsageError(f"for {listed(group.agents)}, {error}") from None
-    learner = MultiAgentLearner(config.algorithm, game, students, fixed, config.steps)
-    self_play = None
+            members += [_agents(config, algorithm, *each, spec, setup) for each in groups.items()]
+    seeds = {
+        x.name: {
+            role.name: derive(role.player.seed, role.name) if x.team else role.player.seed
+            for role in x.roles
+        }
+        for x in members
+    }
+    pool = config.keep_snapshots, config.snapshot_every, config.snapshot_share
+    self_play = dict(zip(("size", "every", "share"), pool, strict=True)) if config.self_play else {}
+    lineup = Lineup(seeds, rank_seed(config.seed, ranks.rank), self_play)
+    return MultiAgentLearner(config.algorithm, game, members, fixed), members, lineup
+
+
+def _agents(
+    config: Config, algorithm: Any, name: str, group: AgentGroup, envs: Any, setup: Any
+) -> Member:
+    spec = own = replace(group.spec, n_envs=envs.n_envs * len(group.agents))
+    if is_central := algorithm.needs.view == "central":
+        spec = widened(own, envs.game.overview, len(group.agents))
+    try:
+        learner = algorithm.build(spec, derive(config.seed, "learner", name), **setup)
+    except UsageError as error:
+        raise UsageError(f"for {listed(group.agents)}, {error}") from None
+    policy = learner.policy
+    if is_central:
+        policy = narrowed(policy, own, algorithm.encoder, algorithm.actor_keys)
+    role = Role(name, group.agents, group.spec, policy, learned=True)
+    return Member(name, algorithm, spec, learner, [role])
+
+
+def _team(
+    config: Config, part: Assignment, groups: Mapping[str, AgentGroup], envs: Any, setup: Any
+) -> Member:
+    algorithm, game, name = part.player, envs.game, _name(part.agents, envs.game)
     if config.self_play:
-        self_play = SelfPlay(
-            [role for student in students for role in student.roles],
-            game,
-            envs.spec.n_envs,
-            derive(config.seed, "self_play"),
-            size=config.keep_snapshots,
-            every=config.snapshot_every,
-            share=config.snapshot_share,
+        raise UsageError(
+            f"{type(algorithm).__name__} learns for one team at a time, with no snapshot among its "
+            "agents. For self_play, use PPO, MAPPO or DQN."
         )
-    seed = derive(config.seed, "opponents")
-    return learner, GameCollector(learner, students, envs, seed, self_play)
+    if algorithm.hindsight:
+        raise UsageError(
+            f"{type(algorithm).__name__} learns from a team's reward and state, which no agent's "
+            "goal accounts for. For hindsight, use DQN."
+        )
+    state = game.overview if algorithm.needs.state else None
+    team = Game(tuple(groups.values()), game.turn_based, state)
+    spec = team.spec(envs.n_envs)
+    learner = algorithm.build(spec, derive(config.seed, "learner", name), **setup)
+    roles = [
+        Role(label, group.agents, group.spec, policy, learned=True)
+        for (label, group), policy in zip(groups.items(), learner.policies, strict=True)
+    ]
+    return Member(name, algorithm, spec, learner, roles, team, part.usual)
 
 
 def start_from(init: Any, learner: MultiAgentLearner, game: Game) -> None:

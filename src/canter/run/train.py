@@ -187,7 +187,7 @@ def _resume_folder(folder: RunFolder, make: Callable[[], Config], by_name: bool 
         config = check_same_experiment(make(), folder)
         past = folder.read_record() if folder.record.exists() else None
         parts = Assembly(config, stack, folder, past, by_name)
-        trainer = parts.restored(folder, lambda trainer: trainer.keeper.checkpoints.load())
+        trainer = parts.restored(folder, lambda trainer: trainer.checkpointer.checkpoints.load())
         if not parts.ranks.rank:
             storage.write_bytes(folder.config, to_text(parts.config).encode())
         return parts.run(trainer)

@@ -4,6 +4,7 @@ Version 2 of policies and configs added options whose defaults are not what vers
 version 1 spells out what it did, so a stored policy acts, and a stored run goes on, as it began.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 
 POLICY_VERSION = 2
 CONFIG_VERSION = 2
+CHECKPOINT_VERSION = 2
 
+_ENGINE = re.compile(r"(^|\.)engine\._extra_state$")
 _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "normalize_obs": {"preprocessing": "basic"},
     "buffer_size": {"reward_scaling": "return"},
@@ -44,7 +47,32 @@ def migrate(kind: str, version: int, tree: Any) -> Any:
         for player in [role["player"] for role in tree.get("roles", ())] or [tree]:
             if isinstance(player, dict) and "description" in player:
                 player["description"]["preprocessing"] = "basic"
+    if kind == "checkpoint" and version == 1 and "learner" in tree["state"]:
+        tree["state"] = _with_one_loop(tree["state"])
     return tree
+
+
+def _with_one_loop(state: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, one agent, overlap and games each had a collector that held the buffers."""
+    collector = state.pop("collector") or {}
+    trainees = [{"updates": state.pop("updates", 0), "writer": collector.pop("buffer", None)}]
+    if students := collector.pop("students", None):
+        trainees = [
+            {"updates": mark[0], "writer": each if "held" in each else each["buffer"]}
+            for each, mark in zip(students, state.pop("marks"), strict=True)
+        ]
+        behaviours = [x for each in students for x in each.get("behaviours") or [each["behaviour"]]]
+        # A move that the envs had yet to take is among those held.
+        collector["learning"] = [{"behaviour": x, "acting": None} for x in behaviours]
+    updates = [x["counts"]["updates"] for k, x in state["learner"].items() if _ENGINE.search(k)]
+    return {
+        "learned": any(updates),
+        "loop": {"collector": collector.get("actor", collector), "trainees": trainees},
+        "evaluation": state.pop("scoreboard"),
+        "round": {"episodes": state.pop("ended"), "extras": []},
+        "metrics": {**state.pop("meter"), "unpooled": (state.pop("pool") or {}).get("held", [])},
+        **state,
+    }
 
 
 def migrate_config(table: Mapping[str, Any], version: int) -> dict[str, Any]:

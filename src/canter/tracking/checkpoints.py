@@ -15,10 +15,9 @@ from canter import storage
 from canter.core.errors import StorageError, UsageError, notice
 from canter.core.protocols import History, State
 from canter.storage.files import remove
+from canter.storage.migrations import CHECKPOINT_VERSION
 from canter.tracking.folder import CHECKPOINT_NAME, SEGMENT_NAME, RunFolder, matching
 from canter.tracking.segments import Segment, plan_segments
-
-_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +87,7 @@ class Checkpoints:
             for segment in fresh:
                 segment.write(self.folder.segments, histories[segment.history])
             content = {"step": step, "state": state, "spans": spans, "segments": segments}
-            storage.save(path, content, kind="checkpoint", version=_VERSION)
+            storage.save(path, content, kind="checkpoint", version=CHECKPOINT_VERSION)
         except BaseException:
             if not os.path.exists(path):
                 for segment in fresh:
@@ -150,7 +149,7 @@ class Checkpoints:
         return any(int(match["serial"]) > 1 for match in saves)
 
     def _read(self, path: Path) -> Checkpoint:
-        content = storage.load(path, kind="checkpoint", version=_VERSION)
+        content = storage.load(path, kind="checkpoint", version=CHECKPOINT_VERSION)
         spans = {name: (start, stop) for name, (start, stop) in content["spans"].items()}
         segments = {
             name: [Segment(*row) for row in rows] for name, rows in content["segments"].items()

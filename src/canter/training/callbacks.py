@@ -1,70 +1,94 @@
 """The user's hooks into a run."""
 
-from __future__ import annotations
-
-import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from canter.core.batches import Episode, Transition, host_copy
 from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import package_of, resolve
-from canter.core.protocols import State
+from canter.core.protocols import Envs, State
 from canter.core.scores import Score
 from canter.storage import check_storable
+from canter.tracking import RunLog
 
-if TYPE_CHECKING:
-    from canter.training.trainer import Trainer
+if TYPE_CHECKING:  # it loads PyTorch, which a sweep does without
+    from canter.training.stopping import Stopping
 
 HOOKS = ("on_start", "on_round", "on_evaluation", "on_checkpoint", "on_end")
+
+
+class RoundRecord:
+    """The training episodes and the step keys of the round in progress, or just ended."""
+
+    def __init__(self) -> None:
+        self.episodes: list[Episode] = []
+        self.extras: list[dict[str, Any]] = []
+
+    def add(self, step: Transition) -> None:
+        self.episodes += step.episodes
+        if step.extras:
+            self.extras.append({name: host_copy(x) for name, x in step.extras.items()})
+
+    def clear(self) -> None:
+        self.episodes.clear()
+        self.extras.clear()
+
+    def state_dict(self) -> State:
+        return {"episodes": Score(tuple(self.episodes)).to_json(), "extras": list(self.extras)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.episodes = list(Score.from_json(state["episodes"]).episodes)
+        self.extras = list(state["extras"])
 
 
 class Context:
     """What a callback is given."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer: Any = weakref.proxy(trainer)  # which holds this
-        self.learner = trainer.learner
+    def __init__(
+        self,
+        learner: Any,
+        envs: Envs | None,
+        path: Path | None,
+        log: RunLog,
+        round: RoundRecord,
+        stopping: "Stopping",
+    ) -> None:
+        self.learner, self.path = learner, path
         self.score: Score | None = None
         """The latest evaluation. Its own ``step`` says when its policy was taken."""
-
-    @contextmanager
-    def following(self, trainer: Trainer) -> Iterator[None]:
-        """Afterwards it shows the run as it ended, so that it and the trainer form no cycle."""
-        self._trainer = trainer
-        try:
-            yield
-        finally:
-            kept = ("step", "ended", "path", "ranks", "collector", "log")
-            self._trainer = SimpleNamespace(**{name: getattr(trainer, name) for name in kept})
+        self._envs, self._log, self._round, self._stopping = envs, log, round, stopping
 
     @property
     def step(self) -> int:
-        return self._trainer.step
+        return self.learner.engine.clock.step
 
     @property
     def train_score(self) -> Score:
         """The training episodes of this rank that ended in the latest round."""
-        return Score(tuple(self._trainer.ended), self.step)
+        return Score(tuple(self._round.episodes), self.step)
 
     @property
-    def path(self) -> Path | None:
-        return self._trainer.path
+    def extras(self) -> dict[str, Any]:
+        """The step keys of this rank's latest round, as [time, envs], or [time, envs, agents]."""
+        rows = self._round.extras
+        latest = rows[-1] if rows else {}
+        return {k: np.array([row.get(k, 0 * x) for row in rows]) for k, x in latest.items()}
 
     @property
     def rank(self) -> int:
         """Which process of a data-parallel run this is. Each has its own callbacks and envs."""
-        return self._trainer.ranks.rank
+        return self.learner.engine.ranks.rank
 
     @property
-    def envs(self) -> Any:
+    def envs(self) -> Envs:
         """The training envs, for ``call`` and ``set_attr``."""
-        if self._trainer.collector is None:
+        if self._envs is None:
             raise UsageError("an offline run has no training envs.")
-        return self._trainer.collector.envs
+        return self._envs
 
     def log(self, name: str, value: float) -> None:
         try:
@@ -73,11 +97,11 @@ class Context:
             raise UsageError(
                 f"cannot log {name!r}: a metric is one number, not {value!r:.60}."
             ) from None
-        self._trainer.log.metrics(self.step, {str(name): number})
+        self._log.metrics(self.step, {str(name): number})
 
     def stop(self) -> None:
         """End the run after this round. It can be resumed."""
-        self._trainer.stop()
+        self._stopping.request()
 
 
 class Callbacks:

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
-from canter.core.errors import UsageError, notice, unknown
+from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.protocols import History, State
 from canter.engine.distributed.ranks import Ranks
 from canter.tracking import Checkpoints, RunFolder, another_experiment
 from canter.tracking.checkpoints import Checkpoint
-from canter.training.ranks import RankCheckpoints, vote
+from canter.training.stopping import vote
 
 CHECKPOINT_SECONDS = 20.0
 CHECKPOINT_SHARE = 0.01
@@ -24,7 +24,7 @@ def say_inexact(reasons: Sequence[str]) -> None:
         notice(f"the run goes on, but not with the bits of an unbroken one: {'; '.join(reasons)}.")
 
 
-class Keeper:
+class Checkpointer:
     """With no ``out`` it writes nothing. Of several ranks, only the first has the ``folder``."""
 
     def __init__(
@@ -112,3 +112,33 @@ class Keeper:
     def write_record(self, record: Mapping[str, Any]) -> None:
         if self.folder:
             self.folder.write_record(record)
+
+
+class RankCheckpoints(Checkpoints):
+    """Each rank saves its own. None begins a save before all have ended the last, so of the two
+    newest, one is always whole on every rank."""
+
+    def __init__(self, folder: RunFolder, keep: int, ranks: Ranks) -> None:
+        super().__init__(folder.of_rank(ranks.rank), max(keep, 2))
+        self._ranks = ranks
+
+    def save(self, step: int, state: State, histories: Mapping[str, History]) -> None:
+        super().save(step, state, histories)
+        vote(self._ranks, 0)
+
+    def load(self, at_most: int | None = None) -> Checkpoint | None:
+        """The newest that every rank has."""
+        while True:
+            found = super().load(at_most)
+            steps = self._ranks.gather(found and found.step)
+            if len(set(steps)) == 1:
+                return found
+            if None not in steps:
+                at_most = min(steps)
+            elif vote(self._ranks, self.has_saved_twice)[0]:
+                raise StorageError(
+                    f"rank {steps.index(None)} has no checkpoint at a step that the others have. "
+                    "All ranks need the same run folder, with all of checkpoints/ in it."
+                )
+            else:  # they were stopped during their first save
+                return None

@@ -1,24 +1,30 @@
 """Start a replay buffer off with logged transitions. Legend: T time, N envs."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from canter.buffers.replay import ReplayBuffer
 from canter.core.actions import ActionLayout
-from canter.core.batches import Episode, Transition
+from canter.core.batches import Decision, Episode, Transition, each_array
 from canter.core.errors import UsageError
+from canter.core.protocols import Writer
 from canter.datasets.columns import CHUNK_SCALARS
 from canter.datasets.dataset import Dataset
 
 
-def prefill(replay: ReplayBuffer, dataset: Dataset, layout: ActionLayout) -> None:
+def prefill(
+    replay: ReplayBuffer, dataset: Dataset, layout: ActionLayout, writer: Writer | None = None
+) -> None:
     """Add every row. No n-step return spans two episodes, or runs on into later steps.
 
     The buffer takes a row for each of its N envs at a time, so each env is dealt one stretch of
     the dataset. A return that would cross from one stretch to the next bootstraps early.
+    A ``writer`` takes the rows in the buffer's place, and the dataset must then fit its envs.
     """
-    dataset = dataset.for_spec(replay.spec)
+    if writer is None:
+        dataset, writer = dataset.for_spec(replay.spec), replay
     dataset.require_transitions("filling a replay buffer")
     dataset, n_envs = dataset.complete, replay.spec.n_envs
     _require_room(replay.rows, dataset)
@@ -28,7 +34,7 @@ def prefill(replay: ReplayBuffer, dataset: Dataset, layout: ActionLayout) -> Non
     replay.cut()
     for start in range(0, steps, block):
         rows = bounds[:-1] + np.arange(start, min(start + block, steps))[:, None]  # [T, N]
-        _add(replay, dataset, layout, np.minimum(rows, len(dataset) - 1), rows < bounds[1:])
+        _add(writer, dataset, layout, np.minimum(rows, len(dataset) - 1), rows < bounds[1:])
     replay.cut()
     _require_room(len(replay), dataset)  # frames that are stored once may still run out
 
@@ -41,34 +47,20 @@ def _require_room(room: int, dataset: Dataset) -> None:
         )
 
 
-def _add(replay: ReplayBuffer, data: Dataset, layout: ActionLayout, rows: Any, alive: Any) -> None:
+def _add(writer: Writer, data: Dataset, layout: ActionLayout, rows: Any, alive: Any) -> None:
     batch = data.batch(rows.ravel(), layout, gamma=1.0)
-
-    def by_step(column: Any) -> Any:
-        if column is None:
-            return [None] * len(rows)
-        return column.reshape(*rows.shape, *column.shape[1:])
-
+    batch["taken"] = tuple(leaf[rows.ravel()] for leaf in data.action)
+    by_step = each_array(lambda column: column.reshape(*rows.shape, *column.shape[1:]), batch)
     terminated, ends = data.terminated[rows], data.ends[rows]
-    episodes: list[list[Episode]] = [[] for _ in rows]
-    for step, env in np.argwhere(ends).tolist():
-        episodes[step].append(Episode(env, 0.0, 0))  # the buffer asks only which env
-    for obs, next_obs, action, reward, done, cut, mask, next_mask, ended, acting, full in zip(
-        zip(*map(by_step, batch.obs), strict=True),
-        zip(*map(by_step, batch.next_obs), strict=True),
-        by_step(batch.action),
-        by_step(batch.reward),
-        terminated,
-        ends & ~terminated,
-        by_step(batch.mask),
-        by_step(batch.next_mask),
-        episodes,
-        alive,
-        alive.all(1).tolist(),
-        strict=True,
-    ):
-        some = None if full else acting
-        transition = Transition(
-            obs, (), reward, next_obs, done, cut, mask, next_mask, ended, (), some
+    for t, acting in enumerate(alive):
+        row = each_array(itemgetter(t), by_step)
+        step = Transition(
+            **{name: row[name] for name in ("obs", "reward", "next_obs", "mask", "next_mask")},
+            action=row["taken"],
+            terminated=terminated[t],
+            truncated=ends[t] & ~terminated[t],
+            episodes=[Episode(env, 0.0, 0) for env in ends[t].nonzero()[0].tolist()],
+            alive=None if acting.all() else acting,
+            extras=row.get("extras") or {},
         )
-        replay.add(transition, action)
+        writer.add(step, Decision(row["action"]))

@@ -2,15 +2,16 @@
 
 import torch
 
+from canter.multiagent.learner import MultiAgentLearner
 from canter.policies.protocols import Learner
 
 UNTRAINED = "nothing was learned"
 
 
-class Lesson:
+class UntrainedCheck:
     """Looks after each round, until an update has had a rate above 0, or has moved the policy."""
 
-    def __init__(self, learner: Learner, is_learned: bool = False) -> None:
+    def __init__(self, learner: Learner | MultiAgentLearner, is_learned: bool = False) -> None:
         self._learner = learner
         self.is_learned = is_learned
         self._first = (

@@ -13,6 +13,9 @@ import numpy as np
 
 from canter.core.errors import UsageError, first_line
 from canter.core.spaces import Leaves, Space
+from canter.envs.layers import layers
+from canter.envs.wrappers.frame_stack import FrameStack
+from canter.envs.wrappers.joint import JointEnv
 
 REWARD, TERMINATED = "compute_reward", "compute_terminated"
 _TRIALS = (1.0, 0.37, -2.5, 1e3)
@@ -21,7 +24,7 @@ _OF_THE_GOAL = re.compile("success|goal|reach|progress|^dist", re.IGNORECASE)
 _PAY_AS_IS = (
     *(gym.ObservationWrapper, gym.ActionWrapper, gym.wrappers.TimeLimit),
     *(gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
-    gym.wrappers.RecordEpisodeStatistics,
+    *(gym.wrappers.RecordEpisodeStatistics, FrameStack, JointEnv),
 )
 
 
@@ -30,12 +33,7 @@ def goal_method(env: Any, name: str) -> Callable[..., Any] | None:
         return None
     if not hasattr(env, name):  # a vector env may have it only in the envs that it holds
         env = getattr(getattr(env, "unwrapped", None), "envs", [env])[0]
-    try:
-        return (
-            env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
-        )
-    except AttributeError:
-        return None
+    return next((getattr(x, name) for x in layers(env) if hasattr(x, name)), None)
 
 
 def pays_as_computed(env: Any) -> bool:

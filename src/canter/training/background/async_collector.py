@@ -1,20 +1,27 @@
 """Collecting in another process, while this one learns. Legend: N envs."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
 
-from canter.core.errors import EnvError, UsageError
+from canter.core.errors import EnvError, UsageError, first_line
 from canter.core.launch import WORKER_TIMEOUT
 from canter.core.options import Declared, Option, check_names
+from canter.core.protocols import Actor
 from canter.core.specs import EnvSpec
-from canter.envs import Child, ChildDied, make_envs
+from canter.envs import make_envs
 from canter.envs.sources import as_source
 from canter.evaluation.evaluator import snapshot
+from canter.multiagent.policy import MultiAgentPolicy
+from canter.policies.actor import PolicyActor
 from canter.policies.policy import Policy
-from canter.training.background.process import ALIVE, Plan
+from canter.processes.child import ChildDied
+from canter.processes.remote import Remote, encode
+from canter.training.background.process import CollectingProcess, Result
 from canter.training.background.steps import Steps
 
 
@@ -30,20 +37,16 @@ class AsyncCollector:
         check_names(
             "argument of AsyncCollector:", settings, inspect.signature(make_envs).parameters
         )
-        making = [settings.pop(name, unset) for name, unset in _MAKING]
-        self.source = source = as_source(env, *making)
+        making = {name: settings.pop(name) for name in _OF_THE_SOURCE if name in settings}
+        self.source = source = as_source(env, **{"env_kwargs": None, "wrappers": (), **making})
         source.send(source)  # an env that cannot be sent is refused here
-        self._child = Child(
-            "canter.training.background.process:serve", source, {"n_envs": n_envs, **settings}
-        )
-        self._policy: Policy | None = None
+        settings["n_envs"] = n_envs
+        self._remote = Remote(CollectingProcess, source, settings, explain=_failed)
+        self._policy: Policy | MultiAgentPolicy | None = None
         self._weights: dict[str, Any] | None = None
-        self._busy = self._closed = self._has_stepped = False
-        self.seconds = {"acting": 0.0, "env": 0.0}
-        """What the process has spent on each."""
+        self._closed = self._has_stepped = False
         try:
-            spec, self._patience = self._request("describe")
-            self.spec = spec
+            self.spec, self._patience = self._request("describe")
         except BaseException:
             self.close()
             raise
@@ -53,13 +56,11 @@ class AsyncCollector:
         if not isinstance(policy, Policy):
             raise UsageError(f"push takes learner.policy, not a {type(policy).__name__}.")
         if self._policy is None:
-            self._request("adopt", snapshot(policy))
+            self.adopt(PolicyActor, policy)
         elif policy.description != self._policy.description:
             raise UsageError("this policy is of another kind than the first. Make a new collector.")
-        else:
-            weights = policy.state_dict().items()
-            self._weights = {name: x.cpu().numpy().copy() for name, x in weights}
         self._policy = policy
+        self.take_weights()
 
     def set_exploration(self, levels: float | Sequence[float] | None) -> None:
         """An ε, or a scale of action noise, for each env. ``None`` goes back to the schedule."""
@@ -83,19 +84,19 @@ class AsyncCollector:
             raise UsageError("start takes steps= or episodes=, one of them.")
         name, given = ("episodes", episodes) if steps is None else ("steps", steps)
         count = Declared(name, int, Option("", low=1), None).convert(given)
-        self.start_plan([(count, random)], steps is None)
+        amounts = (None, count) if steps is None else (count, None)
+        self.begin("collect", *amounts, random)
 
     def poll(self) -> Steps | None:
         """The steps, if they are all there. It does not wait for them."""
-        while not self._busy or self._child.poll():
-            if (steps := self._hear_from_play()) is not None:
-                return steps
-        return None
+        with _reporting_death():
+            is_ready = not self._remote.busy or self._remote.ready()
+        return self.wait() if is_ready else None
 
     def wait(self) -> Steps:
         """The steps of the last ``start``. They move the policy's schedules on."""
-        while (steps := self._hear_from_play()) is None:
-            pass
+        steps, _ = self.receive()
+        self._pushed().clock.step += steps.score.steps
         return steps
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -111,8 +112,7 @@ class AsyncCollector:
     def close(self) -> None:
         """End the process. Steps that were not waited for are given up."""
         self._closed = True
-        self._child.close(grace=0 if self._busy else 5)
-        self._busy = False
+        self._remote.close(5)
 
     def __enter__(self) -> Self:
         return self
@@ -120,71 +120,69 @@ class AsyncCollector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pushed(self) -> Policy:
-        if self._policy is None:
-            raise UsageError("this collector has no policy yet. Call push(learner.policy) first.")
-        return self._policy
+    def adopt(self, make_actor: Callable[..., Actor], policy: Policy | MultiAgentPolicy) -> None:
+        self._request("adopt", make_actor, snapshot(policy))
+        self._policy = policy
 
-    def start_plan(self, plan: Plan, episodes: bool = False) -> None:
-        self._send("play", self._weights, dict(vars(self._pushed().clock)), plan, episodes)
+    def take_weights(self) -> None:
+        weights = self._pushed().state_dict().items()
+        self._weights = {name: x.cpu().numpy().copy() for name, x in weights}
+
+    def begin(self, method: str, *arguments: Any) -> None:
+        """Have ``CollectingProcess`` collect in that way, with the weights that were last taken."""
+        self._send("play", self._weights, dict(vars(self._pushed().clock)), method, *arguments)
         self._weights = None
 
-    def _hear_from_play(self) -> Steps | None:
-        if not self._busy:
+    def receive(self) -> Result:
+        if self._closed or not self._remote.busy:
             raise UsageError("nothing is being collected. Call start first.")
         # Its first step may have to wait for a compiler.
-        least = 0 if self._has_stepped else WORKER_TIMEOUT
-        patience = self._patience and max(self._patience, least)
+        least, began = 0 if self._has_stepped else WORKER_TIMEOUT, perf_counter()
         try:
-            answer = self._answer(patience)
+            with _reporting_death():
+                steps, seconds = self._remote.receive(self._patience and max(self._patience, least))
         except TimeoutError:
             self.close()
             raise EnvError(
                 "an env of the collecting process hangs. Raise worker_timeout if it is only slow."
             ) from None
         self._has_stepped = True
-        if answer == ALIVE:
-            return None
-        steps, seconds = answer
-        self._pushed().clock.step += steps.score.steps
-        for name, spent in seconds.items():
-            self.seconds[name] += spent
-        return steps
+        return steps, {**seconds, "waiting": perf_counter() - began}
 
     def ask(self, whom: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._request("ask", whom, method, args, kwargs)
 
+    def _pushed(self) -> Any:
+        if self._policy is None:
+            raise UsageError("this collector has no policy yet. Call push(learner.policy) first.")
+        return self._policy
+
     def _request(self, method: str, *arguments: Any) -> Any:
         self._send(method, *arguments)
-        return self._answer()
+        with _reporting_death():
+            return self._remote.receive()
 
     def _send(self, method: str, *arguments: Any) -> None:
         if self._closed:
             raise UsageError("this collector is closed. Make a new one.")
-        if self._busy:
+        if self._remote.busy:
             raise UsageError("this collector is still at work. Call wait first.")
-        try:
-            self._child.send((method, arguments))
-        except ChildDied as error:
-            raise _died(error) from None
-        self._busy = True
-
-    def _answer(self, timeout: float | None = None) -> Any:
-        try:
-            answer = self._child.recv(timeout)
-        except ChildDied as error:
-            raise _died(error) from None
-        self._busy = isinstance(answer, str) and answer == ALIVE
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        self._remote.send(encode(method, *arguments))
 
 
-_MAKING = (("env_kwargs", None), ("wrappers", ()), ("frame_stack", 1))
+_OF_THE_SOURCE = ("env_kwargs", "wrappers", "frame_stack", "step_keys")
 
 
-def _died(error: ChildDied) -> EnvError:
-    return EnvError(
-        f"the collecting process ended: {error}. If an env crashed it, set workers=1, so that the "
-        "env has a process of its own that is restarted."
-    )
+def _failed(error: Exception) -> EnvError:
+    return EnvError(f"the collecting process failed: {first_line(error)}")
+
+
+@contextmanager
+def _reporting_death() -> Iterator[None]:
+    try:
+        yield
+    except ChildDied as error:
+        raise EnvError(
+            f"the collecting process ended: {error}. If an env crashed it, set workers=1, so that "
+            "the env has a process of its own that is restarted."
+        ) from None

@@ -1,0 +1,80 @@
+"""From a run's learners to its loop. One agent is one member, with no name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from canter.buffers.replay import ReplayBuffer
+from canter.config.config import Config
+from canter.core.actions import ActionLayout
+from canter.core.errors import UsageError
+from canter.core.protocols import Actor, Writer
+from canter.core.specs import EnvSpec, listed
+from canter.datasets.dataset import Dataset
+from canter.multiagent.agent_rows import AgentRows
+from canter.multiagent.learner import Member
+from canter.multiagent.transitions import AgentTransitions, TeamTransitions
+from canter.training.background.collector import BackgroundCollector
+from canter.training.collector import Collector, Router
+from canter.training.loop import Loop, Trainee
+from canter.training.offline import NoCollector
+from canter.training.prefill import prefill
+
+
+def online_loop(
+    config: Config,
+    members: Sequence[Member],
+    make_actor: Callable[..., Actor],
+    policy: Any,
+    envs: Any,
+    device: str,
+) -> Loop:
+    trainees = [_trainee(member, envs, device) for member in members]
+    router = Router(policy.clock, [x.writer for x in trainees if x.writer is not None])
+    if config.overlap:
+        lagging = [number for number, x in enumerate(trainees) if x.rhythm.on_policy]
+        return Loop(BackgroundCollector(make_actor, policy, envs, router, lagging), trainees)
+    return Loop(Collector.of(make_actor(policy, envs.spec), envs, router), trainees)
+
+
+def _trainee(member: Member, envs: Any, device: str) -> Trainee:
+    game, n_envs, state_size = envs.spec.game, envs.spec.n_envs, member.learner.policy.state_size
+    spacing = len(game.agents) if game and game.turn_based else 1
+    buffer = member.algorithm.make_buffer(member.spec, device, envs.source, spacing)
+    buffer.reserve_state(state_size)
+    writer: Writer = buffer
+    if member.team:
+        writer = TeamTransitions(game, member.team, buffer, member.usual)
+    elif game:
+        writer = AgentTransitions(game, AgentRows(game, member.agents, n_envs), buffer, state_size)
+    return Trainee(member.learner, buffer, writer, n_envs, member.name)
+
+
+def offline_loop(members: Sequence[Member], data: Dataset) -> Loop:
+    trainees = [Trainee(x.learner, _own_part(data, x), name=x.name) for x in members]
+    return Loop(NoCollector(members[0].learner.engine.clock), trainees)
+
+
+def prefill_replays(loop: Loop, members: Sequence[Member], data: Dataset, spec: EnvSpec) -> None:
+    for member, trainee in zip(members, loop.trainees, strict=True):
+        if not isinstance(trainee.data, ReplayBuffer):
+            continue
+        if not member.team:
+            prefill(trainee.data, _own_part(data, member), member.learner.policy.layout)
+        elif data.spec.game:
+            prefill(trainee.data, data, ActionLayout(spec.action), trainee.writer)
+        else:
+            raise UsageError(
+                f"{type(member.algorithm).__name__} learns from a team's joint steps, and the data "
+                "has single agents'. Pass what canter.record gives for the game."
+            )
+
+
+def _own_part(data: Dataset, member: Member) -> Dataset:
+    """In a game, its agents' transitions. A dataset of one agent serves every learner."""
+    if not member.roles:
+        return data
+    try:
+        own = data.for_agents(*member.agents) if data.spec.game else data
+        return own.for_spec(member.roles[0].spec)
+    except UsageError as error:
+        raise UsageError(f"for {listed(member.agents)}, {error}") from None
