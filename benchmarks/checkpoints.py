@@ -3,6 +3,7 @@
 python benchmarks/checkpoints.py [share] [replay] [memory] [atari]
 """
 
+import gc
 import statistics
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from canter.core.batches import Decision, Transition
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.tracking import Checkpoints, RunFolder
+from canter.training.metrics import Metrics
 
 
 def resident() -> int:
@@ -23,14 +25,12 @@ def resident() -> int:
 
 
 def share() -> None:
-    """Default checkpoints, up to the last metric row, as a share of the whole run."""
+    """Default checkpoints, the last one included, as a share of the whole run."""
     for name, env, steps in (("ppo", "CartPole-v1", 100_000), ("sac", "Pendulum-v1", 40_000)):
         with tempfile.TemporaryDirectory() as out:
             watch = Seconds()
-            began = time.perf_counter()
-            run = canter.train(name, env, steps=steps, out=out, progress=False, callbacks=[watch])
-            total = time.perf_counter() - began
-        spent = run.metrics["time/checkpoint"][-1][1]
+            canter.train(name, env, steps=steps, out=out, progress=False, callbacks=[watch])
+        spent, total = watch.totals
         cost = f"{spent:.3f} s of {total:.1f} s, {spent / total:.2%}"
         print(f"{name} {env}: {watch.count} checkpoints, {cost}")
 
@@ -40,6 +40,11 @@ class Seconds:
 
     def on_checkpoint(self, context) -> None:
         self.count += 1
+
+    def on_end(self, context) -> None:
+        (metrics,) = [x for x in gc.get_objects() if type(x) is Metrics and x._log is context._log]
+        state = metrics.state_dict()
+        self.totals = state["seconds"]["checkpoint"], state["elapsed"]
 
 
 def replay() -> None:

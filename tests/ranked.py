@@ -13,7 +13,7 @@ from naive import CONTINUOUS, DISCRETE, B, batch_of
 from probes import QUIET, Chain, inputs, small, tensors, until_signalled
 
 import canter
-from canter.buffers.replay import Steps
+from canter.buffers.replay import Chunk
 from canter.core.batches import Batch
 from canter.engine.distributed.ranks import Ranks
 
@@ -119,7 +119,7 @@ def main(folder):
     observed = torch.tensor(np.random.default_rng(rank).normal(rank, 2, (10 + 20 * rank, 3)))
     learner = canter.PPO().build(CONTINUOUS)
     flags = torch.ones(len(observed), 1, dtype=torch.bool)
-    learner.normalization._take([Steps((observed,), observed[:, :1], flags, flags, flags)])
+    learner.normalization._take([Chunk((observed,), observed[:, :1], flags, flags, flags)])
     seen["moments"] = observed, tensors(learner.policy.prepare)
     for overlap in (False, True):
         algorithm = small("dqn", prioritized=True, buffer_size=50, normalize_obs=True)

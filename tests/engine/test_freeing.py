@@ -9,8 +9,8 @@ from games import Nim
 from probes import ALL, QUIET, inputs, small
 
 import canter
-from canter.training.loop import Loop
 from canter import parts
+from canter.training.loop import Loop
 
 
 @pytest.fixture(autouse=True)
