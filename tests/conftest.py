@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Hundreds of child processes import the same modules, and none needs NumPy's threads.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(50_000)  # as the command does: PyTorch's imports are a million objects to scan
 
 

@@ -289,10 +289,10 @@ class Engine(nn.Module):
                 # cuDNN's RNNs cannot be traced.
                 stack.enter_context(_switched_off(torch.backends.cudnn))
             stack.enter_context(using_precision(self.precision, self.device))
-            stack.callback(self.root.eval)
+            stack.callback(_set_mode, self.root, False)
             stack.callback(self._resting.extend, self._resting[:])
             self._resting.clear()
-            self.root.train()
+            _set_mode(self.root, True)
             for module in self._frozen:
                 module.eval()
             yield
@@ -403,6 +403,18 @@ def _switched_off(library: Any) -> Iterator[None]:
         yield
     finally:
         library.enabled = before
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """``module.train(training)``, which twice in each eager update would be a quarter of it."""
+    own = vars(module)
+    if type(module).train is not nn.Module.train or "train" in own:
+        module.train(training)
+        return
+    own["training"] = training
+    for child in own["_modules"].values():
+        if child is not None:
+            _set_mode(child, training)
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:

@@ -65,7 +65,7 @@ def traces_to_the_bits_of_eager(subject: Subject, folder: Path) -> None:
 
 
 def keeps_its_statistics_current(subject: Subject, folder: Path) -> None:
-    state = tensors(subject.short_run(steps=72, compile=False).policy)
+    state = tensors(subject.short_run(steps=subject.warm_up + 8, compile=False).policy)
     counts = [count for name, count in state.items() if name.endswith("moments.count")]
     expect(counts and all(counts), "normalize_obs does nothing; call normalization.follow")
 
@@ -91,8 +91,8 @@ def follows_from_its_seed_alone(subject: Subject, folder: Path) -> None:
     for seed in (7, 7, 8):
         random.random(), np.random.random(), torch.rand(())
         before = global_states()
-        settings = {"seed": seed, "steps": 72, "compile": False, "callbacks": [_Unlent()]}
-        run = subject.short_run({"encoder": Encoder}, **settings)
+        settings = {"seed": seed, "compile": False, "callbacks": [_Unlent()]}
+        run = subject.short_run({"encoder": Encoder}, steps=subject.warm_up + 8, **settings)
         expect(global_states() == before, "it drew from a global generator; use engine.stream")
         learners.append(run.learner)
     assert_same_bits(learners[0], learners[1], "two runs of one seed")
@@ -129,9 +129,9 @@ def learns_the_same_in_any_units(subject: Subject, folder: Path) -> None:
 def takes_the_users_networks(subject: Subject, folder: Path) -> None:
     roles = {role: body for role in ("actor", "critic") if subject.accepts(**{role: body})}
     options = {"encoder": Encoder, **roles}
-    run = subject.short_run(options, compile="traced", out=folder, steps=80)
+    run = subject.short_run(options, compile="traced", out=folder, steps=subject.warm_up + 16)
     expect(run.learner.engine.backend == "traced", "dropout or batch norm stops its tracing")
-    eager = subject.short_run(options, compile=False, steps=80)
+    eager = subject.short_run(options, compile=False, steps=subject.warm_up + 16)
     assert_same_bits(run.learner, eager.learner, "an eager run and a traced one")
     obs = np.ones(run.policy.spec.obs.shape, np.float32)
     loaded = load(folder, allow=[Encoder.__module__, subject.cls.__module__]).to(subject.device)
@@ -193,7 +193,7 @@ def takes_images(subject: Subject, folder: Path) -> None:
 
 
 def exports(subject: Subject, folder: Path) -> None:
-    policy = subject.short_run(steps=72, compile=False).policy
+    policy = subject.short_run(steps=subject.warm_up + 8, compile=False).policy
     batch = np.random.default_rng(0).normal(size=(5, *policy.spec.obs.shape)).astype(np.float32)
     copy.deepcopy(policy).export(folder / "policy.pt2")
     state = {"state": torch.zeros(5, policy.state_size)} if policy.state_size else {}

@@ -56,6 +56,8 @@ class Subject:
             raise UsageError(f"give the class and any options apart: contract({name}, option=...).")
         self.options, self.fields = dict(options), declared(self.cls)
         self.offline, self.device = self.cls.family == "offline", "cpu"
+        self.warm_up = 0 if self.offline else 64
+        """The steps before its first update."""
         self.small()
 
     def small(self, **changes: Any) -> Any:
@@ -101,7 +103,7 @@ class Subject:
 
     def short_run(self, changes: Mapping[str, Any] | None = None, **settings: Any) -> Run:
         options = {"normalize_obs": True, "lr": Linear(1e-3, 1e-4), **(changes or {})}
-        given = {**self.inputs(), **QUIET, "steps": 128, **settings}
+        given = {**self.inputs(), **QUIET, "steps": self.warm_up + 64, **settings}
         return train(self.small(**options), device=self.device, **given)
 
     def budget(self, updates: int) -> int:
