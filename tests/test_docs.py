@@ -73,7 +73,7 @@ def shortened(steps):
 def on_a_short_budget(function):
     def call(*args, **settings):
         if function.__name__ == "train" and "eval_seeds" not in settings:
-            settings.setdefault("eval_episodes", 2)
+            settings.setdefault("eval_episodes", 1)
         if "steps" in settings:
             settings["steps"] = shortened(settings["steps"])
         run = function(*args, **{"threads": 1, **settings})

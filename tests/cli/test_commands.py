@@ -19,7 +19,10 @@ def run(capsys, line, *more):
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     assert (
-        main(f"train ppo CartPole-v1 --steps 512 --encoder probes:Encoder --out {out}".split()) == 0
+        main(
+            f"train ppo CartPole-v1 --steps 512 --encoder probes:Encoder --epochs 2 --out {out}".split()
+        )
+        == 0
     )
     return out
 

@@ -98,9 +98,9 @@ def test_an_env_that_saves_itself_gets_its_stack_back():
 
 def test_a_run_resumes_exactly_and_its_policy_is_played_stacked_unasked(tmp_path, capsys):
     settings = {**QUIET, "frame_stack": 2, "eval_episodes": 3, "eval_every": 0}
-    whole = canter.train(small("dqn"), "CartPole-v1", steps=200, **settings)
-    canter.train(small("dqn"), "CartPole-v1", steps=104, out=tmp_path / "run", **settings)
-    assert_same_bits(canter.resume(tmp_path / "run", steps=200).learner, whole.learner)
+    whole = canter.train(small("dqn"), "CartPole-v1", steps=88, **settings)
+    canter.train(small("dqn"), "CartPole-v1", steps=76, out=tmp_path / "run", **settings)
+    assert_same_bits(canter.resume(tmp_path / "run", steps=88).learner, whole.learner)
     assert canter.evaluate(whole.policy, "CartPole-v1", 3).mean == whole.score.mean
     assert main(["eval", str(tmp_path / "run"), "--episodes", "3"]) == 0
     assert f"return: {whole.score.mean:.6g}" in capsys.readouterr().out
@@ -171,7 +171,7 @@ def test_each_agent_is_stacked_over_its_own_turns(env):
 @pytest.mark.parametrize("env", [VECTORS["same step"], Nim])
 def test_a_stored_policy_is_played_stacked_in_a_vector_env_and_a_game(env, tmp_path):
     settings = {**QUIET, "frame_stack": 2, "eval_episodes": 2, "eval_every": 0}
-    run = canter.train(small("dqn"), env, steps=100, out=tmp_path / "run", **settings)
+    run = canter.train(small("dqn"), env, steps=72, out=tmp_path / "run", **settings)
     assert canter.evaluate(canter.load(tmp_path / "run"), env, 2).mean == run.score.mean
 
 

@@ -142,9 +142,12 @@ class Table(BySeed):
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_a_table_of_objects_trains_and_is_scored(name):
-    run = canter.train(small(name), Table, steps=128, **QUIET | {"eval_episodes": 2})
+    run = canter.train(small(name), Table, steps=72, **QUIET | {"eval_episodes": 2})
     assert run.status == "finished" and run.score.returns.tolist() == [1, 100]
     assert run.policy.act(np.array([1, 2.5, True], object)) in (0, 1)
+
+
+def test_a_table_of_objects_passes_the_check():
     assert canter.check_env(Table).ok
 
 

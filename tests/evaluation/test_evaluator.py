@@ -84,13 +84,13 @@ def test_an_evaluation_in_flight_survives_an_interrupt(tmp_path):
     assert rows(part.path / "evaluations.csv") == rows(whole.path / "evaluations.csv")
 
 
-def test_the_evaluator_by_itself_keeps_order_and_outlives_a_dead_worker(tmp_path):
+def test_the_evaluator_keeps_order_outlives_a_dead_worker_and_brings_an_errors_cause(tmp_path):
     gate = tmp_path / "open"
 
     def make():
         while not gate.exists():
             time.sleep(0.01)
-        return Bandit(spaces.Box(-9, 9, (1,)), lambda _, action: action[0])
+        return Bandit(spaces.Box(-9, 9, (1,)), lambda _, x: x[0] if x[0] > 0 else 1 / 0)
 
     policy, before = untrained(Bandit(spaces.Box(-9, 9, (1,)), None)), psutil.Process().children()
     with canter.Evaluator(make, 2, workers=1) as evaluator:
@@ -103,12 +103,10 @@ def test_the_evaluator_by_itself_keeps_order_and_outlives_a_dead_worker(tmp_path
         gate.touch()
         assert [(s.step, round(s.mean, 4)) for s in evaluator.wait()] == [(1, 1), (2, 2), (3, 3)]
         assert evaluator.poll() == []
+        evaluator.submit(lambda obs: [-9.0])
+        with pytest.raises(canter.EnvError, match="ZeroDivisionError"):
+            evaluator.wait()
     assert set(psutil.Process().children()) <= set(before)
-
-
-def test_an_error_in_a_worker_arrives_with_its_cause():
-    with pytest.raises(canter.EnvError, match="ZeroDivisionError"):
-        canter.evaluate(lambda obs: 0, Bandit(spaces.Discrete(2), lambda *_: 1 / 0), workers=1)
 
 
 def test_the_best_is_chosen_on_one_seed_set_and_scored_on_another(tmp_path):

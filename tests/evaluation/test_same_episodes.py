@@ -175,9 +175,8 @@ NORMALIZED = {
 def test_a_normalizer_bends_no_score_and_the_saved_policy_works(name, kind, tmp_path):
     making = {"env": far_from_zero, **NORMALIZED[kind]}
     algorithm = small(name, normalize_obs=False, lr=0.01)
-    run = canter.train(
-        algorithm, **making, **TRAIN | {"steps": 1024, "eval_every": 0}, out=tmp_path
-    )
+    longer = {"steps": 384 if name == "ppo" else 1024, "eval_every": 0}
+    run = canter.train(algorithm, **making, **TRAIN | longer, out=tmp_path)
     policy = canter.load(tmp_path)
     scores = run.score, canter.evaluate(policy, **making), canter.evaluate(policy, far_from_zero)
     assert [score.mean for score in scores] == [100] * 3

@@ -110,12 +110,12 @@ def test_a_changed_value_is_another_experiment(way, callbacks, tmp_path, monkeyp
     def paying(pay, **settings):
         return train(tmp_path, **WAYS[way](pay, monkeypatch, tmp_path), **settings)
 
-    assert paying(2, steps=128, callbacks=callbacks).score.mean == 2
+    assert paying(2, steps=72, callbacks=callbacks).score.mean == 2
     files = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*.*")}
     with pytest.raises(UsageError, match="another experiment: .* has changed.*accept_changes"):
-        paying(3, steps=128)
+        paying(3, steps=72)
     assert files == {path: path.read_bytes() for path in files}
-    assert paying(2, steps=128).score.mean == 2
+    assert paying(2, steps=72).score.mean == 2
 
 
 def test_what_the_env_does_not_read_or_itself_changes_is_no_part_of_it(tmp_path, monkeypatch):
