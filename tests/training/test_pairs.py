@@ -23,7 +23,7 @@ def test_they_train_and_resume_exactly(name, features, tmp_path):
 
 @pytest.mark.slow
 def test_so_do_those_with_ranks_which_end_with_one_policy(tmp_path):
-    RUN
+    torchrun(pairs.__file__, tmp_path)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert list(first) == ON_RANKS
     for case in ON_RANKS:
