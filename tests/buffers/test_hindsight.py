@@ -42,9 +42,9 @@ class Ending(Counting):
         return bool(np.linalg.norm(achieved - desired) == 0)  # wrong for a batch, as some are
 
 
-def filled(env, n_envs=1, steps=40, size=1000, **options):
+def filled(env, n_envs=1, steps=40, size=1000, frame_stack=1, **options):
     algorithm = canter.DQN(hindsight=True, buffer_size=size, **options)
-    with canter.make_envs(env, n_envs, workers=0) as envs:
+    with canter.make_envs(env, n_envs, workers=0, frame_stack=frame_stack) as envs:
         replay = algorithm.make_buffer(envs.spec, env=env)
         collector = canter.Collector(algorithm.build(envs.spec).policy, envs, replay)
         hindsight, rng = Hindsight(replay), np.random.default_rng(0)
@@ -294,10 +294,8 @@ def test_what_hindsight_cannot_relabel_is_refused(env, options, message):
         canter.train(small("dqn", hindsight=True, **options), env, steps=70, **QUIET)
 
 
-def test_stacked_goals_and_a_reward_that_changes_midway_are_refused():
+def test_a_reward_that_changes_midway_is_refused():
     options = small("dqn", hindsight=True, updates_per_step=0.01)
-    with pytest.raises(canter.UsageError, match="frame_stack stacks the goals"):
-        canter.train(options, Counting, frame_stack=2, **QUIET)
 
     class Curriculum:
         def on_round(self, context):
@@ -309,6 +307,19 @@ def test_stacked_goals_and_a_reward_that_changes_midway_are_refused():
         canter.train(
             options, Counting, wrappers=wrappers, steps=1200, callbacks=[Curriculum()], **QUIET
         )
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_stacked_frames_get_the_goals_and_rewards_that_single_ones_do(compact):
+    batches = []
+    for frames in (1, 3):
+        replay, hindsight, rng = filled(Counting, 2, frame_stack=frames, compact_replay=compact)
+        batches.append(gathered(hindsight.draw(replay.uniform(100, rng), rng, 0.75, 0.5, 2)))
+    single, stacked = batches
+    assert stacked.reward.tolist() == single.reward.tolist() and 0 in single.reward
+    for name in ("obs", "next_obs"):
+        assert (stacked[name][0][:, -1] == single[name][0]).all()
+        assert (stacked[name][1] == single[name][1][:, None]).all()  # the goal, in every frame
 
 
 def test_a_vector_env_lends_the_reward_of_its_envs():

@@ -72,7 +72,7 @@ def test_a_replays_own_state_holds_its_rows(compact):
     second.buffer.load_state_dict(first.buffer.state_dict())
     ours, theirs = (x.buffer.sample(99, np.random.default_rng(0), 0.9, 3) for x in (first, second))
     assert ours.reward.min() >= 1
-    torch.testing.assert_close(ours[:5], theirs[:5], rtol=0, atol=0)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     other = Loop(dqn, "Acrobot-v1").buffer
     with pytest.raises(canter.UsageError, match="does not fit this replay buffer"):
         other.load_state_dict(first.buffer.state_dict())

@@ -4,6 +4,7 @@ import json
 
 import pairs
 import pytest
+from probes import torchrun
 
 import canter
 

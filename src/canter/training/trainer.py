@@ -116,6 +116,10 @@ class Trainer:
     def step(self) -> int:
         return self._clock.step
 
+    @property
+    def _goes_on(self) -> bool:
+        return self._clock.step < self.budget and not self._stopping.is_agreed
+
     def run(self) -> Run:
         """Train to the end. A signal to stop is passed on, once the run is saved."""
         run = self.run_to_a_halt()
@@ -162,28 +166,22 @@ class Trainer:
                 progress.start(self.step)
                 self._begin()
                 with suppress(GeneratorExit):
-                    while (
-                        self.step < self.budget
-                        and not self._stopping.is_agreed
-                        and self._take_round()
-                    ):
+                    while self._goes_on and self._take_round():
                         before = self._boundary
                         reports = self._between_rounds()
                         progress.update(self.step, self.metrics.recent_return, self._latest_score)
                         if reports:
-                            yield Interval(
-                                self.step, dict(self.metrics.latest), self._context.score
-                            )
+                            latest = dict(self.metrics.latest)
+                            yield Interval(self.step, latest, self._context.score)
                         # After the caller's turn, so that what it has changed is saved too.
                         self._checkpoint_if_due(before, reports)
                 self._end()
                 progress.update(self.step, self.metrics.recent_return, self._latest_score)
             except BaseException as error:
                 self.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                is_sound = not isinstance(error, DivergedError | KeyboardInterrupt)
                 with suppress(CanterError):
-                    if self._has_trained and not isinstance(
-                        error, DivergedError | KeyboardInterrupt
-                    ):
+                    if self._has_trained and is_sound:
                         self.learner.engine.check_finite()
                         self.checkpointer.save_policy(self.learner.policy)
                 with suppress(CanterError):
@@ -270,12 +268,8 @@ class Trainer:
             self._join()  # an evaluation that failed
         self._stop_if_good_enough()
         self._stopping.vote()
-        if (
-            self._begun
-            and self._stopping.is_agreed
-            and not self._stopping.signal
-            and self.settings.stop_at is not None
-        ):
+        has_met_goal = self._stopping.is_agreed and self.settings.stop_at is not None
+        if self._begun and has_met_goal and not self._stopping.signal:
             notice("the run has met its stop_at. To train on, raise that, or set it to none.")
         self._begun = True
 
@@ -311,7 +305,7 @@ class Trainer:
         before, self._boundary = self._boundary, self.step
         last = self.step >= self.budget
         self._untrained.look()
-        self._info_check.look(self._round.episodes, self._context.score, self._sources, last)
+        self._info_check.look(self._round.episodes, self._context.score, self._sources, False)
         self._callbacks.fire("on_round")
         if last or self._passed(self._log_every, before):
             self._write_metrics()
@@ -328,12 +322,9 @@ class Trainer:
             due = self._passed(period, since)
         if self.ranks.size > 1:
             periods = (VOTE_EVERY * self._stride, period or 0)
-            due = (
-                reported or any(self._passed(x, since) for x in periods)
-            ) and self._stopping.vote(due)
-        if (
-            due and self.step < self.budget and not self._stopping.is_agreed
-        ):  # the end has one of its own
+            votes = reported or any(self._passed(x, since) for x in periods)
+            due = votes and self._stopping.vote(due)
+        if due and self._goes_on:  # the end has one of its own
             self._checkpoint()
 
     def _end(self) -> None:
@@ -343,6 +334,8 @@ class Trainer:
         ended: Status = "finished" if self._untrained.is_learned else "untrained"
         self.status = ended if done else "interrupted" if self._stopping.signal else "stopped"
         self._save_all()
+        if done:  # only now, so that a key which never came costs no training
+            self._info_check.look((), self._context.score, self._sources, True)
         # What follows comes after the checkpoint, so a resumed run forgets it and is unchanged.
         if self.status == "stopped":
             if self.metrics.logged_at != self.step:
