@@ -140,7 +140,8 @@ class Assembly:
             "resources": dataclasses.asdict(self.resources),
             "ranks": self.ranks.size,
             "provenance": provenance(
-                compiled=(self.resources.device, self.resources.backend) == ("cpu", "inductor")
+                compiled=(self.resources.device, self.resources.backend) == ("cpu", "inductor"),
+                stored=folder is not None,
             ),
             "config": to_table(self.config),
             "first_version": first_version(self._past),

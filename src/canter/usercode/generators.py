@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,23 +29,52 @@ _MERSENNE_BYTES = 624 * 4 + 4
 _NO_KEY = [0] * 624
 
 
-class _Shared:
-    """One generator, of whichever library. Its states can be compared, and ``pack`` takes them."""
+class _Shared(Protocol):
+    """One generator, of whichever library. Its states can be compared."""
+
+    generator: Any
+
+    def get(self) -> Any: ...
+    def set(self, state: Any) -> None: ...
+    def seed(self, seed: int) -> None: ...
+
+
+class _Words(NamedTuple):
+    """A state of Python's generator, as it lies in this interpreter's memory."""
+
+    memory: bytes
+    spare: float | None
+
+    def portable(self) -> Any:
+        _Python(generator := random.Random(0)).set(self)
+        return generator.getstate()
+
+
+class _Python:
+    """Its own ``getstate`` takes as long as two steps of a small env, so this copies its memory."""
 
     def __init__(self, generator: Any) -> None:
         self.generator = generator
+        address = id(generator) + object.__basicsize__  # the position and the words follow
+        self._memory = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)
 
     def get(self) -> Any:
-        return self.generator.getstate()
+        return _Words(self._memory.raw, self.generator.gauss_next)
 
     def set(self, state: Any) -> None:
-        self.generator.setstate(state)
+        if type(state) is _Words:
+            self._memory.raw, self.generator.gauss_next = state
+        else:
+            self.generator.setstate(state)
 
     def seed(self, seed: int) -> None:
         self.generator.seed(seed)
 
 
-class _Torch(_Shared):
+class _Torch:
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
     def get(self) -> Any:
         return self.generator.get_state().numpy().tobytes()
 
@@ -57,12 +86,11 @@ class _Torch(_Shared):
         self.generator.manual_seed(seed)
 
 
-class _Bits(_Shared):
+class _Bits:
     """The bit generator behind one of NumPy's."""
 
     def __init__(self, generator: Any, bits: Any) -> None:
-        super().__init__(generator)
-        self._bits = bits
+        self.generator, self._bits = generator, bits
 
     def get(self) -> Any:
         state = self._bits.state
@@ -77,17 +105,15 @@ class _Bits(_Shared):
         self._bits.state = type(self._bits)(seed).state
 
 
-class _Legacy(_Shared):
+class _Legacy:
     """A ``RandomState``, which also keeps the second of each pair of normal draws.
 
     Its own ``get_state`` takes as long as ten steps of a small env, so this copies its memory.
     """
 
-    def __init__(self, generator: Any) -> None:
-        super().__init__(generator)
-        self._bits = generator._bit_generator  # held, so that its memory lasts
-        address = self._bits.ctypes.state_address
-        self._memory = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)
+    def __init__(self, generator: Any, bits: Any) -> None:
+        self.generator, self._bits = generator, bits  # held, so that its memory lasts
+        self._memory = (ctypes.c_char * _MERSENNE_BYTES).from_address(bits.ctypes.state_address)
 
     def get(self) -> Any:
         state = self._memory.raw, self._take_spare()
@@ -120,8 +146,8 @@ def _shared(generator: Any) -> _Shared:
         return _Bits(generator, generator.bit_generator)
     if isinstance(generator, np.random.RandomState):
         bits = generator._bit_generator
-        return _Legacy(generator) if type(bits) is np.random.MT19937 else _Bits(generator, bits)
-    return _Shared(generator) if isinstance(generator, random.Random) else _Torch(generator)
+        return (_Legacy if type(bits) is np.random.MT19937 else _Bits)(generator, bits)
+    return _Python(generator) if isinstance(generator, random.Random) else _Torch(generator)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -232,7 +258,8 @@ class Streams:
             shared.set(state)
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: x for name, x in self._states.items() if name in self._lender.used}
+        used = ((name, x) for name, x in self._states.items() if name in self._lender.used)
+        states = {name: x.portable() if type(x) is _Words else x for name, x in used}
         return {"seed": self._seed, "states": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
