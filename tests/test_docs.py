@@ -1,6 +1,7 @@
 """Each page's examples run from top to bottom, in an empty folder, and what it names exists."""
 
 import functools
+import itertools
 import re
 import runpy
 import shlex
@@ -74,8 +75,9 @@ def on_a_short_budget(function):
     def call(*args, **settings):
         if function.__name__ == "train" and "eval_seeds" not in settings:
             settings.setdefault("eval_episodes", 1)
-        if "steps" in settings:
-            settings["steps"] = shortened(settings["steps"])
+        if (steps := shortened(settings.get("steps", 0))) < settings.get("steps", 0):
+            settings["steps"] = steps
+            settings |= {"eval_every": steps} if function.__name__ == "train" else {}
         run = function(*args, **{"threads": 1, **settings})
         assert run.learner.engine.updates, f"this run took no update: {args} {settings}"
         return run
@@ -83,19 +85,28 @@ def on_a_short_budget(function):
     return call
 
 
+def shortened_command(arguments):
+    """A command's flags, with few episodes and a budget that still reaches its updates."""
+    if "--steps" in arguments:
+        place = arguments.index("--steps") + 1
+        arguments[place] = str(shortened(parse_count(arguments[place])))
+    unless_given = {}
+    if arguments[0] == "eval" and "--seeds" not in arguments:
+        unless_given = {"--episodes": 3}
+    elif arguments[0] == "train":
+        unless_given = {"--threads": 1, "--eval-episodes": 1}  # other tests share the cores
+        if not {"--steps", "--config"} & {*arguments}:
+            waits = "learning_starts" in declared(algorithm_class(arguments[1]))
+            rhythm = {"--learning-starts": 500} if waits else {"--rollout-steps": 256}
+            unless_given |= {"--steps": 512, "--eval-every": 512, **rhythm}
+    added = [[flag, str(x)] for flag, x in unless_given.items() if flag not in arguments]
+    return [*arguments, *itertools.chain(*added)]
+
+
 def run_command(command, short):
     program, *arguments = shlex.split(command, comments=True)
     assert program == "canter", f"nothing runs {command!r}. Give the reason in NOT_RUN."
-    if short and arguments[0] == "train":
-        arguments += ["--threads", "1"]  # other tests share the cores
-    if short and "--steps" in arguments:
-        place = arguments.index("--steps") + 1
-        arguments[place] = str(shortened(parse_count(arguments[place])))
-    elif short and arguments[0] == "train" and "--config" not in arguments:
-        waits = "learning_starts" in declared(algorithm_class(arguments[1]))
-        steps = "1024" if waits else "512"
-        arguments += ["--steps", steps, "--eval-every", steps, "--eval-episodes", "2"]
-    assert main(arguments) == 0, command
+    assert main(shortened_command(arguments) if short else arguments) == 0, command
 
 
 @pytest.fixture

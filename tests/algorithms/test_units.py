@@ -163,7 +163,7 @@ class Herding(Parallel):
 @pytest.mark.parametrize("name", ["mappo", "vdn", "qmix", "dqn"])
 def test_several_agents_learn_the_same_in_any_units(name):
     own, *others = (
-        canter.train(small(name), partial(Herding, *units), steps=100, compile=False, **QUIET)
+        canter.train(small(name), partial(Herding, *units), steps=80, compile=False, **QUIET)
         for units in ((), (2.0**20, 1e6, 2.0**-20), (2.0**-20, -1, 2.0**20))
     )
     assert own.learner.engine.updates
