@@ -97,7 +97,7 @@ def shortened_command(arguments):
         unless_given = {"--threads": 1, "--eval-episodes": 1}  # other tests share the cores
         if not {"--steps", "--config"} & {*arguments}:
             waits = "learning_starts" in declared(algorithm_class(arguments[1]))
-            rhythm = {"--learning-starts": 500} if waits else {"--rollout-steps": 256}
+            rhythm = {"--learning-starts": 448} if waits else {"--rollout-steps": 256}
             unless_given |= {"--steps": 512, "--eval-every": 512, **rhythm}
     added = [[flag, str(x)] for flag, x in unless_given.items() if flag not in arguments]
     return [*arguments, *itertools.chain(*added)]
