@@ -18,12 +18,8 @@ def run(capsys, line, *more):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    assert (
-        main(
-            f"train ppo CartPole-v1 --steps 512 --encoder probes:Encoder --epochs 2 --out {out}".split()
-        )
-        == 0
-    )
+    line = f"train ppo CartPole-v1 --steps 512 --encoder probes:Encoder --epochs 2 --out {out}"
+    assert main(line.split()) == 0
     return out
 
 
