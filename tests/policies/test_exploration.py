@@ -4,23 +4,25 @@ from gymnasium import spaces
 from probes import QUIET, Bandit, small
 
 import canter
-from canter.policies.exploration import Normals
+from canter.core.schedules import Clock
+from canter.policies.exploration import Exploration
 
 
 @pytest.mark.parametrize(("process", "slope"), [("gaussian", 0), ("pink", -1), ("ou", -2)])
 def test_each_process_is_standard_normal_with_its_own_spectrum(process, slope):
-    normals, rng = Normals(100, 2, process, theta=0.004), np.random.default_rng(0)
-    drawn = np.array([normals.draw(rng).ravel() for _ in range(1024)])
+    normals, rng = Exploration(100, 2, process, theta=0.004), np.random.default_rng(0)
+    drawn = np.array([normals.draw(rng, Clock()).ravel() for _ in range(1024)])
     assert [drawn[0].std(), drawn[-1].std(), drawn.std()] == pytest.approx([1, 1, 1], abs=0.15)
     power, band = (np.abs(np.fft.rfft(drawn, axis=0)) ** 2).mean(1), np.arange(4, 200)
     assert np.polyfit(np.log(band), np.log(power[band]), 1)[0] == pytest.approx(slope, abs=0.15)
 
 
 def test_an_episode_does_not_inherit_the_noise_of_the_last():
-    normals, rng = Normals(2, 2000, "ou", theta=0.1), np.random.default_rng(0)
-    before = normals.draw(rng)
+    normals, rng = Exploration(2, 2000, "ou", theta=0.1), np.random.default_rng(0)
+    before = normals.draw(rng, Clock())
     normals.restart(0)
-    kept = [np.corrcoef(*pair)[0, 1] for pair in zip(before, normals.draw(rng), strict=True)]
+    after = normals.draw(rng, Clock())
+    kept = [np.corrcoef(*pair)[0, 1] for pair in zip(before, after, strict=True)]
     assert kept == pytest.approx([0, 0.9], abs=0.06)
 
 

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from canter.algorithms.dqn import td_errors
 from canter.algorithms.entropy import Temperature
-from canter.algorithms.options import OfflineCriticOptions
+from canter.algorithms.options import OfflineCriticOptions, refuse_actor
 from canter.algorithms.sac import actor_loss, improve_actor
 from canter.algorithms.sampling import Sampler, critic_mean
 from canter.algorithms.values import best_q_value, value_of_greedy_action
 from canter.core.batches import Batch
-from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
@@ -53,14 +52,10 @@ class CQL(OfflineCriticOptions):
     )
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> nn.Module:
-        discrete = len(spec.action.choices) == spec.action.size
-        if discrete and (self.actor is not None or self.actor_keys is not None):
-            raise UsageError(
-                "discrete CQL has no actor. Its network takes critic= and critic_keys=."
-            )
-        return Engine(seed, **setup).build(
-            DiscreteCQLLearner if discrete else CQLLearner, self, spec
-        )
+        if len(spec.action.choices) < spec.action.size:
+            return Engine(seed, **setup).build(CQLLearner, self, spec)
+        refuse_actor(self, "discrete ")
+        return Engine(seed, **setup).build(DiscreteCQLLearner, self, spec)
 
 
 class CQLLearner(nn.Module):
@@ -152,9 +147,8 @@ class DiscreteCQLLearner(nn.Module):
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)
-        norm = self.optimizer.minimize(
-            losses["loss/critic"] + self.coef * losses["loss/conservative"]
-        )
+        loss = losses["loss/critic"] + self.coef * losses["loss/conservative"]
+        norm = self.optimizer.minimize(loss)
         self.target.follow(self.options.tau)
         return {**losses, "grad_norm/critic": norm}
 

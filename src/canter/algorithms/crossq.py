@@ -9,8 +9,8 @@ from canter.algorithms import hyperparameters as hp
 from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import actor_loss, improve_actor
-from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import least, value_of_greedy_action
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import critic_report, least, value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import options
@@ -89,10 +89,7 @@ class CrossQLearner(nn.Module):
         q, next_q = self.critics(both, torch.cat([batch.action, next_action])).chunk(2, 1)
         next_value = least(next_q.detach()) - self.entropy_coef() * log_prob
         error = q - (self.normalization.scale(batch.reward) + batch.discount * next_value)
-        return {
-            "loss/critic": critic_mean(batch, 0.5 * error.square(), error),
-            "critic/value": self.normalization.unscale(q.mean()),
-        }
+        return critic_report(self, batch, 0.5 * error.square(), error, q)
 
     def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)

@@ -12,8 +12,8 @@ from canter.algorithms import hyperparameters as hp
 from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import improve_actor
-from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import least
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import critic_report, least
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -102,10 +102,7 @@ class DiscreteSACLearner(nn.Module):
         taken = self.actions.index(batch.action).expand(self.options.n_critics, -1, -1)
         q = self._q(self.critics, obs).gather(2, taken).squeeze(2)
         error = q - (self.normalization.scale(batch.reward) + batch.discount * next_value)
-        return {
-            "loss/critic": critic_mean(batch, 0.5 * error.square(), error),
-            "critic/value": self.normalization.unscale(q.mean()),
-        }
+        return critic_report(self, batch, 0.5 * error.square(), error, q)
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         obs, legal = self.policy.prepare(batch.obs), self.actions.legal(batch.mask)

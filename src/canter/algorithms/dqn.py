@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.options import OffPolicyOptions, refuse_actor
-from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import HasPolicy, best_q_value
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import HasPolicy, best_q_value, critic_report
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -42,7 +42,7 @@ class QOptions(OffPolicyOptions):
     lr = 5e-4
     hidden = (128, 128)
     batch_size = 64
-    double: hp.Double = True
+    double: Annotated[bool, Option("Choose the next action with the online network.")] = True
     dueling: hp.Dueling = False
     target_every: hp.TargetEvery = 250
     tau: hp.OptionalTau = None
@@ -141,12 +141,8 @@ def losses(
     learner: "QLearner", batch: Batch, noise: Noise = NO_NOISE, *, loss: hp.TDLoss = "squared"
 ) -> dict[str, Tensor]:
     _, q, error = td_errors(learner, batch, learner.options.double, noise)
-    return {
-        "loss/critic": critic_mean(
-            batch, huber(error) if loss == "huber" else error.square(), error
-        ),
-        "critic/value": learner.normalization.unscale(q.mean()),
-    }
+    by_sample = huber(error) if loss == "huber" else error.square()
+    return critic_report(learner, batch, by_sample, error, q)
 
 
 def descend(

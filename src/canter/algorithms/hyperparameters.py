@@ -5,12 +5,11 @@ from typing import Annotated, Literal
 from canter.core.actions import Bound
 from canter.core.options import CONTINUOUS_ACTIONS, Option
 from canter.core.schedules import Rate
-from canter.nets.layers import Activation, Style
+from canter.nets.layers import Style
 from canter.nets.recurrent import Cell
 from canter.policies.exploration import Process
 
 Gamma = Annotated[float, Option("Discount factor.", low=0, high=1)]
-HiddenActivation = Annotated[Activation, Option("Activation of the hidden layers.")]
 MaxGradNorm = Annotated[float | None, Option("Clip the gradient to this norm.", above=0)]
 BatchSize = Annotated[int, Option("Transitions in each gradient step.", low=1)]
 NormalizeReward = Annotated[bool, Option("Divide rewards by a running measure of their size.")]
@@ -48,7 +47,6 @@ ValueCoef = Annotated[Rate, Option("Weight of the critic's loss.", low=0)]
 GaeLambda = Annotated[float, Option("Trace decay of the λ-return.", low=0, high=1)]
 Epochs = Annotated[int, Option("Passes over each round.", low=1)]
 Epsilon = Annotated[Rate, Option("Chance of a random action.", low=0, high=1)]
-Double = Annotated[bool, Option("Choose the next action with the online network.")]
 TDLoss = Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")]
 TargetEvery = Annotated[
     int, Option("Env steps between copies to the target.", low=1, needs="no tau")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.options import OfflineCriticOptions
-from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import state_value
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import critic_report, state_value
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -80,10 +80,7 @@ class IQLLearner(nn.Module):
             next_value = self.critic(self.policy.prepare(batch.next_obs)).squeeze(1)
             target = self.normalization.scale(batch.reward) + batch.discount * next_value
         q = self.critics(obs, batch.action)  # [2, B]
-        return {
-            "loss/critic": critic_mean(batch, (q - target).square(), q - target),
-            "critic/value": self.normalization.unscale(q.mean()),
-        }
+        return critic_report(self, batch, (q - target).square(), q - target, q)
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)

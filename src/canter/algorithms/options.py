@@ -16,7 +16,7 @@ from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine.optimizers import Method
 from canter.envs.sources import as_source
-from canter.nets.layers import Style
+from canter.nets.layers import Activation, Style
 from canter.nets.preparation import Preprocessing
 
 Factory = Callable[..., Any] | str | None
@@ -31,7 +31,7 @@ class NetworkOptions:
 
     lr: Annotated[Rate, Option("Learning rate.", low=0)] = 3e-4
     hidden: Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1)] = (256, 256)
-    activation: hp.HiddenActivation = "relu"
+    activation: Annotated[Activation, Option("Activation of the hidden layers.")] = "relu"
     network: Annotated[
         Style, Option("The default bodies. With simba, hidden lists its blocks.")
     ] = "mlp"
@@ -69,8 +69,8 @@ class OnPolicyOptions(NetworkOptions):
 
     gamma: hp.Gamma = 0.99
     hidden = (64, 64)
-    activation: hp.HiddenActivation = "tanh"
-    max_grad_norm: hp.MaxGradNorm = 0.5
+    activation = "tanh"
+    max_grad_norm = 0.5
     normalize_reward: hp.NormalizeReward = True
     rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048
 
@@ -171,8 +171,8 @@ class OfflineCriticOptions(OfflineOptions):
     importance_exponent: hp.ImportanceExponent = 1.0
 
 
-def refuse_actor(algorithm: NetworkOptions) -> None:
-    """For an algorithm whose one network is its critic."""
+def refuse_actor(algorithm: NetworkOptions, kind: str = "") -> None:
+    """For an algorithm, or that ``kind`` of it, whose one network is its critic."""
     if algorithm.actor is not None or algorithm.actor_keys is not None:
-        name = type(algorithm).__name__
+        name = kind + type(algorithm).__name__
         raise UsageError(f"{name} has no actor. Its Q-network takes critic= and critic_keys=.")

@@ -6,15 +6,8 @@ from typing import Annotated, Any, Literal
 
 from torch import Tensor, nn
 
+from canter.algorithms import actor_critic
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.actor_critic import (
-    assess,
-    gae,
-    make_critic,
-    make_policy,
-    outputs,
-    total_loss,
-)
 from canter.algorithms.advantages import AdvantageScale, lag_metrics
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
@@ -95,10 +88,9 @@ class PPOLearner(nn.Module):
     ) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        self.policy = make_policy(
-            options, spec, engine, memory=options.memory, memory_size=options.memory_size
-        )
-        new_critic = partial(make_critic, options, self.policy, options.share_encoder)
+        memory = {"memory": options.memory, "memory_size": options.memory_size}
+        self.policy = actor_critic.make_policy(options, spec, engine, **memory)
+        new_critic = partial(actor_critic.make_critic, options, self.policy, options.share_encoder)
         self.critic = new_critic()
         self.extra_critics = nn.ModuleDict({name: new_critic() for name in extra_critics})
         self.normalization = Normalization.of(self.policy, options)
@@ -124,7 +116,7 @@ class PPOLearner(nn.Module):
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         batch = Batch(batch)
-        output, value = outputs(self, self.policy.prepare(batch.obs), batch.window)
+        output, value = actor_critic.outputs(self, self.policy.prepare(batch.obs), batch.window)
         distribution = self.policy.rule.distribution(output, batch.mask)
         log_ratio = distribution.log_prob(batch.action) - batch["log_prob"]
         log_ratio = log_ratio.where(batch.weight > 0, 0)
@@ -141,7 +133,7 @@ class PPOLearner(nn.Module):
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         losses, share = self.losses(batch) | lag_metrics(batch), self.advantage_scale.step_share
-        loss = total_loss(losses, self.value_coef, self.entropy_coef)
+        loss = actor_critic.total_loss(losses, self.value_coef, self.entropy_coef)
         norm = self.optimizer.minimize(loss, share)
         return {**losses, "grad_norm/all": norm, "policy/step_share": share.clone()}
 
@@ -152,7 +144,7 @@ class PPOLearner(nn.Module):
     def gae(self, critic: Network, rollout: Rollout, reward: Tensor) -> dict[str, Tensor]:
         """The ``advantage`` in ``reward`` [T, N], and that critic's ``target``, in scaled units."""
         value, options = partial(critic_value, self.policy, critic), self.options
-        return gae(self, rollout, value, reward, options.gamma, options.gae_lambda)
+        return actor_critic.gae(self, rollout, value, reward, options.gamma, options.gae_lambda)
 
     def predict(self, critic: Network, batch: dict[str, Any]) -> Tensor:
         """That critic's value [B] of each row."""
@@ -162,7 +154,7 @@ class PPOLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
-            columns = assess(self, rollout, options.gamma, options.gae_lambda)
+            columns = actor_critic.assess(self, rollout, options.gamma, options.gae_lambda)
             columns["value"] = columns["target"] - columns["advantage"]
             self.minibatches.load(**rollout.columns, **self._estimated(rollout, columns))
         length = options.sequence_length if options.memory else 1

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.dqn import EPSILON, descend, make_q_policy
-from canter.algorithms.options import OffPolicyOptions, refuse_actor
-from canter.algorithms.sampling import Sampler, critic_mean
+from canter.algorithms.dqn import EPSILON, QOptions, descend, make_q_policy
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import critic_report
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -32,13 +32,13 @@ from canter.policies.policy import Policy
 
 
 @options
-class VDN(OffPolicyOptions):
+class VDN(QOptions):
     """Off-policy, for a team with discrete actions. Its value is the sum of its agents'.
 
     An agent's Q-network is the ``critic``. A transition is one step of the whole team.
     """
 
-    needs: ClassVar[Needs] = replace(OffPolicyOptions.needs, view="team")
+    needs: ClassVar[Needs] = replace(QOptions.needs, view="team")
 
     lr = 5e-4
     hidden = (64, 64)
@@ -54,15 +54,10 @@ class VDN(OffPolicyOptions):
     normalize_reward = True
     reward_scaling = "step"
     buffer_size: Annotated[int, Option("Steps of the team that the replay holds.", low=1)] = 200_000
-    double: hp.Double = True
-    dueling: hp.Dueling = False
-    target_every: hp.TargetEvery = 250
-    tau: hp.OptionalTau = None
-    epsilon: hp.Epsilon = EPSILON
+    double = True
+    target_every = 250
+    epsilon = EPSILON
     loss: hp.TDLoss = "squared"
-
-    def __post_init__(self) -> None:
-        refuse_actor(self)
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TeamLearner":
         if spec.game is None or spec.game.turn_based:
@@ -196,10 +191,7 @@ class TeamLearner(nn.Module):
         value = self.taken_value(self.game.split(batch.obs), batch.action)
         error = value - target
         loss = huber(error) if self.options.loss == "huber" else error.square()
-        return {
-            "loss/critic": critic_mean(batch, loss, error),
-            "critic/value": self.normalization.unscale(value.mean()),
-        }
+        return critic_report(self, batch, loss, error, value)
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         return descend(self.losses(batch), self.optimizer, self.target, self.options.tau)

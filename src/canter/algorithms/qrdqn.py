@@ -7,7 +7,7 @@ from torch import Tensor
 
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
-from canter.algorithms.sampling import critic_mean
+from canter.algorithms.values import critic_report
 from canter.core.batches import Batch
 from canter.core.options import options
 from canter.core.specs import EnvSpec
@@ -56,10 +56,7 @@ def losses(
     quantiles = of_action(head.by_action(output), head.index(batch.action))  # [B, K]
     at = midpoints(quantiles.shape[1], quantiles.device) if levels is None else levels[0]
     loss, q = quantile_loss(quantiles, at, targets, match_mean).sum(1), quantiles.mean(1)
-    return {
-        "loss/critic": critic_mean(batch, loss, q - targets.mean(1)),
-        "critic/value": learner.normalization.unscale(q.mean()),
-    }
+    return critic_report(learner, batch, loss, q - targets.mean(1), q)
 
 
 def _learner(options: QRDQN, spec: EnvSpec, engine: Engine) -> QLearner:

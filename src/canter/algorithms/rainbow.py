@@ -11,7 +11,7 @@ from torch import Tensor
 from canter.algorithms import dqn
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
 from canter.algorithms.options import refuse_actor
-from canter.algorithms.sampling import critic_mean
+from canter.algorithms.values import critic_report
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
@@ -90,11 +90,8 @@ def losses(
     kl = cross_entropy + (target * (target + 1e-12).log()).sum(1)
     outside = (returns < options.min_value) | (returns > options.max_value)
     q = (log_probs.exp() * head.support).sum(1)
-    return {
-        "loss/critic": critic_mean(batch, cross_entropy, kl),
-        "critic/value": learner.normalization.unscale(q.mean()),
-        "critic/clipped": (probs * outside).sum(1).mean(),
-    }
+    report = critic_report(learner, batch, cross_entropy, kl, q)
+    return {**report, "critic/clipped": (probs * outside).sum(1).mean()}
 
 
 def _learner(options: Rainbow, spec: EnvSpec, engine: Engine) -> QLearner:

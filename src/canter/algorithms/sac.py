@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OffPolicyOptions
-from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import Reduction, least, mean, value_of_greedy_action
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import Reduction, critic_report, least, mean, value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -109,10 +109,7 @@ def critic_loss(
         target = learner.normalization.scale(batch.reward) + batch.discount * next_value
     q = learner.critics(obs, batch.action)  # [E, B]
     error = q - target
-    return {
-        "loss/critic": critic_mean(batch, 0.5 * error.square(), error),
-        "critic/value": learner.normalization.unscale(q.mean()),
-    }
+    return critic_report(learner, batch, 0.5 * error.square(), error, q)
 
 
 def actor_loss(

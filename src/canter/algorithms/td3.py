@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.options import OffPolicyOptions
-from canter.algorithms.sampling import Sampler, critic_mean
-from canter.algorithms.values import value_of_greedy_action
+from canter.algorithms.sampling import Sampler
+from canter.algorithms.values import critic_report, value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -69,9 +69,8 @@ class TD3Learner(nn.Module):
         super().__init__()
         self.options, self.engine = options, engine
         self.policy = Policy.for_learner(options, spec, engine, Deterministic, **self.exploration())
-        self.critics = self.policy.make_q_functions(
-            Architecture.of(options, "critic"), options.n_critics
-        )
+        critic = Architecture.of(options, "critic")
+        self.critics = self.policy.make_q_functions(critic, options.n_critics)
         self.normalization = Normalization.of(self.policy, options)
         self.replay = Sampler(self)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
@@ -82,12 +81,8 @@ class TD3Learner(nn.Module):
         self.step = engine.update(self._step)
 
     def exploration(self) -> dict[str, Any]:
-        options = self.options
-        return {
-            "process": options.noise_process,
-            "scale": options.noise,
-            "theta": options.noise_theta,
-        }
+        noise = {"process": self.options.noise_process, "theta": self.options.noise_theta}
+        return {**noise, "scale": self.options.noise}
 
     def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
         """The squared errors from the least target critic, at a smoothed target action."""
@@ -99,8 +94,7 @@ class TD3Learner(nn.Module):
             next_value = self.target_critics(next_obs, next_action).amin(0)
             target = self.normalization.scale(batch.reward) + batch.discount * next_value
         q = self.critics(obs, batch.action)  # [critics, B]
-        loss = critic_mean(batch, (q - target).square(), q - target)
-        return {"loss/critic": loss, "critic/value": self.normalization.unscale(q.mean())}
+        return critic_report(self, batch, (q - target).square(), q - target, q)
 
     def actor_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
         return {"loss/actor": -self.critics[0](obs, self.policy.network(obs).tanh()).mean()}

@@ -9,8 +9,7 @@ from torch import Tensor
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import SACLearner
-from canter.algorithms.sampling import critic_mean
-from canter.algorithms.values import mean
+from canter.algorithms.values import critic_report, mean
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
@@ -85,7 +84,4 @@ def critic_loss(
     levels = midpoints(options.quantiles, quantiles.device)
     loss = quantile_loss(quantiles, levels, targets, options.match_mean)
     q = quantiles.mean(2)
-    return {
-        "loss/critic": critic_mean(batch, mean(loss), q - targets.mean(1)),
-        "critic/value": learner.normalization.unscale(q.mean()),
-    }
+    return critic_report(learner, batch, mean(loss), q - targets.mean(1), q)

@@ -111,11 +111,8 @@ class TRPOLearner(nn.Module):
             if not self.options.line_search or (kl <= self.target_kl and loss < before[0]):
                 break
         report = {"loss/actor": loss, "policy/kl": kl, "policy/entropy": entropy}
-        return {
-            **report,
-            "policy/step_share": loss.new_tensor(share),
-            "grad_norm/actor": downhill.norm(),
-        }
+        report["policy/step_share"] = loss.new_tensor(share)
+        return {**report, "grad_norm/actor": downhill.norm()}
 
     def _critic_step(self, batch: Batch) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)

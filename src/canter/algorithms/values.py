@@ -1,11 +1,12 @@
-"""A critic's estimate for one of the env's observations, in the env's reward units."""
+"""A critic's estimates in the env's reward units: for one observation, and in its metrics."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from canter.core.batches import Window
+from canter.algorithms.sampling import critic_mean
+from canter.core.batches import Batch, Window
 from canter.core.spaces import Leaves
 from canter.engine import Engine
 from canter.nets.networks import Ensemble, Network
@@ -29,6 +30,14 @@ def least(values: Tensor) -> Tensor:
 def mean(values: Tensor) -> Tensor:
     """Over the members, and over any quantiles."""
     return values.mean([0, *range(2, values.ndim)])
+
+
+def critic_report(
+    learner: HasPolicy, batch: Batch, loss: Tensor, error: Tensor, q: Tensor
+) -> dict[str, Tensor]:
+    """``critic_mean`` of the ``loss`` and ``error``, beside the mean of the values ``q``."""
+    loss = critic_mean(batch, loss, error)
+    return {"loss/critic": loss, "critic/value": learner.normalization.unscale(q.mean())}
 
 
 def value_of_greedy_action(

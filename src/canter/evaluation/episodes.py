@@ -16,9 +16,8 @@ from canter.envs import EnvSource, EpisodeRunner
 from canter.evaluation.captured import CapturedPolicy
 from canter.multiagent.matches import Match, play_match
 from canter.multiagent.policy import MultiAgentPolicy
-from canter.policies.acting import check_spaces
+from canter.policies.acting import as_action, check_spaces
 from canter.policies.behaviour import Behaviour
-from canter.policies.functions import as_action
 from canter.policies.policy import Policy
 
 SLOTS = 8

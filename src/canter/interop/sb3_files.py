@@ -75,10 +75,9 @@ def read_zip(path: Path) -> tuple[dict[str, Any], Weights]:
         raise StorageError(f"{path} is not a zip file. {remedy}")
     try:
         with zipfile.ZipFile(io.BytesIO(contents)) as archive:
-            if missing := [
-                name for name in ("data", "policy.pth") if name not in archive.NameToInfo
-            ]:
-                raise StorageError(f"{path} holds no {missing[0]!r}. {remedy}")
+            for name in ("data", "policy.pth"):
+                if name not in archive.NameToInfo:
+                    raise StorageError(f"{path} holds no {name!r}. {remedy}")
             settings, state = json.loads(archive.read("data")), archive.read("policy.pth")
         for name in ("policy_class", "observation_space", "action_space"):
             if not isinstance(settings, dict) or not isinstance(settings.get(name), dict):

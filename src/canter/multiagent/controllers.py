@@ -15,9 +15,8 @@ from canter.core.specs import RANDOM, EnvSpec, Game, Scene, listed, team_of
 from canter.multiagent.agent_rows import AgentRows, JointAction
 from canter.multiagent.policy import MultiAgentPolicy, Role, with_keywords
 from canter.multiagent.private_state import PrivateState
-from canter.policies.acting import check_spaces
+from canter.policies.acting import as_action, check_spaces
 from canter.policies.behaviour import Behaviour
-from canter.policies.functions import as_action
 from canter.policies.policy import Policy
 from canter.storage.trees import check_storable
 

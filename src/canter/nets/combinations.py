@@ -30,7 +30,7 @@ class Combinations(nn.Module):
         return mask[:, self.columns].all(2) if mask is not None and self.choices[1:] else mask
 
     def index(self, action: Tensor) -> Tensor:
-        """[B, G] to [B, 1]."""
+        """An action [B, G] to its column [B, 1] among the combinations."""
         index = action.long()
         return (index * self.strides).sum(1, keepdim=True) if self.choices[1:] else index
 

@@ -12,19 +12,6 @@ from torch import Tensor, nn
 from canter.core.spaces import Space
 from canter.nets.features import one_hot_width
 
-Activation = Literal[
-    "tanh",
-    "relu",
-    "elu",
-    "gelu",
-    "silu",
-    "leaky_relu",
-    "relu6",
-    "selu",
-    "mish",
-    "softplus",
-    "sigmoid",
-]
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
     "relu": nn.ReLU,
@@ -38,8 +25,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "softplus": nn.Softplus,
     "sigmoid": nn.Sigmoid,
 }
-
-
+Activation = Literal[*ACTIVATIONS]  # type: ignore[valid-type]
 Style = Literal["mlp", "layer_norm", "simba", "batch_norm"]
 _WIDENING = 4
 _WORK_OF_A_PIXEL = 330

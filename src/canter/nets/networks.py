@@ -1,7 +1,6 @@
 """An actor or a critic: the observation parts that it sees, an encoder, and a body."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -129,10 +128,8 @@ class Network(nn.Module):
         super().__init__()
         self.encoding = encoding
         self.memory: RecurrentCell | None = None
-        if architecture.memory:
-            self.memory = RecurrentCell(
-                architecture.memory, encoding.size, architecture.memory_size
-            )
+        if cell := architecture.memory:
+            self.memory = RecurrentCell(cell, encoding.size, architecture.memory_size)
             extra += architecture.memory_size
         inputs = encoding.size + extra
         if count := architecture.implicit_quantiles:
@@ -290,8 +287,7 @@ def _output_size(role: str, module: nn.Module, example: Any, described: str) -> 
     except Exception as error:
         raise UsageError(f"the {role} failed on {described}: {first_line(error)}") from error
     if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 2:
-        found = (
-            f"shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        )
+        is_tensor = isinstance(output, Tensor)
+        found = f"shape {list(output.shape)}" if is_tensor else type(output).__name__
         raise UsageError(f"for a batch of 2 the {role} returned {found}. Return [batch, features].")
-    return math.prod(output.shape[1:])
+    return output.shape[1]

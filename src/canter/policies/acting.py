@@ -1,7 +1,11 @@
-"""Whether a policy can act in an env."""
+"""Whether a policy, or a user's function, can act in an env."""
 
-from canter.core.errors import UsageError
-from canter.core.spaces import Space
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import UsageError, notice
+from canter.core.spaces import Leaves, Space
 from canter.core.specs import EnvSpec
 from canter.policies.policy import Policy
 
@@ -32,3 +36,38 @@ def _fits(inner: Space, outer: Space, box_bounds: bool) -> bool:
         or ((a.low >= b.low - 1e-6).all() and (a.high <= b.high + 1e-6).all())
         for a, b in zip(inner.leaves, outer.leaves, strict=True)
     )
+
+
+def as_action(space: Space, answer: Any, said: set[str]) -> Leaves:
+    """The leaves of one action. ``said`` holds the notices given so far."""
+    try:
+        pairs = zip(space.leaves, space.flatten(answer), strict=True)
+        parts = tuple(np.asarray(_on_host(part)).reshape(leaf.shape) for leaf, part in pairs)
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise UsageError(
+            f"the policy returned {answer!r:.80}, which is not an action of {space}. "
+            "Return the action alone."
+        ) from None
+    for leaf, part in zip(space.leaves, parts, strict=True):
+        _check(leaf, part, said)
+    return parts
+
+
+def _check(leaf: Space, action: Any, said: set[str]) -> None:
+    is_box = leaf.kind == "box"
+    if (
+        action.dtype.kind not in "biuf"
+        or not np.isfinite(action).all()
+        or (not is_box and ((action % 1 != 0) | (action < leaf.low) | (action > leaf.high)).any())
+    ):
+        raise UsageError(
+            f"the policy returned {action.tolist()!r:.80}, which is no action of {leaf}."
+        )
+    may_warn = is_box and "clipped" not in said
+    if may_warn and ((action < leaf.low - 1e-5) | (action > leaf.high + 1e-5)).any():
+        said.add("clipped")
+        notice(f"the policy returned {action.tolist()!r:.80}, outside {leaf}. It is clipped.")
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().cpu() if hasattr(value, "detach") else value

@@ -1,7 +1,7 @@
 """The noise that a policy explores with. It is drawn on the host and passed into the network."""
 
 import math
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,22 +15,7 @@ PINK_TIMES = 0.25 * 4.0 ** np.arange(6)
 """Equal variance at each of these correlation times, in steps, makes a spectrum close to 1/f."""
 
 
-class Exploration(Protocol):
-    def draw(self, rng: np.random.Generator, clock: Clock) -> Any:
-        """[N, ...] The noise for one step of every env."""
-
-    def restart(self, env: int) -> None:
-        """That env begins a new episode."""
-
-    def metrics(self, clock: Clock) -> dict[str, float]:
-        """What to log, since the last call."""
-
-    def state_dict(self) -> State: ...
-
-    def load_state_dict(self, state: State) -> None: ...
-
-
-class Normals:
+class Exploration:
     """Standard normals [N, size] that are independent over time, or a sum of decaying parts.
 
     Ornstein-Uhlenbeck noise has one part, which loses the share ``theta`` at each step. Each
@@ -44,7 +29,8 @@ class Normals:
         self._parts = np.zeros((len(self._shares), count, size))
         self._running = np.zeros((count, 1))
 
-    def draw(self, rng: np.random.Generator) -> Noise:
+    def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
+        """The noise for one step of every env."""
         if not len(self._shares):
             return rng.standard_normal(self._shape, np.float32)
         kept, fresh = self._shares * self._running, rng.standard_normal(self._parts.shape)
@@ -53,7 +39,12 @@ class Normals:
         return (self._parts.sum(0) / math.sqrt(len(self._shares))).astype(np.float32)
 
     def restart(self, env: int) -> None:
+        """That env begins a new episode."""
         self._running[env] = 0
+
+    def metrics(self, clock: Clock) -> dict[str, float]:
+        """What to log, since the last call."""
+        return {}
 
     def state_dict(self) -> State:
         return {"parts": self._parts, "running": self._running} if self._parts.size else {}
@@ -63,47 +54,27 @@ class Normals:
             self._parts[...], self._running[...] = state["parts"], state["running"]
 
 
-class Sampling:
+class Sampling(Exploration):
     """Standard normals for the continuous scalars, then a Gumbel for each discrete choice."""
 
-    def __init__(
-        self,
-        count: int,
-        normals: int,
-        gumbels: int,
-        process: Process = "gaussian",
-        theta: float = 1,
-    ) -> None:
-        self._split = normals
-        self._normals = Normals(count, normals, process, theta)
-        self._noise = np.zeros((count, normals + gumbels), np.float32)
+    def __init__(self, count: int, size: int, gumbels: int, process: Process, theta: float) -> None:
+        super().__init__(count, size, process, theta)
+        self._noise = np.zeros((count, size + gumbels), np.float32)
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        noise, split = self._noise, self._split
+        noise, (count, split) = self._noise, self._shape
         if split:
-            noise[:, :split] = self._normals.draw(rng)
+            noise[:, :split] = super().draw(rng, clock)
         if split < noise.shape[1]:
-            noise[:, split:] = rng.gumbel(size=(len(noise), noise.shape[1] - split))
+            noise[:, split:] = rng.gumbel(size=(count, noise.shape[1] - split))
         return noise
-
-    def restart(self, env: int) -> None:
-        self._normals.restart(env)
-
-    def metrics(self, clock: Clock) -> dict[str, float]:
-        return {}
-
-    def state_dict(self) -> State:
-        return self._normals.state_dict()
-
-    def load_state_dict(self, state: State) -> None:
-        self._normals.load_state_dict(state)
 
 
 class EpsilonGreedy(Sampling):
     """A row of zeros to exploit; to explore, a positive random preference for each action."""
 
     def __init__(self, count: int, actions: int, epsilon: Rate) -> None:
-        super().__init__(count, 0, actions)
+        super().__init__(count, 0, actions, "gaussian", 1)
         self._epsilon = epsilon
         self.levels: Any = None
         """An ε for each env, [N], to use in place of the schedule."""
@@ -121,31 +92,24 @@ class EpsilonGreedy(Sampling):
         return {"exploration/epsilon": clock.read(self._epsilon)}
 
 
-class ActionNoise:
+class ActionNoise(Exploration):
     """Added to an action in [-1, 1]. For any process, ``scale`` is the standard deviation."""
 
     def __init__(self, count: int, size: int, process: Process, scale: Rate, theta: float) -> None:
+        super().__init__(count, size, process, theta)
         self._scale = scale
         self.levels: Any = None
         """A scale for each env, [N], to use in place of the schedule."""
-        self._normals = Normals(count, size, process, theta)
         self._summary = [math.inf, 0.0, -math.inf, 0]
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
         scale = clock.read(self._scale) if self.levels is None else self.levels[:, None]
-        noise = (scale * self._normals.draw(rng)).astype(np.float32)
+        noise = (scale * super().draw(rng, clock)).astype(np.float32)
         low, total, high, count = self._summary
         drawn: Any = noise.ravel().tolist()
-        self._summary = [
-            min(low, *drawn),
-            total + sum(drawn),
-            max(high, *drawn),
-            count + len(drawn),
-        ]
+        low, high = min(low, *drawn), max(high, *drawn)
+        self._summary = [low, total + sum(drawn), high, count + len(drawn)]
         return noise
-
-    def restart(self, env: int) -> None:
-        self._normals.restart(env)
 
     def metrics(self, clock: Clock) -> dict[str, float]:
         low, total, high, count = self._summary
@@ -157,8 +121,8 @@ class ActionNoise:
         return metrics
 
     def state_dict(self) -> State:
-        return {"normals": self._normals.state_dict(), "summary": self._summary}
+        return {"normals": super().state_dict(), "summary": self._summary}
 
     def load_state_dict(self, state: State) -> None:
-        self._normals.load_state_dict(state["normals"])
+        super().load_state_dict(state["normals"])
         self._summary = list(state["summary"])

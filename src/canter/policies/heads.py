@@ -80,9 +80,9 @@ class Stochastic(nn.Module):
 def _needs_bounded_actions(layout: ActionLayout) -> Misfit:
     if layout.choices:
         return "continuous actions", "Use"
-    return (
-        None if layout.scaled.all() else ("bounded actions", "Give the Box finite bounds, or use")
-    )
+    if not layout.scaled.all():
+        return "bounded actions", "Give the Box finite bounds, or use"
+    return None
 
 
 def _needs_discrete_actions(layout: ActionLayout) -> Misfit:
@@ -117,7 +117,7 @@ class Squashed(nn.Module):
         return self.gaussian(output).choose(noise).tanh()
 
     def exploration(self, count: int) -> Exploration:
-        return Sampling(count, self.outputs // 2, 0, *self._noise)
+        return Exploration(count, self.outputs // 2, *self._noise)
 
 
 class Deterministic(nn.Module):
@@ -143,16 +143,15 @@ class Deterministic(nn.Module):
         return ActionNoise(count, self.outputs, *self._noise)
 
 
-class Greedy(nn.Module):
+class Greedy(Combinations):
     """Discrete actions: the largest of J Q-values, one for each combination of the choices."""
 
     misfit = staticmethod(_needs_discrete_actions)
 
     def __init__(self, layout: ActionLayout, epsilon: Rate = 0.0, dueling: bool = False) -> None:
-        super().__init__()
-        self.actions = math.prod(layout.choices)
+        super().__init__(layout.choices)
+        self.actions = len(self.table)
         self.outputs = self.actions + dueling
-        self.combinations = Combinations(layout.choices)
         self._settings = (epsilon, dueling)
 
     def q_values(self, output: Tensor) -> Tensor:
@@ -164,13 +163,6 @@ class Greedy(nn.Module):
         numbers = output.unflatten(1, (self.actions + self._settings[1], -1))
         return dueling(numbers) if self._settings[1] else numbers
 
-    def legal(self, mask: Tensor | None) -> Tensor | None:
-        return self.combinations.legal(mask)
-
-    def index(self, action: Tensor) -> Tensor:
-        """An action's column [B, 1] of the Q-values."""
-        return self.combinations.index(action)
-
     def best(self, scores: Tensor, mask: Tensor | None) -> Tensor:
         """The column [B, 1] of the largest legal score."""
         return masked(scores, self.legal(mask)).argmax(1, keepdim=True)
@@ -179,7 +171,7 @@ class Greedy(nn.Module):
         scores = self.q_values(output)
         if noise is not None:
             scores = torch.where(noise.bool(), noise, scores)
-        return self.combinations.action(self.best(scores, mask))
+        return self.action(self.best(scores, mask))
 
     def exploration(self, count: int) -> Exploration:
         return EpsilonGreedy(count, self.actions, self._settings[0])

@@ -35,12 +35,8 @@ def batch_obs(
     space: Space, obs: Any, device: torch.device, needed: Collection[int] | None = None
 ) -> tuple[Leaves, bool]:
     """Leaves [B, ...], and whether ``obs`` had a batch axis. Only the ``needed`` must be there."""
-    if (
-        isinstance(obs, tuple)
-        and len(obs) == 2
-        and isinstance(obs[1], dict)
-        and space.kind != "tuple"
-    ):
+    has_info = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
+    if has_info and space.kind != "tuple":
         raise UsageError("this looks like reset()'s (obs, info). Pass the observation alone.")
     try:
         given = {i: _tensor(x, device) for i, x in enumerate(_given(space, obs)) if x is not None}

@@ -39,13 +39,12 @@ def export_policy(policy: Exportable, path: str | os.PathLike[str]) -> Signature
         raise DivergedError("the policy has weights that are not finite. Export an earlier one.")
     signature, rng = Signature(policy.spec, policy.state_size), np.random.default_rng(0)
     with _quiet(), seeded(0, policy.device), evaluating(policy), torch.no_grad():
-        form = FORMATS[path.suffix.lower()](signature)
         try:
             graph = Graph(policy, signature)
-            data = form.write(graph.trace(examples(policy, signature, 2, rng)[0]))
+            data, run = FORMATS[path.suffix.lower()](graph, examples(policy, signature, 2, rng)[0])
             # A GPU rounds more coarsely than the check allows, so there a copy stands in.
             live = policy if policy.device.type == "cpu" else cast(Exportable, graph.policy)
-            difference = check(form.read(data), live, signature, rng)
+            difference = check(run, live, signature, rng)
         except CanterError:
             raise
         except Exception as error:
