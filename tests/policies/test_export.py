@@ -15,6 +15,7 @@ from gymnasium.vector.utils import batch_space
 
 import canter
 from canter.cli.exporting import export_command
+from canter.cli.main import main
 from canter.core.specs import EnvSpec
 from canter.envs import to_gymnasium, to_space
 from canter.policies.export.checks import check, examples
@@ -392,7 +393,7 @@ def test_the_command_imports_only_what_it_is_allowed(tmp_path, capsys):
         export_command(arguments)
     with pytest.raises(canter.UsageError, match="Usage: canter export"):
         export_command(arguments[:1])
-    assert export_command(["--help"]) == 0 and "--best" in capsys.readouterr().out
+    assert main(["export", "--help"]) == 0 and "--best" in capsys.readouterr().out
     assert export_command([*arguments, "--allow", "probes"]) == 0
     assert_same_actions(policy, tmp_path / "policy.pt2")
 

@@ -42,7 +42,7 @@ class QOptions(OffPolicyOptions):
     lr = 5e-4
     hidden = (128, 128)
     batch_size = 64
-    double: Annotated[bool, Option("Choose the next action with the online network.")] = True
+    double: hp.Double = True
     dueling: hp.Dueling = False
     target_every: hp.TargetEvery = 250
     tau: hp.OptionalTau = None

@@ -47,6 +47,7 @@ ValueCoef = Annotated[Rate, Option("Weight of the critic's loss.", low=0)]
 GaeLambda = Annotated[float, Option("Trace decay of the λ-return.", low=0, high=1)]
 Epochs = Annotated[int, Option("Passes over each round.", low=1)]
 Epsilon = Annotated[Rate, Option("Chance of a random action.", low=0, high=1)]
+Double = Annotated[bool, Option("Choose the next action with the online network.")]
 TDLoss = Annotated[Literal["huber", "squared"], Option("Loss on the TD error.")]
 TargetEvery = Annotated[
     int, Option("Env steps between copies to the target.", low=1, needs="no tau")

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.dqn import EPSILON, QOptions, descend, make_q_policy
+from canter.algorithms.dqn import EPSILON, descend, make_q_policy
+from canter.algorithms.options import OffPolicyOptions, refuse_actor
 from canter.algorithms.sampling import Sampler
 from canter.algorithms.values import critic_report
 from canter.buffers.replay import ReplayBuffer
@@ -32,13 +33,13 @@ from canter.policies.policy import Policy
 
 
 @options
-class VDN(QOptions):
+class VDN(OffPolicyOptions):
     """Off-policy, for a team with discrete actions. Its value is the sum of its agents'.
 
     An agent's Q-network is the ``critic``. A transition is one step of the whole team.
     """
 
-    needs: ClassVar[Needs] = replace(QOptions.needs, view="team")
+    needs: ClassVar[Needs] = replace(OffPolicyOptions.needs, view="team")
 
     lr = 5e-4
     hidden = (64, 64)
@@ -54,10 +55,15 @@ class VDN(QOptions):
     normalize_reward = True
     reward_scaling = "step"
     buffer_size: Annotated[int, Option("Steps of the team that the replay holds.", low=1)] = 200_000
-    double = True
-    target_every = 250
-    epsilon = EPSILON
+    double: hp.Double = True
+    dueling: hp.Dueling = False
+    target_every: hp.TargetEvery = 250
+    tau: hp.OptionalTau = None
+    epsilon: hp.Epsilon = EPSILON
     loss: hp.TDLoss = "squared"
+
+    def __post_init__(self) -> None:
+        refuse_actor(self)
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TeamLearner":
         if spec.game is None or spec.game.turn_based:
