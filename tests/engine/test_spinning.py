@@ -25,7 +25,7 @@ class Watch:
 
 def run(watch):
     sac = canter.SAC(random_steps=8, learning_starts=8)
-    settings = {"threads": 2, "compile": "traced", "callbacks": [watch], **QUIET}
+    settings = {"threads": 2, "compile": False, "callbacks": [watch], **QUIET}
     return canter.train(sac, "Pendulum-v1", steps=16, **settings).learner
 
 

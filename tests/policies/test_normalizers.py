@@ -43,7 +43,7 @@ def test_the_unit_of_reward(algorithm, unit):
 def test_a_first_large_reward_leaves_the_values_as_they_were(name):
     space = spaces.Box(-1, 1, (1,)) if name in ("td3", "sac", "tqc") else spaces.Discrete(2)
     algorithm, pay = small(name, normalize_obs=False), [1.0]
-    with canter.make_envs(lambda: Bandit(space, lambda *_: pay[0]), 1, workers=0) as envs:
+    with canter.make_envs(lambda: Bandit(space, lambda *_: pay[0]), 8, workers=0) as envs:
         learner = algorithm.build(envs.spec, compile=False, steps=1000)
         buffer, found = algorithm.make_buffer(envs.spec), []
         collector = canter.Collector(learner.policy, envs, buffer)
