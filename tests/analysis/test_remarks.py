@@ -1,10 +1,13 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 from probes import QUIET, BySeed, small
 
 import canter
 from canter.analysis import report
+from canter.analysis.remarks import _MEASURED
 
 
 def test_each_notice_is_shown_once_with_the_runs_that_gave_it(write_run, runs, tmp_path):
@@ -42,3 +45,12 @@ def test_the_metrics_show_that_a_finished_run_learned_nothing(name, changes, unt
     record = json.loads((tmp_path / "run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(record | {"status": "finished", "notices": []}))
     assert any("learned nothing" in each for each in report(tmp_path).warnings) == untrained
+
+
+def test_the_warning_quotes_the_documented_measurements():
+    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    documented = {}
+    for line in re.findall(r"^\| 1 \|.*", manual, re.MULTILINE):
+        _, seeds, *coverage, alarms = map(int, re.findall(r"\d+", line))
+        documented[seeds] = (min(coverage), max(coverage), alarms)
+    assert _MEASURED.items() <= documented.items()

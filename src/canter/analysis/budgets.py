@@ -33,6 +33,10 @@ class EnvScores:
     step: int
     groups: dict[str, list[Scored]]
 
+    @property
+    def scored(self) -> list[Scored]:
+        return [scored for group in self.groups.values() for scored in group]
+
     def scores(self, group: str) -> Floats:
         return np.array([scored.value for scored in self.groups[group]])
 
@@ -63,8 +67,9 @@ def score_env(
             warnings.append(_left_out(f"{name} on {env}", left, step, results))
     if not scored:
         return None
-    warnings.extend(_caveats(env, [s for kept in scored.values() for s in kept], step, at, best))
-    return EnvScores(step, scored)
+    on_env = EnvScores(step, scored)
+    warnings.extend(_caveats(env, on_env.scored, step, at, best))
+    return on_env
 
 
 def _score(run: StoredRun, step: int, best: bool) -> Scored | None:

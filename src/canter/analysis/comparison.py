@@ -1,19 +1,17 @@
 """Everything that a report states, worked out from the runs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from canter.analysis.budgets import HELD_OUT, EnvScores, score_env
-from canter.analysis.groups import Difference, Groups, differences, group_runs, natural
-from canter.analysis.phrases import counted, listed
+from canter.analysis.groups import Groups, differences, group_runs, natural
+from canter.analysis.phrases import counted, listed, printable
 from canter.analysis.reading import StoredRun
-from canter.analysis.remarks import notices, untrained_runs
+from canter.analysis.remarks import notices, too_few_seeds, untrained_runs
 from canter.analysis.scales import Scale, find_scales
-from canter.analysis.seed_counts import too_few_seeds
 from canter.analysis.statistics import (
     Band,
     Estimate,
@@ -41,27 +39,58 @@ class Result(NamedTuple):
     source: str
 
 
-@dataclass(frozen=True)
 class Comparison:
-    metric: str
-    best: bool
-    groups: list[str]
-    """The baseline comes first."""
-    palette: list[str]
-    """Those groups and any with no score, so that each keeps its colour from metric to metric."""
-    by_env: dict[str, EnvScores]
-    shared: list[str]
-    """The envs on which every group has a score."""
-    scales: dict[str, Scale]
-    differences: list[Difference]
-    warnings: list[str]
-    runs: Sequence[StoredRun]
-    resamples: int
-    seed: int
+    """The arguments are those of ``report``. ``chosen`` has the name to show for each group."""
 
-    @property
-    def aggregated(self) -> bool:
-        return len(self.shared) > 1
+    def __init__(
+        self,
+        runs: Sequence[StoredRun],
+        warnings: list[str],
+        *,
+        metric: str,
+        baseline: str | None,
+        chosen: Mapping[str, str] | None,
+        best: bool,
+        at: int | None,
+        reference: Mapping[str, Scale],
+        resamples: int,
+        seed: int,
+    ) -> None:
+        self.metric, self.best, self.resamples, self.seed = metric, best, resamples, seed
+        grouped = group_runs(runs, warnings)
+        if chosen is not None:
+            grouped = _renamed(grouped, chosen)
+            baseline = baseline and chosen.get(baseline, baseline)
+            runs = [
+                run for on_env in grouped.values() for group in on_env.values() for run in group
+            ]
+        self.runs, self.differences = runs, differences(grouped)
+        self.by_env: dict[str, EnvScores] = {}
+        for env, members in grouped.items():
+            if on_env := score_env(env, members, best=best, at=at, warnings=warnings):
+                self.by_env[env] = on_env
+
+        known = {name for members in grouped.values() for name in members}
+        if baseline is not None and baseline not in known:
+            raise unknown("baseline", baseline, sorted(known, key=natural))
+        order = sorted(known, key=_usual_place) if chosen is None else list(chosen.values())
+        self.palette = sorted(order, key=lambda name: name != baseline)
+        """Every group, with a score or not, so that each keeps its colour from metric to metric."""
+        self.groups = [g for g in self.palette if any(g in c.groups for c in self.by_env.values())]
+        """Those with a score. The baseline comes first."""
+        self.shared = [env for env, c in self.by_env.items() if len(c.groups) == len(self.groups)]
+        """The envs on which every group has a score."""
+        self.aggregated = len(self.shared) > 1
+
+        warnings += self._gaps()
+        self.scales = find_scales(self.by_env, reference, warnings)
+        if self.aggregated and (level := [env for env in self.shared if self.scales[env].is_level]):
+            warnings.append(
+                f"All runs score alike on {listed(level)}, with no gain from training, so there "
+                f"each counts as 0 over {ALL_ENVS}. reference sets another scale."
+            )
+        found = [too_few_seeds(self.by_env), *warnings, *untrained_runs(grouped), *notices(grouped)]
+        self.warnings = [printable(warning) for warning in found if warning]
 
     @cached_property
     def results(self) -> list[Result]:
@@ -77,7 +106,7 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        used = sum(len(runs) for c in self.by_env.values() for runs in c.groups.values())
+        used = sum(len(on_env.scored) for on_env in self.by_env.values())
         runs = counted(len(self.runs), "run")
         return (
             f"{runs if used == len(self.runs) else f'{used} of {runs}'} in "
@@ -123,8 +152,22 @@ class Comparison:
         resamples = min(self.resamples, BAND_RESAMPLES)
         return {g: estimate_profile(s, thresholds, resamples, self.seed) for g, s in strata.items()}
 
+    def _gaps(self) -> Iterator[str]:
+        groups = self.groups
+        if groups and groups[0] != self.palette[0]:
+            yield f"The baseline {self.palette[0]} has no score, so {groups[0]} takes its place."
+        gaps = [
+            f"{g} on {env}" for env, c in self.by_env.items() for g in groups if g not in c.groups
+        ]
+        if gaps:
+            yield f"There is no score for {listed(gaps)}. " + (
+                f"The rows for {ALL_ENVS} cover only {listed(self.shared)}."
+                if self.aggregated
+                else "The groups share too few envs for a score over all of them."
+            )
+
     def _protocol(self) -> str:
-        scored = (s for c in self.by_env.values() for group in c.groups.values() for s in group)
+        scored = (s for on_env in self.by_env.values() for s in on_env.scored)
         if not (runs := [s.run for s in scored if s.source == HELD_OUT]):
             return ""
         counts = " to ".join(
@@ -151,72 +194,6 @@ class Comparison:
         score = estimate_iqm(strata, self.resamples, self.seed)
         sources = " + ".join(sorted({s.source for c in by_env for s in c.groups[group]}))
         return Result(name, group, min(map(len, scores)), step, score, improvement, sources)
-
-
-def compare(
-    runs: Sequence[StoredRun],
-    warnings: list[str],
-    *,
-    metric: str,
-    baseline: str | None,
-    chosen: Mapping[str, str] | None,
-    best: bool,
-    at: int | None,
-    reference: Mapping[str, Scale],
-    resamples: int,
-    seed: int,
-) -> Comparison:
-    grouped = group_runs(runs, warnings)
-    if chosen is not None:
-        grouped = _renamed(grouped, chosen)
-        baseline = baseline and chosen.get(baseline, baseline)
-        runs = [run for members in grouped.values() for group in members.values() for run in group]
-    by_env: dict[str, EnvScores] = {}
-    for env, members in grouped.items():
-        if on_env := score_env(env, members, best=best, at=at, warnings=warnings):
-            by_env[env] = on_env
-    known = {name for members in grouped.values() for name in members}
-    if baseline is not None and baseline not in known:
-        raise unknown("baseline", baseline, sorted(known, key=natural))
-    order = sorted(known, key=_usual_place) if chosen is None else list(chosen.values())
-    palette = sorted(order, key=lambda name: name != baseline)
-    groups = [name for name in palette if any(name in c.groups for c in by_env.values())]
-    if groups and groups[0] != palette[0]:
-        warnings.append(f"The baseline {palette[0]} has no score, so {groups[0]} takes its place.")
-    shared = [env for env, on_env in by_env.items() if len(on_env.groups) == len(groups)]
-    if partial := [env for env in by_env if env not in shared]:
-        gaps = (f"{g} on {e}" for e in partial for g in groups if g not in by_env[e].groups)
-        warnings.append(
-            f"There is no score for {listed(gaps)}. "
-            + (
-                f"The rows for {ALL_ENVS} cover only {listed(shared)}."
-                if len(shared) > 1
-                else "The groups share too few envs for a score over all of them."
-            )
-        )
-    scales = find_scales(by_env, reference, warnings)
-    if len(shared) > 1 and (level := [env for env in shared if scales[env].is_level]):
-        warnings.append(
-            f"All runs score alike on {listed(level)}, with no gain from training, so there each "
-            f"counts as 0 over {ALL_ENVS}. reference sets another scale."
-        )
-    warnings += [*untrained_runs(grouped), *notices(grouped)]
-    if warning := too_few_seeds(by_env):
-        warnings.insert(0, warning)
-    return Comparison(
-        metric=metric,
-        best=best,
-        groups=groups,
-        palette=palette,
-        by_env=by_env,
-        shared=shared,
-        scales=scales,
-        differences=differences(grouped),
-        warnings=warnings,
-        runs=runs,
-        resamples=resamples,
-        seed=seed,
-    )
 
 
 def _usual_place(name: str) -> tuple[bool, bool, list[str | int]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from canter.analysis.comparison import BAND_RESAMPLES, Comparison
 from canter.analysis.reading import StoredRun
-from canter.analysis.series import Series
+from canter.analysis.result_files import Series
 from canter.analysis.statistics import Band, Floats, estimate_curve
 
 _POINTS = 100

@@ -88,10 +88,9 @@ def _time(comparison: Comparison) -> "Figure":
 
 
 def _intervals(comparison: Comparison) -> "Figure":
-    overall = comparison.aggregated
-    height = 0.95 + 0.3 * len(comparison.groups)
-    figure, panels = _panels([*comparison.by_env, *[ALL_ENVS] * overall], height)
-    for axes, env in zip(panels, [*comparison.by_env, *[ALL_ENVS] * overall], strict=False):
+    envs = [*comparison.by_env, *[ALL_ENVS] * comparison.aggregated]
+    figure, panels = _panels(envs, 0.95 + 0.3 * len(comparison.groups))
+    for axes, env in zip(panels, envs, strict=False):
         results = [result for result in comparison.results if result.env == env]
         _bars(axes, comparison, comparison.groups, {r.group: r.score for r in results})
         on_env = comparison.by_env.get(env)
@@ -134,7 +133,7 @@ _KINDS: dict[str, Callable[[Comparison], "Figure"]] = {
 
 
 def _curve_label(comparison: Comparison, env: str) -> str:
-    sources = {s.run.source for group in comparison.by_env[env].groups.values() for s in group}
+    sources = {s.run.source for s in comparison.by_env[env].scored}
     return f"{comparison.metric} ({' + '.join(sorted(sources))})"
 
 

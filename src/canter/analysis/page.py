@@ -35,6 +35,31 @@ svg { display: block; max-width: 100%; height: auto; }
 summary { font-size: 18px; font-weight: 700; cursor: pointer; }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_FIGURES = {
+    "curves": (
+        "Learning curves",
+        "The interquartile mean over seeds, with a 95% interval at each point. Periodic "
+        "evaluations play other episodes than the held-out ones. Where curves go on past the "
+        "step that the table compares, a dotted line marks it.",
+    ),
+    "time": (
+        "By wall-clock time",
+        "Each curve ends with its group's quickest run. Times depend on the machine and on "
+        "what else it was doing.",
+    ),
+    "intervals": (
+        "Interquartile mean",
+        "A bar is a 95% interval, and each tick under it is one training seed.",
+    ),
+    "improvement": (
+        "Probability of improvement",
+        "How often a run is better, not by how much. A bar across 0.5 leaves it open.",
+    ),
+    "profiles": (
+        "Performance profiles",
+        "The share of runs above each score. A curve that lies above another is better.",
+    ),
+}
 
 
 def as_page(comparison: Comparison) -> str:
@@ -46,10 +71,16 @@ def as_page(comparison: Comparison) -> str:
         sections.append(_section("Scores", c.method, _table(c, result_grid(c), NUMERIC)))
     if c.differences:
         sections.append(_section("Options that differ", [], _table(c, option_grid(c))))
-    for kind, title, caption in _figures(c):
-        svg = render(draw(c, kind), "svg").decode()
-        figure = f'<figure aria-label="{title}">{svg[svg.index("<svg") :]}</figure>'
-        sections.append(_section(title, [caption], figure))
+    has_content = {
+        "time": any(len(run.clock.steps) for run in c.runs),
+        "improvement": any(result.improvement for result in c.results),
+        "profiles": bool(c.shared),
+    }
+    for kind, (title, caption) in _FIGURES.items():
+        if c.results and has_content.get(kind, True):
+            svg = render(draw(c, kind), "svg").decode()
+            figure = f'<figure aria-label="{title}">{svg[svg.index("<svg") :]}</figure>'
+            sections.append(_section(title, [caption], figure))
     if c.shared:
         table = _table(c, _scale_grid(c), ("0", "1"))
         sections.append(_section("Normalisation", [f"To take envs together, {c.scaling}."], table))
@@ -66,48 +97,6 @@ def as_page(comparison: Comparison) -> str:
             "</main>\n</body>\n</html>\n",
         ]
     )
-
-
-def _figures(comparison: Comparison) -> list[tuple[str, str, str]]:
-    """The kind, title and caption of each figure that has something to show."""
-    if not comparison.results:
-        return []
-    figures = [
-        (
-            True,
-            "curves",
-            "Learning curves",
-            "The interquartile mean over seeds, with a 95% interval at each point. Periodic "
-            "evaluations play other episodes than the held-out ones. Where curves go on past the "
-            "step that the table compares, a dotted line marks it.",
-        ),
-        (
-            any(len(run.clock.steps) for run in comparison.runs),
-            "time",
-            "By wall-clock time",
-            "Each curve ends with its group's quickest run. Times depend on the machine and on "
-            "what else it was doing.",
-        ),
-        (
-            True,
-            "intervals",
-            "Interquartile mean",
-            "A bar is a 95% interval, and each tick under it is one training seed.",
-        ),
-        (
-            any(result.improvement for result in comparison.results),
-            "improvement",
-            "Probability of improvement",
-            "How often a run is better, not by how much. A bar across 0.5 leaves it open.",
-        ),
-        (
-            bool(comparison.shared),
-            "profiles",
-            "Performance profiles",
-            "The share of runs above each score. A curve that lies above another is better.",
-        ),
-    ]
-    return [(kind, title, caption) for shown, kind, title, caption in figures if shown]
 
 
 def _section(title: str, paragraphs: Iterable[str], body: str) -> str:

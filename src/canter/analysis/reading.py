@@ -3,7 +3,6 @@
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,13 @@ import numpy as np
 
 from canter.analysis.options import flatten
 from canter.analysis.phrases import counted, printable
-from canter.analysis.result_files import CLOCK, COMPLETE, ENDED, EPISODE_METRICS, ResultFiles
-from canter.analysis.series import (
+from canter.analysis.result_files import (
+    CLOCK,
+    COMPLETE,
+    ENDED,
+    EPISODE_METRICS,
+    ResultFiles,
     Series,
-    evaluation_curve,
-    held_out_scores,
-    logged_curve,
-    training_curve,
 )
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.storage import as_cell, from_cell
@@ -38,42 +37,45 @@ _NOT_OPTIONS = frozenset(
 )
 
 
-@dataclass(frozen=True, eq=False)
 class StoredRun:
-    """What a report needs of one run, for one metric."""
+    """What a report needs of one run, for one metric. A ``StorageError`` says why there is none."""
 
-    path: Path
-    label: str | None
-    algorithm: str
-    env: str
-    """The env's label, or else its own name."""
-    env_source: str
-    """The env as the config has it: an id, an import name, or a mark that it had neither."""
-    env_kwargs: dict[str, str]
-    options: dict[str, str]
-    """The run's and the algorithm's options that are part of the experiment, as text."""
-    seed: int
-    status: str
-    budget: int
-    step: int
-    curve: Series
-    source: str
-    """Where the curve comes from."""
-    held_out: dict[str, float]
-    """The final score of the ``"last"`` and ``"best"`` policies, where there is one."""
-    episodes: int
-    """How many held-out episodes each of those is over."""
-    best_step: int | None
-    code: dict[str, str]
-    """A digest of each part that the user wrote."""
-    clock: Series
-    met_target: bool
-    """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
-    notices: list[str]
-    problems: list[str]
-    """What is wrong with the files that are left unused."""
-    metric_names: set[str]
-    """What it has logged, and what its evaluations have recorded."""
+    def __init__(self, path: Path, metric: str) -> None:
+        folder = RunFolder(path)
+        config = _read_config(folder.config)
+        record = _read_record(folder) if folder.record.exists() else {}
+        files = ResultFiles(folder, record, metric)
+        label, env_kwargs = config.get("label", "none"), config.get("env_kwargs")
+        self.path = path
+        self.label = None if label in ("none", "") else printable(label)
+        self.algorithm = printable(config["algorithm"]["name"])
+        self.env = printable(record.get("env") or config.get("env", "none"))
+        """The env's label, or else its own name."""
+        self.env_source = printable(config.get("env", "none"))
+        """The env as the config has it: an id, an import name, or a mark that it had neither."""
+        self.env_kwargs = flatten(env_kwargs) if isinstance(env_kwargs, dict) else {}
+        self.options = _options(config, record)
+        self.code = flatten(record.get("code", {}))
+        """A digest of each part that the user wrote."""
+        self.seed: int = config["seed"]
+        self.budget: int = config["steps"]
+        self.step: int = record.get("step", 0)
+        self.status = printable(record.get("status", "unknown"))
+        if self.status == "finished" and _learned_nothing(files, config, record["ranks"]):
+            self.status = "untrained"
+        self.met_target = self.status == "stopped" and _met_target(files, config)
+        """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
+
+        self.curve, self.source, self.held_out = _measurements(files, metric)
+        self.clock = files.logged_curve(CLOCK)
+        policies = files.scores.text("policy")
+        self.episodes = int((policies == "last").sum())
+        """How many episodes each held-out score is over."""
+        self.best_step = next(map(int, files.scores[policies == "best"].finite("step")), None)
+        self.notices = [printable(each) for each in record.get("notices", ())]
+        self.problems = [*files.problems, *_gaps(files, metric)]
+        logged = {from_cell(name) for name in set(files.metrics.text("name"))}
+        self.metric_names = logged | {name.removeprefix("eval/") for name in logged}
 
     @property
     def ended(self) -> bool:
@@ -116,64 +118,10 @@ def find_runs(paths: Sequence[FilePath]) -> list[Path]:
     return found
 
 
-def read_run(path: Path, metric: str) -> StoredRun:
-    """One run, or a ``StorageError`` that says why it cannot be read."""
-    folder = RunFolder(path)
-    config = _read_config(folder.config)
-    record = _read_record(folder) if folder.record.exists() else {}
-    files = ResultFiles(folder, record, metric)
-    curve, source, held_out = _measurements(files, metric)
-    algorithm, label = dict(config["algorithm"]), config.get("label", "none")
-    name, env_kwargs = algorithm.pop("name"), config.get("env_kwargs")
-    options = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
-    if record.get("ranks", 1) != 1:  # each has the config's batch, so it is another experiment
-        options["ranks"] = record["ranks"]
-    if stretched := record.get("stretched"):  # its schedules took another course
-        options["schedules stretched at step"] = stretched
-    if isinstance(objects := record.get("callbacks"), dict):  # a config holds only import names
-        options["callbacks"] = [*options.get("callbacks", ()), *objects]
-    status, policies = record.get("status", "unknown"), files.scores.text("policy")
-    if status == "finished" and _learned_nothing(files, config, record.get("ranks", 1)):
-        status = "untrained"
-    logged = {from_cell(name) for name in set(files.metrics.text("name"))}
-    # A user's algorithm may have an option that is named like one of the run's.
-    options |= {f"algorithm.{k}" if k in config else k: v for k, v in algorithm.items()}
-    return StoredRun(
-        path=path,
-        label=None if label in ("none", "") else printable(label),
-        algorithm=printable(name),
-        env=printable(record.get("env") or config.get("env", "none")),
-        env_source=printable(config.get("env", "none")),
-        env_kwargs=flatten(env_kwargs) if isinstance(env_kwargs, dict) else {},
-        options=flatten(options),
-        seed=config["seed"],
-        status=printable(status),
-        budget=config["steps"],
-        step=record.get("step", 0),
-        curve=curve,
-        source=source,
-        held_out=held_out,
-        episodes=int((policies == "last").sum()),
-        best_step=next(map(int, files.scores[policies == "best"].finite("step")), None),
-        code=flatten(record.get("code", {})),
-        clock=logged_curve(files, CLOCK),
-        met_target=status == "stopped" and _met_target(files, config),
-        notices=[printable(each) for each in record.get("notices", ())],
-        problems=[*files.problems, *_gaps(files, metric)],
-        metric_names=logged | {name.removeprefix("eval/") for name in logged},
-    )
-
-
 def _read_record(folder: RunFolder) -> dict[str, Any]:
-    record = {"notices": [], "code": {}, "config": {}, "ranks": 1, **folder.read_record()}
-    kinds = {
-        "status": str,
-        "step": int,
-        "notices": list,
-        "code": dict,
-        "config": dict,
-        "ranks": int,
-    }
+    optional = {"notices": [], "code": {}, "config": {}, "ranks": 1}
+    record = optional | folder.read_record()
+    kinds = {"status": str, "step": int} | {key: type(x) for key, x in optional.items()}
     for key, kind in kinds.items():
         if not isinstance(record.get(key), kind):
             raise StorageError(f"{folder.record} has no valid {key!r}. Restore the file.")
@@ -197,20 +145,34 @@ def _read_config(path: Path) -> dict[str, Any]:
     return migrate_config(config, version) if isinstance(version, int) else config
 
 
+def _options(config: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, str]:
+    """The run's and the algorithm's options that are part of the experiment, as text."""
+    options = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
+    if record.get("ranks", 1) != 1:  # each has the config's batch, so it is another experiment
+        options["ranks"] = record["ranks"]
+    if stretched := record.get("stretched"):  # its schedules took another course
+        options["schedules stretched at step"] = stretched
+    if isinstance(objects := record.get("callbacks"), dict):  # a config holds only import names
+        options["callbacks"] = [*options.get("callbacks", ()), *objects]
+    # A user's algorithm may have an option that is named like one of the run's.
+    own = {key: value for key, value in config["algorithm"].items() if key != "name"}
+    return flatten(options | {f"algorithm.{k}" if k in config else k: v for k, v in own.items()})
+
+
 def _measurements(files: ResultFiles, metric: str) -> tuple[Series, str, dict[str, float]]:
-    """A metric's curve, where that comes from, and its held-out scores."""
+    """A metric's curve, where that comes from, and the held-out score of each policy."""
     if metric in EPISODE_METRICS:
-        curve, source = evaluation_curve(files, metric), EVALUATIONS
+        curve, source = files.evaluation_curve(metric), EVALUATIONS
         # The untrained policy's evaluation alone says less than the training episodes do.
         if not curve.steps.any() and files.evaluations.path not in files.damaged:
-            training = training_curve(files, metric)
+            training = files.training_curve(metric)
             curve, source = (training, TRAINING) if len(training.steps) else (curve, source)
-        return curve, source, held_out_scores(files, metric)
-    curve, column = logged_curve(files, f"eval/{metric}"), as_cell(info_column(metric))
+        return curve, source, files.held_out(metric)
+    curve, column = files.logged_curve(f"eval/{metric}"), as_cell(info_column(metric))
     recorded = column in files.scores.header and any(files.scores.text(column))
     if len(curve.steps) or recorded:
-        return curve, EVALUATIONS, held_out_scores(files, column)
-    return logged_curve(files, metric), LOGGED, {}
+        return curve, EVALUATIONS, files.held_out(column)
+    return files.logged_curve(metric), LOGGED, {}
 
 
 def _gaps(files: ResultFiles, metric: str) -> list[str]:
@@ -242,8 +204,8 @@ def _met_target(files: ResultFiles, config: Mapping[str, Any]) -> bool:
     target, by = config.get("stop_at"), config.get("score_by", "return")
     if not isinstance(target, int | float):
         return False
-    scores = logged_curve(files, f"eval/{by}").values
+    scores = files.logged_curve(f"eval/{by}").values
     if by in EPISODE_METRICS:
-        scores = np.append(scores, evaluation_curve(files, by).values)
+        scores = np.append(scores, files.evaluation_curve(by).values)
     # The trainer sums the same episodes in another order.
     return bool(((scores >= target) | np.isclose(scores, target, rtol=1e-9, atol=0)).any())

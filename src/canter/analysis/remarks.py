@@ -1,10 +1,43 @@
-"""What a report passes on about single runs: that they learned nothing, and their notices."""
+"""Warnings about the runs themselves: too few seeds, nothing learned, and their own notices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from canter.analysis.budgets import EnvScores
 from canter.analysis.groups import Groups
 from canter.analysis.phrases import listed
 from canter.analysis.reading import StoredRun
+
+ENOUGH_SEEDS = 10
+
+# By number of seeds, on one env, from benchmarks/interval_coverage.py: the lowest and the highest
+# coverage of the 95% interval, and how often two equal groups appear to differ, in percent.
+_MEASURED = {2: (46, 52, 32), 3: (70, 75, 19), 5: (83, 90, 9)}
+
+
+def too_few_seeds(by_env: Mapping[str, EnvScores]) -> str | None:
+    counts = {
+        f"{group} on {env}": len(runs)
+        for env, on_env in by_env.items()
+        for group, runs in on_env.groups.items()
+    }
+    fewest = min(counts.values(), default=ENOUGH_SEEDS)
+    if fewest >= ENOUGH_SEEDS:
+        return None
+    worst = [name for name, count in counts.items() if count == fewest]
+    where = "" if len(worst) == len(counts) else f" for {listed(worst)}"
+    remedy = f"Train {ENOUGH_SEEDS} or more."
+    if fewest == 1:
+        return (
+            f"Too few seeds to tell: 1{where}. One seed gives no interval, and any difference "
+            f"may be luck. {remedy}"
+        )
+    seeds = max(count for count in _MEASURED if count <= fewest)
+    low, high, alarms = _MEASURED[seeds]
+    return (
+        f"Too few seeds to tell: {fewest}{where}. In simulations with {seeds} seeds on one env, a "
+        f"95% interval held the true value {low}% to {high}% of the time, and two equal groups "
+        f"appeared to differ {alarms}% of the time. {remedy}"
+    )
 
 
 def untrained_runs(groups: Groups) -> list[str]:

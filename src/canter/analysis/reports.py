@@ -6,12 +6,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from canter.analysis.comparison import Comparison, compare
+from canter.analysis.comparison import Comparison
 from canter.analysis.curves import env_curves
 from canter.analysis.figures import draw, render
 from canter.analysis.page import as_page
 from canter.analysis.phrases import listed, printable
-from canter.analysis.reading import LOGGED, StoredRun, find_runs, read_run
+from canter.analysis.reading import LOGGED, StoredRun, find_runs
 from canter.analysis.result_files import EPISODE_METRICS
 from canter.analysis.scales import Reference, check_reference
 from canter.analysis.statistics import RESAMPLES
@@ -136,7 +136,7 @@ def report(
             f"the best policy has no {metric!r} of its own. Drop best, or report return, length "
             "or an info key."
         )
-    comparison = compare(
+    comparison = Comparison(
         runs,
         warnings,
         metric=metric,
@@ -148,7 +148,6 @@ def report(
         resamples=resamples,
         seed=seed,
     )
-    warnings[:] = map(printable, warnings)
     return Report(comparison)
 
 
@@ -162,7 +161,7 @@ def _read_all(paths: Sequence[FilePath], metric: str, warnings: list[str]) -> li
     runs, problems = [], []
     for path in find_runs(paths):
         try:
-            runs.append(read_run(path, metric))
+            runs.append(StoredRun(path, metric))
         except (StorageError, OSError) as error:
             problems.append(str(error) if isinstance(error, StorageError) else first_line(error))
             warnings.append(f"{path} cannot be read, and is left out: {problems[-1]}")

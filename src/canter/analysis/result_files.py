@@ -1,18 +1,18 @@
-"""A run's four result files, checked against its record and against each other."""
+"""A run's curves and final scores, from result files that agree with each other and its record."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from canter.analysis.phrases import counted
 from canter.analysis.result_tables import Damaged, ResultTable, empty_table, read_table
+from canter.analysis.statistics import Floats
 from canter.core.errors import StorageError
 from canter.storage import as_cell
 from canter.tracking import RunFolder
-from canter.tracking.log import info_column
+from canter.tracking.log import EPISODE_COLUMNS, METRIC_COLUMNS, SCORE_COLUMNS, info_column
 
 COMPLETE = ("finished", "untrained")
 """The statuses of a run that has used up its budget."""
@@ -20,11 +20,15 @@ ENDED = (*COMPLETE, "stopped")
 EPISODE_METRICS = ("return", "length")
 CLOCK = "time/elapsed"
 
-_METRIC_COLUMNS = ("step", "name", "value")
-_EPISODE_COLUMNS = ("step", "env", *EPISODE_METRICS)
-_SCORE_COLUMNS = ("step", "seed", *EPISODE_METRICS)
 _ROUNDING = 1e-4
 """Of the largest value, how far a spreadsheet's rounding may move a mean."""
+
+
+class Series(NamedTuple):
+    """Finite values by rising step."""
+
+    steps: Floats
+    values: Floats
 
 
 class ResultFiles:
@@ -44,15 +48,16 @@ class ResultFiles:
         seeds = told.get("eval_seeds")
         self._episodes = len(seeds) if isinstance(seeds, list) else told.get("eval_episodes")
         self._whole = self._ended and bool(told)
-        self.metrics = self._read(folder.metrics, _METRIC_COLUMNS, self._check_metrics)
-        self.episodes = self._read(folder.episodes, _EPISODE_COLUMNS, self._check_episodes)
-        self.evaluations = self._read(folder.evaluations, _SCORE_COLUMNS, self._check_evaluations)
-        with self._setting_aside(folder.metrics):
-            self._check_evaluations_logged()
-        if folder.metrics in self.damaged:
-            self.metrics = empty_table(folder.metrics, _METRIC_COLUMNS)
+        self.metrics = self._read(folder.metrics, METRIC_COLUMNS, self._check_metrics)
+        self.episodes = self._read(folder.episodes, EPISODE_COLUMNS, self._check_episodes)
+        self.evaluations = self._read(folder.evaluations, SCORE_COLUMNS, self._check_evaluations)
+        logged = self.logged("eval/capped").finite("step")  # an evaluation's last row
+        lost = np.setdiff1d(self.evaluations.finite("step"), logged)
+        if self._whole and len(self.metrics) and len(lost):
+            error = Damaged(folder.metrics, f"it lacks the evaluation at step {lost[0]:,.0f}")
+            self.metrics = self._set_aside(folder.metrics, METRIC_COLUMNS, error)
         self._evaluated = bool(len(self.evaluations) or len(self.logged("eval/return")))
-        self.scores = self._read(folder.scores, ("policy", *_SCORE_COLUMNS), self._check_scores)
+        self.scores = self._read(folder.scores, ("policy", *SCORE_COLUMNS), self._check_scores)
         if self._ended and folder.scores in self.damaged:
             raise StorageError(self.problems[-1])
         if self._whole and self._evaluated and not folder.scores.exists():
@@ -63,20 +68,45 @@ class ResultFiles:
     def logged(self, name: str) -> ResultTable:
         return self.metrics[self.metrics.text("name") == as_cell(name).strip()]
 
-    @contextmanager
-    def _setting_aside(self, path: Path) -> Iterator[None]:
-        try:
-            yield
-        except StorageError as error:
-            self.problems.append(str(error))
-            self.damaged.add(path)
+    def logged_curve(self, name: str) -> Series:
+        return _last_at_each_step(*self.logged(name).by_step("value"))
+
+    def evaluation_curve(self, metric: str) -> Series:
+        steps, values = self.evaluations.by_step(metric)
+        steps, which, counts = np.unique(steps, return_inverse=True, return_counts=True)
+        return Series(steps, np.bincount(which, values) / counts)
+
+    def training_curve(self, metric: str) -> Series:
+        """A trailing mean over a tenth of the episodes, and at most 100."""
+        steps, values = self.episodes.by_step(metric)
+        ends = np.arange(1, len(values) + 1)
+        starts = np.maximum(ends - np.clip(len(values) // 10, 1, 100), 0)
+        sums = np.concatenate([[0.0], values.cumsum()])
+        return _last_at_each_step(steps, (sums[ends] - sums[starts]) / (ends - starts))
+
+    def held_out(self, column: str) -> dict[str, float]:
+        """By policy, the mean over the episodes that have this column."""
+        if column not in self.scores.header:
+            return {}
+        # Many envs report success only when there is one.
+        values = self.scores.numbers(column, blank="0" if column == "is_success" else "nan")
+        parts = {name: values[self.scores.text("policy") == name] for name in ("last", "best")}
+        known = {name: part[~np.isnan(part)].tolist() for name, part in parts.items()}
+        return {name: sum(numbers) / len(numbers) for name, numbers in known.items() if numbers}
 
     def _read(
         self, path: Path, columns: tuple[str, ...], check: Callable[[ResultTable], ResultTable]
     ) -> ResultTable:
         if path.exists():
-            with self._setting_aside(path):
+            try:
                 return check(read_table(path, columns, growing=not self._ended))
+            except StorageError as error:
+                return self._set_aside(path, columns, error)
+        return empty_table(path, columns)
+
+    def _set_aside(self, path: Path, columns: tuple[str, ...], error: StorageError) -> ResultTable:
+        self.problems.append(str(error))
+        self.damaged.add(path)
         return empty_table(path, columns)
 
     def _check_metrics(self, table: ResultTable) -> ResultTable:
@@ -84,7 +114,7 @@ class ResultFiles:
         for name in (CLOCK, self._metric, f"eval/{self._metric}"):
             table[table.text("name") == as_cell(name)].check_ends("value")
         steps = table.finite("step")
-        table[table.text("name") == CLOCK].check_distinct(*_METRIC_COLUMNS)
+        table[table.text("name") == CLOCK].check_distinct(*METRIC_COLUMNS)
         # The count of updates comes after the losses.
         closed = any(x.startswith("train/updates") for x in table[steps == self._step].text("name"))
         if self._whole and not closed:
@@ -93,7 +123,7 @@ class ResultFiles:
 
     def _check_episodes(self, table: ResultTable) -> ResultTable:
         values = {name: table.finite(name) for name in EPISODE_METRICS}
-        table.check_distinct(*_EPISODE_COLUMNS)
+        table.check_distinct(*EPISODE_COLUMNS)
         steps, logs = table.finite("step"), np.unique(self.logged(CLOCK).finite("step"))
         # Each row of metrics holds the means of the episodes since the row before.
         which = np.searchsorted(logs, steps)
@@ -124,12 +154,6 @@ class ResultFiles:
             raise Damaged(table.path, f"it lacks the evaluation at step {lost[0]:,.0f}")
         return table
 
-    def _check_evaluations_logged(self) -> None:
-        logged = self.logged("eval/capped").finite("step")  # an evaluation's last row
-        lost = np.setdiff1d(self.evaluations.finite("step"), logged)
-        if self._whole and len(self.metrics) and len(lost):
-            raise Damaged(self.metrics.path, f"it lacks the evaluation at step {lost[0]:,.0f}")
-
     def _check_scores(self, table: ResultTable) -> ResultTable:
         if not len(table) and not (self._whole and self._evaluated):
             return table
@@ -156,3 +180,8 @@ def _check_played(rows: ResultTable, wanted: int, whose: str) -> None:
     rows[seeded].check_distinct("seed")
     if len(rows) != wanted:
         raise Damaged(rows.path, f"it has {counted(len(rows), 'episode')} {whose}, not {wanted}")
+
+
+def _last_at_each_step(steps: Floats, values: Floats) -> Series:
+    kept = (np.diff(steps, append=np.inf) > 0) & np.isfinite(values)
+    return Series(steps[kept], values[kept])

@@ -62,6 +62,11 @@ class ResultTable:
             raise Damaged(self.path, f"the {column} in line {lines[0]} is not finite")
         return numbers
 
+    def by_step(self, column: str) -> tuple[Floats, Floats]:
+        steps, values = self.finite("step"), self.numbers(column)
+        order = np.argsort(steps, kind="stable")
+        return steps[order], values[order]
+
     def check_ends(self, column: str) -> None:
         """Raise if the file may end inside a cell of that column."""
         if column == self.header[-1] and self.open_line in self.lines:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.analysis.budgets import EnvScores
+from canter.analysis.budgets import EnvScores, Scored
 from canter.analysis.phrases import listed
 from canter.analysis.statistics import Floats
 from canter.core.errors import UsageError
@@ -53,29 +53,23 @@ def check_reference(reference: Reference) -> dict[str, Scale]:
 def find_scales(
     by_env: Mapping[str, EnvScores], given: Mapping[str, Scale], warnings: list[str]
 ) -> dict[str, Scale]:
-    found = {env: given[name] for name, env in _spellings(by_env).items() if name in given}
+    envs: dict[str, set[str]] = {}
+    for env, on_env in by_env.items():
+        for scored in on_env.scored:
+            envs.setdefault(scored.run.env, set()).add(env)
+    # A reference goes by the report's name, or else by one under which runs know that env alone.
+    names = [(name, min(x)) for name, x in envs.items() if len(x) == 1 and name not in by_env]
+    names += [(env, env) for env in by_env]
+    found = {env: given[name] for name, env in names if name in given}
     if given and (missing := [env for env in by_env if env not in found]):
         warnings.append(
             f"reference has no scores for {listed(missing)}, so the runs there set the scale. It "
             f"names {listed(given)}."
         )
-    return {env: found.get(env) or _observed(on_env) for env, on_env in by_env.items()}
+    return {env: found.get(env) or _observed(on_env.scored) for env, on_env in by_env.items()}
 
 
-def _spellings(by_env: Mapping[str, EnvScores]) -> dict[str, str]:
-    """Each name by which runs know one env alone, and last the names that the report gives."""
-    envs: dict[str, set[str]] = {}
-    for env, on_env in by_env.items():
-        for scored in (s for group in on_env.groups.values() for s in group):
-            envs.setdefault(scored.run.env, set()).add(env)
-    own = {name: min(found) for name, found in envs.items() if len(found) == 1}
-    return {name: env for name, env in own.items() if name not in by_env} | {
-        env: env for env in by_env
-    }
-
-
-def _observed(on_env: EnvScores) -> Scale:
-    scored = [s for group in on_env.groups.values() for s in group]
+def _observed(scored: list[Scored]) -> Scale:
     scores = [s.value for s in scored]
     # Without the untrained policies, the noise among runs that all did well would fill the scale.
     curves = [s.run.curve.values for s in scored if s.run.curve.steps[:1].tolist() == [0]]

@@ -13,8 +13,9 @@ from canter.core.scores import Score
 from canter.tracking.folder import RunFolder
 from canter.tracking.tables import Table, read_metrics, text_field
 
-_EPISODE_COLUMNS = ("step", "env", "return", "length")
-_SCORE_COLUMNS = ("step", "seed", "return", "length")
+METRIC_COLUMNS = ("step", "name", "value")
+EPISODE_COLUMNS = ("step", "env", "return", "length")
+SCORE_COLUMNS = ("step", "seed", "return", "length")
 _MAX_PENDING = 4096
 
 
@@ -32,7 +33,8 @@ class RunLog:
     ) -> None:
         self._folder = folder
         self._loggers = list(loggers)
-        self._active = list(loggers)
+        self._active: list[Logger] = []
+        """The loggers that have started, and so are to be closed."""
         self._reported: set[int] = set()
         self._info_keys = tuple(dict.fromkeys(("is_success", *info_keys)))
         self._keys = dict.fromkeys(self._info_keys, "")
@@ -42,10 +44,10 @@ class RunLog:
         if folder is not None:
             extra = [*map(info_column, self._info_keys)]
             self._tables = {
-                "metrics": Table(folder.metrics, ("step", "name", "value")),
-                "episodes": Table(folder.episodes, (*_EPISODE_COLUMNS, *extra)),
-                "evaluations": Table(folder.evaluations, _SCORE_COLUMNS),
-                "scores": Table(folder.scores, ("policy", *_SCORE_COLUMNS, *extra)),
+                "metrics": Table(folder.metrics, METRIC_COLUMNS),
+                "episodes": Table(folder.episodes, (*EPISODE_COLUMNS, *extra)),
+                "evaluations": Table(folder.evaluations, SCORE_COLUMNS),
+                "scores": Table(folder.scores, ("policy", *SCORE_COLUMNS, *extra)),
             }
 
     def start(self, config: dict[str, Any], step: int) -> None:
@@ -72,7 +74,7 @@ class RunLog:
         for episode in episodes:
             if any(key not in self._keys for key in episode.summed):
                 self._keys = _with_sums(self._keys, [episode])
-                table.resize([*_EPISODE_COLUMNS, *map(info_column, self._keys)])
+                table.resize([*EPISODE_COLUMNS, *map(info_column, self._keys)])
             extra = _info_cells(episode, self._keys)
             table.pending.append(
                 f"{step},{episode.env},{float(episode.total_reward)!r},{episode.length}{extra}\n"
@@ -96,7 +98,7 @@ class RunLog:
         named = (("last", last), ("best", best))
         lines = [f"{name},{line}" for name, score in named for line in _score_lines(score, keys)]
         if trained or not (stored := table.read()).startswith(f"last,{last.step},"):
-            table.replace(lines, ["policy", *_SCORE_COLUMNS, *map(info_column, keys)])
+            table.replace(lines, ["policy", *SCORE_COLUMNS, *map(info_column, keys)])
         elif stored != "".join(lines):
             notice(
                 f"the run's policy now scores {last.mean:.4g}, which is not what {table.path} "
@@ -146,7 +148,7 @@ class RunLog:
         if self._tables:
             self._tables["episodes"].pending.clear()
             if not state or "keys" in state:  # a position is one in the file as it was then
-                self._tables["episodes"].resize([*_EPISODE_COLUMNS, *map(info_column, self._keys)])
+                self._tables["episodes"].resize([*EPISODE_COLUMNS, *map(info_column, self._keys)])
         for name, table in self._tables.items():
             if name in positions:
                 table.cut(positions[name])
@@ -185,7 +187,7 @@ class RunLog:
 
 
 def info_column(key: str) -> str:
-    return f"info/{key}" if key in ("policy", *_SCORE_COLUMNS, *_EPISODE_COLUMNS) else key
+    return f"info/{key}" if key in ("policy", *SCORE_COLUMNS, *EPISODE_COLUMNS) else key
 
 
 def _with_sums(keys: dict[str, str], episodes: Sequence[Episode]) -> dict[str, str]:
