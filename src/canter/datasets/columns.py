@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.storage.files import write_error
+from canter.storage.files import writing
 
 CHUNK_SCALARS = 2**21
 IN_MEMORY_BYTES = 2**27
@@ -89,13 +89,11 @@ class Pile:
         self._rows += len(chunk)
         self._bytes += chunk.nbytes
         if self._bytes > IN_MEMORY_BYTES:
-            try:
+            with writing(f"to {tempfile.gettempdir()} (TMPDIR)"):
                 # It has no name, so it goes with the last array that maps it, even after a kill.
                 self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
                 self._file.writelines(part.data for part in self._chunks)
                 self._file.flush()
-            except OSError as error:
-                raise write_error(f"to {tempfile.gettempdir()} (TMPDIR)", error) from error
             self._chunks.clear()
 
     def finish(self) -> NDArray[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.core.errors import StorageError, UsageError, first_line
+from canter.core.errors import UsageError, first_line
 from canter.core.spaces import Leaves, Space
 from canter.datasets.columns import Picked, spans
 
@@ -29,8 +29,8 @@ class Origin:
     def name(self) -> str:
         return self.file or "the dataset"
 
-    def of(self, row: int) -> str:
-        place = f"{self.unit} {row if self.numbers is None else self.numbers[row]}"
+    def of_cell(self, name: str, row: int) -> str:
+        place = f"{name} in {self.unit} {row if self.numbers is None else self.numbers[row]}"
         return f"{place} of {self.file}" if self.file else place
 
     def pick(self, rows: NDArray[np.intp]) -> "Origin":
@@ -42,15 +42,8 @@ class Origin:
             chunk = column[span]
             if (bad := is_bad(chunk)).any():
                 place = np.unravel_index(bad.argmax(), bad.shape)
-                where = self.of(span.start + int(place[0]))
-                raise UsageError(f"{name} in {where} ({chunk[place]!s}) {complaint}.")
-
-
-def unreadable(path: object, kind: str, error: Exception) -> StorageError:
-    return StorageError(
-        f"cannot read {path} as {kind} ({first_line(error)}). Check that it is whole and of that "
-        "format."
-    )
+                where = self.of_cell(name, span.start + int(place[0]))
+                raise UsageError(f"{where} ({chunk[place]!s}) {complaint}.")
 
 
 def as_count(value: Any, name: str) -> int | None:
@@ -187,7 +180,8 @@ def check_mask(space: Space, action: Leaves, mask: Any, origin: Origin) -> None:
         chosen = np.hstack([(x[span] - leaf.low).reshape(len(legal), -1) for leaf, x in discrete])
         allowed = np.take_along_axis(legal, chosen.astype(np.intp) + firsts, 1).all(1)
         if not allowed.all():
+            where = origin.of_cell("the action", span.start + int(allowed.argmin()))
             raise UsageError(
-                f"the action in {origin.of(span.start + int(allowed.argmin()))} is one that its "
-                "mask forbids. A mask is true for the legal actions at that row's obs."
+                f"{where} is one that its mask forbids. A mask is true for the legal actions at "
+                "that row's obs."
             )

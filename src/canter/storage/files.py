@@ -3,7 +3,8 @@
 import codecs
 import errno
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from canter.core.errors import StorageError
@@ -35,15 +36,27 @@ def write_error(path: FilePath, error: OSError) -> StorageError:
     return StorageError(f"cannot write {os.fspath(path)}: {error.strerror or error}. {remedy}")
 
 
+@contextmanager
+def writing(path: FilePath) -> Iterator[None]:
+    """Turns an ``OSError`` into ``write_error``."""
+    try:
+        yield
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+def temporary_in(folder: Path) -> Path:
+    """Not from tempfile, whose files only their owner may read."""
+    return folder / TEMPORARY.replace("*", os.urandom(8).hex())
+
+
 def make_folder(path: Path) -> None:
     """Create a folder and its parents, so that they outlast a power cut."""
-    try:
+    with writing(path):
         missing = [folder for folder in (path, *path.parents) if not folder.is_dir()]
         path.mkdir(parents=True, exist_ok=True)
         for folder in missing:
             _sync_folder(folder.parent)
-    except OSError as error:
-        raise write_error(path, error) from error
 
 
 def write_bytes(path: FilePath, data: bytes) -> None:
@@ -51,21 +64,19 @@ def write_bytes(path: FilePath, data: bytes) -> None:
     path = Path(path)
     if not os.path.isdir(path.parent):
         make_folder(path.parent)
-    # Not tempfile, whose files only their owner may read.
-    temporary = path.parent / TEMPORARY.replace("*", os.urandom(8).hex())
-    try:
-        with open(temporary, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
+    temporary = temporary_in(path.parent)
+    with writing(path):
+        try:
+            with open(temporary, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+        except BaseException:
+            with suppress(OSError):
+                temporary.unlink()
+            raise
         _sync_folder(path.parent)
-    except BaseException as error:
-        with suppress(OSError):
-            temporary.unlink()
-        if isinstance(error, OSError):
-            raise write_error(path, error) from error
-        raise
 
 
 def read_bytes(path: FilePath) -> bytes:

@@ -1,8 +1,10 @@
 """The kind and version that each of Canter's files carries, and telling other files from ours."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from canter.core.errors import StorageError
+from canter.core.errors import CanterError, StorageError, first_line
 
 _PICKLE = "a pickle, which Canter never opens because it could run code"
 _SIGNATURES = {
@@ -55,3 +57,17 @@ def foreign(name: str, what: str, kind: str) -> StorageError:
 
 def damaged(name: str, how: str) -> StorageError:
     return StorageError(f"{name} is damaged: {how}. Use another copy of it.")
+
+
+@contextmanager
+def read_as(path: object, kind: str, *failures: type[Exception]) -> Iterator[None]:
+    """Words the ``failures`` of a library that reads another program's format."""
+    try:
+        yield
+    except CanterError:
+        raise
+    except failures as error:
+        raise StorageError(
+            f"cannot read {path} as {kind} ({first_line(error)}). Check that it is whole and of "
+            "that format."
+        ) from error

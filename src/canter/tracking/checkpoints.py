@@ -166,12 +166,11 @@ class Checkpoints:
                 continue
             try:
                 checkpoint = self._read(path)
+                found.append((path, checkpoint.step, checkpoint._needs()))
             except storage.NewerFormatError:
                 raise
             except StorageError:
                 self._abandoned.add(path)
-            else:
-                found.append((path, checkpoint.step, checkpoint._needs()))
         listed = set().union(*(old[2] for old in found))
         if not all(listed.issuperset(segments) for segments in self._saved.values()):
             self._saved = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.storage import load_json, save_json
-from canter.storage.files import TEMPORARY, FilePath, make_folder, remove, write_error
+from canter.storage.files import TEMPORARY, FilePath, make_folder, remove, writing
 from canter.tracking.lock import FolderLock
 
 CHECKPOINT_NAME = re.compile(r"step-(?P<step>\d+)-save-(?P<serial>\d+)\.safetensors")
@@ -98,12 +98,9 @@ class RunFolder:
 
 def matching(folder: Path, pattern: re.Pattern[str]) -> dict[Path, re.Match[str]]:
     """The entries of a folder whose names match, by rising ``serial``; none if it is missing."""
-    try:
+    matches = []
+    with writing(folder), suppress(FileNotFoundError, NotADirectoryError):
         matches = [match for name in os.listdir(folder) if (match := pattern.fullmatch(name))]
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except OSError as error:
-        raise write_error(folder, error) from error
     matches.sort(key=lambda match: int(match["serial"]))
     return {folder / match[0]: match for match in matches}
 
@@ -119,10 +116,6 @@ def new_folder(root: FilePath, algorithm: str, env_name: str) -> Path:
     while True:
         number += 1
         path = root / f"{stem}-{number}"
-        try:
+        with writing(path), suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise write_error(path, error) from error
-        return path
+            return path

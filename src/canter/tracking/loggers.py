@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from canter.core.errors import UsageError, unknown
+from canter.core.options import check_names
 from canter.core.protocols import Logger
 from canter.tracking.folder import RunFolder
 from canter.tracking.tensorboard_logger import TensorBoard, TensorBoardLogger
@@ -25,25 +26,19 @@ def make_loggers(loggers: Any, folder: RunFolder | None) -> list[Logger]:
     lone = isinstance(loggers, str | Mapping) or hasattr(loggers, "log")
     items = [loggers] if lone or not isinstance(loggers, Iterable) else loggers
     made: list[Logger] = []
-    seen: list[TensorBoard | WandB] = []
-    for item in map(_parse, items):
-        if isinstance(item, TensorBoard | WandB):
-            if item in seen:
-                continue
-            seen.append(item)
-        if isinstance(item, TensorBoard):
-            made.append(TensorBoardLogger(item, folder))
-        elif isinstance(item, WandB):
-            made.append(WandBLogger(item, folder))
-        elif not isinstance(item, str):
+    parsed = [_parse(item) for item in items]
+    for i, item in enumerate(parsed):
+        if not isinstance(item, str | TensorBoard | WandB):
             made.append(item)
+        elif isinstance(item, TensorBoard) and item not in parsed[:i]:
+            made.append(TensorBoardLogger(item, folder))
+        elif isinstance(item, WandB) and item not in parsed[:i]:
+            made.append(WandBLogger(item, folder))
     return made
 
 
 def describe_logger(logger: Any) -> str | dict[str, Any] | None:
     """A logger as it is written in a config file, or ``None`` for a user's own object."""
-    if isinstance(logger, TensorBoardLogger | WandBLogger):
-        logger = logger.options
     logger = _parse(logger)
     if not isinstance(logger, TensorBoard | WandB):
         return logger if isinstance(logger, str) else None
@@ -56,11 +51,9 @@ def describe_logger(logger: Any) -> str | dict[str, Any] | None:
 
 def _parse(item: Any) -> Any:
     """Options for a built-in logger, the string ``csv``, or the user's checked object."""
-    if isinstance(item, TensorBoard | WandB):
-        return item
     if isinstance(item, type):
         raise UsageError(f"the logger {item.__name__} is a class. Pass {item.__name__}().")
-    if callable(getattr(item, "log", None)):
+    if isinstance(item, TensorBoard | WandB) or callable(getattr(item, "log", None)):
         return item
     if isinstance(item, str):
         item = {"type": item}
@@ -76,9 +69,7 @@ def _parse(item: Any) -> Any:
         raise unknown("logger", written, [*_OPTIONS, "csv"])
     options = _OPTIONS.get(name)
     valid = [field.name for field in dataclasses.fields(options)] if options else []
-    for key in given:
-        if key not in valid:
-            raise unknown(f"option of the {name} logger", key, valid)
+    check_names(f"option of the {name} logger", given, valid)
     return options(**given) if options else name
 
 

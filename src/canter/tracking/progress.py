@@ -108,7 +108,8 @@ class _Terminal:
     def show(self, title: str, done: float, status: str, last: bool) -> None:
         panel = _panel(title, done, status)
         if last:
-            self._hide()
+            logging.getLogger("canter").removeFilter(self)
+            self._stop()
             self._console.print(panel)
         elif self._live is not None:
             self._live.update(panel, refresh=True)
@@ -136,10 +137,6 @@ class _Terminal:
         live, self._live = self._live, None
         if live is not None:
             live.stop()
-
-    def _hide(self) -> None:
-        logging.getLogger("canter").removeFilter(self)
-        self._stop()
 
 
 class _Notebook:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from canter.core.errors import StorageError, notice
 from canter.storage import as_cell, from_cell, write_bytes
-from canter.storage.files import write_error
+from canter.storage.files import writing
 
 _BLOCK = 65_536
 
@@ -65,10 +65,8 @@ class Table:
             if not os.path.exists(self.path):
                 size = self._keep(None)
             data = _encode("".join(self.pending))
-            try:
+            with writing(self.path):
                 size = append(self.path, data)
-            except OSError as error:
-                raise write_error(self.path, error) from error
             self.pending.clear()
             self._size, self._synced = size, False
         return size
@@ -77,27 +75,19 @@ class Table:
         """Flush, and wait for the disk. Returns the file's length."""
         size = self.flush()
         if not self._synced:
-            try:
-                with open(self.path, "ab") as file:
-                    os.fsync(file.fileno())
-            except OSError as error:
-                raise write_error(self.path, error) from error
+            with writing(self.path), open(self.path, "ab") as file:
+                os.fsync(file.fileno())
             self._synced = True
         return size
 
     def _keep(self, limit: int | None) -> int:
         """Keep the whole lines within ``limit`` bytes, or else begin with the header."""
         size = 0
-        try:
-            with open(self.path, "r+b") as file:
-                end = file.seek(0, os.SEEK_END)
-                size = _line_end(file, end if limit is None else min(end, limit))
-                if size < end:
-                    file.truncate(size)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise write_error(self.path, error) from error
+        with writing(self.path), suppress(FileNotFoundError), open(self.path, "r+b") as file:
+            end = file.seek(0, os.SEEK_END)
+            size = _line_end(file, end if limit is None else min(end, limit))
+            if size < end:
+                file.truncate(size)
         if size == 0:
             write_bytes(self.path, self._header)
             size = len(self._header)

@@ -38,7 +38,6 @@ class TensorBoardLogger:
     """
 
     def __init__(self, options: TensorBoard, folder: RunFolder | None) -> None:
-        self.options = options
         self._folder = folder
         # Other runs may share a folder that the user names, so there each marks its own files.
         if options.out is not None:
@@ -55,25 +54,21 @@ class TensorBoardLogger:
         require("tensorboard", "tensorboard")
         self._event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
         self._writer = require("tensorboard.summary.writer.record_writer", "tensorboard")
-        self._path: Path | None = None
 
     def start(self, config: Mapping[str, Any], step: int) -> None:
         found = matching(self._out, EVENTS_NAME)
         stale = [path for path in found if self._folder and found[path]["owner"] == self._owner]
         # TensorBoard reads files in the order of their names.
         serial = max([int(time.time()), *(int(match["serial"]) + 1 for match in found.values())])
-        path = self._out / f"events.out.tfevents.{serial}.canter{self._owner}"
+        self._path = self._out / f"events.out.tfevents.{serial}.canter{self._owner}"
         # Without this version, the reader takes a step that goes backwards for a restart.
         version = self._event(wall_time=time.time(), file_version="brain.Event:2")
         events = itertools.chain([version, self._text("config", config)], self._earlier(stale))
-        write_bytes(path, self._encode(events))
-        self._path = path
+        write_bytes(self._path, self._encode(events))
         for old in stale:
             remove(old)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._path is None:
-            raise UsageError("the tensorboard logger has not been started. Call start() first.")
         append(self._path, self._encode([self._scalars(step, metrics.items(), time.time())]))
 
     def _earlier(self, stale: Iterable[Path]) -> Iterator[Any]:

@@ -42,7 +42,7 @@ class WandBLogger:
     """One W&B run, which a resumed run carries on under the same id."""
 
     def __init__(self, options: WandB, folder: RunFolder | None) -> None:
-        self.options = options
+        self._options = options
         self._folder = folder
         self._wandb = require("wandb", "wandb")
         try:
@@ -52,10 +52,9 @@ class WandBLogger:
             found = " ".join(str(error).split())[:200] or first_line(error)
             raise UsageError(f"wandb refuses the settings ({found}). Correct them.") from error
         self._id: str | None = None
-        self._run: Any = None
 
     def start(self, config: Mapping[str, Any], step: int) -> None:
-        options, folder, given = self.options, self._folder, self.options.settings or {}
+        options, folder, given = self._options, self._folder, self._options.settings or {}
         if folder is not None and self._id is None:
             with suppress(StorageError):
                 self._id = load_json(folder.wandb_record, kind="wandb", version=1).get("id")
@@ -82,11 +81,7 @@ class WandBLogger:
             save_json(folder.wandb_record, {"id": self._id}, kind="wandb", version=1)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._run is None:
-            raise UsageError("the wandb logger has not been started. Call start() first.")
         self._run.log({**metrics, STEP_METRIC: step})
 
     def close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.finish()
+        self._run.finish()

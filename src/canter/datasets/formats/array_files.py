@@ -10,26 +10,21 @@ from typing import IO, Any
 
 import numpy as np
 
-from canter.core.errors import CanterError, UsageError, require
+from canter.core.errors import UsageError, require
 from canter.datasets import columns
 from canter.datasets.columns import chunks, piled, spans
 from canter.datasets.formats.arrays import read_arrays
-from canter.datasets.formats.logs import from_log
 from canter.datasets.transitions import Transitions
-from canter.datasets.validation import as_column, unreadable
+from canter.datasets.validation import as_column
+from canter.storage.formats import read_as
 
 
 def read_npz(path: Path, options: Mapping[str, Any]) -> Transitions:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            keys = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
-            shapes = {key: _shape(archive, key) for key in keys}
-            log = read_arrays(shapes, lambda key: _member(path, archive, key), str(path), options)
-            return from_log(log, options)
-    except CanterError:
-        raise
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise unreadable(path, "NPZ", error) from error
+    failures = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error
+    with read_as(path, "NPZ", *failures), zipfile.ZipFile(path) as archive:
+        keys = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
+        shapes = {key: _shape(archive, key) for key in keys}
+        return read_arrays(shapes, lambda key: _member(path, archive, key), str(path), options)
 
 
 def read_hdf5(path: Path, options: Mapping[str, Any]) -> Transitions:
@@ -40,19 +35,15 @@ def read_hdf5(path: Path, options: Mapping[str, Any]) -> Transitions:
         if isinstance(item, h5py.Dataset):
             shapes[key] = item.shape if _is_readable(item) else None
 
-    try:
-        with h5py.File(path, "r") as file:
-            file.visititems(note)
-            log = read_arrays(shapes, lambda key: _stored(path, file[key]), str(path), options)
-            return from_log(log, options)
-    except OSError as error:
-        raise unreadable(path, "HDF5", error) from error
+    with read_as(path, "HDF5", OSError), h5py.File(path, "r") as file:
+        file.visititems(note)
+        return read_arrays(shapes, lambda key: _stored(path, file[key]), str(path), options)
 
 
 def read_mapping(mapping: Mapping[Any, Any], options: Mapping[str, Any]) -> Transitions:
     arrays = flattened(mapping)
     shapes = {key: None if x.dtype == object else x.shape for key, x in arrays.items()}
-    return from_log(read_arrays(shapes, arrays.__getitem__, "the dict", options), options)
+    return read_arrays(shapes, arrays.__getitem__, "the dict", options)
 
 
 def flattened(mapping: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from canter.core.batches import each_array
 from canter.core.errors import UsageError, notice, unknown
 from canter.datasets import validation
 from canter.datasets.columns import CHUNK_SCALARS, Picked, spans
 from canter.datasets.formats import names
-from canter.datasets.formats.logs import INSPECTED_ROWS, Log, chosen_names
+from canter.datasets.formats.logs import INSPECTED_ROWS, Log, chosen_names, from_log
 from canter.datasets.formats.names import fold
+from canter.datasets.transitions import Transitions
 from canter.datasets.validation import Origin
 
 Shapes = Mapping[str, tuple[int, ...] | None]
@@ -28,7 +30,7 @@ _ASIDE = ("infos", "info", "metadata")
 
 def read_arrays(
     shapes: Shapes, read: Callable[[str], Any], file: str, options: Mapping[str, Any]
-) -> Log:
+) -> Transitions:
     """``read`` gives the array under a key. Keys such as ``observations/goal`` make a dict."""
     keys = _assign(shapes, chosen_names(options), file)
     extras = names.step_columns(options.get("step_keys"), shapes, file)
@@ -38,7 +40,7 @@ def read_arrays(
     leading = _leading(columns)
     if {"indices", "terminal"} <= shapes.keys() and len(_first(columns["obs"])) > leading[0]:
         columns = _by_trajectory(columns, read("indices"), read("terminal"), file)
-        return Log(columns, Origin(file), dict)
+        return from_log(Log(columns, Origin(file), dict), options)
     others = [
         key
         for key, shape in shapes.items()
@@ -49,13 +51,13 @@ def read_arrays(
     rows, doubt = math.prod(leading), None
     if len(leading) == 2:
         axis = _env_axis(columns, leading, options.get("n_envs"), file)
-        columns = _each(lambda x: _flat(x, leading), columns)
+        columns = each_array(lambda x: _flat(x, leading), columns)
         if axis is None:
             doubt = f"either axis of {leading} could be time. Load it with n_envs="
         columns.setdefault("env", np.indices(leading)[1 if axis is None else axis].ravel())
     if (filled := _filled(columns, rows)) < rows:
         notice(f"dropped the last {rows - filled:,} rows of {file}, which were never filled.")
-        columns = _each(lambda x: x[:filled], columns)
+        columns = each_array(lambda x: x[:filled], columns)
 
     def unused() -> dict[str, Any]:
         found = {}
@@ -65,7 +67,7 @@ def read_arrays(
                 found[key] = np.array(_flat(read(key), leading)[:most])
         return {key: x for key, x in found.items() if x.size}
 
-    return Log(columns, Origin(file), functools.cache(unused), doubt)
+    return from_log(Log(columns, Origin(file), functools.cache(unused), doubt), options)
 
 
 def _assign(shapes: Shapes, given: Mapping[str, Any], file: str) -> dict[str, str]:
@@ -127,12 +129,6 @@ def _leaves(tree: Any) -> list[Any]:
 
 def _first(tree: Any) -> Any:
     return _leaves(tree)[0]
-
-
-def _each(change: Callable[[Any], Any], tree: Any) -> Any:
-    return (
-        {k: _each(change, x) for k, x in tree.items()} if isinstance(tree, dict) else change(tree)
-    )
 
 
 def _leading(columns: Mapping[str, Any]) -> tuple[int, ...]:
@@ -200,8 +196,8 @@ def _by_trajectory(columns: dict[str, Any], indices: Any, done: Any, file: str) 
         )
     lasts = np.r_[np.diff(trajectory) > 0, True]
     return columns | {
-        "obs": _each(lambda x: Picked(x, rows + trajectory), columns["obs"]),
-        "next_obs": _each(lambda x: Picked(x, rows + trajectory + 1), columns["obs"]),
+        "obs": each_array(lambda x: Picked(x, rows + trajectory), columns["obs"]),
+        "next_obs": each_array(lambda x: Picked(x, rows + trajectory + 1), columns["obs"]),
         "done": lasts & (done[trajectory] != 0),  # its terminal is true at a time limit too
         "episode": trajectory,
     }

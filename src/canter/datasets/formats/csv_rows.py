@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -10,9 +10,8 @@ from typing import IO, Any
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.datasets.formats.csv_cells import Numbers
-from canter.datasets.formats.headers import Columns, is_header
-from canter.datasets.formats.names import LABELS
+from canter.datasets.formats.cells import Numbers, Where
+from canter.datasets.formats.headers import is_header
 from canter.storage.files import encoding_of
 from canter.storage.formats import identify
 
@@ -42,24 +41,19 @@ class CsvTable:
         self._line, self._delimiter, self.names = self._find_header(given)
         self._numbers = Numbers(decimal, self._delimiter)
 
-    def blocks(self, columns: Columns) -> Iterator[tuple[Any, dict[int, Any]]]:
-        """Line numbers, and the values at each position that is in use."""
+    def blocks(self, positions: Sequence[int]) -> Iterator[tuple[Any, Sequence[Any]]]:
         rows, size = self._rows(), max(_BLOCK_CELLS // len(self.names), 256)
         while block := list(itertools.islice(rows, size)):
             lines, cells = zip(*block, strict=True)
             by_column = list(zip(*cells, strict=False))
-            values = {
-                i: self._read(by_column[i], self.names[i], lines, field in LABELS)
-                for field, positions in columns.items()
-                for i in positions
-            }
-            yield np.array(lines), values
+            yield np.array(lines), [by_column[i] for i in positions]
         self._numbers.finish()
 
-    def _read(self, cells: Any, name: str, lines: Any, is_label: bool) -> Any:
-        if is_label:
-            return np.array([cell.strip() or None for cell in cells], object)
-        return self._numbers.read(cells, lambda i: f"{name} in line {lines[i]} of {self._path}")
+    def labels(self, cells: Sequence[str]) -> Any:
+        return np.array([cell.strip() or None for cell in cells], object)
+
+    def values(self, cells: Sequence[str], where: Where) -> Any:
+        return self._numbers.read(cells, where)
 
     @contextmanager
     def _open(self) -> Iterator[IO[str]]:

@@ -16,7 +16,7 @@ from canter.datasets.columns import chunks
 from canter.datasets.transitions import ARRAYS, TREES, Transitions
 from canter.datasets.validation import Origin
 from canter.storage import load_json, save_json
-from canter.storage.files import TEMPORARY, FilePath, make_folder, write_error
+from canter.storage.files import FilePath, make_folder, temporary_in, write_error
 from canter.storage.formats import damaged
 
 INDEX = "dataset.json"
@@ -101,7 +101,7 @@ def _map(path: Path, shape: tuple[int, ...]) -> Any:
 def _staging(folder: FilePath) -> Iterator[Path]:
     """A hidden folder beside the final one, which is removed unless it was renamed."""
     path = Path(folder).expanduser().resolve()
-    staging = path.parent / TEMPORARY.replace("*", os.urandom(8).hex())
+    staging = temporary_in(path.parent)
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UsageError(

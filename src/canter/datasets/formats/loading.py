@@ -13,9 +13,9 @@ from canter.datasets.fitting import fit
 from canter.datasets.formats import logs
 from canter.datasets.formats.array_files import read_hdf5, read_mapping, read_npz
 from canter.datasets.formats.folders import read_folder
-from canter.datasets.formats.frame_rows import is_frame
 from canter.datasets.formats.minari_store import read_minari, read_minari_folder
 from canter.datasets.formats.tables import read_table
+from canter.datasets.formats.typed_rows import is_frame
 from canter.datasets.transitions import Transitions
 
 _ARRAY_READERS = {".npz": read_npz, ".h5": read_hdf5, ".hdf5": read_hdf5}

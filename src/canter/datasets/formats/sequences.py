@@ -64,8 +64,8 @@ def with_steps(dataset: Transitions, step: Any, may_restart: bool) -> Transition
     if (wrong := inside & (jumps <= 0) & ~restarts).any():
         row = int(wrong.argmax()) + 1
         raise UsageError(
-            f"the step in {dataset.origin.of(row)} is {step[row]:g}, after {step[row - 1]:g} in "
-            "the same episode. Sort the rows and remove repeated ones, or if several envs wrote "
+            f"{dataset.origin.of_cell('the step', row)} is {step[row]:g}, after {step[row - 1]:g} "
+            "in the same episode. Sort the rows and remove repeated ones, or if several envs wrote "
             "them, pass env= or n_envs=."
         )
     if restarts.any():

@@ -12,16 +12,16 @@ from canter.core.errors import UsageError, notice
 from canter.core.options import check_names
 from canter.datasets.columns import CHUNK_SCALARS, Pile, chunks, piled
 from canter.datasets.formats import logs
-from canter.datasets.formats.array_cells import misshapen, stacked
+from canter.datasets.formats.cells import misshapen, stacked
 from canter.datasets.formats.csv_rows import CsvTable
-from canter.datasets.formats.frame_rows import FrameTable
 from canter.datasets.formats.headers import Columns, assign
 from canter.datasets.formats.names import LABELS, SCALARS, step_columns
-from canter.datasets.formats.parquet_rows import ParquetTable
+from canter.datasets.formats.typed_rows import FrameTable, ParquetTable
 from canter.datasets.transitions import Transitions
 from canter.datasets.validation import Origin, as_flags, check_finite
 
 Table = CsvTable | ParquetTable | FrameTable
+"""``blocks`` gives row numbers and cells by column, which ``labels`` or ``values`` then reads."""
 
 _FLAGS = ("terminated", "truncated", "done", "episode_start", "mask", "next_mask")
 _OBSERVED = ("obs", "next_obs")
@@ -64,9 +64,9 @@ def _first_rows(table: Table, positions: list[int]) -> dict[str, Any]:
     """Each of those columns as numbers where it can be, and else as text."""
     cells: dict[int, list[Any]] = {i: [] for i in positions}
     most = min(logs.INSPECTED_ROWS, CHUNK_SCALARS // len(table.names))
-    for _, values in table.blocks({LABELS[0]: positions}) if positions else ():
-        for i in positions:
-            cells[i].extend(values[i])
+    for _, block in table.blocks(positions) if positions else ():
+        for i, column in zip(positions, block, strict=True):
+            cells[i].extend(table.labels(column))
         if len(cells[positions[0]]) >= most:
             break
     found = {}
@@ -85,22 +85,27 @@ def _read(table: Table, columns: Columns, file: str) -> tuple[dict[str, Any], Or
     piles: dict[str, Pile] = defaultdict(Pile)
     labels: dict[Any, int] = {}
     shapes: dict[int, tuple[int, ...]] = {}
-    for numbers, values in table.blocks(columns):
-        origin = Origin(file, table.unit, numbers)
+    used = list(dict.fromkeys(i for positions in columns.values() for i in positions))
+    for numbers, block in table.blocks(used):
+        origin, cells = Origin(file, table.unit, numbers), dict(zip(used, block, strict=True))
         piles["numbers"].add(numbers)
         for field, positions in columns.items():
             parts = []
             for i in positions:
-                name, part = table.names[i], values[i]
+                name = table.names[i]
+                if field in LABELS:
+                    part = table.labels(cells[i])
+                    missing = f"is empty. Name the {field} in every row"
+                    origin.refuse(name, part, _is_missing, missing)
+                    parts.append(np.array([labels.setdefault(x, len(labels)) for x in part]))
+                    continue
+                where = functools.partial(origin.of_cell, name)
+                part = table.values(cells[i], where)
                 if part[0:1].size == 1:
                     part = part.ravel()
                 if shapes.setdefault(i, part.shape[1:]) != part.shape[1:]:
-                    raise misshapen(f"{name} in {origin.of(0)}", part.shape[1:], shapes[i])
-                if field in LABELS:
-                    missing = f"is empty. Name the {field} in every row"
-                    origin.refuse(name, part, _is_missing, missing)
-                    part = np.array([labels.setdefault(label, len(labels)) for label in part])
-                elif field in _FLAGS:
+                    raise misshapen(where(0), part.shape[1:], shapes[i])
+                if field in _FLAGS:
                     part = as_flags(part, name, origin)
                 elif not (field in _OBSERVED and part.dtype == np.uint8 and part.ndim > 2):
                     check_finite(part, name, origin)

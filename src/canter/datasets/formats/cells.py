@@ -1,14 +1,22 @@
-"""The numbers and flags in a CSV file's cells, however a spreadsheet spelled them."""
+"""The values in a table's cells, as a spreadsheet spells numbers or as Python prints arrays."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.datasets.formats.array_cells import Where, has_arrays, stacked
 
+Where = Callable[[int], str]
+"""Words for the place of a column's i-th cell."""
+
+_OPENING = re.compile(r"^\s*(?:[\[(]|(?:np\.\w+|array|tensor)\()", re.MULTILINE)
+_CALL = re.compile(r"(?:np\.\w+|array|tensor)\(([^()]*?)(?:,\s*\w+=[^()]*)?\)")
+_ENTRY = re.compile(r"[^\s,\[\]]+")
+_FLAGS = {"true": "1", "false": "0"}
 _WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar"), 1.0),
     **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"), 0.0),
@@ -30,20 +38,16 @@ class Numbers:
 
     def read(self, cells: Sequence[str], where: Where) -> Any:
         text = "\n".join(cells)
-        if has_arrays(text):  # Python prints them with points, whatever the other cells have
-            return stacked(cells, where)
+        if ("[" in text or "(" in text) and _OPENING.search(text):
+            return stacked(cells, where)  # printed with points, whatever the other cells have
         marks = [mark for mark in ".," if mark in text]
+        values = None
         if "_" not in text and (self._decimal is None or marks in ([], [self._decimal])):
             pointed = [cell.replace(",", ".") for cell in cells] if "," in marks else cells
-            try:
+            with suppress(ValueError):
                 values = np.array(pointed, np.float64)
-            except ValueError:
-                pass
-            else:
-                for mark in marks:
-                    self._note(mark, cells, where)
-                return values
-        values = np.array([self._one(cell, i, where) for i, cell in enumerate(cells)])
+        if values is None:
+            values = np.array([self._one(cell, i, where) for i, cell in enumerate(cells)])
         for mark in marks:
             self._note(mark, cells, where)
         return values
@@ -97,3 +101,56 @@ class Numbers:
         elif re.fullmatch(r"[+-]?\d+([.,]\d+){2,}", text):
             remedy = "If it separates thousands, pass decimal='.' or ',' to Dataset.from_table"
         raise UsageError(f"{where(i)} ({cell.strip()!r:.40}) is not a number. {remedy}.")
+
+
+def stacked(cells: Sequence[Any], where: Where) -> Any:
+    """[rows, ...] from numbers, arrays, lists and their printed forms."""
+    arrays = [_array(cell, i, where) for i, cell in enumerate(cells)]
+    shape = arrays[0].shape
+    for i, array in enumerate(arrays):
+        if array.shape != shape and not array.size == arrays[0].size == 1:
+            raise misshapen(where(i), array.shape, shape)
+    return np.stack([array.reshape(shape) for array in arrays])
+
+
+def misshapen(place: str, shape: tuple[int, ...], first: tuple[int, ...]) -> UsageError:
+    found, usual = (" by ".join(map(str, x)) or "1" for x in (shape, first))
+    return UsageError(f"{place} has {found} entries, but earlier rows have {usual}. Pad them.")
+
+
+def _array(cell: Any, i: int, where: Where) -> Any:
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
+        raise UsageError(f"{where(i)} is empty. Fill it in, or drop that row.")
+    if isinstance(cell, str) and "..." in cell:
+        raise UsageError(
+            f"{where(i)} was shortened to '...' when it was written, so its values are lost. Pass "
+            "the DataFrame itself, or save it with to_parquet."
+        )
+    try:
+        array = np.asarray(_parsed(cell) if isinstance(cell, str) else cell)
+        if array.dtype == object:  # Arrow's nested lists are arrays of arrays
+            array = np.array(_listed(array), np.float64)
+        if array.dtype.kind in "biuf" and array.size:
+            return array
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise UsageError(
+        f"{where(i)} ({cell!r:.40}) is neither a number nor an array of them. Give each part of "
+        "it a column, or repair that row."
+    )
+
+
+def _listed(value: Any) -> Any:
+    nested = isinstance(value, np.ndarray) and value.ndim
+    return [_listed(part) for part in value] if nested else value
+
+
+def _parsed(text: str) -> Any:
+    """JSON's parser finds the shape, from the brackets with a 0 for each entry."""
+    count = 1
+    while count:
+        text, count = _CALL.subn(r"\1", text)
+    text = text.replace("(", "[").replace(")", "]")
+    values = np.array([_FLAGS.get(x.lower(), x) for x in _ENTRY.findall(text)], np.float64)
+    outline = re.sub(r"[\s,]+", "", _ENTRY.sub("0", text))
+    return values.reshape(np.shape(json.loads(re.sub(r"(?<=[0\]])(?=[0\[])", ",", outline))))
