@@ -9,6 +9,7 @@ import pytest
 
 from canter import storage
 from canter.core.errors import StorageError, UsageError
+from canter.storage.migrations import CHECKPOINT_VERSION
 from canter.tracking import Checkpoints, RunFolder
 from canter.tracking.segments import MAX_BYTES, MAX_SMALL, SMALL_BYTES, plan_segments
 
@@ -169,7 +170,7 @@ def test_nothing_usable_is_an_error_and_not_a_fresh_start(folder, caplog):
 
 def test_a_newer_format_is_refused_and_kept(folder):
     advance(Checkpoints(folder), Ring(100), 10, 10)
-    storage.save(saves(folder)[-1], {}, kind="checkpoint", version=2)
+    storage.save(saves(folder)[-1], {}, kind="checkpoint", version=CHECKPOINT_VERSION + 1)
     with pytest.raises(storage.NewerFormatError):
         Checkpoints(folder).load()
     with pytest.raises(storage.NewerFormatError):

@@ -23,6 +23,7 @@ ARRAYS = (
     *("reward", "terminated", "truncated", "mask", "next_mask", "cut"),
     *("done", "incomplete", "first", "final_reward", "order"),
 )
+_NEEDED = {"reward": "rewards", "next_obs": "next observations", "terminated": "terminations"}
 _MOST_ENVS = 4096
 _COMPARED = 512
 """Rows whose next observation is looked for among the rows after them."""
@@ -93,14 +94,7 @@ class Transitions:
         """Refuse a dataset that is only good for cloning."""
         for reason in self.doubts.values():
             raise UsageError(f"{reason}.")
-        needed = {
-            "reward": "rewards",
-            "next_obs": "next observations",
-            "terminated": "terminations",
-        }
-        missing = [
-            f"{what} ({name})" for name, what in needed.items() if getattr(self, name) is None
-        ]
+        missing = [f"{what} ({x})" for x, what in _NEEDED.items() if getattr(self, x) is None]
         if missing:
             raise UsageError(
                 f"{self.origin.name} has no {' and no '.join(missing)}, which "

@@ -5,10 +5,10 @@ are written before it and removed after it, so whenever a process dies, the newe
 disk is whole. Saves are numbered, and no file that a checkpoint needs is ever written again.
 """
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from canter import storage
@@ -20,16 +20,19 @@ from canter.tracking.folder import CHECKPOINT_NAME, SEGMENT_NAME, RunFolder, mat
 from canter.tracking.segments import Segment, plan_segments
 
 
-@dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A checkpoint that was read back."""
 
-    step: int
-    state: State = field(repr=False)
-    path: Path
-    _spans: dict[str, tuple[int, int]] = field(repr=False)
-    _segments: dict[str, list[Segment]] = field(repr=False)
-    _store: "Checkpoints" = field(repr=False)
+    def __init__(self, path: Path, store: "Checkpoints") -> None:
+        content = storage.load(path, kind="checkpoint", version=CHECKPOINT_VERSION)
+        self.path, self._store = path, store
+        self.step: int = content["step"]
+        self.state: State = content["state"]
+        self._spans: dict[str, list[int]] = content["spans"]
+        self._segments = {
+            name: [Segment(*row) for row in rows] for name, rows in content["segments"].items()
+        }
+        self.needs = {segment for listed in self._segments.values() for segment in listed}
 
     def restore(self, histories: Mapping[str, History]) -> None:
         """Write the saved rows into ``histories``, whose own state is already loaded."""
@@ -45,9 +48,6 @@ class Checkpoint:
                 rows = segment.read(self._store.folder.segments)
                 history.write(segment.start + skip, {key: rows[key][skip:] for key in rows})
         self._store._saved = self._segments
-
-    def _needs(self) -> set[Segment]:
-        return {segment for segments in self._segments.values() for segment in segments}
 
 
 class Checkpoints:
@@ -113,13 +113,12 @@ class Checkpoints:
         self._kept, self._saved = None, {}
         faults: dict[Path, StorageError] = {}
         found = matching(self.folder.checkpoints, CHECKPOINT_NAME)
-        later = {
-            path for path in found if at_most is not None and int(found[path]["step"]) > at_most
-        }
+        last = math.inf if at_most is None else at_most
+        later = {path for path, match in found.items() if int(match["step"]) > last}
         for path in (path for path in reversed(found) if path not in later):
             try:
-                checkpoint = self._read(path)
-                for segment in sorted(checkpoint._needs()):
+                checkpoint = Checkpoint(path, self)
+                for segment in sorted(checkpoint.needs):
                     segment.read(self.folder.segments)
             except storage.NewerFormatError:
                 raise
@@ -148,14 +147,6 @@ class Checkpoints:
         saves = matching(self.folder.checkpoints, CHECKPOINT_NAME).values()
         return any(int(match["serial"]) > 1 for match in saves)
 
-    def _read(self, path: Path) -> Checkpoint:
-        content = storage.load(path, kind="checkpoint", version=CHECKPOINT_VERSION)
-        spans = {name: (start, stop) for name, (start, stop) in content["spans"].items()}
-        segments = {
-            name: [Segment(*row) for row in rows] for name, rows in content["segments"].items()
-        }
-        return Checkpoint(content["step"], content["state"], path, spans, segments, self)
-
     def _survey(self) -> list[tuple[Path, int, set[Segment]]]:
         """The checkpoints on disk. Removes the segments that none of them lists."""
         found = []
@@ -165,8 +156,8 @@ class Checkpoints:
             if path in self._abandoned:
                 continue
             try:
-                checkpoint = self._read(path)
-                found.append((path, checkpoint.step, checkpoint._needs()))
+                checkpoint = Checkpoint(path, self)
+                found.append((path, checkpoint.step, checkpoint.needs))
             except storage.NewerFormatError:
                 raise
             except StorageError:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -45,10 +44,7 @@ def content_digest(path: Path) -> str | None:
     try:
         entries = sorted(path.iterdir())[:MAX_ENTRIES] if path.is_dir() else [path]
         parts = [
-            (
-                entry.name * (entry != path),
-                _of_file(entry, *_stamp(entry)) if entry.is_file() else "",
-            )
+            (entry.name * (entry != path), _of_file(entry) if entry.is_file() else "")
             for entry in entries
             if entry.exists() and entry.stat().st_size and entry.name != "__pycache__"
         ]
@@ -57,13 +53,13 @@ def content_digest(path: Path) -> str | None:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = os.stat(path)
-    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+def _of_file(path: Path) -> str:
+    status = path.stat()
+    return _hashed(path, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @functools.lru_cache(4 * MAX_ENTRIES)
-def _of_file(path: Path, size: int, *stamp: int) -> str:
+def _hashed(path: Path, size: int, *stamp: int) -> str:
     hashed = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
         while file.tell() < MAX_BYTES and (block := file.read(2**22)):

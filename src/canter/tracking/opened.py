@@ -12,17 +12,8 @@ from typing import Any
 from canter.usercode.contents import is_installed
 
 _OPENED: ContextVar[set[str] | None] = ContextVar("opened", default=None)
-_SYSTEM = (
-    "/proc",
-    "/sys",
-    "/dev",
-    "/etc",
-    "/usr/lib",
-    "/usr/share",
-    "/run",
-    sys.prefix,
-    sys.base_prefix,
-)
+_PYTHON = (sys.prefix, sys.base_prefix)
+_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/run", *_PYTHON)
 _CODE = (".py", ".pyc", ".so")
 
 

@@ -75,7 +75,8 @@ def settled(dataset: Transitions, options: Mapping[str, Any]) -> Transitions:
         dataset = _in_order(dataset, lambda x: endings.with_time_limit(x, limit, endings.ages(x)))
         dataset = with_next_obs(dataset) if unmarked else dataset
     elif meaning := _meaning_of_done(options):
-        _require_done(dataset, dataset.done, meaning)
+        if dataset.done is None:
+            raise UsageError(f"{meaning}='done', but {dataset.origin.name} has no such column.")
         dataset = endings.decided(dataset, meaning == "truncated")
     elif options.get("terminated") is False and (
         dataset.terminated is None or dataset.done is not None
@@ -115,16 +116,10 @@ def _meaning_of_done(options: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _require_done(dataset: Transitions, done: Any, meaning: str) -> None:
-    if done is None:
-        raise UsageError(f"{meaning}='done', but {dataset.origin.name} has no such column.")
-
-
 def _with_done(dataset: Transitions, done: Any, options: Mapping[str, Any]) -> Transitions:
     """``done`` is true at either kind of end, so another flag tells them apart."""
-    meaning = _meaning_of_done(options)
-    if meaning:
-        _require_done(dataset, done, meaning)
+    if (meaning := _meaning_of_done(options)) and done is None:
+        raise UsageError(f"{meaning}='done', but {dataset.origin.name} has no such column.")
     if meaning == "terminated":
         return replace(dataset, terminated=done)
     if options.get("terminated") is False or (meaning and dataset.terminated is None):
@@ -160,13 +155,12 @@ def _with_endings(
     name = unused.possible_ending(dataset, log.unused())
     if timed_out is not None and name is None:
         return _in_order(dataset, lambda x: endings.decided(x, timed_out))
+    hint = "" if name is None else f", or give {name!r} to terminated= or truncated="
     return dataset.doubting(
         "done",
         f"{dataset.origin.name} says only that episodes are done, but a value goes on past a time "
         "limit and stops at a real end. Load it with terminated='done', truncated='done', or "
-        "time_limit= if both occur"
-        + f", or give {name!r} to terminated= or truncated="
-        * (name is not None),
+        f"time_limit= if both occur{hint}",
     )
 
 
