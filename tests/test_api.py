@@ -34,7 +34,7 @@ from canter.run.arena import Arena, Record
 from canter.sweeps.sweep import Outcome, Sweep
 from canter.sweeps.tune import Tuning
 from canter.training.background.steps import Steps
-from canter.training.callbacks import HOOKS, Context
+from canter.training.callbacks import HOOKS
 from canter.training.results import Interval
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -104,7 +104,7 @@ def members():
         "a learner": ppo,
         "Policy": ppo.policy,
         "a learner's policy": ppo.policy,
-        "a callback's context": Context(trainer),
+        "a callback's context": trainer._context,
         "envs": envs,
         "a step of envs": Transition,
         "a spec": envs.spec,
@@ -125,7 +125,8 @@ def members():
         "an optimiser": ppo.optimizer,
         "a target": parts.Engine().target(ppo.critic),
         "a network": ppo.critic,
-        "a batch from replay": Batch,
+        "a batch": Batch,
+        "DQNLearner": parts.DQNLearner,
         "a rollout": Rollout,
         "a distribution": Gaussian,
         "PPOLearner": ppo,
@@ -136,8 +137,14 @@ def members():
         for name in listed:
             if inspect.isroutine(member := getattr(owner, name, None)):
                 yield from signature(f"{label}: {name}", member)
-            elif hasattr(owner, name) or name in getattr(owner, "__annotations__", ()):
+            elif hasattr(owner, name) or name in annotated(owner):
                 yield f"{label}: {name}"
+
+
+def annotated(owner):
+    return [
+        name for kind in getattr(owner, "__mro__", ()) for name in inspect.get_annotations(kind)
+    ]
 
 
 def options():

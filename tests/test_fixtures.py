@@ -47,6 +47,24 @@ def test_a_stored_sweep_is_found_done_and_its_run_goes_on(tmp_path):
     assert run.metrics["train/updates"] == [(32, 2), (48, 3), (80, 5)]
 
 
+@pytest.mark.parametrize(
+    ("name", "updates", "size"),
+    [
+        ("qmix", 48, 6.990481),
+        pytest.param("dqn-overlap", 48, 8.323248, marks=pytest.mark.slow),
+        pytest.param("ppo-overlap", 8, 9.148559, marks=pytest.mark.slow),
+    ],
+)
+def test_a_stored_team_or_overlap_goes_on_with_its_buffer_and_rhythm(name, updates, size, tmp_path):
+    """``size`` sums the weights that the collector which wrote that checkpoint would end with."""
+    run = canter.resume(
+        shutil.copytree(FIXTURES / "loops-1" / name, tmp_path / "run"), callbacks=[]
+    )
+    assert run.learner.engine.updates == updates
+    found = sum(float(x.detach().abs().sum()) for x in run.policy.parameters())
+    assert found == pytest.approx(size, abs=2e-5)
+
+
 def test_a_stored_game_goes_on_with_its_snapshots(tmp_path):
     run = canter.resume(shutil.copytree(FIXTURES / "game-1", tmp_path / "run"))
     assert (run.status, run.policy.agents) == ("finished", ("player_0", "player_1"))
