@@ -17,9 +17,7 @@ from canter.core.options import Declared, Option
 Flags = Mapping[str, Declared]
 
 
-def flag(
-    name: str, kind: Any, help: str, default: Any = None, **limits: Any
-) -> dict[str, Declared]:
+def flag(name: str, kind: Any, help: str, default: Any = None, **limits: Any) -> Flags:
     return {name: Declared(name, kind, Option(help, **limits), default)}
 
 
@@ -89,9 +87,8 @@ def parse(
     closing: str = "",
 ) -> CommandLine:
     """``n_words`` is the least and the most. ``sections`` holds the flags by title."""
-    line = CommandLine.split(
-        arguments, {k: x for flags in sections.values() for k, x in flags.items()}
-    )
+    known = {name: item for flags in sections.values() for name, item in flags.items()}
+    line = CommandLine.split(arguments, known)
     if "help" in line.given:
         show_help(usage, sections, closing)
     line.expect(*n_words, usage)

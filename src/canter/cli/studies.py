@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import canter
 from canter.cli.flags import Flags, flag, parse, shown
 from canter.cli.training import FORMS, RUN_FLAGS
 from canter.config.config import refuse_settings
@@ -10,6 +11,7 @@ from canter.config.presets import run_defaults, tuned
 from canter.config.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.options import check_names, declared
+from canter.sweeps.slurm import slurm_executor
 from canter.training.signals import result_of
 
 _OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
@@ -48,11 +50,8 @@ def sweep_command(arguments: list[str]) -> int:
     _choose_executor(chosen, usage)
     seeds = chosen.pop("seeds", (5,))
     envs = [env for word in line.words[1:] for env in word.split(",")] or None
-
-    from canter.sweeps.sweep import sweep
-
     chosen["seeds"] = seeds[0] if len(seeds) == 1 else seeds
-    result = result_of(lambda: sweep(groups, envs, **chosen, **settings))
+    result = result_of(lambda: canter.sweep(groups, envs, **chosen, **settings))
     print(result)
     return 128 + result.signal if result.signal else int(bool(result.failed))
 
@@ -76,12 +75,9 @@ def tune_command(arguments: list[str]) -> int:
     space = dict(map(_range_or_choices, line.given.pop("space", []))) or None
     chosen, settings, options = line.read(own, run_flags, declared(algorithm_class(name)))
     _choose_executor(chosen, usage)
-
-    from canter.sweeps.tune import tune
-
     settings = {**run_defaults(name, env, settings.get("steps")), **settings}
     algorithm = tuned(name, env, **options)
-    result = result_of(lambda: tune(algorithm, env, space=space, **chosen, **settings))
+    result = result_of(lambda: canter.tune(algorithm, env, space=space, **chosen, **settings))
     if result.changes:
         print("winner:", *(f"{key}={shown(value)}" for key, value in result.changes.items()))
         print(f"config: {result.config}")
@@ -108,10 +104,7 @@ def report_command(arguments: list[str]) -> int:
     files = line.given.pop("out", [])
     groups = line.given.pop("groups", None)  # a label may hold a comma
     (settings,) = line.read(flags)
-
-    from canter.analysis import report
-
-    made = report(*line.words, groups=groups, **settings)
+    made = canter.report(*line.words, groups=groups, **settings)
     for file in files:
         made.save(file)
     print(made)
@@ -122,8 +115,6 @@ def _choose_executor(chosen: dict[str, Any], usage: str) -> None:
     if "out" not in chosen:
         raise UsageError(f"--out is missing. Usage: {usage}")
     if (asked := chosen.pop("slurm", False)) is not False:
-        from canter.sweeps.slurm import slurm_executor
-
         chosen["executor"] = slurm_executor(chosen["out"], {} if asked is True else asked)
 
 

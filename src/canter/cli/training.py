@@ -1,8 +1,9 @@
 """``canter train`` and ``canter resume``."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
+import canter
 from canter.cli.flags import CommandLine, Flags, flag, parse, show_help
 from canter.config.config import Config, make_config
 from canter.config.presets import run_defaults, tuned
@@ -13,9 +14,6 @@ from canter.core.options import declared
 from canter.run.resuming import FREE, check_changes
 from canter.tracking import RunFolder
 from canter.training.signals import result_of
-
-if TYPE_CHECKING:
-    from canter.training.results import Run
 
 RUN_FLAGS = {
     name: item for name, item in declared(Config).items() if name not in ("algorithm", "env")
@@ -64,24 +62,18 @@ def train_command(arguments: list[str]) -> int:
 
 def resume_command(arguments: list[str]) -> int:
     usage = "canter resume FOLDER [flags]"
-    flags = {name: RUN_FLAGS[name] for name in FREE} | ALLOW_FLAG
+    flags = {**{name: RUN_FLAGS[name] for name in FREE}, **ALLOW_FLAG}
     line = parse(arguments, usage, (1, 1), {"what may change": flags}, "--steps is the new total.")
     check_changes(name.removeprefix("no_") for name in line.given if name != "allow")
     (changes,) = line.read(flags)
-
-    from canter.run.train import resume
-
-    return _finish(result_of(lambda: resume(line.words[0], **changes)))
+    return _finish(result_of(lambda: canter.resume(line.words[0], **changes)))
 
 
 def _train_help(usage: str, words: list[str]) -> NoReturn:
     sections: dict[str, Flags] = {"the folder": _FOLDER_FLAGS, "the run": RUN_FLAGS}
     if not words:
-        names = ", ".join(NAMES)
-        more = (
-            f"ALGORITHM is one of {names}, or module:Class; canter train ppo --help adds its flags."
-        )
-        show_help(usage, sections, f"{more} {FORMS}")
+        names = f"ALGORITHM is one of {', '.join(NAMES)}, or module:Class"
+        show_help(usage, sections, f"{names}; canter train ppo --help adds its flags. {FORMS}")
     env = words[1] if words[1:] else None
     algorithm = tuned(words[0], env)
     sections["the run"] = _with_defaults(RUN_FLAGS, run_defaults(words[0], env))
@@ -96,7 +88,7 @@ def _with_defaults(flags: Flags, defaults: dict[str, Any]) -> Flags:
     }
 
 
-def _finish(run: "Run") -> int:
+def _finish(run: "canter.Run") -> int:
     status = 128 + run.signal if run.signal else 0
     if run.learner.engine.ranks.rank:
         return status

@@ -54,10 +54,8 @@ def _names_algorithm(text: str) -> bool:
     try:
         return bool(algorithm_class(text))
     except UsageError as error:
-        if text.isalnum() and not os.path.exists(text):
-            if difflib.get_close_matches(text.lower(), [RANDOM], cutoff=0.8):
-                raise unknown("player in policies:", text, [RANDOM]) from None
-            raise UsageError(
-                f"in policies, {error} A fixed player is a path, or 'random'."
-            ) from None
-        return False
+        if not text.isalnum() or os.path.exists(text):
+            return False
+        if difflib.get_close_matches(text.lower(), [RANDOM], cutoff=0.8):
+            raise unknown("player in policies:", text, [RANDOM]) from None
+        raise UsageError(f"in policies, {error} A fixed player is a path, or 'random'.") from None

@@ -31,10 +31,10 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     name = env if isinstance(env, str) else _id_of(env)
     alone = name.rpartition(":")[2]
     names = (name, getattr(lookup(alone), "id", alone))  # module:callable is matched whole
-    matching = (
-        e for e in entries if any(fnmatchcase(n, each) for n in names for each in e["envs"])
-    )
-    return {key: value for key, value in next(matching, {}).items() if key not in own}
+    for entry in entries:
+        if any(fnmatchcase(name, pattern) for name in names for pattern in entry["envs"]):
+            return {key: value for key, value in entry.items() if key not in own}
+    return {}
 
 
 def _id_of(env: Any) -> str:
@@ -43,12 +43,8 @@ def _id_of(env: Any) -> str:
 
     spec: Any = getattr(env, "spec", None)
     is_raw = hasattr(env, "observation_space") and not hasattr(env, "num_envs")
-    if (
-        is_raw
-        and hasattr(spec, "entry_point")
-        and is_atari(spec)
-        and not is_preprocessed_atari(env)
-    ):
+    is_game = is_raw and hasattr(spec, "entry_point") and is_atari(spec)
+    if is_game and not is_preprocessed_atari(env):
         return ""
     return str(getattr(spec, "id", ""))
 
@@ -68,9 +64,7 @@ def preset(algorithm: str | type, env: Any = None, **changes: Any) -> Any:
 
 def tuned(algorithm: str | type, env: Any, **changes: Any) -> Any:
     """``preset``, for a caller that goes on to make the env, and so finds a mistyped one itself."""
-    options = {
-        key: value for key, value in _entry(algorithm, env).items() if key not in ("envs", "run")
-    }
+    options = {key: x for key, x in _entry(algorithm, env).items() if key not in ("envs", "run")}
     return algorithm_class(algorithm)(**{**options, **changes})
 
 

@@ -98,21 +98,17 @@ class ConfigFile:
             raise UsageError(f"{self.where(key)}: {error}") from None
 
     def where(self, key: str) -> str:
-        pattern = re.compile(
-            rf"""[\s\[]*["']?{re.escape(key).replace("_", "[_ -]")}["']?\s*[=.\]]""", re.I
-        )
+        spelling = re.escape(key).replace("_", "[_ -]")
+        pattern = re.compile(rf"""[\s\[]*["']?{spelling}["']?\s*[=.\]]""", re.I)
         lines = [n for n, line in enumerate(self.text.splitlines(), 1) if pattern.match(line)]
         return f"{self.path}, line {lines[0]}" if lines else str(self.path)
 
     def _misplaced(self, key: str, valid: Mapping[str, Declared]) -> UsageError:
         if key in declared(Config):
             return UsageError(f"{key} belongs to the run. Move it above [algorithm].")
-        if (
-            self.algorithm
-            and ":" not in self.algorithm  # reading a file imports nothing
-            and valid is declared(Config)
-            and key in declared(algorithm_class(self.algorithm))
-        ):
+        name = self.algorithm if valid is declared(Config) else None
+        # Only a built-in one is looked up, since reading a file imports nothing.
+        if name and ":" not in name and key in declared(algorithm_class(name)):
             return UsageError(f"{key} belongs to the algorithm. Move it under [algorithm].")
         return unknown("key", key, valid)
 

@@ -8,7 +8,7 @@ from typing import Any
 from canter.config.config import Config
 from canter.config.players import is_algorithm
 from canter.config.presets import tuned
-from canter.config.reading import ConfigFile, read_config
+from canter.config.reading import read_config
 from canter.core.errors import StorageError, notice
 from canter.core.options import declared, idle_options
 from canter.storage.migrations import first_version, redefaulted_since
@@ -22,9 +22,10 @@ def began_in(folder: RunFolder) -> int:
     return read_config(folder.config).version
 
 
-def with_defaults_of(config: Config, file: ConfigFile, version: int) -> Config:
+def with_defaults_of(config: Config, folder: RunFolder) -> Config:
+    file = read_config(folder.config)
     stored = {**file.settings, "algorithm": file.options}
-    return with_stored_defaults(config, stored, version)
+    return with_stored_defaults(config, stored, began_in(folder))
 
 
 def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int) -> Config:

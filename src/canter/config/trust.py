@@ -48,9 +48,8 @@ def check_trusted(table: Mapping[str, Any], folder: Path, allow: Iterable[str]) 
     allow = [allow] if isinstance(allow, str) else list(allow)
     for setting in NAMING:
         for name in names_in(table.get(setting)):
-            if not (
-                is_allowed(name, allow) or is_trusted(name, folder, _arguments(table, setting))
-            ):
+            arguments = _arguments(table, setting)
+            if not (is_allowed(name, allow) or is_trusted(name, folder, arguments)):
                 module = name.partition(":")[0]
                 raise UsageError(
                     f"the config in {folder} names {name!r} as its {setting}, which is neither "
@@ -136,9 +135,8 @@ def _is_harmless(name: str, folder: Path) -> bool:
         return True
     while isinstance(found, functools.partial):
         found = found.func
-    return (is_own and is_the_users(getattr(found, "__module__", "builtins"))) or _makes_envs(
-        found, attribute
-    )
+    home = getattr(found, "__module__", "builtins")
+    return (is_own and is_the_users(home)) or _makes_envs(found, attribute)
 
 
 def _came_with(file: Path, folder: Path) -> bool:

@@ -38,9 +38,7 @@ def to_table(config: Config) -> dict[str, Any]:
         table[name] = written(name, getattr(config, name))
     # An object is not stored: a run can go on without it, and says so if it had state.
     table["callbacks"] = [each for each in config.callbacks if isinstance(each, str)]
-    table["loggers"] = [
-        described for described in map(describe_logger, config.loggers) if described
-    ]
+    table["loggers"] = list(filter(None, map(describe_logger, config.loggers)))
     del table["algorithm"], table["accept_changes"]  # which is said anew each time
     table["algorithm"] = _algorithm(config.algorithm)
     return table
@@ -72,12 +70,9 @@ def to_text(config: Config) -> str:
 
 def unnamed_in(table: Mapping[str, Any]) -> list[str]:
     """The arguments that have to be passed again."""
-    options = {
-        "algorithm" if key == "name" else key: x for key, x in table.get("algorithm", {}).items()
-    }
-    return [
-        name for name, value in {**table, "algorithm": "", **options}.items() if _has_unnamed(value)
-    ]
+    options = dict(table.get("algorithm", {}))
+    flat = {**table, "algorithm": options.pop("name", ""), **options}
+    return [name for name, value in flat.items() if _has_unnamed(value)]
 
 
 def _has_unnamed(value: Any) -> bool:

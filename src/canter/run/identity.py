@@ -13,19 +13,14 @@ from typing import Any
 
 import psutil
 
+from canter import tracking
 from canter.config.config import Config
 from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
 from canter.core.names import package_of, resolve
 from canter.envs.kinds import code_behind, display_name
 from canter.run.resuming import FACTORIES, used_once
-from canter.tracking import (
-    RunFolder,
-    another_experiment,
-    code_digest,
-    content_digest,
-    differing_parts,
-)
+from canter.tracking import RunFolder, content_digest
 from canter.tracking.code import MAX_ENTRIES
 from canter.tracking.opened import noting_files
 from canter.usercode.contents import CODE, atoms, attributes, digest, is_open
@@ -74,7 +69,7 @@ class Identity:
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
         reached = reaches(config)
-        self.code = {part: code_digest(x.code) for part, x in reached.items() if x.code}
+        self.code = {part: tracking.code_digest(x.code) for part, x in reached.items() if x.code}
         self._inputs = self._read(reached)
         self._opened: dict[Path, str | None] = {}
         self._kept: dict[str, Any] = {}
@@ -92,13 +87,11 @@ class Identity:
         attributes, and of what only the start of a run reads."""
         config = self._config
         inputs: dict[str, dict[str, str]] = {kind: {} for kind in (*_WATCHED, "start")}
-        for callback in (
-            x for x in config.callbacks if package_of(x) not in ("canter", "builtins")
-        ):
-            inputs["callbacks"] |= {
-                f"the callback {type(callback).__name__}'s {name}": digest(value)
-                for name, value in attributes(callback).items()
-            }
+        for callback in config.callbacks:
+            if package_of(callback) not in ("canter", "builtins"):
+                whose = f"the callback {type(callback).__name__}'s"
+                for name, value in attributes(callback).items():
+                    inputs["callbacks"][f"{whose} {name}"] = digest(value)
         for part, reach in reached.items():
             words = reach.names | reach.strings
             for whole, (held, home) in reach.variables.items():
@@ -130,19 +123,15 @@ class Identity:
         self._drop_state(self._read(reaches(self._config)))
         self._opened = {x: then for x, then in self._opened.items() if content_digest(x) == then}
         opened = [[os.path.relpath(x, self._folder), str(x), y] for x, y in self._opened.items()]
-        of_env = {
-            k: x for each in self._inputs.values() for k, x in each.items() if "its env," in k
-        }
-        values = {_VALUES: f":{digest(sorted(of_env.items()))}"} if of_env else {}
+        of_env = [x for each in self._inputs.values() for x in each.items() if "its env," in x[0]]
+        values = {_VALUES: f":{digest(sorted(dict(of_env).items()))}"} if of_env else {}
         return {"code": self.code | values, "inputs": {**self._inputs, "opened": opened}}
 
     def _drop_state(self, now: Mapping[str, Mapping[str, str]]) -> None:
         """That is what has changed, and the name of a file that has, such as a log's."""
         for kind in _WATCHED:
-            then = self._inputs[kind]
-            moved = {
-                label for label in (*then, *now[kind]) if then.get(label) != now[kind].get(label)
-            }
+            then, later = self._inputs[kind], now[kind]
+            moved = {label for label in (*then, *later) if then.get(label) != later.get(label)}
             moved |= {label.removeprefix(_LEADS_TO) for label in moved}
             self._inputs[kind] = {label: x for label, x in then.items() if label not in moved}
 
@@ -155,7 +144,7 @@ class Identity:
         if not past.get("step"):
             return []
         code = {part: x for part, x in past.get("code", {}).items() if part != _VALUES}
-        edits = [f"the code of its {part}" for part in differing_parts([code, self.code])]
+        edits = [f"the code of its {part}" for part in tracking.differing_parts([code, self.code])]
         edits += self._changed(past, "variables") + self._changed_files(past)
         arguments = self._changed(past, "arguments") + self._changed(past, "start") * (not by_name)
         has_failed = past["status"] == "failed"
@@ -165,7 +154,7 @@ class Identity:
         refused = arguments if not (by_name and has_failed) else []
         refused = refused + edits * (is_done or not (by_name or has_failed))
         if refused and not self._config.accept_changes:
-            raise another_experiment(self._folder, f"{refused[0]} has changed")
+            raise tracking.another_experiment(self._folder, f"{refused[0]} has changed")
         return [f"{change} has changed" for change in (*arguments, *edits)]
 
     def go_on_from(self, past: Mapping[str, Any]) -> None:

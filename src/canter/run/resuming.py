@@ -11,7 +11,7 @@ from canter.config.config import Config
 from canter.config.paths import without_paths
 from canter.config.reading import ConfigFile, read_config
 from canter.config.registry import algorithm_name
-from canter.config.stored_defaults import began_in, with_defaults_of
+from canter.config.stored_defaults import with_defaults_of
 from canter.config.trainer_settings import default_intervals
 from canter.config.writing import UNNAMED, to_table, unnamed_in, written
 from canter.core.errors import StorageError, UsageError, notice, unknown
@@ -23,17 +23,8 @@ from canter.tracking import RunFolder
 
 FREE = (
     *("steps", "workers", "eval_workers", "worker_timeout", "device", "threads", "compile"),
-    *(
-        "progress",
-        "loggers",
-        "callbacks",
-        "checkpoint_every",
-        "keep_checkpoints",
-        "stop_at",
-        "label",
-        "env_label",
-        "accept_changes",
-    ),
+    *("progress", "loggers", "callbacks", "checkpoint_every", "keep_checkpoints", "stop_at"),
+    *("label", "env_label", "accept_changes"),
 )
 RESUPPLIED = (
     *("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init"),
@@ -61,7 +52,7 @@ def check_changes(names: Iterable[str]) -> None:
 def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     """``config`` with the intervals and defaults of the folder's run, if nothing else differs."""
     file = read_config(folder.config)
-    config = with_defaults_of(config, file, began_in(folder))
+    config = with_defaults_of(config, folder)
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})

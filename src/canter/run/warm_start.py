@@ -57,6 +57,7 @@ class WarmStart:
         else:
             raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
         self._description = stored["description"]
+        self._action = EnvSpec.from_json(self._description["spec"]).action
         self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
 
     def adapt(self, algorithm: Any, env: Any) -> Any:
@@ -69,7 +70,7 @@ class WarmStart:
         needed["memory"] = network["memory"]
         if network["memory"]:
             needed["memory_size"] = network["memory_size"]
-        if EnvSpec.from_json(description["spec"]).action.size > len(self._choices):
+        if self._action.size > len(self._action.choices):
             needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
         fields, name = declared(type(algorithm)), algorithm_name(algorithm)
         usual = tuned(name, env) if name and ":" not in name else None
@@ -115,10 +116,6 @@ class WarmStart:
                 "different. Train it in this env, with action_bound='tanh' where that applies."
             )
 
-    @property
-    def _choices(self) -> tuple[int, ...]:
-        return EnvSpec.from_json(self._description["spec"]).action.choices
-
     @staticmethod
     def _squashes(description: Mapping[str, Any]) -> bool:
         return description["rule"] != "Stochastic" or description["bound"] == "tanh"
@@ -129,7 +126,7 @@ class WarmStart:
         weights.pop("rule.log_std", None)
         if "rule.log_std" in ours:
             weights["rule.log_std"] = self._weights.get("rule.log_std", ours["rule.log_std"])
-        layout, theirs = policy.layout, EnvSpec.from_json(self._description["spec"]).action
+        layout, theirs = policy.layout, self._action
         if (theirs.size, theirs.choices) != (layout.size, layout.choices):
             raise UsageError(f"init acts in {theirs}, but this env in {layout.space}.")
         if {policy.description.rule, self._description["rule"]} & {"Quantiles", "Atoms"}:

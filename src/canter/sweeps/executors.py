@@ -11,21 +11,25 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from canter.core.errors import CanterError, StorageError, UsageError, first_line, notice
+from canter.core.launch import has_other_ranks
 from canter.processes.child import Child
 from canter.processes.pickling import dumps
-from canter.sweeps.jobs import Job, LocalJob, cause_of
+from canter.sweeps.jobs import SERVE, Job, LocalJob, cause_of
 from canter.sweeps.mailbox import Mailbox, News, Orders
-from canter.sweeps.slurm import Queue, SubmititFuture, check_submitit, is_submitit
+from canter.sweeps.slurm import Queue, SubmititFuture, check_parameters, is_submitit
 from canter.sweeps.tasks import POLL_SECONDS, Task
 from canter.tracking import Progress
 from canter.training.signals import catching_signals
 
-_SERVE = "canter.sweeps.jobs:serve"
 
-
-def check_executor(executor: Any) -> None:
+def check_launch(command: str, executor: Any) -> None:
+    if has_other_ranks():
+        raise UsageError(
+            f"{command} cannot run under torchrun, since each of its runs would join as a rank. "
+            "Start it by itself, and spread the runs with jobs or an executor."
+        )
     if is_submitit(executor):
-        check_submitit(executor)
+        check_parameters(executor.folder, executor.parameters)
     elif executor is not None and not isinstance(executor, Executor):
         raise UsageError(
             f"executor is {executor!r:.60}. Pass a concurrent.futures.Executor, such as "
@@ -127,7 +131,7 @@ def run_jobs(
                     done += finish(job)
                     continue
                 if executor is None:
-                    child = idle.pop() if idle else stack.enter_context(Child(_SERVE))
+                    child = idle.pop() if idle else stack.enter_context(Child(SERVE))
                     busy.append(LocalJob(job, message, child, idle))
                     continue
                 try:

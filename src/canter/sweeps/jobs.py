@@ -5,20 +5,21 @@ import logging
 import os
 import re
 import signal
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from canter.config.config import Config
-from canter.core.errors import CanterError, UsageError, first_line
-from canter.core.launch import has_other_ranks
+from canter.core.errors import CanterError, first_line
 from canter.envs import Child, ChildDied
 from canter.processes.pickling import Variables, adopt_variables, export_variables
 from canter.run.identity import reaches
 from canter.training.callbacks import Context
 
+SERVE = f"{__name__}:serve"
 _ON_RESUMING = re.compile("To go on: |no import name")
 
 
@@ -39,22 +40,13 @@ class Job:
         """What ``serve`` takes."""
         variables: Variables = []
         with contextlib.suppress(CanterError):  # with an executor, the env need not be installed
-            variables = [
-                x for reach in reaches(self.config).values() for x in export_variables(reach)
-            ]
+            for reach in reaches(self.config).values():
+                variables += export_variables(reach)
         return self.config, self.path, self.keep_going is not None, variables
 
     @property
     def is_unfinished(self) -> bool:
         return self.status in ("waiting", "interrupted")
-
-
-def refuse_torchrun(command: str) -> None:
-    if has_other_ranks():
-        raise UsageError(
-            f"{command} cannot run under torchrun, since each of its runs would join as a rank. "
-            "Start it by itself, and spread the runs with jobs or an executor."
-        )
 
 
 def cause_of(error: BaseException) -> str:
@@ -114,13 +106,15 @@ class _Reporter:
                 context.stop()
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, import_path: Sequence[str] = (), folder: str = ".") -> None:
+    """Runs jobs, and finds the modules and files that the sweep's own process would."""
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
+    sys.path += [entry for entry in import_path if entry not in sys.path]
     from canter.run.train import start
 
     # How to resume one run is beside the point where the whole is run again.
-    logging.getLogger("canter").addFilter(
-        lambda record: not _ON_RESUMING.search(record.getMessage())
-    )
+    logging.getLogger("canter").addFilter(lambda said: not _ON_RESUMING.search(said.getMessage()))
     while True:
         config, path, asks, variables = connection.recv()
         adopt_variables(variables)

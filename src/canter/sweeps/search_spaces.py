@@ -19,14 +19,11 @@ class SearchSpace:
         self._algorithm = algorithm
         space = _default_space(algorithm) if space is None else space
         if not space:
-            raise UsageError(
-                f"there is nothing to search for {type(algorithm).__name__}. Pass space=."
-            )
+            name = type(algorithm).__name__
+            raise UsageError(f"there is nothing to search for {name}. Pass space=.")
         check_names("option in space:", space, declared(type(algorithm)))
         self._choices: dict[str, dict[str, Any]] = {}
-        self.distributions = {
-            name: self._distribution(name, given) for name, given in space.items()
-        }
+        self.distributions = {name: self._distribution(name, x) for name, x in space.items()}
 
     def draw(self, trial: Any) -> dict[str, Any]:
         drawn = {}
@@ -66,10 +63,8 @@ class SearchSpace:
         if isinstance(given, tuple) and len(given) >= 2 and given[2:] in ((), ("log",)):
             low, high, log = option.convert(given[0]), option.convert(given[1]), bool(given[2:])
             if isinstance(low, int | float) and low < high and (low > 0 or not log):
-                whole = isinstance(low, int)
-                return (kinds.IntDistribution if whole else kinds.FloatDistribution)(
-                    low, high, log=log
-                )
+                kind = kinds.IntDistribution if isinstance(low, int) else kinds.FloatDistribution
+                return kind(low, high, log=log)
         raise UsageError(
             f"the space of {name} is {given!r}. Give a list of choices, or (low, high), or "
             "(low, high, 'log') with low above 0."

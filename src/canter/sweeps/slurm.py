@@ -31,7 +31,7 @@ def slurm_executor(out: str, parameters: Mapping[str, Any]) -> Any:
             raise UsageError(f"--slurm {name} must be a whole number{unit}, not {value!r}.")
         if name in ("setup", "teardown", "srun_args") and isinstance(value, str):
             given[name] = [value]
-    _check_parameters(folder, given)
+    check_parameters(folder, given)
     if not shutil.which("srun"):
         raise UsageError("SLURM's srun is not on the path. Use a login node, or drop --slurm.")
     executor = submitit.SlurmExecutor(folder, max_num_timeout=given.pop("max_num_timeout"))
@@ -50,11 +50,7 @@ def is_submitit(executor: Any) -> bool:
     return "submitit" in sys.modules and isinstance(executor, sys.modules["submitit"].Executor)
 
 
-def check_submitit(executor: Any) -> None:
-    _check_parameters(executor.folder, executor.parameters)
-
-
-def _check_parameters(folder: Path, parameters: Mapping[str, Any]) -> None:
+def check_parameters(folder: Path, parameters: Mapping[str, Any]) -> None:
     for name in ("nodes", "ntasks_per_node", "tasks_per_node"):
         if (parameters.get(name) or 1) > 1:
             raise UsageError(f"each run is a job of one task, so {name} must be 1. Leave it out.")

@@ -21,12 +21,14 @@ class _NoLock:
         """There is nothing to give back."""
 
 
-def open_journal(optuna: Any, path: Path) -> Any:
+def open_study(optuna: Any, path: Path, pruner: Any) -> Any:
     """The caller must hold the folder's lock."""
     if path.exists() and path.stat().st_size:
         _mend(path)
     journal = optuna.storages.journal
-    return journal.JournalStorage(journal.JournalFileBackend(str(path), _NoLock()))
+    storage = journal.JournalStorage(journal.JournalFileBackend(str(path), _NoLock()))
+    settings = {"study_name": "canter", "direction": "maximize", "load_if_exists": True}
+    return optuna.create_study(storage=storage, pruner=pruner, **settings)
 
 
 def _mend(path: Path) -> None:

@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from canter.config.config import Config, make_config
-from canter.config.reading import read_config
 from canter.config.registry import algorithm_name
 from canter.config.stored_defaults import began_in, with_defaults_of
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
 from canter.run.identity import check_folders
 from canter.run.resuming import callback_objects, check_same_experiment
-from canter.sweeps.executors import check_executor, run_jobs
-from canter.sweeps.jobs import Job, refuse_torchrun
+from canter.sweeps.executors import check_launch, run_jobs
+from canter.sweeps.jobs import Job
 from canter.tracking import Progress, RunFolder
 from canter.training.signals import pass_on
+
+IN_PARALLEL = {"threads": 1, "workers": 0}
+"""The cores go to whole runs. A fixed thread count keeps the bits the same for any ``jobs``."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,8 @@ class Sweep:
 
     def __repr__(self) -> str:
         counts = Counter(run.status for run in self.runs)
-        return (
-            f"Sweep({', '.join(f'{n} {status}' for status, n in counts.items())}, in {self.path})"
-        )
+        listed = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return f"Sweep({listed}, in {self.path})"
 
 
 def sweep(
@@ -71,78 +72,56 @@ def sweep(
     this finishes what is left. ``jobs`` runs go at once, and it changes no result. By default that
     is one, or all with an ``executor``: a ``concurrent.futures.Executor``, or one of submitit's.
     """
-    refuse_torchrun("sweep")
-    check_executor(executor)
+    check_launch("sweep", executor)
     if taken := {"seed", "label", "env_label", "if_exists"} & settings.keys():
         raise UsageError(f"sweep sets each run's {taken.pop()} itself. Leave it out.")
     seeds = list(range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
     if not seeds or (jobs is not None and jobs < 1):
         raise UsageError("a sweep needs at least one seed and one job.")
-    configs = []
+    folder, groups = RunFolder(out), []
     for label, algorithm in _labelled("algorithms", algorithms, _algorithm_label).items():
         name, changes = algorithm if _has_changes(algorithm) else (algorithm, None)
         for env_label, env in _labelled("envs", envs, _env_label).items():
-            for seed in seeds:
-                labels = {"seed": seed, "label": label, "env_label": env_label}
-                configs.append(
-                    make_config(name, env, {**IN_PARALLEL, **settings, **labels}, changes)
-                )
-    result = _run_sweep(configs, Path(out), jobs, progress, executor)
-    return pass_on(result.signal, result)
-
-
-IN_PARALLEL = {"threads": 1, "workers": 0}
-"""The cores go to whole runs. A fixed thread count keeps the bits the same for any ``jobs``."""
-
-
-def _run_sweep(
-    configs: list[Config], out: Path, at_once: int | None, progress: bool, executor: Any
-) -> Sweep:
-    folder = RunFolder(out)
-    root = folder.path
-    jobs = [
-        Job(
-            config, root / _folder(config.label) / _folder(config.env_label) / f"seed-{config.seed}"
-        )
-        for config in configs
-    ]
-    _keep_stored_defaults(jobs)
-    for job in jobs:
-        job.status = _earlier_status(job)
-    for job in {job.path.parent: job for job in jobs}.values():
-        check_folders(job.config, sorted(job.path.parent.glob("seed-*")))
-    _point_out_callbacks([job for job in jobs if job.status != "waiting"])
-    waiting = [job for job in jobs if job.status == "waiting"]
-    if executor is None:  # with one, the envs need not be installed here
-        _look_up_envs([job.config for job in waiting])
-    total, left = (sum(job.config.steps or 0 for job in some) for some in (jobs, waiting))
-    display = Progress(total, "sweep", progress and bool(waiting))
+            shared = {**IN_PARALLEL, **settings, "label": label, "env_label": env_label}
+            configs = [make_config(name, env, shared | {"seed": seed}, changes) for seed in seeds]
+            path = folder.path / _folder(configs[0].label) / _folder(configs[0].env_label)
+            groups.append([Job(config, path / f"seed-{config.seed}") for config in configs])
+    for group in groups:
+        _take_up(group)
+    every = [job for group in groups for job in group]
+    waiting = [job for job in every if job.status == "waiting"]
+    total, left = (sum(job.config.steps or 0 for job in some) for some in (every, waiting))
     with ExitStack() as stack:
-        if executor is not None:
+        if executor is None:  # with one, the envs need not be installed here
+            _look_up_envs([job.config for job in waiting])
+        else:
             folder.lock()  # two sweeps would take each other's runs over
             stack.callback(folder.unlock)
-        at_once = at_once or (1 if executor is None else len(waiting))
+        display = Progress(total, "sweep", progress and bool(waiting))
+        at_once = jobs or (1 if executor is None else len(waiting))
         number = run_jobs(iter(waiting), at_once, executor, display, total - left)
-    runs = [
-        Outcome(
-            str(j.config.label), str(j.config.env_label), j.config.seed, j.path, j.status, j.error
-        )
-        for j in jobs
-    ]
     if number:
         notice("the sweep was interrupted. Run it again to finish what is left.")
-    return Sweep(root, runs, number)
+    return pass_on(number, Sweep(folder.path, [_outcome(job) for job in every], number))
 
 
-def _keep_stored_defaults(jobs: list[Job]) -> None:
-    """Seeds that are added to a stored group learn as its other seeds did."""
-    for path in dict.fromkeys(job.path.parent for job in jobs):
-        group = [job for job in jobs if job.path.parent == path]
-        stored = [folder for job in group if (folder := RunFolder(job.path)).config.exists()]
-        if oldest := min(stored, key=began_in, default=None):
-            kept = with_defaults_of(group[0].config, read_config(oldest.config), began_in(oldest))
-            for job in group:
-                job.config = job.config.replace(algorithm=kept.algorithm, policies=kept.policies)
+def _outcome(job: Job) -> Outcome:
+    label, env, seed = str(job.config.label), str(job.config.env_label), job.config.seed
+    return Outcome(label, env, seed, job.path, job.status, job.error)
+
+
+def _take_up(group: list[Job]) -> None:
+    """Fit the seeds of one algorithm in one env to what their folder already holds."""
+    stored = [folder for job in group if (folder := RunFolder(job.path)).config.exists()]
+    if stored:  # seeds that are added learn as the others did
+        kept = with_defaults_of(group[0].config, min(stored, key=began_in))
+        for job in group:
+            job.config = job.config.replace(algorithm=kept.algorithm, policies=kept.policies)
+    for job in group:
+        job.status = _earlier_status(job)
+    check_folders(group[-1].config, sorted(group[-1].path.parent.glob("seed-*")))
+    if done := [job for job in group if job.status != "waiting"]:
+        _point_out_callbacks(done[-1])
 
 
 def _earlier_status(job: Job) -> str:
@@ -166,17 +145,16 @@ def _look_up_envs(configs: list[Config]) -> None:
                 EnvSource(env, wrappers=config.wrappers)
 
 
-def _point_out_callbacks(done: list[Job]) -> None:
-    for job in {(job.config.label, job.config.env_label): job for job in done}.values():
-        with suppress(CanterError):
-            record = RunFolder(job.path).read_record()
-            had = [*record["config"].get("callbacks", ()), *record.get("callbacks", ())]
-            named = [each for each in job.config.callbacks if isinstance(each, str)]
-            if had != (now := [*named, *callback_objects(job.config)]):
-                notice(
-                    f"the finished runs in {job.path.parent} are kept, though their callbacks were "
-                    f"{had}, not {now}. If that changes what is learned, use another label."
-                )
+def _point_out_callbacks(job: Job) -> None:
+    with suppress(CanterError):
+        record = RunFolder(job.path).read_record()
+        had = [*record["config"].get("callbacks", ()), *record.get("callbacks", ())]
+        named = [each for each in job.config.callbacks if isinstance(each, str)]
+        if had != (now := [*named, *callback_objects(job.config)]):
+            notice(
+                f"the finished runs in {job.path.parent} are kept, though their callbacks were "
+                f"{had}, not {now}. If that changes what is learned, use another label."
+            )
 
 
 def _has_changes(item: Any) -> bool:
@@ -185,11 +163,9 @@ def _has_changes(item: Any) -> bool:
 
 def _algorithm_label(algorithm: Any) -> str:
     algorithm = algorithm[0] if _has_changes(algorithm) else algorithm
-    return (
-        algorithm
-        if isinstance(algorithm, str)
-        else algorithm_name(algorithm) or getattr(algorithm, "__name__", type(algorithm).__name__)
-    )
+    if isinstance(algorithm, str):
+        return algorithm
+    return algorithm_name(algorithm) or getattr(algorithm, "__name__", type(algorithm).__name__)
 
 
 def _env_label(env: Any) -> str:
@@ -215,8 +191,5 @@ def _labelled(what: str, given: Any, label_of: Callable[[Any], str]) -> dict[str
 def _folder(label: str | None) -> str:
     """A safe name that no other label has."""
     safe = re.sub(r"[^\w.-]+", "-", str(label)).strip("-.")[:60]
-    return (
-        safe
-        if safe and safe == label
-        else f"{safe or 'x'}-{hashlib.sha256(str(label).encode()).hexdigest()[:6]}"
-    )
+    mark = hashlib.sha256(str(label).encode()).hexdigest()[:6]
+    return safe if safe and safe == label else f"{safe or 'x'}-{mark}"

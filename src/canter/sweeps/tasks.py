@@ -11,9 +11,8 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from canter.core.errors import CanterError, StorageError
 from canter.envs import Child
@@ -27,11 +26,8 @@ VERDICT_SECONDS = 10.0
 KILL_SECONDS = 60.0
 """How long a run that SLURM has signalled waits to be killed, before it goes on."""
 
-
-class Ending(NamedTuple):
-    status: str
-    error: str | None
-    news: News
+Ending = tuple[str, str | None, News]
+"""A run's status, any error, and its last news."""
 
 
 @dataclass
@@ -84,9 +80,9 @@ class Task:
                     # A result now would pass for the job's last, though SLURM will start it again.
                     while status == "interrupted" and self.requeued and self._outlives(mailbox):
                         status, error = self._run(mailbox, news)
-            endings.append(Ending(status, error, news))
+            endings.append((status, error, news))
         except Exception as failure:
-            endings.append(Ending("failed", jobs.cause_of(failure), news))
+            endings.append(("failed", jobs.cause_of(failure), news))
         finally:
             self._busy = False
 
@@ -121,7 +117,7 @@ class Task:
         return False
 
     def _run(self, mailbox: Mailbox, news: News) -> tuple[str, str | None]:
-        with Child(f"{__name__}:serve", self.import_path, self.folder) as child:
+        with Child(jobs.SERVE, self.import_path, self.folder) as child:
             with suppress(OSError):  # the first recv reports an early death
                 child.connection.send_bytes(self.message)
             begun = told = False
@@ -152,11 +148,3 @@ class Task:
                 break
             time.sleep(POLL_SECONDS)
         return not orders.pruned
-
-
-def serve(connection: Connection, import_path: list[str], folder: str) -> None:
-    """``jobs.serve``, which finds the modules and files that the sweep's own process would."""
-    with suppress(OSError):
-        os.chdir(folder)
-    sys.path += [entry for entry in import_path if entry not in sys.path]
-    jobs.serve(connection)

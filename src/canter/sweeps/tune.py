@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from canter import storage
+from canter.analysis import report
 from canter.config.config import Config, make_config
 from canter.config.paths import without_paths
 from canter.config.stored_defaults import with_stored_defaults
@@ -18,10 +19,10 @@ from canter.core.seeds import derive
 from canter.run.identity import check_folders
 from canter.run.resuming import FREE
 from canter.storage.migrations import migrate_config
-from canter.sweeps.executors import check_executor, run_jobs
-from canter.sweeps.jobs import Job, refuse_torchrun
+from canter.sweeps.executors import check_launch, run_jobs
+from canter.sweeps.jobs import Job
 from canter.sweeps.search_spaces import SearchSpace
-from canter.sweeps.study_log import open_journal
+from canter.sweeps.study_log import open_study
 from canter.sweeps.sweep import IN_PARALLEL, sweep
 from canter.tracking import Progress, RunFolder
 from canter.training.signals import pass_on, result_of
@@ -65,8 +66,7 @@ def tune(
     others', after a third of the budget, is pruned. ``settings`` go to ``train``. ``jobs``
     trials go at once: by default one, or five with an ``executor``, which is as for ``sweep``.
     """
-    refuse_torchrun("tune")
-    check_executor(executor)
+    check_launch("tune", executor)
     optuna = require("optuna", "tune")
     base = make_config(algorithm, env, {**IN_PARALLEL, **settings})
     at_once = (1 if executor is None else UNPRUNED_TRIALS) if jobs is None else jobs
@@ -74,32 +74,30 @@ def tune(
         raise UsageError("tune needs at least one trial, one job and one evaluation episode.")
     if env is None and base.eval_env is None:
         raise UsageError("tune compares trials by their scores, so it needs an env to evaluate in.")
+    median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
+    pruner = median if prune else optuna.pruners.NopPruner()
     searched, folder = SearchSpace(base.algorithm, space), RunFolder(out)
     with ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         folder.lock()
         stack.callback(folder.unlock)
-        study = _open_study(optuna, base, folder.path, prune)
+        study = open_study(optuna, folder.path / "study.log", pruner)
         if stored := study.user_attrs.get("experiment"):
             stored = migrate_config(stored, stored["version"])
             base = with_stored_defaults(base, stored, stored["version"])
             searched = SearchSpace(base.algorithm, space)
         check_folders(base, sorted(folder.path.glob("trials/*")))
         search = _Search(optuna, study, base, searched, folder.path)
-        number = search.run(trials, at_once, progress, executor)
-        if number:
-            notice("the search was interrupted. Run it again to go on.")
-        else:
+        if not (number := search.run(trials, at_once, progress, executor)):
             best = search.best_trial()
     if number:
-        return pass_on(number, Tuning(folder.path, search.study, signal=number))
+        notice("the search was interrupted. Run it again to go on.")
+        return pass_on(number, Tuning(folder.path, study, signal=number))
     winner, file = searched.algorithm(best.params), folder.path / "best.toml"
     storage.write_bytes(file, to_text(base.replace(algorithm=winner)).encode())
     confirmation = None
     if confirm_seeds:
-        from canter.analysis import report
-
         shared = {**settings, "steps": base.steps, "n_envs": base.n_envs}
         fresh = range(base.seed + 1, base.seed + 1 + confirm_seeds)
         shared.pop("seed", None)
@@ -110,7 +108,7 @@ def tune(
         if not number:
             confirmation = report(*(check.path / label for label in groups), baseline="start")
     changes = searched.changes(best.params)
-    result = Tuning(folder.path, search.study, winner, changes, file, confirmation, number)
+    result = Tuning(folder.path, study, winner, changes, file, confirmation, number)
     return pass_on(number, result)
 
 
@@ -119,17 +117,6 @@ def _same(key: str, then: Any, now: Any) -> bool:
     if key == "algorithm":
         return then.items() <= now.items()
     return key == "version" or without_paths(then, True) == without_paths(now, True)
-
-
-def _open_study(optuna: Any, base: Config, path: Path, prune: bool) -> Any:
-    median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
-    return optuna.create_study(
-        study_name="canter",
-        storage=open_journal(optuna, path / "study.log"),
-        direction="maximize",
-        pruner=median if prune else optuna.pruners.NopPruner(),
-        load_if_exists=True,
-    )
 
 
 class _Search:
