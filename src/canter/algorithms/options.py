@@ -70,7 +70,7 @@ class OnPolicyOptions(NetworkOptions):
     gamma: hp.Gamma = 0.99
     hidden = (64, 64)
     activation = "tanh"
-    max_grad_norm = 0.5
+    max_grad_norm: hp.MaxGradNorm = 0.5
     normalize_reward: hp.NormalizeReward = True
     rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048
 

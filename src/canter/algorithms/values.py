@@ -19,8 +19,10 @@ Reduction = Callable[[Tensor], Tensor]
 
 class HasPolicy(Protocol):
     engine: Engine
-    policy: Policy
     normalization: Normalization
+
+    @property
+    def policy(self) -> Policy: ...
 
 
 def least(values: Tensor) -> Tensor:

@@ -19,9 +19,9 @@ from canter.core.specs import EnvSpec
 from canter.engine.randomness import seeded
 from canter.envs import EpisodeRunner
 from canter.envs.sources import as_source
-from canter.interop import sb3_normalizers, sb3_spaces
+from canter.interop import sb3_inputs
 from canter.interop.sb3_files import Weights, read_zip
-from canter.interop.sb3_normalizers import Statistics
+from canter.interop.sb3_inputs import Statistics
 from canter.nets.features import Image, OneHot, converter
 from canter.nets.layers import ACTIVATIONS, flatten
 from canter.nets.networks import Architecture
@@ -90,7 +90,7 @@ def from_sb3(
     with EpisodeRunner(as_source(env, env_kwargs, wrappers), 1) as runner:
         # The model has learned with no masks, so it needs none to act.
         spec = dataclasses.replace(runner.spec, n_envs=1, mask=None)
-    statistics = sb3_normalizers.given_statistics(spec.obs, normalizer, obs_mean, obs_var)
+    statistics = sb3_inputs.given_statistics(spec.obs, normalizer, obs_mean, obs_var)
     known = statistics is not None or normalizer is not None
     try:
         return _convert(str(path), data, weights, spec, statistics, known)
@@ -113,13 +113,13 @@ def _convert(
 ) -> Policy:
     """``known`` is whether the user has said if the observations were normalised."""
     options = data.get("policy_kwargs") or {}
-    obs = sb3_spaces.stored_space(data["observation_space"], source)
-    action = sb3_spaces.stored_space(data["action_space"], source)
+    obs = sb3_inputs.stored_space(data["observation_space"], source)
+    action = sb3_inputs.stored_space(data["action_space"], source)
     family = _family(source, data, options, weights)
     activation = _activation(source, family, options)
-    sb3_spaces.check_env_fits(obs, action, spec, source, any_bounds=known)
+    sb3_inputs.check_env_fits(obs, action, spec, source, any_bounds=known)
     if not known:
-        sb3_normalizers.check_not_normalized(data, obs, source)
+        sb3_inputs.check_not_normalized(data, obs, source)
     layers, extra, settings = _layers(family, weights), {}, {}
 
     # With statistics, the first layer gets standardised values on both sides.
@@ -147,13 +147,13 @@ def _convert(
         state |= {f"network.body.{2 * index}.{name}": x for name, x in layer._asdict().items()}
     policy.load_weights(state)
     if statistics:
-        sb3_normalizers.standardize(policy, max(data.get("num_timesteps", 0), 1), statistics)
+        sb3_inputs.standardize(policy, max(data.get("num_timesteps", 0), 1), statistics)
     return policy
 
 
 def _family(source: str, data: dict[str, Any], options: dict[str, Any], weights: Weights) -> Family:
     module = data["policy_class"].get("__module__")
-    extractor = sb3_spaces.class_name(options.get("features_extractor_class", ""))
+    extractor = sb3_inputs.class_name(options.get("features_extractor_class", ""))
     if module not in _FAMILIES:
         found = f"a policy class from {module}"
     elif data.get("use_sde") or options.get("use_sde"):
@@ -174,7 +174,7 @@ def _activation(source: str, family: Family, options: dict[str, Any]) -> str:
     if "activation_fn" not in options:
         return family.activation
     names = {f"{cls.__module__}.{cls.__name__}": name for name, cls in ACTIVATIONS.items()}
-    found = sb3_spaces.class_name(options["activation_fn"])
+    found = sb3_inputs.class_name(options["activation_fn"])
     if found not in names:
         known = ", ".join(cls.__name__ for cls in ACTIVATIONS.values())
         raise UsageError(
@@ -210,10 +210,10 @@ def _first_layer(layer: Layer, stored: Space, own: Space, normalize_images: bool
     prepare = converter(own)
     if isinstance(prepare, OneHot):
         return layer
-    positions = sb3_spaces.input_positions(stored, own)
+    positions = sb3_inputs.input_positions(stored, own)
     if isinstance(prepare, Image):
         positions = positions[None].transpose(prepare.axes)
-    theirs = 255 if normalize_images and sb3_spaces.is_picture(own) else 1
+    theirs = 255 if normalize_images and sb3_inputs.is_picture(own) else 1
     scale = math.prod(prepare.divisors) / theirs
     return Layer(layer.weight[:, positions.ravel()] * scale, layer.bias)
 
