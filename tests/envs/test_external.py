@@ -70,7 +70,8 @@ def test_tensors_stay_tensors():
         arrays = [*step.obs, *step.action, *step.next_obs, *envs.obs]
         assert all(map(torch.is_tensor, [*arrays, step.reward, step.terminated, step.truncated]))
         assert step.reward.dtype == torch.float64 and step.next_obs[0][:, 2].tolist() == [10, 12]
-        envs.env.state[1, 2], envs.env.end[1] = torch.nan, 5
+        walks = envs.backend.stepper.adapter.env
+        walks.state[1, 2], walks.end[1] = torch.nan, 5
         with pytest.raises(EnvError, match="env 1, step 2 .*observation holds NaN"):
             envs.step((torch.tensor([10, 12]),))
 

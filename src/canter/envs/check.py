@@ -16,13 +16,13 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.envs import values
 from canter.envs.episodes.runner import EpisodeRunner
-from canter.envs.external.vector_env import ExternalEnvs
 from canter.envs.faults import Fault
+from canter.envs.journaled import JournaledEnvs
 from canter.envs.layers import layers
 from canter.envs.make import make_envs
 from canter.envs.masks import random_action
+from canter.envs.single.single_envs import SingleEnvs
 from canter.envs.single.slots import Slot
-from canter.envs.single.vector_env import SingleEnvs
 from canter.envs.sources import EnvSource, as_source
 from canter.envs.workers.sizing import suitable_workers
 
@@ -99,7 +99,7 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
         _check_spaces(spec, report)
         tape, seen = _play(envs, report)
         state = envs.state_dict()
-    if isinstance(envs, SingleEnvs):
+    if isinstance(envs.backend, SingleEnvs):
         if source.repeatable:
             report.workers = suitable_workers(1 / report.steps_per_second, TYPICAL_ENVS)
         if spec.game is None:
@@ -108,7 +108,7 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
     with _failing_as(report, "seeding"), make_envs(source, workers=0) as twin:
         repeats = True
         for action, expected in zip(tape, seen, strict=False):
-            repeats = _same(_on_host(twin.obs), expected)
+            repeats = all(map(np.array_equal, _on_host(twin.obs), expected))
             if not repeats:
                 break
             twin.step(action)
@@ -129,10 +129,6 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
             starts = runner.starts(len(tape))
             starts.check_for_training()
             report.add("evaluation", None, starts.summary)
-
-
-def _same(first: Leaves, second: Leaves) -> bool:
-    return all(map(np.array_equal, first, second))
 
 
 def _on_host(leaves: Leaves) -> Leaves:
@@ -156,7 +152,7 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
     report.add("masks", None, f"read from {' and '.join(found)}" if found else none)
 
 
-def _play(envs: SingleEnvs | ExternalEnvs, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
+def _play(envs: JournaledEnvs, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
     """Returns the actions taken and the first of the observations that they were taken on."""
     spec, rng = envs.spec, stream(0, "check")
     tape: list[Leaves] = []

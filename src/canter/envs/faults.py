@@ -1,6 +1,8 @@
 """What went wrong with one env, on its way to the code that knows the step at which it did."""
 
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
@@ -19,6 +21,26 @@ class Fault(Exception):
     def error(self, when: str) -> CanterError:
         who = "the vector env" if self.env is None else f"env {self.env}"
         return (UsageError if self.usage else EnvError)(f"{who}, {when}: {self.text}")
+
+
+@contextmanager
+def reported(when: str) -> Iterator[None]:
+    """Turn a fault into the user's error."""
+    try:
+        yield
+    except Fault as fault:
+        raise fault.error(when) from fault.__cause__
+
+
+@contextmanager
+def opening(close: Callable[[], None], when: str = "at its first reset") -> Iterator[None]:
+    """Close envs that fail before anyone else holds them."""
+    try:
+        with reported(when):
+            yield
+    except BaseException:
+        close()
+        raise
 
 
 def raised(env: int | None, what: str, error: BaseException) -> Fault:

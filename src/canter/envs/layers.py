@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from canter.core.errors import UsageError, unknown
+from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
 from canter.core.spaces import Space
 
@@ -72,14 +72,6 @@ def _forwarded(layer: Any, name: str) -> bool:
     """Whether this is one of the properties through which every wrapper shows the env's value."""
     shown = getattr(gym.Wrapper, name, None) if name in ("render_mode", "np_random") else None
     return shown is not None and getattr(type(layer), name) is shown
-
-
-def require_owner(env: Any, name: str) -> Any:
-    found = owner(env, name)
-    if found is None:
-        public = {known for layer in layers(env) for known in dir(layer) if known[0] != "_"}
-        raise UsageError(str(unknown("env attribute", name, sorted(public))))
-    return found
 
 
 def keeps_observations(wrapper: Any) -> bool:

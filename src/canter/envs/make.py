@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from canter.core.errors import CanterError, UsageError, notice
+from canter.core.errors import CanterError, UsageError, notice, unknown
 from canter.core.launch import WORKER_TIMEOUT
 from canter.core.limits import cores
-from canter.envs.external.vector_env import ExternalEnvs
+from canter.envs.config import SEEDINGS, EnvConfig
+from canter.envs.external.external_envs import ExternalEnvs
+from canter.envs.journaled import JournaledEnvs
 from canter.envs.kinds import is_vector
-from canter.envs.seeding import Seeding
-from canter.envs.single.local import EnvConfig, FoundVector, LocalEnvs
-from canter.envs.single.vector_env import SingleEnvs
+from canter.envs.single.local import FoundVector, LocalEnvs
+from canter.envs.single.single_envs import SingleEnvs
 from canter.envs.sources import EnvSource, as_source
 from canter.envs.workers.processes import WorkerEnvs
 from canter.envs.workers.sizing import choose_workers
@@ -36,7 +37,7 @@ def make_envs(
     worker_timeout: float = WORKER_TIMEOUT,
     steps: int | None = None,
     _default_n_envs: int = 1,
-) -> SingleEnvs | ExternalEnvs:
+) -> JournaledEnvs:
     """Envs that step together, already reset. Close them, or use them in a ``with`` block.
 
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
@@ -54,11 +55,13 @@ def make_envs(
         raise UsageError(f"seed is {seed!r}. Give a whole number, at least 0.")
     if not worker_timeout > 0:
         raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
+    if env_seeding not in SEEDINGS:
+        raise unknown("env_seeding", env_seeding, SEEDINGS)
     source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     source = source.sized(count)
-    config = EnvConfig(source, count, Seeding(env_seeding, int(seed)), keys)
+    config = EnvConfig(source, count, keys, env_seeding, int(seed))
     if not source.repeatable and not is_vector(source.instance) and count > 1:
         raise UsageError(
             f"n_envs is {count}, but this {source.name} cannot be copied. Pass a function that "
@@ -76,7 +79,7 @@ def make_envs(
         if is_vector(made[0]):
             if asked:
                 notice(f"workers is ignored: {source.name} is a vector env, and steps itself.")
-            return ExternalEnvs(made.pop(), config, n_envs)
+            return JournaledEnvs(ExternalEnvs(made.pop(), config, n_envs))
         if before is not None:
             # The real envs come first, so that a factory that counts its calls numbers them alike.
             deadline = time.perf_counter() + _MAKING_SECONDS
@@ -88,7 +91,7 @@ def make_envs(
                 with contextlib.suppress(CanterError):
                     return _in_workers(config, chosen, worker_timeout)
         local, made = LocalEnvs(config, range(count), made), []
-        return SingleEnvs(config, local)
+        return JournaledEnvs(SingleEnvs(config, local))
     finally:
         for spare in made:
             source.release(spare)
@@ -106,7 +109,5 @@ def _fingerprint(source: EnvSource) -> bytes | None:
         return None
 
 
-def _in_workers(config: EnvConfig, workers: int, timeout: float) -> SingleEnvs:
-    executor = WorkerEnvs(config, workers, timeout)
-    executor.recovery = envs = SingleEnvs(config, executor)
-    return envs
+def _in_workers(config: EnvConfig, workers: int, timeout: float) -> JournaledEnvs:
+    return JournaledEnvs(SingleEnvs(config, WorkerEnvs(config, workers, timeout)))

@@ -60,7 +60,7 @@ def record(
     policy, capped, said = snapshot(policy), 0, set[str]()
     source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
     source, played = source.seen_by(policy).stacked_for(policy), []
-    with _Recorder(source, SLOTS, same_episodes=False) as runner:
+    with EpisodeRunner(source, SLOTS, same_episodes=False, keep_masks=True) as runner:
         if runner.spec.game:
             policy = Match(policy, SELF)  # or it would play each game again, to be ranked
         kept = Episodes(replace(runner.spec, n_envs=1))
@@ -115,19 +115,3 @@ def _keep(kept: Episodes, episode: Episode, length: int, unfinished: bool) -> No
         scalars,
         steps["masks"][: length + 1] if spec.mask else None,
     )
-
-
-class _Recorder(EpisodeRunner):
-    """A runner whose kept transitions include each episode's T + 1 masks."""
-
-    def _row(self, side: int, row: int) -> list[Any]:
-        # The mask rides behind the observation's leaves, where ``_stack`` finds it.
-        mask = [self._envs.arrays.mask[side][row].copy()] if self.spec.mask else []
-        return super()._row(side, row) + mask
-
-    def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:
-        if not self.spec.mask:
-            return super()._stack(steps, capped)
-        masks = np.array([steps[0][0][-1], *(after[-1] for _, _, _, after, *_ in steps)])
-        plain = [(now[:-1], a, r, after[:-1], *flags) for now, a, r, after, *flags in steps]
-        return {**super()._stack(plain, capped), "masks": masks}

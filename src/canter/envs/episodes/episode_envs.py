@@ -1,58 +1,27 @@
-"""Envs that each play one episode from a given seed: single ones, or the rows of a vector env."""
+"""Envs that each play one episode from a given seed: single ones, or the rows of a vector env.
+
+Either kind plays ``width`` episodes at once. Side 0 of its ``arrays`` holds what to act on, and
+side ``FINAL`` the last observation of an episode. ``renew`` puts a newly made env in a row.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from canter.core.spaces import Leaves
-from canter.core.specs import EnvSpec
+from canter.envs.config import EnvConfig
 from canter.envs.external import envpool
-from canter.envs.external.vector_env import ExternalEnvs
+from canter.envs.external.external_envs import ExternalEnvs
+from canter.envs.faults import opening
+from canter.envs.journaled import JournaledEnvs
 from canter.envs.kinds import is_vector
 from canter.envs.masks import first_legal
-from canter.envs.restore.snapshots import Snapshotter
-from canter.envs.seeding import Seeding
-from canter.envs.single.local import EnvConfig
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
 from canter.envs.values import ActionGuard
-
-
-class EpisodeEnvs(Protocol):
-    spec: EnvSpec
-    arrays: StepArrays
-    """Side 0 holds what to act on. Side ``FINAL`` holds the last observation of an episode."""
-    width: int
-    """How many episodes can be played at once."""
-    is_vector: bool
-
-    def env(self, row: int) -> Any:
-        """The env that plays in that row."""
-
-    def renew(self, row: int) -> None:
-        """Put a newly made env there."""
-
-    def snapshotter(self, row: int) -> Snapshotter: ...
-    def begin(self, seeds: Mapping[int, int]) -> None: ...
-    def step(self, rows: Sequence[int], action: Leaves) -> list[int]: ...
-    def numbers(self, row: int) -> dict[str, Any]: ...
-    def summary(self, row: int) -> dict[str, float]: ...
-    def render(self) -> Any: ...
-    def close(self) -> None: ...
-
-
-def open_episode_envs(source: EnvSource, slots: int, keys: tuple[str, ...]) -> EpisodeEnvs:
-    first = source.make()
-    if is_vector(first):
-        return _VectorRows(source, first, slots, keys)
-    try:
-        return _SingleRows(source, first, slots, keys)
-    except BaseException:
-        source.release(first)
-        raise
 
 
 class _SingleRows:
@@ -62,8 +31,9 @@ class _SingleRows:
 
     def __init__(self, source: EnvSource, first: Any, slots: int, keys: Sequence[str]) -> None:
         self._source, self._keys = source, keys
-        self._slots = {0: Slot(first, 0, source, keys)}
-        self.spec = self._slots[0].describe(self._slots[0].reset(0)[1], slots)
+        with opening(lambda: source.release(first), "at its first reset for evaluation"):
+            self._slots = {0: Slot(first, 0, source, keys)}
+            self.spec = self._slots[0].describe(self._slots[0].reset(0)[1], slots)
         self.arrays = StepArrays(self.spec)
         self.width = slots if source.repeatable else 1
         self._slots[0].attach(self.arrays)
@@ -84,9 +54,6 @@ class _SingleRows:
     def renew(self, row: int) -> None:
         if row in self._slots:
             self._source.release(self._slots.pop(row).env)
-
-    def snapshotter(self, row: int) -> Snapshotter:
-        return Snapshotter(self.env(row))
 
     def begin(self, seeds: Mapping[int, int]) -> None:
         for row, seed in seeds.items():
@@ -121,7 +88,7 @@ class _VectorRows:
     is_vector = True
 
     def __init__(self, source: EnvSource, env: Any, slots: int, keys: tuple[str, ...]) -> None:
-        self._config, self._slots = EnvConfig(source, 0, Seeding("independent", 0), keys), slots
+        self._config, self._slots = EnvConfig(source, 0, keys), slots
         self._open(env)
         self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
         self.arrays = StepArrays(self.spec)
@@ -130,37 +97,34 @@ class _VectorRows:
     def _open(self, env: Any) -> None:
         if envpool.is_envpool(env) and env.num_envs > self._slots:  # it is made anew for each seed
             env = envpool.remade(env, num_envs=self._slots, batch_size=self._slots, env_seed=[])
-        self._envs = ExternalEnvs(env, self._config, None)
+        backend = ExternalEnvs(env, self._config, None)
+        self._envs, self._stepper = JournaledEnvs(backend), backend.stepper
 
     def env(self, row: int) -> Any:
-        return self._envs.env
+        return self._stepper.adapter.env
 
     def renew(self, row: int) -> None:
         self._envs.close()
         self._open(self._config.source.make())
 
-    def snapshotter(self, row: int) -> Snapshotter:
-        return Snapshotter(self._envs.env)
-
     def begin(self, seeds: Mapping[int, int]) -> None:
         first = next(iter(seeds.values()))
-        self._envs.begin([seeds.get(row, first) for row in range(self.width)])
+        self._envs.begin({row: seeds.get(row, first) for row in range(self.width)})
         self._show(list(seeds), self._envs.obs, self._envs.mask, 0)
 
     def _show(self, rows: Sequence[int], obs: Leaves, mask: Any, side: int) -> None:
-        host = self._envs.arrays.host
+        host = self._stepper.arrays.host
         for shown, batch in zip(self.arrays.obs[side], obs, strict=True):
             shown[rows] = host(batch)[rows]
         if mask is not None:
             self.arrays.mask[side][rows] = host(mask)[rows]
 
     def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
-        envs, arrays, host = self._envs, self.arrays, self._envs.arrays.host
-        mask = None if envs.mask is None else host(envs.mask)
-        whole = first_legal(self.spec.action, mask, self.width)
+        arrays, host = self.arrays, self._stepper.arrays.host
+        whole = first_legal(self.spec.action, self._stepper.host_mask, self.width)
         for batch, chosen in zip(whole, action, strict=True):
             batch[rows] = chosen
-        step = envs.step(whole)
+        step = self._envs.step(whole)
         for name in ("reward", "terminated", "truncated"):
             getattr(arrays, name)[:] = host(getattr(step, name))
         for side in (0, FINAL):
@@ -168,14 +132,22 @@ class _VectorRows:
         return [episode.env for episode in step.episodes if episode.env in rows]
 
     def numbers(self, row: int) -> dict[str, Any]:
-        return self._envs.numbers(row)
+        return {name: column[row] for name, column in self._stepper.numbers.items()}
 
     def summary(self, row: int) -> dict[str, float]:
-        return self._envs.summary(row)
+        return self._stepper.summary(row)
 
     def close(self) -> None:
         self._envs.close()
 
     def render(self) -> Any:
-        frames = self._envs.env.render()
+        frames = self.env(0).render()
         return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames
+
+
+EpisodeEnvs = _SingleRows | _VectorRows
+
+
+def open_episode_envs(source: EnvSource, slots: int, keys: tuple[str, ...]) -> EpisodeEnvs:
+    first = source.make()
+    return (_VectorRows if is_vector(first) else _SingleRows)(source, first, slots, keys)

@@ -1,7 +1,8 @@
 """Playing episodes from given seeds, each exactly once, for evaluation."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from canter.core.errors import UsageError
 from canter.core.spaces import MASK_KEY, Leaves
 from canter.envs.episodes.episode_envs import open_episode_envs
 from canter.envs.episodes.starts import Starts
-from canter.envs.faults import Fault, raised
-from canter.envs.single.step_arrays import FINAL
+from canter.envs.faults import Fault, raised, reported
+from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource, as_source
 from canter.envs.step_keys import StepSums
 from canter.envs.values import ActionGuard, ObservationGuard, filler
@@ -21,11 +22,12 @@ Act = Callable[[Leaves, Any, Any], Leaves]
 """From observations, masks and which rows are active, to actions."""
 
 
-class EpisodeRunner:
+class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
     """Up to ``slots`` envs, made when they are first needed.
 
     Where the source makes a vector env, ``spec.n_envs`` is its size, and so is the batch's.
     Without ``same_episodes``, each env goes on from whatever its last episode left in it.
+    With ``keep_masks``, kept transitions include an episode's T + 1 ``masks``.
     """
 
     def __init__(
@@ -34,17 +36,15 @@ class EpisodeRunner:
         slots: int,
         info_keys: Sequence[str] = (),
         same_episodes: bool = True,
+        keep_masks: bool = False,
     ) -> None:
         if slots < 1:
             raise UsageError(f"slots is {slots}. Give at least 1.")
-        self.source, self.slots = as_source(source, None, ()), slots
+        self.source, self.slots = as_source(source), slots
         self._scoring = self.source.sized(slots).for_scores()
         self._info_keys = keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        try:
-            self._envs = open_episode_envs(self._scoring, slots, keys)
-        except Fault as fault:
-            raise fault.error("at its first reset for evaluation") from fault.__cause__
-        self._same_episodes = same_episodes
+        self._envs = open_episode_envs(self._scoring, slots, keys)
+        self._same_episodes, self._keep_masks = same_episodes, keep_masks
         self._starts: Starts | None = None
         self.spec = self._envs.spec
         self._observations = ObservationGuard(self.spec.obs)
@@ -93,11 +93,10 @@ class EpisodeRunner:
                 continue
             by_row = {row: int(seeds[k]) for row, k in turn.items()}
             with own_generators("evaluation", *(by_row[row] for row in playing)):
-                try:
-                    for row, k in playing.items() if starts else ():
-                        starts.prepare(row, first + k, max_steps)  # type: ignore[union-attr]
-                except Fault as fault:
-                    raise fault.error("before an evaluation episode") from fault.__cause__
+                if starts:
+                    with reported("before an evaluation episode"):
+                        for row, k in playing.items():
+                            starts.prepare(row, first + k, max_steps)
                 shown = None if episodes else render
                 episodes += self._play(
                     by_row, list(playing), act, max_steps, keep_transitions, shown
@@ -117,20 +116,18 @@ class EpisodeRunner:
         active = np.zeros(self.spec.n_envs, bool)
         active[played] = True
         returns = np.zeros(self.spec.n_envs)
-        kept: dict[int, list[Any]] = {row: [] for row in played}
         episodes, rows, step, keys = {}, played, 0, self.source.step_keys
         # One for each episode, whose names then do not depend on which were played beside it.
         sums = {row: StepSums(keys, self.spec, 1, self._info_keys) for row in played}
-        extras: dict[int, list[dict[str, Any]]] = {row: [] for row in played}
         try:
-            self._blank(..., 0)
+            self._blank(...)
             envs.begin(seeds)
-            self._blank(~active, 0)
+            self._blank(~active)
             self._observations.check(arrays.obs[0])
             self._render(render)
+            kept = {row: _KeptSteps(arrays, row, self._keep_masks) for row in played if keep}
             while rows:
                 step += 1
-                before = [self._row(0, row) for row in rows] if keep else []
                 mask = None if arrays.mask[0] is None else arrays.mask[0].copy()
                 chosen = act(tuple(batch.copy() for batch in arrays.obs[0]), mask, active.copy())
                 action = tuple(np.asarray(batch)[rows] for batch in chosen)
@@ -140,28 +137,23 @@ class EpisodeRunner:
                     arrays.copy_rows(ended, FINAL, 0)
                 self._observations.check(arrays.obs[0])
                 np.add(returns, arrays.reward, out=returns, where=active)
-                for row in rows if keys else ():
-                    found = {name: np.array([x]) for name, x in envs.numbers(row).items()}
-                    extras[row] += [sums[row].add(found)] * keep
+                for position, row in enumerate(rows) if keys or keep else ():
+                    found = envs.numbers(row) if keys else {}
+                    extras = sums[row].add({name: np.array([x]) for name, x in found.items()})
+                    if keep:
+                        kept[row].add([batch[position] for batch in action], extras)
                 if rows[0] == 0:
                     self._render(render)
-                for position, obs in enumerate(before):
-                    row = rows[position]
-                    taken = [batch[position] for batch in action]
-                    flags = arrays.terminated[row], arrays.truncated[row]
-                    kept[row].append((obs, taken, arrays.reward[row], self._row(0, row), *flags))
                 for row in rows if step == max_steps else ended:
                     capped = row not in ended
-                    steps = self._stack(kept[row], capped) if keep else None
-                    if steps and keys:
-                        steps["extras"] = _by_name(extras[row])
+                    steps = kept[row].stack(capped, bool(keys)) if keep else None
                     totals, summed = sums[row].end(0)
                     info = envs.summary(row) | totals
                     episodes[row] = Episode(
                         row, float(returns[row]), step, seeds[row], info, capped, steps, summed
                     )
                     active[row] = False
-                    self._blank(row, 0)
+                    self._blank(row)
                 rows = [row for row in rows if row not in episodes]
         except Fault as fault:
             seed = f" with seed {seeds[fault.env]}" if fault.env in seeds else ""
@@ -176,46 +168,59 @@ class EpisodeRunner:
                 raise raised(0, "render()", error) from error
             render(frame)
 
-    def _blank(self, rows: Any, side: int) -> None:
+    def _blank(self, rows: Any) -> None:
         arrays = self._envs.arrays
-        for batch, row in zip(arrays.obs[side], self._filler, strict=True):
+        for batch, row in zip(arrays.obs[0], self._filler, strict=True):
             batch[rows] = row[0]
         if self.spec.mask:
-            arrays.mask[side][rows] = True
-
-    def _row(self, side: int, row: int) -> list[Any]:
-        return [batch[row].copy() for batch in self._envs.arrays.obs[side]]
-
-    def _stack(self, steps: list[Any], capped: bool) -> dict[str, Any]:
-        obs, action, reward, next_obs, terminated, truncated = zip(*steps, strict=True)
-
-        def columns(rows: Any) -> list[Any]:
-            return [np.array(column) for column in zip(*rows, strict=True)]
-
-        return {
-            "obs": self.spec.obs.unflatten(columns(obs)),
-            "action": self.spec.action.unflatten(columns(action)),
-            "reward": np.array(reward),
-            "next_obs": self.spec.obs.unflatten(columns(next_obs)),
-            "terminated": np.array(terminated),
-            "truncated": np.array([*truncated[:-1], truncated[-1] or capped]),
-        }
+            arrays.mask[0][rows] = True
 
     def close(self) -> None:
         if self._starts:
             self._starts.put_back()
         self._envs.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
 
-def _by_name(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    """[T] each. The last step has every name."""
-    return {
-        name: np.concatenate([step.get(name, np.zeros_like(last)) for step in steps])
-        for name, last in steps[-1].items()
-    }
+class _KeptSteps:
+    """One episode's steps, read from its row of the arrays. Made just after its reset."""
+
+    def __init__(self, arrays: StepArrays, row: int, masks: bool) -> None:
+        self._arrays, self._row = arrays, row
+        self._masks = [arrays.mask[0][row].copy()] if masks and arrays.spec.mask else []
+        self._obs = [[batch[row].copy() for batch in arrays.obs[0]]]
+        self._steps: list[tuple[Any, ...]] = []
+
+    def add(self, action: list[Any], extras: dict[str, Any]) -> None:
+        arrays, row = self._arrays, self._row
+        self._obs.append([batch[row].copy() for batch in arrays.obs[0]])
+        if self._masks:
+            self._masks.append(arrays.mask[0][row].copy())
+        outcome = arrays.reward[row], arrays.terminated[row], arrays.truncated[row]
+        self._steps.append((action, extras, *outcome))
+
+    def stack(self, capped: bool, with_extras: bool) -> dict[str, Any]:
+        spec = self._arrays.spec
+        action, extras, reward, terminated, truncated = zip(*self._steps, strict=True)
+
+        def columns(rows: Any) -> list[Any]:
+            return [np.array(column) for column in zip(*rows, strict=True)]
+
+        steps = {
+            "obs": spec.obs.unflatten(columns(self._obs[:-1])),
+            "action": spec.action.unflatten(columns(action)),
+            "reward": np.array(reward),
+            "next_obs": spec.obs.unflatten(columns(self._obs[1:])),
+            "terminated": np.array(terminated),
+            "truncated": np.array([*truncated[:-1], truncated[-1] or capped]),
+        }
+        if self._masks:
+            steps["masks"] = np.array(self._masks)
+        if with_extras:  # The last step has every name.
+            steps["extras"] = {
+                name: np.concatenate([step.get(name, np.zeros_like(last)) for step in extras])
+                for name, last in extras[-1].items()
+            }
+        return steps

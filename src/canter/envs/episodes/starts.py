@@ -17,6 +17,7 @@ from canter.envs.episodes.reference import (
 )
 from canter.envs.layers import layers
 from canter.envs.quirks import is_plain, own_attributes
+from canter.envs.restore.snapshots import Snapshotter
 from canter.envs.sources import EnvSource
 from canter.usercode.contents import attributes, digest
 
@@ -43,8 +44,11 @@ class Starts:
         if source.repeatable:
             envs.renew(0)
             self._examine()
-        elif envs.snapshotter(0).saves_itself:
-            self._saved, self.alone = [envs.snapshotter(0).save()], envs.is_vector
+        elif self._snapshotter(0).saves_itself:
+            self._saved, self.alone = [self._snapshotter(0).save()], envs.is_vector
+
+    def _snapshotter(self, row: int) -> Snapshotter:
+        return Snapshotter(self._envs.env(row))
 
     def _episode(self) -> Trace:
         return play_reference(self._envs, 0, steps=self._max_steps)
@@ -60,7 +64,7 @@ class Starts:
                 self.repeats = self._new_env_gives(None) == first
                 self._clean = self._attributes_at_a_start(0)
             return
-        saved = None if envs.is_vector else envs.snapshotter(0).save()
+        saved = None if envs.is_vector else self._snapshotter(0).save()
         third = self._episode(), self._attributes()
         if self._new_env_gives(None) != first:
             self._give_up(moved)
@@ -108,7 +112,7 @@ class Starts:
     def _load(self, row: int, saved: Any) -> None:
         if saved is not None:
             play_reference(self._envs, row, steps=0)  # an env may lack attributes until it is reset
-            self._envs.snapshotter(row).load(saved)
+            self._snapshotter(row).load(saved)
 
     def _shared(self) -> dict[str, str]:
         """What copies of the env have in common."""
@@ -183,14 +187,14 @@ class Starts:
             while len(self._saved) < position:
                 self._restore(row, len(self._saved))
                 play_reference(envs, row, len(self._saved), max_steps)
-                self._saved.append(envs.snapshotter(row).save())
+                self._saved.append(self._snapshotter(row).save())
             self._restore(row, position)
         else:
             envs.renew(row)
             self._walk(row, range(position), max_steps if self._way == "episodes" else 0)
 
     def _restore(self, row: int, position: int) -> None:
-        if not (position and self._envs.snapshotter(row).complete):
+        if not (position and self._snapshotter(row).complete):
             self._envs.renew(row)
         self._load(row, self._saved[position - 1] if position else None)
 
@@ -204,4 +208,4 @@ class Starts:
     def put_back(self) -> None:
         """Leave an env that cannot be copied, but saves itself, as it was found."""
         if self._saved and not self._source.repeatable:
-            self._envs.snapshotter(0).load(self._saved[0])
+            self._snapshotter(0).load(self._saved[0])

@@ -14,8 +14,7 @@ from canter.core.errors import UsageError
 from canter.envs.external import envpool
 from canter.envs.layers import layers, owner, package, stacked_frames
 from canter.envs.masks import METHOD
-from canter.envs.restore.journal import Call
-from canter.envs.single.local import apply
+from canter.envs.restore.journal import Call, apply
 
 Seeds = Sequence[int | None]
 ROW_ARGUMENTS = ("reset_mask", "env_idx", "env_ids")
@@ -29,6 +28,8 @@ class Adapter:
     """Whether each env's episodes can be given seeds of their own."""
     resets_rows = False
     """Whether ``reset_rows`` works, and cancels a pending autoreset."""
+    rows_by = "reset_mask"
+    """The one of ``ROW_ARGUMENTS`` by which ``reset`` is told the envs to reset."""
     frames = 1
     is_atari = False
     unrestorable = "the vector env cannot be reseeded env by env, and has no state_dict()"
@@ -36,12 +37,10 @@ class Adapter:
     def __init__(self, env: Any) -> None:
         self.env, self.core = env, layers(env)[-1]
         self.size = int(self.core.num_envs)
-        self.trusted = env is self.core and type(self) is not Adapter
+        self.trusted = env is self.core and type(self) not in (Adapter, _ManiSkill)
         """Whether ``reset_rows`` is known to leave the other envs alone."""
         self.mode = self._declared_mode()
         self.resets_rows = self.resets_rows or self.mode is AutoresetMode.DISABLED
-        self.rows_by = "reset_mask"
-        """The one of ``ROW_ARGUMENTS`` by which ``reset`` is told the envs to reset."""
 
     @property
     def is_doubtful(self) -> bool:
@@ -118,10 +117,11 @@ class Adapter:
 class _SubEnvs(Adapter):
     """Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv``."""
 
+    seeds_each = resets_rows = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._local = isinstance(self.core, SyncVectorEnv)
-        self.seeds_each = self.resets_rows = True
         if self._local and self.trusted:
             self.frames = stacked_frames(self.core.envs[0])
             self.mode = AutoresetMode.DISABLED
@@ -249,9 +249,7 @@ class _EnvPool(Adapter):
 class _ManiSkill(Adapter):
     """Its envs reset by themselves only in a ``ManiSkillVectorEnv``, whatever they declare."""
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.trusted, self.rows_by = False, "env_idx"
+    rows_by = "env_idx"
 
     def _declared_mode(self) -> AutoresetMode:
         resets = getattr(self.core, "auto_reset", False)
@@ -261,9 +259,7 @@ class _ManiSkill(Adapter):
 class _Mjlab(Adapter):
     """Its own resets are turned off while it steps, since they lose each final observation."""
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.rows_by = "env_ids"
+    rows_by = "env_ids"
 
     def _declared_mode(self) -> AutoresetMode:
         return AutoresetMode.DISABLED

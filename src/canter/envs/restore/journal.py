@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.batches import Episode
+from canter.core.errors import UsageError, unknown
 from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
+from canter.envs.layers import layers, owner
 from canter.envs.restore.packing import pack, unpack
-from canter.envs.step_keys import StepSums
+from canter.envs.step_keys import StepKeys, StepSums
 
 MAX_STEPS = 100_000
 MAX_BYTES = 64 * 2**20
@@ -67,8 +69,10 @@ class Script(NamedTuple):
 
 
 class Journal:
-    def __init__(self, spec: EnvSpec, seeds: Sequence[int | None], sums: StepSums) -> None:
-        self._spec, self.sums = spec, sums
+    def __init__(
+        self, spec: EnvSpec, seeds: Sequence[int | None], keys: StepKeys, info_keys: Sequence[str]
+    ) -> None:
+        self._spec, self.sums = spec, StepSums(keys, spec, spec.n_envs, info_keys)
         row = sum(batch.nbytes for batch in spec.action.zeros(spec.n_envs))
         self.limit = min(MAX_STEPS, max(TIDY_EVERY, MAX_BYTES // max(row, 1)))
         """The most steps of one episode that can be replayed."""
@@ -79,7 +83,8 @@ class Journal:
         """Of the latest steps, up to ``step``."""
         self.gaps: list[str] = []
         """Why the record of calls is incomplete."""
-        self._calls: list[tuple[int, int, Call]] = []  # serial number, step, call
+        self.calls: list[tuple[int, int, Call]] = []
+        """Each with its serial number and the step after which it was made, oldest first."""
         self._count = 0
 
     def turn(self, begun: Begun) -> Episode:
@@ -113,7 +118,7 @@ class Journal:
         )
 
     def record(self, call: Call) -> None:
-        self._calls.append((self._count, self.step, call))
+        self.calls.append((self._count, self.step, call))
         self._count += 1
         if self._count % 64 == 0:
             self._forget_calls()
@@ -132,7 +137,7 @@ class Journal:
         """Drop each setting, from before every replay, that was overwritten before any call."""
         reachable = [o.calls for o in self.origins if self.step - o.step <= self._reach()]
         horizon = min(reachable, default=self._count)
-        old = [entry for entry in self._calls if entry[0] < horizon]
+        old = [entry for entry in self.calls if entry[0] < horizon]
         kept = []
         overwritten: set[str] = set()
         for entry in reversed(old):
@@ -151,7 +156,7 @@ class Journal:
                 f"over {MAX_CALLS:,} calls were made on the envs, and only the latest are replayed"
             )
             self.gaps = list(dict.fromkeys([*self.gaps, gap]))
-        self._calls[: len(old)] = sorted(kept, key=lambda entry: entry[0])
+        self.calls[: len(old)] = sorted(kept, key=lambda entry: entry[0])
 
     def tape(self) -> Leaves:
         """[T, N, ...] The actions of as many of the latest steps as any replay needs."""
@@ -166,21 +171,17 @@ class Journal:
             origin = self.origins[env]
             skipped = len(tape[0]) - (self.step - origin.step)
             if skipped < 0:
-                scripts.append(Script(origin, [call for _, _, call in self._calls], [], None))
+                scripts.append(Script(origin, [call for _, _, call in self.calls], [], None))
                 continue
-            earlier = [call for serial, _, call in self._calls if serial < origin.calls]
-            during = [(t - origin.step, call) for n, t, call in self._calls if n >= origin.calls]
+            earlier = [call for serial, _, call in self.calls if serial < origin.calls]
+            during = [(t - origin.step, call) for n, t, call in self.calls if n >= origin.calls]
             scripts.append(Script(origin, earlier, during, tuple(x[skipped:, env] for x in tape)))
         return scripts
-
-    def calls(self) -> list[tuple[int, int, Call]]:
-        """Each with its serial number and the step after which it was made, oldest first."""
-        return list(self._calls)
 
     def state_dict(self) -> State:
         self._forget_calls()
         calls, gaps = [], list(self.gaps)
-        for serial, step, call in self._calls:
+        for serial, step, call in self.calls:
             try:
                 calls.append([serial, step, call.name, pack(list(call.args)), pack(call.kwargs)])
             except TypeError as error:
@@ -203,7 +204,7 @@ class Journal:
         self.sums.load_state_dict(state.get("sums", {}))
         self.origins = [Origin(*fields) for fields in state["origins"]]
         self.actions = list(zip(*(np.array(column) for column in state["actions"]), strict=True))
-        self._calls = [
+        self.calls = [
             (serial, step, Call(name, tuple(unpack(args)), unpack(kwargs)))
             for serial, step, name, args, kwargs in state["calls"]
         ]
@@ -215,3 +216,20 @@ def private(call: Call) -> Call:
         return copy.deepcopy(call)
     except Exception:
         return call
+
+
+def apply(env: Any, call: Call) -> tuple[Any, bool]:
+    """The result of a call, and whether it may have changed the env."""
+    name, args, kwargs = private(call)
+    if (holder := owner(env, name)) is None:
+        public = {known for layer in layers(env) for known in dir(layer) if known[0] != "_"}
+        raise UsageError(str(unknown("env attribute", name, sorted(public))))
+    if kwargs is None:
+        setattr(holder, name, args[0])
+        return None, True
+    found = getattr(holder, name)
+    if callable(found):
+        return found(*args, **kwargs), True
+    if args or kwargs:
+        raise UsageError(f"the env's {name!r} is not a method. To change it, use set_attr.")
+    return found, False

@@ -7,35 +7,14 @@ from typing import Any, NamedTuple
 from canter.core.errors import CanterError, UsageError
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
+from canter.envs.config import EnvConfig
 from canter.envs.faults import Fault, raised
 from canter.envs.kinds import is_vector
-from canter.envs.layers import require_owner
-from canter.envs.restore.journal import Begun, Call, Script, private
+from canter.envs.restore.journal import Begun, Call, Script, apply, private
 from canter.envs.restore.snapshots import Snapshotter
-from canter.envs.seeding import Seeding
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
-from canter.envs.sources import EnvSource
-from canter.envs.step_keys import StepSums
 from canter.envs.values import ActionGuard
-
-
-class EnvConfig(NamedTuple):
-    """How one set of envs is made and seeded, in whichever process."""
-
-    source: EnvSource
-    n_envs: int
-    seeding: Seeding
-    info_keys: tuple[str, ...]
-
-    def make(self, index: int, original: bool = False) -> Any:
-        return self.source.make(original, self.seeding.of(index, 0))
-
-    def sums(self, spec: EnvSpec) -> StepSums:
-        sums = StepSums(self.source.step_keys, spec, spec.n_envs, self.info_keys)
-        if not self.source.scoring:
-            self.source.given_keys = sums.given
-        return sums
 
 
 class Given(NamedTuple):
@@ -60,25 +39,11 @@ class Replayed(NamedTuple):
     """Of the whole episode, where all of it was replayed."""
 
 
-def apply(env: Any, call: Call) -> tuple[Any, bool]:
-    """The result of a call, and whether it may have changed the env."""
-    holder = require_owner(env, call.name)
-    name, args, kwargs = private(call)
-    if kwargs is None:
-        setattr(holder, name, args[0])
-        return None, True
-    found = getattr(holder, name)
-    if callable(found):
-        return found(*args, **kwargs), True
-    if args or kwargs:
-        raise UsageError(f"the env's {name!r} is not a method. To change it, use set_attr.")
-    return found, False
-
-
 class LocalEnvs:
     """Use in this order: ``start``, ``attach``, and then the rest. Failures raise ``Fault``."""
 
     workers = 0
+    pids: Sequence[int] = ()
 
     def __init__(self, config: EnvConfig, envs: range, made: Sequence[Any] = ()) -> None:
         self._config, self._keys = config, config.source.step_keys
@@ -103,7 +68,7 @@ class LocalEnvs:
             if is_vector(env):
                 raise FoundVector(f"{config.source.name} makes both single and vector envs.")
             slot = Slot(env, index, config.source, config.info_keys)
-            obs, info = slot.reset(config.seeding.of(index, 0))
+            obs, info = slot.reset(config.seed_of(index, 0))
             specs.append(slot.describe(info, config.n_envs))
             require_alike(index, specs[-1], specs[0])
             self._slots.append(slot)
@@ -147,7 +112,7 @@ class LocalEnvs:
             if keys and (numbers := slot.numbers()):
                 events.append(Given(slot.index, numbers))
             if info is not None:
-                events.append(self._begin(slot, self._episodes[slot.index] + 1, side, info))
+                events.append(self._begin_next(slot, side, info))
         return events
 
     def abandon(self, envs: Sequence[int]) -> None:
@@ -158,17 +123,20 @@ class LocalEnvs:
         arrays, index = self._arrays, slot.index
         arrays.copy_rows(index, 1 - side, FINAL)
         arrays.reward[index], arrays.terminated[index], arrays.truncated[index] = 0.0, False, True
-        return self._begin(slot, self._episodes[index] + 1, side)
+        return self._begin_next(slot, side, None)
 
-    def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
-        """Begin the episode with the given number in each env that is listed."""
+    def begin(self, starts: dict[int, tuple[int, int | None]], side: int) -> list[Begun]:
+        """Begin the episode with the given number and seed in each env that is listed."""
         self._untouched = False
-        slots = [slot for slot in self._slots if slot.index in episodes]
-        return [self._begin(slot, episodes[slot.index], side) for slot in slots]
+        slots = [slot for slot in self._slots if slot.index in starts]
+        return [self._begin(slot, *starts[slot.index], side, None) for slot in slots]
 
-    def _begin(self, slot: Slot, episode: int, side: int, info: Any = None) -> Begun:
+    def _begin_next(self, slot: Slot, side: int, info: Any) -> Begun:
+        episode = self._episodes[slot.index] + 1
+        return self._begin(slot, episode, self._config.seed_of(slot.index, episode), side, info)
+
+    def _begin(self, slot: Slot, episode: int, seed: int | None, side: int, info: Any) -> Begun:
         self._enter(slot.index)
-        seed = self._config.seeding.of(slot.index, episode)
         state = self._remember(slot.index, before_seeding=seed is not None)
         slot.show(*slot.reset(seed), side)
         self._episodes[slot.index] = episode
@@ -200,7 +168,6 @@ class LocalEnvs:
         return results
 
     def show_masks(self, side: int) -> None:
-        """Ask ``action_masks()`` again, since a call may have changed what is legal."""
         for slot in self._slots:
             if slot.index not in self._abandoned:
                 slot.show_mask(None, None, side)

@@ -8,16 +8,17 @@ import mmap
 import os
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from canter.core.errors import CanterError, first_line, notice
 from canter.core.spaces import Leaves
+from canter.envs.config import EnvConfig
 from canter.envs.faults import Fault
 from canter.envs.restore.journal import Begun, Call, Script
-from canter.envs.single.local import Description, EnvConfig, Replayed
+from canter.envs.single.local import Description, Replayed
 from canter.envs.single.slots import require_alike
 from canter.envs.single.step_arrays import StepArrays
 from canter.envs.workers.worker import HEARTBEAT_SECONDS, STATUS_WORDS, Worker, explain
@@ -31,12 +32,7 @@ MAX_CRASHES, CRASH_WINDOW = 5, 10_000
 START_TIMEOUT = 120.0
 """The least time that a new worker gets for its imports, however short a step's timeout is."""
 
-
-class Recovery(Protocol):
-    """What is needed of the main process's records in order to replace a worker."""
-
-    def replay_scripts(self, envs: range) -> tuple[list[Script], int]: ...
-    def compare_replays(self, envs: range, outcomes: Sequence[Replayed]) -> dict[int, str]: ...
+PlayScripts = Callable[[Sequence[Script], int], list[Replayed]]
 
 
 def _nameless_file() -> int:
@@ -67,7 +63,8 @@ class WorkerEnvs:
 
     def __init__(self, config: EnvConfig, workers: int, timeout: float) -> None:
         self.workers = workers
-        self.recovery: Recovery | None = None
+        self.recover: Callable[[range, PlayScripts], dict[int, str]] | None = None
+        """Replays a new worker's envs from the journal, and tells which failed, and why."""
         self._config = config.source.send(config)
         self._timeout = timeout
         self._steps = 0
@@ -191,9 +188,8 @@ class WorkerEnvs:
         raise Fault(culprit, f"its worker keeps dying: {death}. Try workers=0 to debug the env.")
 
     def _replay_in(self, worker: _Process) -> dict[int, str]:
-        assert self.recovery is not None
-        outcomes = self._ask(worker, "replay", *self.recovery.replay_scripts(worker.envs))
-        problems = self.recovery.compare_replays(worker.envs, outcomes)
+        assert self.recover is not None
+        problems = self.recover(worker.envs, partial(self._ask, worker, "replay"))
         self._ask(worker, "abandon", list(problems))
         return problems
 
@@ -211,8 +207,8 @@ class WorkerEnvs:
         self._steps += 1
         return self._everywhere(self._step_requests[side])
 
-    def begin(self, episodes: dict[int, int], side: int) -> list[Begun]:
-        return self._broadcast("begin", episodes, side)
+    def begin(self, starts: dict[int, tuple[int, int | None]], side: int) -> list[Begun]:
+        return self._broadcast("begin", starts, side)
 
     def snapshots(self) -> list[Any]:
         """Replaces no worker: the journal can do without a snapshot, and closing must be quick."""
@@ -244,6 +240,6 @@ class WorkerEnvs:
             worker.remote.child.hang_up()
         for worker in started:
             worker.remote.close(grace=10.0)
-        self.recovery = None
+        self.recover = None
         while self._files:
             os.close(self._files.pop())

@@ -5,8 +5,9 @@ import pickle
 import time
 
 from canter.core.limits import cores
+from canter.envs.config import EnvConfig
 from canter.envs.masks import first_legal, joint_action
-from canter.envs.single.local import EnvConfig, LocalEnvs
+from canter.envs.single.local import LocalEnvs
 from canter.envs.single.step_arrays import StepArrays
 from canter.processes.child import SUPPORTED
 

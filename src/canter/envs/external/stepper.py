@@ -1,6 +1,6 @@
 """Stepping a vector env that the user made, in Canter's one transition format."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from canter.core.seeds import stream
 from canter.core.spaces import MASK_KEY, Leaves
 from canter.core.specs import EnvSpec
 from canter.envs import masks, values
+from canter.envs.config import EnvConfig
 from canter.envs.external import autoreset, infos
 from canter.envs.external.adapters import ROW_ARGUMENTS, Seeds, adapter_of
 from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import single_space
 from canter.envs.restore.journal import Begun, Call
-from canter.envs.single.local import EnvConfig
 from canter.envs.wrappers.normalizing import passes_observations
 
 
@@ -41,11 +41,9 @@ class VectorStepper:
 
     def __init__(self, env: Any, config: EnvConfig, n_envs: int | None) -> None:
         self._config = config
-        self._said: set[str] = set()
+        self._noted_no_finals = False
         self.numbers: dict[str, Any] = {}
         """The step keys that the latest step gave, [N] each, on the host."""
-        self.sound = False
-        """False from the start of a step or a reset until it has gone through."""
         self.streams = config.source.streams_for(env)
         self.adapter = adapter = adapter_of(env)
         self.size = size = adapter.size
@@ -60,7 +58,7 @@ class VectorStepper:
         if adapter.resets_rows and adapter.seeds_each and env is not adapter.core:
             adapter.resets_rows = adapter.seeds_each = self._wrappers_pass_masks(obs.flatten)
             adapter.resets_rows |= adapter.mode is AutoresetMode.DISABLED
-        self.first_seeds = [config.seeding.of(row, 0) for row in range(size)]
+        self.first_seeds = [config.seed_of(row, 0) for row in range(size)]
         first, info = self._reset(self.first_seeds)
         sample = values.split(None, obs, first)[0]
         self.arrays = HostArrays(obs, action)
@@ -114,9 +112,8 @@ class VectorStepper:
             raw, reward, terminated, truncated, info = self._take_step(
                 self.arrays.clean(action, self.size)
             )
-            mask, ended = self._blank_mask(), terminated | truncated
-            self._read_masks(mask, range(self.size), raw, info, np.ones(self.size, bool))
-            self.stand_at(self._leaves(raw), mask)
+            self.stand_at(self._leaves(raw), self._read_masks(raw, info, np.ones(self.size, bool)))
+            ended = terminated | truncated
             return autoreset.Outcome(flat(self.obs), reward, ended, infos.finals(info) is not None)
 
         def resets_one_row() -> bool:
@@ -144,7 +141,7 @@ class VectorStepper:
     def _wrappers_pass_masks(self, flatten: Callable[[Any], Leaves]) -> bool:
         """Whether a partial reset with a seed for each env gets through the wrappers."""
         first_only = np.arange(self.size) == 0
-        seed = self._config.seeding.of(0, 0) or 0
+        seed = self._config.seed_of(0, 0) or 0
         try:
             before = flatten(self._reset([seed] * self.size)[0])
             others = [values.as_array(batch)[1:].copy() for batch in before]
@@ -156,7 +153,6 @@ class VectorStepper:
         return all(np.array_equal(old, values.as_array(new)[1:]) for old, new in pairs)
 
     def reset(self, seeds: Seeds) -> None:
-        self.sound = False
         self._arrive(*self._reset(seeds))
 
     def reset_rows(self, rows: Any, seeds: Seeds) -> None:
@@ -167,30 +163,18 @@ class VectorStepper:
         return self._call(repr(call.name), self.adapter.apply, call)
 
     def refresh_masks(self) -> None:
-        """Ask ``action_masks()`` again, after a call that may have changed its answer."""
-        if self.spec.mask == "method" and self.sound:
-            mask = self._blank_mask()
-            self._read_masks(mask, range(self.size), None, None, self.pending)
-            self.stand_at(self.obs, mask)
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            notice(message)
+        self.stand_at(self.obs, self._read_masks(None, None, self.pending))
 
     def _arrive(self, raw: Any, info: Any) -> None:
         """Take in what a full reset returned."""
         obs = self._leaves(raw)
         self.arrays.check(obs)
-        mask = self._blank_mask()
-        self._read_masks(mask, range(self.size), raw, info)
+        self.stand_at(obs, self._read_masks(raw, info))
         self.pending = np.zeros(self.size, bool)
-        self.stand_at(obs, mask)
 
     def stand_at(self, obs: Leaves, mask: Any) -> None:
         self.obs, self.host_mask = obs, mask
         self.mask = None if mask is None else self.arrays.put(mask)
-        self.sound = True
 
     def _leaves(self, raw: Any, *, batched: bool = True) -> Leaves:
         space, leading = self.spec.obs, (self.size,) if batched else ()
@@ -200,30 +184,27 @@ class VectorStepper:
             for (path, leaf), x in pairs
         )
 
-    def _blank_mask(self) -> Any:
-        return np.ones((self.size, self.spec.mask_size), bool) if self.spec.mask else None
-
-    def _read_masks(
-        self, mask: Any, rows: Iterable[int], raw: Any, info: Any, ended: Any = None
-    ) -> None:
-        if mask is None:
-            return
+    def _read_masks(self, raw: Any, info: Any, ended: Any = None, rows: Any = None) -> Any:
+        """[N, M] or ``None``. With ``rows`` [N], the others allow everything."""
+        if not self.spec.mask:
+            return None
         if self.spec.mask == "method":
             info = {MASK_KEY: attempt("action_masks()", self.adapter.masks)}
         elif self.spec.mask == "obs":
             info = {MASK_KEY: raw[MASK_KEY]}
         if info and is_tensor(info.get(MASK_KEY)):
             info = {MASK_KEY: values.as_array(info[MASK_KEY])}
-        for row in rows:
+        mask = np.ones((self.size, self.spec.mask_size), bool)
+        for row in range(self.size) if rows is None else np.flatnonzero(rows).tolist():
             live = ended is None or not ended[row]
             self._reader.write(row, infos.entry(info, MASK_KEY, row), mask[row], live)
+        return mask
 
     def step(
         self, action: Leaves, seed_of: Callable[[int], int | None]
     ) -> tuple[Transition, Any, list[Begun]]:
         """The transition, its rewards on the host, and the episodes that began after it."""
         arrays, size, adapter = self.arrays, self.size, self.adapter
-        self.sound = False
         raw, reward, terminated, truncated, info = self._take_step(action)
         alive = ~self.pending if self.pending.any() else None
         if alive is not None:
@@ -242,8 +223,7 @@ class VectorStepper:
         obs = next_obs = self._leaves(raw)
         self._stand_in(obs, idle if same_step else idle | terminated)
         arrays.check(obs)
-        mask = next_mask = self._blank_mask()
-        self._read_masks(mask, range(size), raw, info, None if same_step else ended | idle)
+        mask = next_mask = self._read_masks(raw, info, None if same_step else ended | idle)
         self._info, self._ended_at_once = info, ended & same_step
         summaries = [self.summary(row) for row in rows]
         if self._config.source.step_keys:
@@ -319,8 +299,9 @@ class VectorStepper:
                 for batch, leaf in zip(next_obs, leaves, strict=True):
                     batch[row] = leaf
         else:
-            if finals is None and (truncated & ~terminated).any():
-                self._say_once(
+            if finals is None and (truncated & ~terminated).any() and not self._noted_no_finals:
+                self._noted_no_finals = True
+                notice(
                     f"{self._config.source.name} gives no info['final_obs'], so a truncated "
                     "episode is bootstrapped from the observation before its last step."
                 )
@@ -355,6 +336,5 @@ class VectorStepper:
             new[others] = old[others]
         arrays.check(fresh)
         if mask is not None:
-            mask = mask.copy()
-            self._read_masks(mask, np.flatnonzero(rows).tolist(), raw, info)
+            mask = np.where(rows[:, None], self._read_masks(raw, info, rows=rows), mask)
         return fresh, mask
