@@ -15,7 +15,7 @@ from canter.envs.journaled import JournaledEnvs
 from canter.envs.kinds import is_vector
 from canter.envs.single.local import FoundVector, LocalEnvs
 from canter.envs.single.single_envs import SingleEnvs
-from canter.envs.sources import EnvSource, as_source
+from canter.envs.sources import as_source
 from canter.envs.workers.processes import WorkerEnvs
 from canter.envs.workers.sizing import choose_workers
 
@@ -73,7 +73,7 @@ def make_envs(
             return _in_workers(config, min(asked, count), worker_timeout)
     # A copy can differ from the instance that the user set up, so that one stays where it is.
     undecided = workers == "auto" and count > 1 and cores() > 1 and source.instance is None
-    before = _fingerprint(source) if undecided else None
+    before = source.fingerprint() if undecided else None
     made = [config.make(0, original=True)]
     try:
         if is_vector(made[0]):
@@ -85,7 +85,7 @@ def make_envs(
             deadline = time.perf_counter() + _MAKING_SECONDS
             while len(made) < count and time.perf_counter() < deadline:
                 made.append(config.make(len(made)))
-            if _fingerprint(source) == before and (chosen := choose_workers(config, steps)):
+            if source.fingerprint() == before and (chosen := choose_workers(config, steps)):
                 while made:
                     source.release(made.pop())
                 with contextlib.suppress(CanterError):
@@ -99,14 +99,6 @@ def make_envs(
 
 def _is_count(value: Any, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-
-def _fingerprint(source: EnvSource) -> bytes | None:
-    """Changes where a factory keeps state between calls, which workers would not share."""
-    try:
-        return source.send(source.recipe)
-    except UsageError:
-        return None
 
 
 def _in_workers(config: EnvConfig, workers: int, timeout: float) -> JournaledEnvs:

@@ -1,7 +1,7 @@
 """What other libraries' envs need so that an episode follows from its seed and actions alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -47,13 +47,14 @@ def own_attributes(env: Any) -> list[dict[str, Any]]:
     return [attributes(layer) | {"env": None} for layer in own_layers(env)]
 
 
-def before_reset(core: Any) -> Callable[[Any], None] | None:
-    """What has to be done to this env before each reset."""
-    if "minatar" in package(core):
-        return _forget_sticky_action
-    if any(kind.__name__ == "BipedalWalker" for kind in type(core).__mro__):
-        return _renew_world
-    return None
+class Quirks(NamedTuple):
+    """What one layer holds beyond its generators, as paths of attributes, and what it needs."""
+
+    lasting: tuple[str, ...] = ()
+    """Outlive a seeded reset."""
+    renewed: tuple[str, ...] = ()
+    """Are overwritten by one."""
+    before_reset: Callable[[Any], None] | None = None
 
 
 def _forget_sticky_action(core: Any) -> None:
@@ -65,3 +66,20 @@ def _renew_world(core: Any) -> None:
     gravity = tuple(core.world.gravity)
     core._destroy()
     core.terrain, core.world = [], type(core.world)(gravity=gravity)
+
+
+_RETURNS = ("return_rms.mean", "return_rms.var", "return_rms.count")
+_QUIRKS: dict[type | str, Quirks] = {
+    gym.wrappers.NormalizeObservation: Quirks(("obs_rms.mean", "obs_rms.var", "obs_rms.count")),
+    gym.wrappers.NormalizeReward: Quirks((*_RETURNS, "discounted_reward")),
+    gym.wrappers.vector.NormalizeReward: Quirks((*_RETURNS, "accumulated_reward")),
+    gym.wrappers.TimeLimit: Quirks(renewed=("_elapsed_steps",)),
+    "minatar": Quirks(renewed=("game.random",), before_reset=_forget_sticky_action),
+    "BipedalWalker": Quirks(before_reset=_renew_world),
+}
+"""By exact class, or for what may not be installed, by the package or the name of any base."""
+
+
+def quirks_of(layer: Any) -> Quirks:
+    keys = type(layer), *package(layer), *(kind.__name__ for kind in type(layer).__mro__)
+    return next((_QUIRKS[key] for key in keys if key in _QUIRKS), Quirks())

@@ -59,9 +59,7 @@ class EnvSource:
         for wrapper in self._wrappers:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
-        named = (
-            (envpool.find_factory(env) or registry.find_game(env)) if isinstance(env, str) else None
-        )
+        named = isinstance(env, str) and (envpool.find_factory(env) or registry.find_game(env))
         self._registration = registry.find(env) if isinstance(env, str) and not named else None
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
@@ -127,7 +125,7 @@ class EnvSource:
         try:
             self.reach()
             with Streams(self.lender, derive(seed or 0, "making")).lent(), seeded_entropy():
-                env = self._wrapped(self._bare(original))
+                return self._wrapped(self._bare(original))
         except CanterError:
             raise
         except gym.error.UnregisteredEnv as error:
@@ -142,7 +140,6 @@ class EnvSource:
             )
             kind = UsageError if misused else EnvError
             raise kind(f"making {self.name} raised {first_line(error)}") from error
-        return env
 
     def _wrapped(self, env: Any) -> Any:
         require_supported(env, f"what {self.name} returned")
@@ -282,10 +279,12 @@ class EnvSource:
         elif hasattr(env, "close"):
             env.close()
 
-    @property
-    def recipe(self) -> tuple[Any, ...]:
-        """The user's code and arguments from which envs are made."""
-        return self._registration, self._factory, self._kwargs, self._wrappers
+    def fingerprint(self) -> bytes | None:
+        """Changes where a factory keeps state between calls, which workers would not share."""
+        try:
+            return dumps((self._registration, self._factory, self._kwargs, self._wrappers))
+        except Exception:
+            return None
 
     def send(self, message: Any) -> bytes:
         """Serialise something that holds this source, for a child process."""

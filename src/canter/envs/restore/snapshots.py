@@ -1,30 +1,15 @@
 """What an env remembers beyond its episode's seed and actions, saved and put back."""
 
-import random
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from canter.envs.layers import layers, package
+from canter.envs.quirks import quirks_of
 from canter.envs.restore.packing import GENERATORS, pack, unpack
 from canter.usercode.generators import Streams, Unlent
 
-# Gymnasium's wrappers that learn across episodes, and the attributes in which they do.
-_LEARNED = {
-    gym.wrappers.NormalizeObservation: ("obs_rms.mean", "obs_rms.var", "obs_rms.count"),
-    gym.wrappers.NormalizeReward: (
-        "return_rms.mean",
-        "return_rms.var",
-        "return_rms.count",
-        "discounted_reward",
-    ),
-    gym.wrappers.vector.NormalizeReward: (
-        *("return_rms.mean", "return_rms.var", "return_rms.count"),
-        "accumulated_reward",
-    ),
-    gym.wrappers.TimeLimit: ("_elapsed_steps",),
-}
 _STATELESS_STEPS = (
     gym.Wrapper.step,
     gym.ActionWrapper.step,
@@ -49,17 +34,15 @@ def _holder(layer: Any, path: str) -> tuple[Any, str]:
 
 def _rewind(holder: Any, name: str, saved: Any) -> None:
     """Set a generator in place, since other objects may hold the same one."""
-    current = getattr(holder, name, None)
-    if type(current) is not type(saved):
+    current: Any = getattr(holder, name, None)
+    if type(current) is not type(saved) or type(saved) not in GENERATORS:
         setattr(holder, name, saved)
     elif isinstance(saved, np.random.Generator):
-        current.bit_generator.state = saved.bit_generator.state  # type: ignore[union-attr]
+        current.bit_generator.state = saved.bit_generator.state
     elif isinstance(saved, np.random.RandomState):
-        current.set_state(saved.get_state(legacy=False))  # type: ignore[union-attr]
-    elif isinstance(saved, random.Random):
-        current.setstate(saved.getstate())  # type: ignore[union-attr]
+        current.set_state(saved.get_state(legacy=False))
     else:
-        setattr(holder, name, saved)
+        current.setstate(saved.getstate())
 
 
 class Snapshotter:
@@ -75,20 +58,16 @@ class Snapshotter:
         self.saves_itself = saves_itself(core)
         self._own = [depth for depth, layer in enumerate(self._layers) if saves_itself(layer)]
         self._emulator = core.ale if "ale_py" in package(core) else None
-        self._paths = [
-            (depth, path)
-            for depth, layer in enumerate(self._layers)
-            for path in (
-                *(k for k, v in getattr(layer, "__dict__", {}).items() if type(v) in GENERATORS),
-                *_LEARNED.get(type(layer), ()),
-                *(("game.random",) if "minatar" in package(layer) else ()),
-            )
-        ]
-        # A seeded reset overwrites these, so most envs have nothing to save between episodes.
-        renewed = ("_np_random", "_elapsed_steps", "game.random")
-        self._lasting = [(depth, path) for depth, path in self._paths if path not in renewed]
+        self._paths: list[tuple[int, str]] = []
+        self._lasting: list[tuple[int, str]] = []
+        """Those that a seeded reset does not overwrite, of which most envs have none."""
+        for depth, layer in enumerate(self._layers):
+            lasting, renewed, _ = quirks_of(layer)
+            held = [k for k, v in getattr(layer, "__dict__", {}).items() if type(v) in GENERATORS]
+            self._paths += [(depth, path) for path in (*held, *lasting, *renewed)]
+            self._lasting += [(depth, path) for path in (*held, *lasting) if path != "_np_random"]
         self.complete = saves_itself(core) and all(
-            saves_itself(layer) or type(layer) in _LEARNED or type(layer).step in _STATELESS_STEPS
+            saves_itself(layer) or any(quirks_of(layer)) or type(layer).step in _STATELESS_STEPS
             for layer in self._layers[:-1]
         )
         """Whether ``save`` holds everything, so that no replay is needed."""

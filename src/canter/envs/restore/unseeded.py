@@ -22,7 +22,10 @@ class Unseeded:
     def __init__(self, env: Any, names: Container[str], takes_seed: bool) -> None:
         own, held = own_layers(env), atoms(own_attributes(env))
         self._generators = [each for each in held if is_generator(each) and _is_unseeded(each)]
-        self._spaces = list(_spaces(own)) if "sample" in names else []
+        spaces = (
+            getattr(x, f"{kind}_space", None) for x in own for kind in ("observation", "action")
+        )
+        self._spaces = [x for x in spaces if isinstance(x, gym.Space)] if "sample" in names else []
         self._core: Any = layers(env)[-1]
         self._given: Any = getattr(self._core, "_np_random", None)
         # A reset that does not call super().reset(seed=seed) leaves np_random to the system.
@@ -56,10 +59,3 @@ def _is_unseeded(generator: Any) -> bool:
     bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
     return isinstance(entropy, int | np.integer) and int(entropy) >= 2**64
-
-
-def _spaces(own: list[Any]) -> Iterator[gym.Space[Any]]:
-    for layer in own:
-        for name in ("observation_space", "action_space"):
-            if isinstance(space := getattr(layer, name, None), gym.Space):
-                yield space

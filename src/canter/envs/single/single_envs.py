@@ -10,7 +10,7 @@ from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.envs.config import EnvConfig
 from canter.envs.faults import opening
-from canter.envs.restore.journal import Begun, Call, Journal
+from canter.envs.restore.journal import Begun, Journal
 from canter.envs.single.local import Given, LocalEnvs
 from canter.envs.single.step_arrays import FINAL
 from canter.envs.step_keys import gather
@@ -25,6 +25,7 @@ class SingleEnvs:
 
     def __init__(self, config: EnvConfig, executor: LocalEnvs | WorkerEnvs) -> None:
         self.config, self.executor, self.workers = config, executor, executor.workers
+        self.apply, self.close = executor.apply, executor.close
         with opening(executor.close):
             (self.spec, self._saves_itself), self._arrays = executor.open()
             self._observations = ObservationGuard(self.spec.obs)
@@ -81,9 +82,6 @@ class SingleEnvs:
         self._turn_to(side)
         return begun
 
-    def apply(self, call: Call) -> list[tuple[Any, bool]]:
-        return self.executor.apply(call)
-
     def refresh_masks(self) -> None:
         self.executor.show_masks(self._side)
 
@@ -124,6 +122,3 @@ class SingleEnvs:
             if problem := refused or problem:
                 problems[env] = problem
         return problems
-
-    def close(self) -> None:
-        self.executor.close()

@@ -14,7 +14,7 @@ from canter.core.specs import EnvSpec
 from canter.envs import masks, values
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import layers, observation_space, owner
-from canter.envs.quirks import before_reset
+from canter.envs.quirks import quirks_of
 from canter.envs.restore.unseeded import Unseeded
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
@@ -45,8 +45,8 @@ class Slot:
         self.index = index
         self.takes_seed = _takes_seed(env)
         self._source, self._info_keys = source, keys
-        self._before_reset = before_reset(core := layers(env)[-1])
-        self._core = core
+        self._core = layers(env)[-1]
+        self._before_reset = quirks_of(self._core).before_reset
         self._obs_space = observation_space(env)
         self._action_space = to_space(env.action_space, "action_space")
         self.streams = source.streams_for(env)
@@ -135,10 +135,7 @@ class Slot:
     def summary(self) -> dict[str, float]:
         """What is recorded of the latest step's info."""
         if isinstance(self.env, JointEnv):
-            try:
-                return self.env.summary(self._info_keys)
-            except Fault as fault:
-                raise Fault(self.index, fault.text) from None
+            return self.env.summary(self.index, self._info_keys)
         return values.numbers(self.index, self.info, self._info_keys)
 
     def show(self, obs: Any, info: Any, side: int) -> None:

@@ -4,8 +4,8 @@ One step is one move of everyone in a parallel game, and one agent's move in a t
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -64,6 +64,9 @@ class _GroupRows:
                 row, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
             )
 
+    def is_void(self, obs: Any) -> bool:
+        return any(map(values.is_void, values.split(None, self.one, obs)))
+
     def clear(self, rows: Any) -> None:
         for leaf, blank in zip(self.obs, self.blank, strict=True):
             leaf[rows] = blank
@@ -109,7 +112,8 @@ class JointEnv(gym.Env[Any, Any]):
             key: [position[agent] for agent in agents]
             for key, agents in self.game.return_keys.items()
         }
-        self._state_guard = self.game.state and values.ObservationGuard(self.game.state)
+        if self.game.state is not None:
+            self._state_guard = values.ObservationGuard(self.game.state)
         self._returns = np.zeros(len(ids))
         self._playing: dict[Any, None] = {}  # an ordered set: who has been shown, and not ended
         self._left: list[Any] = []
@@ -166,11 +170,11 @@ class JointEnv(gym.Env[Any, Any]):
         reward = float(scene.reward.sum()) / len(places)
         return self._leaves, reward, over and not cut_short, cut_short, {}
 
-    def summary(self, keys: Sequence[str]) -> dict[str, float]:
+    def summary(self, index: int, keys: Sequence[str]) -> dict[str, float]:
         """Each agent's and team's return, and the mean of the ``keys`` in agents' last infos."""
         found: dict[str, list[float]] = {}
         for info in self._infos.values():
-            for key, value in values.numbers(0, info, keys).items():
+            for key, value in values.numbers(index, info, keys).items():
                 found.setdefault(key, []).append(value)
         returns = self._returns.tolist()
         found |= {key: [returns[k] for k in agents] for key, agents in self._scored.items()}
@@ -247,7 +251,7 @@ class JointEnv(gym.Env[Any, Any]):
             )
         (k, group, row), scene = self._places[agent], self._scene
         try:
-            if obs is not None and not (terminated and _is_void(self._groups[group], obs)):
+            if obs is not None and not (terminated and self._groups[group].is_void(obs)):
                 self._groups[group].show(row, obs, info, live)
             elif live:
                 raise Fault(None, "it must act, but has no observation. Return one.")
@@ -292,9 +296,12 @@ class JointEnv(gym.Env[Any, Any]):
             if self.env.agents:
                 raise
             return  # Not every env has a state past its end, so the one before stands in.
-        with _about("state()"):
+        try:
             for row, leaf in zip(self._scene.state, values.split(None, space, state), strict=True):
                 row[...] = values.conform(None, "the state", leaf, row.shape, row.dtype)
+            self._state_guard.check(tuple(leaf[None] for leaf in self._scene.state))
+        except Fault as fault:
+            raise Fault(None, f"in state(), {fault.text}") from None
 
     def _check(self) -> None:
         for group in self._groups:
@@ -303,21 +310,6 @@ class JointEnv(gym.Env[Any, Any]):
             except Fault as fault:
                 agent = group.agents[fault.env or 0]
                 raise Fault(None, f"for {agent!r}, {fault.text}") from None
-        if self._state_guard:
-            with _about("state()"):
-                self._state_guard.check(tuple(leaf[None] for leaf in self._scene.state))
-
-
-@contextmanager
-def _about(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Fault as fault:
-        raise Fault(None, f"in {what}, {fault.text}") from None
-
-
-def _is_void(group: _GroupRows, obs: Any) -> bool:
-    return any(map(values.is_void, values.split(None, group.one, obs)))
 
 
 def _pair(result: Any) -> Any:
