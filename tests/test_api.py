@@ -186,7 +186,9 @@ def metrics():
     for file in Path(canter.__file__).parent.rglob("*.py"):
         source = file.read_text()
         yield from re.findall(rf'"((?:{families})/\w+)"', source)
-        yield from (f"time/{part}" for part in re.findall(r'\.timing\("(\w+)"', source))
+        yield from (
+            f"time/{part}" for part in re.findall(r'(?:\.timing\(|\*seconds, )"(\w+)"', source)
+        )
 
 
 def checkpoints():

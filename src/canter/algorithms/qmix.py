@@ -26,6 +26,7 @@ from canter.engine import Engine
 from canter.nets.layers import mlp
 from canter.nets.networks import Architecture, Encoding
 from canter.nets.preparation import Preparation
+from canter.nets.statistics import Scaler
 from canter.ops.losses import huber
 from canter.policies.inputs import batch_obs
 from canter.policies.normalizers import Normalization
@@ -126,6 +127,9 @@ class JointPreparation(nn.Module):
         pairs = zip(self._own, scene.obs, strict=True)
         own = [prepare(tuple(x.flatten(0, 1) for x in obs)) for prepare, obs in pairs]
         return own, self.state(scene.state) if self.state else ()
+
+    def scalers(self) -> list[Scaler]:
+        return [x for each in (*self._own, self.state) if each for x in each.scalers()]
 
     def observe(self, joint: Leaves, weight: float) -> None:
         scene = self.game.split(joint)

@@ -26,12 +26,12 @@ OUTCOMES = ("win", "draw", "loss")
 
 @dataclass(frozen=True)
 class Match:
-    """``policy`` on one side of a game, and ``opponent`` in every other seat.
+    """``policy`` on one side of a game, and ``opponent`` for every other agent.
 
     With no ``side``, it takes the agents that it learned to play. If that is all of them, the
     episode's seed picks a side, so that consecutive seeds take the sides in turn.
 
-    With no opponent, or ``SELF``, it plays every seat. Where its agents compete, that ranks no
+    With no opponent, or ``SELF``, it plays every agent. Where its agents compete, that ranks no
     policy above another, so with none the score is from a second game, against ``RANDOM``. A
     ``Rivalry`` as the opponent is none, with that question answered already.
     """
@@ -40,7 +40,7 @@ class Match:
     opponent: Any = None
     side: str | None = None
     sides: Sequence[tuple[str, ...]] = ()
-    """To take in turn, if not the game's own. The policy's fixed opponents then stay seated."""
+    """To take in turn, if not the game's own. The policy's fixed opponents then stay."""
 
     @property
     def is_facing(self) -> bool:
@@ -78,7 +78,7 @@ class Match:
         return Rivalry.of(interests_in(player.source, own))
 
 
-def seat(
+def controllers_for(
     match: Match, spec: EnvSpec, seeds: Sequence[int], deterministic: bool
 ) -> list[tuple[Controller, Any]]:
     """Each player, and the agents [N, K] that it plays when env n starts from ``seeds[n]``."""
@@ -99,11 +99,11 @@ def seat(
         ours |= ~np.isin(game.agents, match.learned(game))
     stands_in = facing and not match.sides
     controllers = []
-    for number, (who, seated) in enumerate([(match.policy, ours), (match.opponent, ~ours)]):
-        agents = [agent for k, agent in enumerate(game.agents) if seated[: len(seeds), k].any()]
+    for number, (who, played) in enumerate([(match.policy, ours), (match.opponent, ~ours)]):
+        agents = [agent for k, agent in enumerate(game.agents) if played[: len(seeds), k].any()]
         for role in roles_for(who, agents, game, prefer_learned=stands_in) if agents else ():
             rows, seed = AgentRows(game, role.agents, n_envs), derive(number, role.name, *seeds)
-            controllers.append((Controller(role.player, rows, seed, not deterministic), seated))
+            controllers.append((Controller(role.player, rows, seed, not deterministic), played))
     return controllers
 
 
@@ -139,16 +139,16 @@ def _play(
         each = [settings | {"first": settings["first"] + k} for k in range(len(seeds))]
         pairs = zip(seeds, each, strict=True)
         return [_play(player, match, [seed], deterministic, own)[0] for seed, own in pairs]
-    controllers, game = seat(match, player.spec, seeds, deterministic), player.spec.game
+    controllers, game = controllers_for(match, player.spec, seeds, deterministic), player.spec.game
     assert game is not None
     joint = JointAction(game, player.spec.n_envs)
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
         scene = game.split(obs)
         ended = scene.terminated | scene.truncated
-        for controller, seated in controllers:
+        for controller, played in controllers:
             controller.restart(ended)
-            controller.move(scene, scene.acting & seated, joint)
+            controller.move(scene, scene.acting & played, joint)
         return joint.leaves
 
     episodes = player.play(seeds, act, **settings)  # type: ignore[arg-type]

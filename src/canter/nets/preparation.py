@@ -8,7 +8,7 @@ from torch import nn
 
 from canter.core.spaces import LARGE_GRID, Leaves, Space
 from canter.nets.features import Cast, Image, converter, exact_dtype
-from canter.nets.statistics import PixelRange, Standardizer
+from canter.nets.statistics import PixelRange, Scaler, Standardizer
 
 Preprocessing = Literal["auto", "basic"]
 """``basic`` goes by shapes and declared bounds alone, in float32, with all codes one-hot."""
@@ -44,6 +44,9 @@ class Preparation(nn.Module):
 
     def forward(self, obs: Leaves) -> Leaves:
         return tuple(prepare(x) for prepare, x in zip(self.leaves, obs, strict=True))
+
+    def scalers(self) -> list[Scaler]:
+        return [part for part in self.modules() if isinstance(part, Scaler)]
 
     def observe(self, obs: Leaves, weight: float = 1.0) -> None:
         """Take them into the statistics, each as ``weight`` of one."""

@@ -13,7 +13,7 @@ from canter.core.batches import Batch
 from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
 from canter.nets.preparation import Preparation
-from canter.nets.statistics import Moments, Scaler
+from canter.nets.statistics import Moments
 from canter.ops.returns import running_returns
 
 REFRESH_STEPS = 256
@@ -136,7 +136,7 @@ class Normalization(nn.Module):
         (prepare,), had_size = self._prepare, self._has_unit()
         with ExitStack() as stack:
             if self._ranks.size > 1:
-                shared: Any = [x for x in prepare.modules() if isinstance(x, Scaler)]
+                shared: Any = prepare.scalers()
                 for statistics in shared + [self.returns] * self._scales:
                     stack.enter_context(statistics.shared_by(self._ranks))
             for steps in chunks:

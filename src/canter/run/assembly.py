@@ -1,6 +1,7 @@
 """Wire the parts together for one ``Config``."""
 
 import dataclasses
+import fnmatch
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from canter.envs import EnvSource, EpisodeRunner, make_envs
 from canter.multiagent.actor import MultiAgentActor
 from canter.multiagent.findings import Findings
 from canter.multiagent.learner import Member
-from canter.multiagent.matches import Match, seat
+from canter.multiagent.matches import Match, controllers_for
 from canter.policies.acting import check_spaces
 from canter.policies.actor import PolicyActor
 from canter.run import multiagent
@@ -172,18 +173,18 @@ class Assembly:
         self._members = [Member("", algorithm, spec, self.learner)]
         if self._eval_source is not None:
             # So that a misfit is found now.
-            with self._watching(), EpisodeRunner(self._eval_source, 1) as player:
-                check_spaces(self.learner.policy, player.spec)
-                self._check_scores(player)
+            with self._watching(), EpisodeRunner(self._eval_source, 1) as runner:
+                check_spaces(self.learner.policy, runner.spec)
+                self._check_scores(runner)
         return PolicyActor
 
-    def _check_scores(self, player: EpisodeRunner) -> None:
-        starts = player.starts(self.config.eval_max_steps)
+    def _check_scores(self, runner: EpisodeRunner) -> None:
+        starts = runner.starts(self.config.eval_max_steps)
         if not self._past.get("step"):  # a run that has begun goes on as it was
             starts.check_for_training()
         if not starts.repeats:
             notice(
-                f"{player.source.name} gave two episodes for one seed and the same actions, so its "
+                f"{runner.source.name} gave two episodes for one seed and the same actions, so its "
                 "scores vary by chance. Unless it is a real system, draw from self.np_random."
             )
 
@@ -194,11 +195,11 @@ class Assembly:
         if config.eval_opponent is not None or config.self_play:
             self._opponent = open_player(config.eval_opponent or RANDOM, "eval_opponent")
         if self._eval_source:
-            with self._watching(), EpisodeRunner(self._eval_source, 1) as player:
-                self._check_scores(player)
+            with self._watching(), EpisodeRunner(self._eval_source, 1) as runner:
+                self._check_scores(runner)
                 match = Match(self.learner.policy, self._opponent)
                 for seed in range(len(findings.game.sides)):
-                    seat(match, player.spec, [seed], deterministic=True)
+                    controllers_for(match, runner.spec, [seed], deterministic=True)
         if self._eval_source and self._opponent is None:
             self._opponent = findings.rivalry(self.learner.policy, self._eval_source)
         return partial(MultiAgentActor, lineup)
@@ -212,6 +213,11 @@ class Assembly:
             WarmStart(config.init).apply(self.learner)
         if config.data is not None and not config.algorithm.needs.offline:
             data = _dataset(config, self._spec, first_version(self._past))
+            for key in (x for x in config.step_keys if not fnmatch.filter(data.extras, x)):
+                notice(
+                    f"the data has no {key!r}, so its rows get 0 for that. Record it, or load it, "
+                    "with step_keys."
+                )
             prefill_replays(self._loop, self._members, data, self._spec)
 
     def trainer(self, folder: RunFolder | None) -> Trainer:

@@ -117,18 +117,18 @@ def game_findings(record: Mapping[str, Any]) -> Mapping[str, Any]:
     return record.get("game", unasked if record else {})
 
 
-def with_shared_states(student: dict[str, Any], places: Sequence[int]) -> dict[str, Any]:
+def with_shared_states(writer: dict[str, Any], places: Sequence[int]) -> dict[str, Any]:
     """MAPPO's part of a checkpoint. In version 1, each row held the leaves ``places`` in full."""
-    if "states" in (buffer := student["buffer"]):
-        return student
-    held, steps, finals = list(student["held"]["obs"]), {**buffer["steps"]}, {**buffer["finals"]}
+    if "states" in (buffer := writer["buffer"]):
+        return writer
+    held, steps, finals = list(writer["held"]["obs"]), {**buffer["steps"]}, {**buffer["finals"]}
     states = {}
     for place, name in ((place, f"obs{place}") for place in places):
         parts = [held[place], steps[name], finals[name]]
         states[name], ends = np.concatenate(parts), np.cumsum([len(part) for part in parts])
         held[place], steps[name], finals[name] = np.split(np.arange(ends[-1]), ends[:-1])
     buffer = {**buffer, "steps": steps, "finals": finals, "states": states}
-    return {**student, "held": {**student["held"], "obs": held}, "buffer": buffer}
+    return {**writer, "held": {**writer["held"], "obs": held}, "buffer": buffer}
 
 
 def with_sampler_state(module: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
