@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from envs_zoo import TensorWalks
 from gymnasium import spaces
 from probes import QUIET, BySeed, Masked, Probe, StopAt, assert_same_bits, small
 
@@ -174,3 +175,13 @@ def test_ppo_weighs_each_advantage_from_the_policy_that_acted_to_its_own():
     advantage = gathered(learner.minibatches.whole(rollout.alive))["advantage"]
     expected = -(odds.clamp(max=4) * advantage).mean().item()
     assert learner.step.latest["loss/actor"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_env_of_tensors_gives_the_same_steps_in_the_background():
+    options = small("ppo", lr=0, rollout_steps=16, memory="gru", normalize_obs=False)
+    settings = {**QUIET, "steps": 64, "log_every": 64, "compile": False, "env_kwargs": {"n": 2}}
+    ours, theirs = (
+        canter.train(options, TensorWalks, overlap=x, **settings).metrics for x in (True, False)
+    )
+    assert all(ours[name] == theirs[name] for name in ("train/return", "loss/critic"))
