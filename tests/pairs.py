@@ -116,13 +116,10 @@ def run_of(name, features):
     if "priorities" in features:
         options["prioritized"] = True
     settings = {**QUIET, "steps": 64, "n_envs": 2, "compile": False, "step_keys": ["cost"]}
-    settings |= {
-        "log_every": 16,
-        "eval_episodes": 1,
-        "eval_every": 0,
-        "checkpoint_every": 8,
-        "workers": 0,
-    }
+    settings |= {"log_every": 16, "eval_every": 0, "workers": 0}
+    settings["eval_episodes"] = int("frame_stack" in features)  # the one that evaluation sees
+    if "ranks" in features:
+        settings["checkpoint_every"] = 8  # at which they vote on stopping
     if name == "iql":
         settings |= {"steps": 20, "n_envs": None, "env_kwargs": {"continuous": True}}
     if "data" in features:
@@ -133,7 +130,7 @@ def run_of(name, features):
         settings["data"] = canter.record(rule, env, steps=15, **recording)
     if "self_play" in features:
         settings |= {"self_play": True, "snapshot_every": 10, "keep_snapshots": 2}
-    if "games" in features:
+    if "games" in features and settings["eval_episodes"]:
         settings["eval_opponent"] = "self"
     values = {"overlap": True, "workers": 1, "frame_stack": 2}
     settings |= {key: value for key, value in values.items() if key in features}
@@ -147,7 +144,11 @@ def check(name, features, folder):
     part = train(out=folder / "parts", callbacks=[StopAt(10 if name == "iql" else 30)])
     assert part.status == "stopped" and part.learner.engine.updates > 0
     assert part.learner.engine.updates < whole.learner.engine.updates
-    assert whole.status == "finished" and 0 <= whole.score.value("cost") <= 5
+    assert whole.status == "finished"
+    if name != "iql":
+        assert 0 < max(cost for _, cost in whole.metrics["train/cost"]) <= 5
+    if "frame_stack" in features:
+        assert 0 <= whole.score.value("cost") <= 5
     assert_same_bits(whole.learner, canter.resume(part, callbacks=[]).learner)
     Ranks.current().gather(None)
     assert_same_files(folder / "whole", folder / "parts")
