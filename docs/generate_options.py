@@ -7,7 +7,7 @@ import canter
 from canter.config.config import Config
 from canter.config.registry import NAMES, algorithm_class
 from canter.core.options import CONTINUOUS_ACTIONS, Declared, declared
-from canter.run.resuming import FREE
+from canter.run.changes import FREE
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """\

@@ -44,7 +44,7 @@ from .policies.policy import Policy as Policy
 from .run.arena import arena as arena
 from .run.loading import load as load
 from .run.record import record as record
-from .run.train import resume as resume
+from .run.resume import resume as resume
 from .run.train import train as train
 from .sweeps.sweep import sweep as sweep
 from .sweeps.tune import tune as tune

@@ -17,7 +17,7 @@ from canter.config.trust import check_trusted
 from canter.config.writing import unnamed_in
 from canter.core.errors import UsageError
 from canter.core.scores import Score
-from canter.run.resuming import check_unedited
+from canter.run.changes import check_unedited
 from canter.tracking import RunFolder
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from canter.config.reading import is_stored_config, read_config
 from canter.config.registry import NAMES, algorithm_class
 from canter.core.errors import UsageError
 from canter.core.options import declared
-from canter.run.resuming import FREE, check_changes
+from canter.run.changes import FREE, check_changes
 from canter.tracking import RunFolder
 from canter.training.signals import result_of
 

@@ -14,12 +14,10 @@ from canter.config.writing import to_table
 from canter.core.errors import UsageError, notice
 from canter.core.options import idle_options
 from canter.core.protocols import Actor, History, State
-from canter.core.seeds import rank_seed
 from canter.core.specs import RANDOM, EnvSpec
-from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
 from canter.engine.threads import using_threads
-from canter.envs import EnvSource, EpisodeRunner, make_envs
+from canter.envs import EpisodeRunner
 from canter.multiagent.actor import MultiAgentActor
 from canter.multiagent.findings import Findings
 from canter.multiagent.learner import Member
@@ -27,20 +25,26 @@ from canter.multiagent.matches import Match, controllers_for
 from canter.policies.acting import check_spaces
 from canter.policies.actor import PolicyActor
 from canter.run import multiagent
+from canter.run.changes import callback_objects, stretches, way_on
 from canter.run.identity import Identity
+from canter.run.inputs import (
+    agent_specs,
+    env_source,
+    evaluation_source,
+    open_dataset,
+    open_envs,
+    spec_of,
+)
 from canter.run.players import open_player
-from canter.run.resources import choose_resources, own_cores
-from canter.run.resuming import callback_objects, stretches, way_on
+from canter.run.resources import as_before, choose_resources
 from canter.run.warm_start import WarmStart
 from canter.run.wiring import offline_loop, online_loop, prefill_replays
 from canter.storage.migrations import (
-    data_answers,
     first_version,
     passes_over_normalizers,
     stays_traced,
 )
 from canter.tracking import RunFolder, another_experiment, differences, provenance
-from canter.training.background.async_collector import AsyncCollector
 from canter.training.checkpointing import say_inexact
 from canter.training.results import Run
 from canter.training.trainer import Trainer
@@ -93,29 +97,27 @@ class Assembly:
             )
         if stays_traced(self._past):
             self._past["resources"] = {**self._past["resources"], "backend": "traced"}
-        source = (
-            None if config.env is None else EnvSource(config.env, config.env_kwargs, *_seen(config))
-        )
+        source = None if config.env is None else env_source(config, config.env, config.env_kwargs)
         if source is not None:
             source.with_state = multiagent.needs_state(config)
-        self._eval_source = _evaluation_source(config, source)
+        self._eval_source = evaluation_source(config, source)
         for each in filter(None, (source, self._eval_source)):
             each.raw_obs = passes_over_normalizers(self._past)
         envs: Any = None
         if algorithm.needs.offline:
-            shown = _spaces_of(self._eval_source if config.eval_env else source)
-            data = _dataset(config, shown, first_version(self._past))
+            shown = spec_of(self._eval_source if config.eval_env else source)
+            data = open_dataset(config, shown, first_version(self._past))
             spec = shown if shown and shown.game else data.spec
         else:
             with self._watching():
-                envs = stack.enter_context(_envs(config, source, self.ranks))
+                envs = stack.enter_context(open_envs(config, source, self.ranks))
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
-        self.resources = choose_resources(_as_before(config, self._past), spec)
+        self.resources = choose_resources(as_before(config, self._past), spec)
         self.config = config.replace(threads=self.resources.threads)
         stack.enter_context(using_threads(self.resources.threads))
-        continuous = any(leaf.kind == "box" for x in _agent_specs(spec) for leaf in x.action.leaves)
+        continuous = any(leaf.kind == "box" for x in agent_specs(spec) for leaf in x.action.leaves)
         for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
             notice(line)
         self._spec, self._game = spec, spec.game
@@ -212,7 +214,7 @@ class Assembly:
         elif config.init is not None:
             WarmStart(config.init).apply(self.learner)
         if config.data is not None and not config.algorithm.needs.offline:
-            data = _dataset(config, self._spec, first_version(self._past))
+            data = open_dataset(config, self._spec, first_version(self._past))
             for key in (x for x in config.step_keys if not fnmatch.filter(data.extras, x)):
                 notice(
                     f"the data has no {key!r}, so its rows get 0 for that. Record it, or load it, "
@@ -276,32 +278,6 @@ class Assembly:
         return run
 
 
-def _agent_specs(spec: EnvSpec) -> list[EnvSpec]:
-    return [group.spec for group in spec.game.groups] if spec.game else [spec]
-
-
-def _envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
-    seed = (
-        rank_seed(config.seed, ranks.rank) if config.env_seeding == "independent" else config.seed
-    )
-    if config.env_seeding == "consecutive" and ranks.size > 1:
-        if config.n_envs is None:
-            raise UsageError("consecutive seeds run on from rank to rank, so they need n_envs.")
-        seed += ranks.rank * config.n_envs
-    crowded = config.workers == "auto" and own_cores(config) == 1
-    return (AsyncCollector if config.overlap else make_envs)(
-        source,
-        config.n_envs,
-        seed=seed,
-        workers=0 if crowded else config.workers,
-        env_seeding=config.env_seeding,
-        info_keys=config.recorded_keys,
-        worker_timeout=config.worker_timeout,
-        steps=config.steps,
-        _default_n_envs=config.algorithm.needs.n_envs,
-    )
-
-
 def _check_ranks_agree(ranks: Ranks, table: dict[str, Any], spec: EnvSpec) -> None:
     """It is also where they wait, so that none writes to the folder before all have read it."""
     everyone = ranks.gather({**table, "env's spaces": spec.to_json()})
@@ -311,55 +287,3 @@ def _check_ranks_agree(ranks: Ranks, table: dict[str, Any], spec: EnvSpec) -> No
                 raise UsageError(
                     f"ranks 0 and {rank} differ in their {name}. Start all with the same command."
                 )
-
-
-def _as_before(config: Config, past: dict[str, Any]) -> Config:
-    """What was chosen automatically at the start stays so, where the machine allows."""
-    if not (before := past.get("resources")):
-        return config
-    device = before["device"] if before["device"] == "cpu" else "auto"
-    return config.replace(
-        device=device if config.device == "auto" else config.device,
-        threads=config.threads or before["threads"],
-        compile=before["backend"] if config.compile == "auto" else config.compile,
-    )
-
-
-def _seen(config: Config) -> tuple[Any, ...]:
-    return config.wrappers, config.frame_stack, config.step_keys
-
-
-def _evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | None:
-    if not config.eval_episodes:
-        return None
-    if config.eval_env is not None:
-        own = EnvSource(config.eval_env, None, *_seen(config))
-        return own if source is None else own.apart_from(source)
-    if source and not source.repeatable and not config.algorithm.needs.offline:
-        notice(
-            f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "
-            "eval_env, or a function that makes the env."
-        )
-        return None
-    return source
-
-
-def _dataset(config: Config, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
-    given = config.data
-    data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
-    if spec is None:
-        is_stacked = any(leaf.frames > 1 for x in _agent_specs(data.spec) for leaf in x.obs.leaves)
-        data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
-    elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
-        data = data.for_spec(spec)
-    answers = data_answers(version, data.doubts)
-    if answers.keys() - options.keys() and not isinstance(given, Dataset):
-        return _dataset(config, spec, version, **(options | answers))
-    return data
-
-
-def _spaces_of(source: EnvSource | None) -> EnvSpec | None:
-    if source is None:
-        return None
-    with EpisodeRunner(source, 1) as runner:
-        return runner.spec

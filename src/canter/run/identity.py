@@ -19,7 +19,7 @@ from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
 from canter.core.names import package_of, resolve
 from canter.envs.kinds import code_behind, display_name
-from canter.run.resuming import FACTORIES, used_once
+from canter.run.changes import FACTORIES, used_once
 from canter.tracking import RunFolder, content_digest
 from canter.tracking.code import MAX_ENTRIES
 from canter.tracking.opened import noting_files

@@ -71,3 +71,15 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     updates *= size * (2 if hasattr(algorithm, "n_critics") else 1)
     backend = choose_backend(config.compile, checked, updates + acting / ACTING_CALLS)
     return Resources(str(checked), threads, backend)
+
+
+def as_before(config: Config, past: dict[str, Any]) -> Config:
+    """What was chosen automatically at the start stays so, where the machine allows."""
+    if not (before := past.get("resources")):
+        return config
+    device = before["device"] if before["device"] == "cpu" else "auto"
+    return config.replace(
+        device=device if config.device == "auto" else config.device,
+        threads=config.threads or before["threads"],
+        compile=before["backend"] if config.compile == "auto" else config.compile,
+    )

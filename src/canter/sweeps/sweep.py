@@ -15,8 +15,8 @@ from canter.config.registry import algorithm_name
 from canter.config.stored_defaults import began_in, with_defaults_of
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
+from canter.run.changes import callback_objects, check_same_experiment
 from canter.run.identity import check_folders
-from canter.run.resuming import callback_objects, check_same_experiment
 from canter.sweeps.executors import check_launch, run_jobs
 from canter.sweeps.jobs import Job
 from canter.tracking import Progress, RunFolder

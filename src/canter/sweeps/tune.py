@@ -16,8 +16,8 @@ from canter.config.stored_defaults import with_stored_defaults
 from canter.config.writing import to_table, to_text
 from canter.core.errors import CanterError, UsageError, notice, require
 from canter.core.seeds import derive
+from canter.run.changes import FREE
 from canter.run.identity import check_folders
-from canter.run.resuming import FREE
 from canter.storage.migrations import migrate_config
 from canter.sweeps.executors import check_launch, run_jobs
 from canter.sweeps.jobs import Job

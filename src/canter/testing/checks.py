@@ -25,7 +25,7 @@ from canter.envs import make_envs
 from canter.evaluation.evaluator import evaluate
 from canter.run.loading import load
 from canter.run.record import record
-from canter.run.train import resume
+from canter.run.resume import resume
 from canter.testing.comparing import assert_same_bits, assert_same_files, differing, expect, tensors
 from canter.testing.probes import (
     Bandit,

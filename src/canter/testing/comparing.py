@@ -35,7 +35,8 @@ def assert_same_bits(first: nn.Module, second: nn.Module, between: str = "the tw
 def assert_same_files(first: Path, second: Path) -> None:
     """Two run folders hold the same policies and logs, but for timings."""
     for name in _FILES:
-        expect((first / name).read_bytes() == (second / name).read_bytes(), f"{name} differs")
+        if (first / name).exists() or (second / name).exists():  # a run may have no evaluation
+            expect((first / name).read_bytes() == (second / name).read_bytes(), f"{name} differs")
     rows = [(folder / "metrics.csv").read_text().splitlines() for folder in (first, second)]
     ours, theirs = ([row for row in each if ",time/" not in row] for each in rows)
     expect(ours == theirs, f"metrics.csv differs, as in {sorted({*ours} ^ {*theirs})[:2]}")

@@ -1,0 +1,83 @@
+"""A run's envs and data, opened from its config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from canter.config.config import Config
+from canter.core.errors import UsageError, notice
+from canter.core.seeds import rank_seed
+from canter.core.specs import EnvSpec
+from canter.datasets.dataset import Dataset
+from canter.engine.distributed.ranks import Ranks
+from canter.envs import EnvSource, EpisodeRunner, make_envs
+from canter.run.resources import own_cores
+from canter.storage.migrations import (
+    data_answers,
+)
+from canter.training.background.async_collector import AsyncCollector
+
+
+def env_source(config: Config, env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
+    return EnvSource(env, env_kwargs, config.wrappers, config.frame_stack, config.step_keys)
+
+
+def open_envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
+    seed = (
+        rank_seed(config.seed, ranks.rank) if config.env_seeding == "independent" else config.seed
+    )
+    if config.env_seeding == "consecutive" and ranks.size > 1:
+        if config.n_envs is None:
+            raise UsageError("consecutive seeds run on from rank to rank, so they need n_envs.")
+        seed += ranks.rank * config.n_envs
+    crowded = config.workers == "auto" and own_cores(config) == 1
+    return (AsyncCollector if config.overlap else make_envs)(
+        source,
+        config.n_envs,
+        seed=seed,
+        workers=0 if crowded else config.workers,
+        env_seeding=config.env_seeding,
+        info_keys=config.recorded_keys,
+        worker_timeout=config.worker_timeout,
+        steps=config.steps,
+        _default_n_envs=config.algorithm.needs.n_envs,
+    )
+
+
+def evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | None:
+    if not config.eval_episodes:
+        return None
+    if config.eval_env is not None:
+        own = env_source(config, config.eval_env)
+        return own if source is None else own.apart_from(source)
+    if source and not source.repeatable and not config.algorithm.needs.offline:
+        notice(
+            f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "
+            "eval_env, or a function that makes the env."
+        )
+        return None
+    return source
+
+
+def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
+    given = config.data
+    data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
+    if spec is None:
+        is_stacked = any(leaf.frames > 1 for x in agent_specs(data.spec) for leaf in x.obs.leaves)
+        data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
+    elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
+        data = data.for_spec(spec)
+    answers = data_answers(version, data.doubts)
+    if answers.keys() - options.keys() and not isinstance(given, Dataset):
+        return open_dataset(config, spec, version, **(options | answers))
+    return data
+
+
+def spec_of(source: EnvSource | None) -> EnvSpec | None:
+    if source is None:
+        return None
+    with EpisodeRunner(source, 1) as runner:
+        return runner.spec
+
+
+def agent_specs(spec: EnvSpec) -> list[EnvSpec]:
+    return [group.spec for group in spec.game.groups] if spec.game else [spec]
