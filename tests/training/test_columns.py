@@ -1,5 +1,7 @@
 """Step keys and relabeled columns, on their way from the envs to batches and callbacks."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from probes import QUIET, Probe, StopAt, assert_same_bits, small
 import canter
 from canter import parts
 from canter.buffers.gathering import gathered
+from canter.cli.main import main
 
 
 class Counter(Probe):
@@ -97,6 +100,40 @@ def test_columns_that_are_not_one_finite_number_a_step_are_refused(wrong):
         learner.update(buffer)
 
 
+class Terms(Walk):
+    def step(self, action):
+        *rest, info = super().step(action)
+        crash = {"crash": 1} if self.t > 5 else {}
+        return *rest, {"terms": {**info, **crash}}
+
+
+@pytest.mark.parametrize(("recorded", "run"), [([], ["terms/*"]), (["terms/cost"], [])])
+def test_no_batch_has_made_up_zeros_for_a_key_that_the_data_or_the_run_lacks(recorded, run):
+    data = canter.record(lambda obs: 1, Terms, steps=10, step_keys=recorded)
+    algorithm = Taxed(hidden=(4,), learning_starts=2)
+    with pytest.raises(canter.UsageError, match="no extra column 'terms/cost'.*step_keys"):
+        canter.train(algorithm, Terms, data=data, step_keys=run, **{**QUIET, "steps": 8})
+
+
+def test_hindsight_refuses_a_reward_that_was_made_for_another_goal():
+    algorithm = Taxed(hidden=(4,), learning_starts=2, hindsight=True)
+    with pytest.raises(canter.UsageError, match="hindsight swaps"):
+        canter.train(algorithm, Terms, step_keys=["terms/*"], **{**QUIET, "steps": 8})
+
+
+def test_a_rare_match_can_be_scored_by_and_commands_take_the_runs_keys(tmp_path, capsys):
+    settings = {**QUIET, "steps": 16, "n_envs": 1, "eval_episodes": 2, "step_keys": ["terms/*"]}
+    ppo = small("ppo", rollout_steps=8)
+    run = canter.train(ppo, Terms, score_by="terms/crash", **settings)
+    assert (run.status, run.score.value("terms/crash")) == ("finished", 0)
+    settings |= {"step_keys": ["cost"], "score_by": "cost", "eval_deterministic": False}
+    run = canter.train(ppo, "pairs:Walk", out=tmp_path / "run", **settings)
+    assert main(["eval", str(run.path), "--episodes", "2", "--no-deterministic", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["info"] == {"cost": [*run.score.info["cost"]]}
+    assert main(["record", str(run.path), str(tmp_path / "data"), "--steps", "5"]) == 0
+    assert list(canter.Dataset.load(tmp_path / "data").extras) == ["cost"]
+
+
 class Keep:
     def __init__(self):
         self.rounds = []
@@ -147,7 +184,8 @@ def test_in_a_game_they_add_up_between_an_agents_turns_as_its_rewards_do():
 @pytest.mark.parametrize("name", ["dqn", "vdn"])
 def test_a_games_data_fills_the_replay_with_the_steps_that_were_recorded(name):
     data = canter.record(lambda obs, agent: int(agent[-1]), Walkers, steps=10, step_keys=["cost"])
-    rows = rows_of(canter.train(small(name), Walkers, data=data, **{**QUIET, "steps": 1}))
+    settings = {**QUIET, "steps": 1, "step_keys": ["cost"]}
+    rows = rows_of(canter.train(small(name), Walkers, data=data, **settings))
     if name == "dqn":  # each agent's own, and then the step that the run took
         assert sorted(rows["action"][:20, 0]) == [0] * 10 + [1] * 10
         assert (rows["extras/cost"][:20] == rows["action"][:20, 0]).all()

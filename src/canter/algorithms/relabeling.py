@@ -38,9 +38,10 @@ def new_columns(relabel: Relabel, engine: Engine, n_envs: int, steps: Batch) -> 
     for name, column in given.items():
         values = torch.as_tensor(column).detach().float()
         if values.shape != rows.shape or not values.isfinite().all():
+            found = "NaN or infinity" if values.shape == rows.shape else f"shape {[*values.shape]}"
             raise UsageError(
-                f"relabel gave {name!r} with the shape {tuple(values.shape)}, for {len(rows)} "
-                "steps. Give one finite number for each step."
+                f"relabel gave {name!r} with {found}, for {len(rows)} steps. Give one finite "
+                "number for each step."
             )
         columns[name] = torch.zeros_like(steps.reward).index_copy(0, rows, values.to(rows.device))
         engine.log({f"relabel/{name}": values.mean().to(engine.device)})

@@ -101,8 +101,6 @@ class Reader:
         chain = positions[:, None] + ahead  # [B, K]
         slots = chain % self._rows
         reward, terminated = outcomes or (tables["reward"][slots], tables["terminated"][slots])
-        if outcomes and "env_reward" in tables:  # what relabeling has added stays
-            reward = reward + tables["reward"][slots] - tables["env_reward"][slots]
         alive = ~tables["idle"][slots]
         follows = ((chain < stop) & ~tables["first"][slots])[:, 1:] & ~(terminated & alive)[:, :-1]
         counted = n_step_rows(follows, alive, n_step)

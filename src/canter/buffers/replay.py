@@ -4,6 +4,7 @@ A position counts rows from the first that was ever added, and lies in the slot 
 """
 
 import copy
+import fnmatch
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -69,6 +70,8 @@ class ReplayBuffer:
         self.spec, self.device, self.goals = spec, torch.device(device), _goals
         self.notes: dict[str, float] = {}
         """What hindsight has found out about the env, also from rows that are gone by now."""
+        self.withheld: list[str] = []
+        """Step keys or patterns that some rows lack, as after prefilling, so that no batch has."""
         self._size = size
         self.rows = math.ceil(size * _spacing / spec.n_envs) * spec.n_envs
         self._frames = {
@@ -252,7 +255,7 @@ class ReplayBuffer:
 
         They become extras, or under that name the reward that batches hold.
         """
-        labels, own = self._labels, {**self.tables(), **self._ring.tensors}
+        labels, own = self._labels, self.tables(labeled=False)
         if labels.stop < self._ring.start:
             labels.start = labels.stop = self._ring.start
         for slots in self._slots_from(labels.stop):
@@ -262,6 +265,11 @@ class ReplayBuffer:
             if new := [name for name in columns if name not in labels.layout]:
                 if labels.layout:
                     raise UsageError(f"relabel gave {new[0]!r} late. Give the same columns always.")
+                if "reward" in new and self.goals is not None:
+                    raise UsageError(
+                        "relabel's reward is for the goal that the env set, and hindsight swaps "
+                        "that. Return a bonus under another name, and add it in your loss."
+                    )
                 labels.add_columns(dict.fromkeys(new, ((), "float32")))
                 self._sources = {}
             zeros = torch.zeros_like(steps.reward)
@@ -284,11 +292,13 @@ class ReplayBuffer:
     def is_idle(self, positions: Positions) -> Any:
         return self.column("idle", positions)
 
-    def tables(self) -> dict[str, Tensor]:
+    def tables(self, labeled: bool = True) -> dict[str, Tensor]:
         pools = {f"frames{i}": f.pool.tensors["frame"] for i, f in self._frames.items()}
-        relabeled = "reward" in self._labels.tensors
-        own = {"env_reward": self._ring.tensors["reward"]} if relabeled else {}
-        return {**self._ring.tensors, **pools, **own, **self._labels.tensors}
+        hidden = {
+            x for key in self.withheld for x in fnmatch.filter(self._ring.layout, EXTRA + key)
+        }
+        known = {name: x for name, x in self._ring.tensors.items() if name not in hidden}
+        return {**known, **pools, **(self._labels.tensors if labeled else {})}
 
     @property
     def histories(self) -> dict[str, Ring]:
@@ -321,6 +331,7 @@ class ReplayBuffer:
             "latest": [frames.latest for frames in self._frames.values()],
             "notes": dict(self.notes),
             "extras": list(self._ring.extras),
+            "withheld": list(self.withheld),
             "labels": list(self._labels.layout),
         }
 
@@ -345,6 +356,7 @@ class ReplayBuffer:
     def _take_columns(self, state: State) -> None:
         """Those that came during the saved run."""
         self._ring.add_columns(extra_layout(state.get("extras", ())))
+        self.withheld = list(state.get("withheld", ()))
         labels = dict.fromkeys(state.get("labels", ()), ((), "float32"))
         self._labels, self._sources = Ring(labels, self.rows, self.device), {}
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from canter.buffers.table import Table, extra_layout, extras_in
-from canter.core.batches import Batch, Decision, Transition
+from canter.core.batches import Batch, Decision, Extras, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import History, State
 from canter.core.spaces import Leaves
@@ -63,7 +63,8 @@ class Rollout:
     def labeled(self, columns: Mapping[str, Tensor]) -> "Rollout":
         """With these columns [T * N] as its extras, or under that name as its reward."""
         extras = {name: x.view_as(self.reward) for name, x in columns.items()}
-        return replace(self, reward=extras.pop("reward", self.reward), extras=self.extras | extras)
+        reward = extras.pop("reward", self.reward)
+        return replace(self, reward=reward, extras=Extras(self.extras | extras))
 
     def map(self, function: Callable[..., Tensor], obs: Leaves, *others: Tensor | None) -> Tensor:
         """``function(obs, *others)`` over many rows, in chunks that bound the memory taken."""
@@ -215,7 +216,7 @@ class RolloutBuffer:
             final_mask=finals.get("mask"),
             final_state=finals.get("state"),
             final_at=torch.tensor(self._final_at, dtype=torch.int64, device=device),
-            extras={name: x.view(-1, len(self._first)) for name, x in extras_in(steps).items()},
+            extras=Extras({k: x.view(-1, len(self._first)) for k, x in extras_in(steps).items()}),
             log_prob=self._log_prob(device),
         )
 

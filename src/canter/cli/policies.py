@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,7 +85,11 @@ def record_command(arguments: list[str]) -> int:
         ),
         **flag("seed", int, "Chooses the episodes, none of which an evaluation plays.", 0, low=0),
         **_CAP,
-        **flag("step_keys", tuple[str, ...], "Numbers in each step's info to keep as extras."),
+        **flag(
+            "step_keys",
+            tuple[str, ...],
+            "Numbers in each step's info to keep. By default, the run's.",
+        ),
     }
     closing = "OUT is a new folder, which --data takes in train."
     line = parse(arguments, usage, (2, 2), _sections(own), closing)
@@ -178,11 +183,14 @@ def _open_with_env(line: CommandLine, own: Flags) -> tuple[Any, dict[str, Any]]:
             check_trusted({"eval_opponent": usual}, RunFolder(path).path, allow)
         if (opponent := settings.pop("opponent", usual)) is not None:
             settings["opponent"] = open_player(opponent, "--opponent", allow=allow)
+    summed = tuple(stored.get("step_keys", ()))
+    if "step_keys" in own:
+        settings.setdefault("step_keys", summed)
     if "info_keys" in own:
-        summed = tuple(stored.get("step_keys", ()))
-        keys = (*stored.get("info_keys", ()), stored.get("score_by", "return"))
-        keys = tuple(key for key in keys if key != "return")
-        settings = {"info_keys": keys, "step_keys": summed, "_known_keys": keys + summed} | settings
+        keys, score_by = tuple(stored.get("info_keys", ())), stored.get("score_by", "return")
+        if not any(fnmatchcase(score_by, key) for key in ("return", *summed)):
+            keys += (score_by,)
+        settings = {"info_keys": keys, "_known_keys": keys + summed} | settings
     return policy, settings
 
 

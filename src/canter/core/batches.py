@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.core.errors import UsageError
 from canter.core.spaces import Leaves
 
 
@@ -71,6 +72,20 @@ class Window(NamedTuple):
     last: Any = None  # [B] the step, in W * sequences, that each transition's next_obs follows
 
 
+class Extras(dict[str, Any]):
+    """Extra columns by name. One that it lacks is an error that says how to get it."""
+
+    def __missing__(self, name: str) -> Any:
+        raise _NoSuchColumn(
+            f"there is no extra column {name!r}, only {list(self)}. Name it in step_keys, in full "
+            "if it is rare. Any data must have been recorded or loaded with that key too."
+        )
+
+
+class _NoSuchColumn(UsageError, KeyError):
+    __str__ = Exception.__str__  # a KeyError's would quote the message
+
+
 class _Column:
     """One of a batch's usual columns, as an attribute."""
 
@@ -103,7 +118,7 @@ class Batch(dict[str, Any]):
     @property
     def extras(self) -> Mapping[str, Any]:
         """[B] each: the step keys, and the columns that the learner's ``relabel`` has added."""
-        return self.get("extras") or {}
+        return Extras(self.get("extras") or ())
 
     def replace(self, **columns: Any) -> "Batch":
         return Batch(self, **columns)

@@ -25,7 +25,7 @@ class InfoCheck:
     """Refuses those of ``keys``, and of the envs' step keys, that never appear, but for ``known``.
 
     One that the env's code spells may just be rare. It is let be, or if it is a step key of
-    training, waited for until the end.
+    training, waited for until the end, unless a pattern that has appeared matches it too.
     """
 
     def __init__(self, keys: Iterable[str], known: Iterable[str] = ()) -> None:
@@ -56,8 +56,12 @@ class InfoCheck:
         if self._lacking and (is_due or (is_last and (self._count or score))):
             self._judge_info_keys([as_source(env) for env in given], is_last)
         if self._unseen and (is_due or (is_last and (self._count or score or stepped))):
+            patterns = {key for x in sources for key in x.step_keys} - {*self._unseen}
             for key in self._unseen:
-                _judge_step_key(key, sources, is_last, trains=bool(self._count or stepped))
+                is_needed = bool(self._count or stepped) and not any(
+                    matches(x, key) for x in patterns
+                )
+                _judge_step_key(key, sources, is_last, trains=is_needed)
 
     def _judge_info_keys(self, sources: Sequence[EnvSource], is_last: bool) -> None:
         strings = {text for each in sources for text in each.reach().strings}
@@ -85,6 +89,10 @@ def _judge_step_key(key: str, sources: Sequence[EnvSource], is_last: bool, train
         is_sure = is_last or near or all(each.is_readable for each in sources)
         if is_final or (is_sure and not is_spelled):
             remedy = f"Did you mean {near[0]!r}?" if near else "Correct step_keys."
+            if is_spelled:
+                remedy = (
+                    "The run is saved. If it is only rare, add a pattern that matches others too."
+                )
             listed = f" The env gives {', '.join(map(repr, names[:12]))}." if names else ""
             raise UsageError(f"{problem}. {remedy}{listed}")
     notice(f"{problem}, so its sum is 0." + " If none ever has, the run will fail." * trains)

@@ -20,7 +20,7 @@ def check_spaces(policy: Policy, spec: EnvSpec) -> None:
             ours, theirs = (inner, outer) if what == "actions" else (outer, inner)
             raise UsageError(
                 f"the policy's {what} are {ours}, but the env's are {theirs}. Use the env, "
-                "env_kwargs and wrappers that it was trained with."
+                "env_kwargs, wrappers and frame_stack that it was trained with."
             )
     if policy.spec.mask and not spec.mask:
         raise UsageError(

@@ -1,7 +1,6 @@
 """Wire the parts together for one ``Config``."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -215,12 +214,7 @@ class Assembly:
             WarmStart(config.init).apply(self.learner)
         if config.data is not None and not config.algorithm.needs.offline:
             data = open_dataset(config, self._spec, first_version(self._past))
-            for key in (x for x in config.step_keys if not fnmatch.filter(data.extras, x)):
-                notice(
-                    f"the data has no {key!r}, so its rows get 0 for that. Record it, or load it, "
-                    "with step_keys."
-                )
-            prefill_replays(self._loop, self._members, data, self._spec)
+            prefill_replays(self._loop, self._members, data, self._spec, config.step_keys)
 
     def trainer(self, folder: RunFolder | None) -> Trainer:
         settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}

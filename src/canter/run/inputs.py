@@ -1,5 +1,6 @@
 """A run's envs and data, opened from its config."""
 
+import fnmatch
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,10 @@ from canter.training.background.async_collector import AsyncCollector
 
 
 def env_source(config: Config, env: Any, env_kwargs: Mapping[str, Any] | None = None) -> EnvSource:
-    return EnvSource(env, env_kwargs, config.wrappers, config.frame_stack, config.step_keys)
+    keys, score_by = config.step_keys, config.score_by
+    if score_by not in ("return", *keys, *config.recorded_keys) and "*" not in keys:
+        keys += (score_by,)  # a pattern matches it, and it needs a sum before it first occurs
+    return EnvSource(env, env_kwargs, config.wrappers, config.frame_stack, keys)
 
 
 def open_envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
@@ -66,6 +70,9 @@ def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: 
         data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
     elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
         data = data.for_spec(spec)
+    for key in config.step_keys if spec is None else ():
+        if not fnmatch.filter(data.extras, key):
+            raise UsageError(f"the data has no step key {key!r}. Record it, or load it, with that.")
     answers = data_answers(version, data.doubts)
     if answers.keys() - options.keys() and not isinstance(given, Dataset):
         return open_dataset(config, spec, version, **(options | answers))

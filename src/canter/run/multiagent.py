@@ -156,6 +156,11 @@ def _agents(
     except UsageError as error:
         raise UsageError(f"for {listed(group.agents)}, {error}") from None
     policy = learner.policy
+    if is_central and policy.description.architecture.keys is None:
+        raise UsageError(
+            f"{type(algorithm).__name__} builds an actor that would see the critic's state. Keep "
+            "MAPPO's own build, or for a learner of your own, extend PPO."
+        )
     if is_central:
         policy = narrowed(policy, own, algorithm.encoder, algorithm.actor_keys)
     role = Role(name, group.agents, group.spec, policy, learned=True)

@@ -1,5 +1,6 @@
 """From a run's learners to its loop. One agent is one member, with no name."""
 
+import fnmatch
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,10 +55,16 @@ def offline_loop(members: Sequence[Member], data: Dataset) -> Loop:
     return Loop(NoCollector(members[0].learner.engine.clock), trainees)
 
 
-def prefill_replays(loop: Loop, members: Sequence[Member], data: Dataset, spec: EnvSpec) -> None:
+def prefill_replays(
+    loop: Loop, members: Sequence[Member], data: Dataset, spec: EnvSpec, step_keys: Sequence[str]
+) -> None:
+    """A batch has only the extras that both the data and the run give, and no made-up zeros."""
+    unshared = [key for key in step_keys if not fnmatch.filter(data.extras, key)]
+    unshared += [x for x in data.extras if not any(fnmatch.fnmatchcase(x, y) for y in step_keys)]
     for member, trainee in zip(members, loop.trainees, strict=True):
         if not isinstance(trainee.data, ReplayBuffer):
             continue
+        trainee.data.withheld = unshared
         if not member.team:
             prefill(trainee.data, _own_part(data, member), member.learner.policy.layout)
         elif data.spec.game:
