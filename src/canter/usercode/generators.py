@@ -5,10 +5,11 @@ classes. While that code runs they hold its states, and afterwards they are as t
 """
 
 import ctypes
+import functools
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -37,6 +38,10 @@ class _Shared(Protocol):
     def get(self) -> Any: ...
     def set(self, state: Any) -> None: ...
     def seed(self, seed: int) -> None: ...
+
+
+_Loan = tuple[str, _Shared, Any, Any]
+"""A generator with its name, its owner's state and, if it is watched, the borrower's."""
 
 
 class _Words(NamedTuple):
@@ -76,7 +81,8 @@ class _Torch:
         self.generator = generator
 
     def get(self) -> Any:
-        return self.generator.get_state().numpy().tobytes()
+        state = self.generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
 
     def set(self, state: Any) -> None:
         torch = sys.modules["torch"]
@@ -154,12 +160,18 @@ def reseed(generator: Any, seed: int) -> None:
     _shared(generator).seed(seed)
 
 
-def _global_generators() -> dict[str, _Shared]:
+def _global_generators() -> Mapping[str, _Shared]:
+    torch: Any = sys.modules.get("torch")
+    is_loaded = hasattr(torch, "default_generator")
+    of_torch = (torch.default_generator, *torch.cuda.default_generators) if is_loaded else ()
+    return _named(np.random.mtrand._rand._bit_generator, *of_torch)
+
+
+@functools.lru_cache(1)
+def _named(_bits: Any, *of_torch: Any) -> Mapping[str, _Shared]:
+    """Made anew if NumPy is given another bit generator, or PyTorch or its GPUs are loaded."""
     found = {"random": random._inst, "numpy.random": np.random.mtrand._rand}  # type: ignore[attr-defined]
-    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
-        found["torch"] = torch.default_generator  # type: ignore[union-attr]
-        for index, generator in enumerate(torch.cuda.default_generators):  # type: ignore[union-attr]
-            found[f"cuda:{index}"] = generator
+    found |= {f"cuda:{k - 1}" if k else "torch": x for k, x in enumerate(of_torch)}
     return {name: _shared(generator) for name, generator in found.items()}
 
 
@@ -214,48 +226,42 @@ class Streams:
         self._states: dict[str, Any] = {}
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        lender = self._lender
-        if lender.is_watching():
-            with self.lent(watch=True):
-                return function(*args, **kwargs)
-        if not lender.used:
+        watch = self._lender.is_watching()
+        if not (lent := self._lender.everyone if watch else self._lender.used):
             return function(*args, **kwargs)
-        lent = list(lender.used.items())
-        theirs = self._borrow(lent)
+        loans = self._borrow(lent, watch)
         try:
             return function(*args, **kwargs)
         finally:
-            self._give_back(lent, theirs)
+            self._give_back(loans)
 
     @contextmanager
     def lent(self, watch: bool = False) -> Iterator[None]:
         """Borrow every generator. With ``watch``, those that move are lent from then on."""
-        lent = list(self._lender.everyone.items())
-        theirs = self._borrow(lent)
-        before = [self._states.get(name) or shared.get() for name, shared in lent if watch]
+        loans = self._borrow(self._lender.everyone, watch)
         try:
             yield
         finally:
-            self._give_back(lent, theirs)
-            for (name, shared), state in zip(lent, before, strict=False):
-                if self._states[name] != state:
-                    self._lender.used[name] = shared
-                    self._lender.drawn.add(name)
+            self._give_back(loans)
 
-    def _borrow(self, lent: Iterable[tuple[str, _Shared]]) -> list[Any]:
-        theirs = []
-        for name, shared in lent:
-            theirs.append(shared.get())
-            if name in self._states:
-                shared.set(self._states[name])
-            else:
+    def _borrow(self, lent: Mapping[str, _Shared], watch: bool) -> list[_Loan]:
+        loans = []
+        for name, shared in lent.items():
+            theirs = shared.get()
+            if (ours := self._states.get(name)) is None:
                 shared.seed(derive(self._seed, "streams", name))
-        return theirs
+            else:
+                shared.set(ours)
+            loans.append((name, shared, theirs, (ours or shared.get()) if watch else None))
+        return loans
 
-    def _give_back(self, lent: list[tuple[str, _Shared]], theirs: list[Any]) -> None:
-        for (name, shared), state in zip(lent, theirs, strict=True):
-            self._states[name] = shared.get()
-            shared.set(state)
+    def _give_back(self, loans: list[_Loan]) -> None:
+        for name, shared, theirs, watched in loans:
+            self._states[name] = ours = shared.get()
+            shared.set(theirs)
+            if watched and ours != watched:
+                self._lender.used[name] = shared
+                self._lender.drawn.add(name)
 
     def state_dict(self) -> dict[str, Any]:
         used = ((name, x) for name, x in self._states.items() if name in self._lender.used)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -27,6 +27,7 @@ _LIBRARIES = frozenset({"torch", "canter", "numpy", *sys.stdlib_module_names})
 _HELD_BY_MODULES = ("_parameters", "_buffers", "_modules")
 
 
+@cache
 def is_library(module: str | None) -> bool:
     """Whether the module of that name has no settings of a user's."""
     package = (module or "").partition(".")[0]

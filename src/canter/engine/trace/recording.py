@@ -158,7 +158,7 @@ class _Recorder:
 
     def _read(self, argument: Any) -> Any:
         if id(argument) not in self._values:
-            if isinstance(argument, torch.Generator):
+            if issubclass(type(argument), torch.Generator):  # its isinstance is slow Python
                 raise UntraceableError("it draws from its own torch.Generator; pass the noise in")
             if not isinstance(argument, Tensor):
                 return argument
