@@ -135,6 +135,9 @@ def run_of(name, features):
     values = {"overlap": True, "workers": 1, "frame_stack": 2}
     settings |= {key: value for key, value in values.items() if key in features}
     algorithm = canter.preset(name, None, **options)
+    if name == "qmix" and {"data", "priorities"} & {*features}:
+        # Finding the teams takes seconds, and sees neither of these. The other cases do it.
+        settings["policies"] = {"*": algorithm}
     return partial(canter.train, algorithm, walks if "vector" in features else env, **settings)
 
 

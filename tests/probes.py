@@ -1,5 +1,6 @@
 """The probes of the published contract, by algorithm name, and a few that only these tests use."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -40,12 +41,18 @@ def learn(name, env, updates=400, settings=None, **changes):
     return Subject(name, {**_OWN.get(name, {}), **changes}).learn(env, updates, settings)
 
 
+@functools.cache
+def _subject(name):
+    """One for each name, since it builds two learners to find its action spaces."""
+    return Subject(name, {})
+
+
 def action_space(name):
-    return Subject(name, {}).action_spaces[0]
+    return _subject(name).action_spaces[0]
 
 
 def inputs(name):
-    return Subject(name, {}).inputs()
+    return _subject(name).inputs()
 
 
 def classic_env(name):

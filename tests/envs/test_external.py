@@ -19,7 +19,7 @@ def test_a_vector_env_fixes_n_envs_and_is_not_closed(caplog):
     assert (source.repeatable, source.fixed_n_envs) == (True, 3)
     with pytest.raises(UsageError, match="n_envs is 2, but .* vector env of 3"):
         make_envs(source, 2)
-    for env in (source, lambda: SyncVectorEnv([Walk] * 3)):
+    for env in (source, partial(SyncVectorEnv, [Walk] * 3)):
         with make_envs(env, _default_n_envs=8, workers=1) as envs:
             assert (envs.spec.n_envs, envs.workers) == (3, 0)
     assert not ready.closed and caplog.text.count("workers is ignored") == 2

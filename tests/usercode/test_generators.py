@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from canter.core.seeds import derive
-from canter.usercode.generators import Lender, Streams
+from canter.usercode.generators import Lender, Streams, own_generators
 
 KINDS = {
     "random": (random.Random, lambda rng: rng.gauss(), random),
@@ -32,3 +32,15 @@ def test_a_borrower_and_the_program_each_keep_their_stream_and_its_spare_normal(
             state, streams = streams.state_dict(), Streams(Lender())
             assert name != "random" or state["states"][name] == borrower.getstate()
             streams.load_state_dict(state)
+
+
+def test_a_bit_generator_that_numpy_is_given_later_is_lent_too():
+    with own_generators("earlier"):
+        usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        with own_generators("later"):
+            np.random.random()
+        assert np.random.get_bit_generator().state == np.random.PCG64(1).state
+    finally:
+        np.random.set_bit_generator(usual)
