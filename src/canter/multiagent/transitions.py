@@ -133,9 +133,11 @@ class TeamTransitions:
     With ``usual``, it is not yet known that they are on one side, and their episodes are watched.
     """
 
-    def __init__(self, game: Game, team: Game, buffer: Buffer, usual: Usual | None) -> None:
+    def __init__(
+        self, game: Game, team: Game, buffer: Buffer, usual: Usual | None, algorithm: str
+    ) -> None:
         self._game, self._team, self._buffer = game, team, buffer
-        self._usual, self._suspicion = usual, 0
+        self._usual, self._suspicion, self._algorithm = usual, 0, algorithm
         self.clear, self.cut = buffer.clear, buffer.cut
         self.checkpoint_state = buffer.checkpoint_state
         self.load_checkpoint_state = buffer.load_checkpoint_state
@@ -171,5 +173,5 @@ class TeamTransitions:
                 raise UsageError(
                     f"{listed(agents)} turn out to win what others of them lose, which random "
                     f"play never showed, and as one team they would collude. Give each team a key "
-                    f"in policies, as in policies={{{agents[0]!r}: 'qmix', ...}}."
+                    f"in policies, as in policies={{{agents[0]!r}: {self._algorithm!r}, ...}}."
                 )

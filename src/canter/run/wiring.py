@@ -44,7 +44,8 @@ def _trainee(member: Member, envs: Any, device: str) -> Trainee:
     buffer.reserve_state(state_size)
     writer: Writer = buffer
     if member.team:
-        writer = TeamTransitions(game, member.team, buffer, member.usual)
+        name = type(member.algorithm).__name__.lower()
+        writer = TeamTransitions(game, member.team, buffer, member.usual, name)
     elif game:
         writer = AgentTransitions(game, AgentRows(game, member.agents, n_envs), buffer, state_size)
     return Trainee(member.learner, buffer, writer, n_envs, member.name)
