@@ -437,7 +437,7 @@ def train(**more):
         )
         check = """
 assert run.status == "interrupted"
-probes.assert_same_bits(canter.resume(run).learner, unbroken().learner)
+probes.assert_same_bits(canter.resume(run).learner, train().learner)
 """
         assert client.execute_interactive(check, timeout=120)["content"]["status"] == "ok"
     finally:
