@@ -56,7 +56,7 @@ def test_a_stored_sweep_is_found_done_and_its_run_goes_on(tmp_path):
     ],
 )
 def test_a_stored_team_or_overlap_goes_on_with_its_buffer_and_rhythm(name, updates, size, tmp_path):
-    """``size`` sums the weights that the collector which wrote that checkpoint would end with."""
+    """``size`` sums the final weights, as code that reads format 1 with no migration gives them."""
     run = canter.resume(
         shutil.copytree(FIXTURES / "loops-1" / name, tmp_path / "run"), callbacks=[]
     )
