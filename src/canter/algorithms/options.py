@@ -127,7 +127,7 @@ class OffPolicyOptions(NetworkOptions):
         """The replay that these options describe. For hindsight, ``env`` is made once more."""
         goals = None
         if self.hindsight and env is not None:
-            source = as_source(env, None, ())
+            source = as_source(env)
             source.release(goals := source.make())  # its rewards are a function of goals alone
             check_goal_env(goals)
         size, compact = self.buffer_size, self.compact_replay

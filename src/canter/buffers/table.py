@@ -109,7 +109,7 @@ def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
 
 
 class Ring(Table):
-    """Table that forget their oldest rows. Row ``i`` of all ever added lies at ``i % rows``."""
+    """A table that forgets its oldest rows. Row ``i`` of all ever added lies at ``i % rows``."""
 
     start = stop = 0
 

@@ -139,13 +139,17 @@ def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:
             )
 
 
+def all_algorithms(config: Config) -> list[Any]:
+    """The run's own, and then those that ``policies`` names."""
+    named = config.policies.values() if isinstance(config.policies, Mapping) else ()
+    return [config.algorithm, *filter(is_algorithm, named)]
+
+
 def _check_inputs(config: Config) -> None:
     name, offline = type(config.algorithm).__name__, config.algorithm.needs.offline
     if offline and config.data is None:
         raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
-    others = config.policies.values() if isinstance(config.policies, Mapping) else ()
-    learners = [x for x in (config.algorithm, *others) if is_algorithm(x)]
-    if config.data is not None and not any(x.needs.takes_data for x in learners):
+    if config.data is not None and not any(x.needs.takes_data for x in all_algorithms(config)):
         raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
     if offline and config.overlap:
         raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")

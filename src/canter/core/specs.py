@@ -46,6 +46,11 @@ class EnvSpec:
     def mask_size(self) -> int:
         return sum(self.action.choices) if self.mask else 0
 
+    @property
+    def agent_specs(self) -> list[EnvSpec]:
+        """That of each group in a game, or else this one."""
+        return [group.spec for group in self.game.groups] if self.game else [self]
+
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         del plain["game"]  # a policy stores each agent's own spec, and a dataset the game apart

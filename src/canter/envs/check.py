@@ -144,7 +144,7 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
         warning = "the actions are unbounded, which SAC and TD3 refuse. Give the Box finite bounds."
         report.add("actions", warning, "")
     places = {"method": "action_masks()", "info": "info['action_mask']", "obs": "the observation"}
-    specs = [group.spec for group in game.groups] if game else [spec]
+    specs = spec.agent_specs
     found = dict.fromkeys(places[each.mask] for each in specs if each.mask)
     none = "none"
     if any(each.action.choices for each in specs):

@@ -316,6 +316,10 @@ class EnvSource:
         return f"EnvSource({self.name})"
 
 
+SOURCE_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "step_keys")
+"""The arguments of ``as_source``, for those who take them among other settings."""
+
+
 def as_source(
     env: Any,
     env_kwargs: Mapping[str, Any] | None = None,

@@ -19,7 +19,7 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import RANDOM
 from canter.envs.info_keys import InfoCheck
-from canter.envs.sources import as_source
+from canter.envs.sources import SOURCE_SETTINGS, as_source
 from canter.evaluation.episodes import SLOTS, Request, Scorer
 from canter.multiagent.matches import Match
 from canter.multiagent.policy import MultiAgentPolicy
@@ -29,7 +29,6 @@ from canter.processes.remote import Remote, encode
 
 _EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), 10)
 _POLICIES = (Policy, MultiAgentPolicy)
-_MAKING = ("env_kwargs", "wrappers", "frame_stack", "step_keys")
 _SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
 
 
@@ -211,7 +210,7 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     """
     valid, known = inspect.signature(Evaluator).parameters, set(settings.pop("_known_keys", ()))
     check_names("argument of evaluate:", settings, valid)
-    making = [settings.pop(name, valid[name].default) for name in _MAKING]
+    making = [settings.pop(name, valid[name].default) for name in SOURCE_SETTINGS]
     source = as_source(env, *making).seen_by(policy).stacked_for(policy)
     with Evaluator(source, episodes, **settings) as evaluator:
         evaluator.submit(policy, policy.clock.step if isinstance(policy, _POLICIES) else 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.batches import Decision, Episode, Transition
+from canter.core.batches import Decision, Episode, Transition, each_array
 from canter.core.errors import UsageError
 from canter.core.protocols import State
 from canter.core.spaces import Leaves
@@ -115,16 +115,8 @@ class AgentTransitions:
     def load_checkpoint_state(self, state: State) -> None:
         if self._shared is not None:
             state = with_shared_states(state, self._shared.places)
-        self._held |= _writable(state["held"])
+        self._held |= each_array(np.array, state["held"])
         self._buffer.load_checkpoint_state(state["buffer"])
-
-
-def _writable(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {name: _writable(part) for name, part in tree.items()}
-    if isinstance(tree, list):
-        return [np.array(leaf) for leaf in tree]
-    return None if tree is None else np.array(tree)
 
 
 class TeamTransitions:

@@ -27,7 +27,6 @@ from canter.run import multiagent
 from canter.run.changes import callback_objects, stretches, way_on
 from canter.run.identity import Identity
 from canter.run.inputs import (
-    agent_specs,
     env_source,
     evaluation_source,
     open_dataset,
@@ -116,7 +115,7 @@ class Assembly:
         self.resources = choose_resources(as_before(config, self._past), spec)
         self.config = config.replace(threads=self.resources.threads)
         stack.enter_context(using_threads(self.resources.threads))
-        continuous = any(leaf.kind == "box" for x in agent_specs(spec) for leaf in x.action.leaves)
+        continuous = any(leaf.kind == "box" for x in spec.agent_specs for leaf in x.action.leaves)
         for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
             notice(line)
         self._spec, self._game = spec, spec.game

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from canter import tracking
-from canter.config.config import Config
+from canter.config.config import Config, all_algorithms
 from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
 from canter.core.names import package_of, resolve
@@ -36,7 +36,7 @@ _VALUES = "env's values"
 def reaches(config: Config) -> dict[str, Reach]:
     """By the part of the run that it belongs to."""
     named = config.policies.values() if isinstance(config.policies, Mapping) else ()
-    algorithms = [config.algorithm, *filter(is_algorithm, named)]
+    algorithms = all_algorithms(config)
     opponents = [x for x in (*named, config.eval_opponent) if not is_algorithm(x)]
     parts: dict[str, list[Any]] = {
         "networks": [getattr(each, name, None) for each in algorithms for name in FACTORIES],

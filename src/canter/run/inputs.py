@@ -12,9 +12,7 @@ from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
 from canter.envs import EnvSource, EpisodeRunner, make_envs
 from canter.run.resources import own_cores
-from canter.storage.migrations import (
-    data_answers,
-)
+from canter.storage.migrations import data_answers
 from canter.training.background.async_collector import AsyncCollector
 
 
@@ -66,7 +64,7 @@ def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: 
     given = config.data
     data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
     if spec is None:
-        is_stacked = any(leaf.frames > 1 for x in agent_specs(data.spec) for leaf in x.obs.leaves)
+        is_stacked = any(leaf.frames > 1 for x in data.spec.agent_specs for leaf in x.obs.leaves)
         data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
     elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
         data = data.for_spec(spec)
@@ -84,7 +82,3 @@ def spec_of(source: EnvSource | None) -> EnvSpec | None:
         return None
     with EpisodeRunner(source, 1) as runner:
         return runner.spec
-
-
-def agent_specs(spec: EnvSpec) -> list[EnvSpec]:
-    return [group.spec for group in spec.game.groups] if spec.game else [spec]

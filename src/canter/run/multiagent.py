@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from canter.config.config import Config
+from canter.config.config import Config, all_algorithms
 from canter.config.players import is_algorithm, with_algorithms
 from canter.core.errors import UsageError, notice, unknown
 from canter.core.schedules import Clock
@@ -39,8 +39,7 @@ class Assignment:
 
 
 def needs_state(config: Config) -> bool:
-    others = config.policies.values() if isinstance(config.policies, Mapping) else ()
-    return any(each.needs.state for each in (config.algorithm, *others) if is_algorithm(each))
+    return any(each.needs.state for each in all_algorithms(config))
 
 
 def check_one_agent(config: Config) -> None:

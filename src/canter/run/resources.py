@@ -52,8 +52,7 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     if not algorithm.needs.offline:
         steps //= Ranks.current().size
     game, device = spec.game, config.device
-    own = [group.spec for group in game.groups] if game else [spec]
-    work = max(work_of_a_batch(algorithm, each) for each in own)
+    work = max(work_of_a_batch(algorithm, each) for each in spec.agent_specs)
     at_once = game and not game.turn_based and config.policies != "separate"
     agents = max(len(group.agents) for group in game.groups) if game and at_once else 1
     if device.lower() == "auto":

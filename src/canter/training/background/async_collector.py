@@ -14,7 +14,7 @@ from canter.core.options import Declared, Option, check_names
 from canter.core.protocols import Actor
 from canter.core.specs import EnvSpec
 from canter.envs import make_envs
-from canter.envs.sources import as_source
+from canter.envs.sources import SOURCE_SETTINGS, as_source
 from canter.evaluation.evaluator import snapshot
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.actor import PolicyActor
@@ -37,8 +37,8 @@ class AsyncCollector:
         check_names(
             "argument of AsyncCollector:", settings, inspect.signature(make_envs).parameters
         )
-        making = {name: settings.pop(name) for name in _OF_THE_SOURCE if name in settings}
-        self.source = source = as_source(env, **{"env_kwargs": None, "wrappers": (), **making})
+        making = {name: settings.pop(name) for name in SOURCE_SETTINGS if name in settings}
+        self.source = source = as_source(env, **making)
         source.send(source)  # an env that cannot be sent is refused here
         settings["n_envs"] = n_envs
         self._remote = Remote(CollectingProcess, source, settings, explain=_failed)
@@ -168,9 +168,6 @@ class AsyncCollector:
         if self._remote.busy:
             raise UsageError("this collector is still at work. Call wait first.")
         self._remote.send(encode(method, *arguments))
-
-
-_OF_THE_SOURCE = ("env_kwargs", "wrappers", "frame_stack", "step_keys")
 
 
 def _failed(error: Exception) -> EnvError:
