@@ -23,7 +23,7 @@ from canter.engine.distributed.ranks import Ranks
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import lent, seeded
-from canter.engine.steps import Counts, Estimate, Function, Step, Update
+from canter.engine.steps import Counts, Estimate, Function, Procedure, Step, Update
 from canter.engine.targets import Target
 from canter.engine.trace.globals import is_library
 from canter.engine.wiring import Wiring
@@ -242,6 +242,9 @@ class Engine(nn.Module):
 
     def function(self, function: Callable[..., Tensor]) -> Function:
         return Function(self, function)
+
+    def procedure(self, function: Callable[..., None]) -> Procedure:
+        return Procedure(self, function)
 
     def estimate(self, function: Callable[..., Tensor]) -> Estimate:
         """``function`` as one compiled call that returns a mean over its batch."""

@@ -309,3 +309,16 @@ class Estimate(Function):
     def __call__(self, *args: Any, **keywords: Any) -> Tensor:
         self.engine.refresh_schedules()
         return self.engine.ranks.mean_(self._run(args, keywords).clone())
+
+
+class Procedure(Step):
+    """Tensor code that reads and writes tensors which stay in place, and returns nothing."""
+
+    def __call__(self, times: int = 1, /, **keywords: Any) -> None:
+        """Compiled, the ``times`` that it runs in a row are one native call."""
+        for _ in range(times):
+            self._run((), keywords)
+
+    def _body(self, variant: _Variant) -> None:
+        with torch.no_grad():
+            self.function(**variant.keywords)
