@@ -21,7 +21,7 @@ import canter
 from canter import parts, testing
 from canter.analysis.ratings import Bounded
 from canter.analysis.reports import Report
-from canter.buffers.rollout import Rollout
+from canter.buffers.rounds import Rollout
 from canter.cli.main import COMMANDS, main
 from canter.config.config import Config
 from canter.config.registry import NAMES, algorithm_class

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.values import HasPolicy, critic_value
-from canter.buffers.rollout import Rollout
+from canter.buffers.rounds import Rollout
 from canter.core.actions import Bound
 from canter.core.batches import Window
 from canter.core.errors import UsageError

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from canter.buffers.rollout import Rollout
+from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.engine.distributed.ranks import Ranks
 from canter.ops.losses import approximate_kl, standardize

@@ -13,7 +13,8 @@ from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
-from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.buffers.rollout import RolloutBuffer
+from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options

@@ -10,7 +10,8 @@ from canter.algorithms.options import OnPolicyOptions, refuse_actor
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import best_q_value
 from canter.buffers.minibatches import Minibatches
-from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.buffers.rollout import RolloutBuffer
+from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.core.options import options
 from canter.core.schedules import Linear

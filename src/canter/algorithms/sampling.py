@@ -13,7 +13,8 @@ from canter.buffers.gathering import gathered
 from canter.buffers.hindsight.goal_swapping import Hindsight, check_goal_spaces
 from canter.buffers.priorities import FixedRows, Priorities, Rows
 from canter.buffers.replay import ReplayBuffer
-from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.buffers.rollout import RolloutBuffer
+from canter.buffers.rounds import Rollout
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch, Draw, Source
 from canter.core.errors import UsageError

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from canter.buffers.minibatches import Minibatches
-from canter.buffers.rollout import Rollout, RolloutBuffer
+from canter.buffers.rollout import RolloutBuffer
+from canter.buffers.rounds import Rollout
 from canter.buffers.table import Table
 from canter.core.batches import Batch, Draw, Source
 from canter.core.protocols import State

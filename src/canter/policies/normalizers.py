@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.buffers.replay import Chunk, ReplayBuffer
-from canter.buffers.rollout import Rollout
+from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
