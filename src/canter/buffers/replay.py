@@ -17,8 +17,8 @@ from torch import Tensor
 
 from canter.buffers.frames import Frames
 from canter.buffers.gathering import Reader, gathered
-from canter.buffers.table import EXTRA, Ring, extra_layout, free_memory, size_in_bytes
-from canter.core.batches import Batch, Decision, Draw, Source, Transition
+from canter.buffers.table import EXTRA, Ring, extra_layout, firsts, free_memory, size_in_bytes
+from canter.core.batches import Batch, Block, Decision, Draw, Source, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import State
 from canter.core.seeds import check_generator
@@ -176,6 +176,29 @@ class ReplayBuffer:
             self._first[episode.env] = True
         if self._frames:
             self._forget_overwritten_frames()
+
+    def add_block(self, block: Block, decision: Decision) -> None:
+        """Many steps of every env."""
+        if self._frames or ("state" in self._layout and not decision.state):
+            for step, (decided,) in block.steps([decision]):
+                self.add(step, decided)
+            return
+        ring, count = self._ring, block.count
+        first = firsts(block, self._first)
+        idle = np.zeros(first.shape, bool)
+        values = [*block.obs, *block.next_obs, decision.action, block.reward, block.terminated]
+        values += [first, idle]
+        if self.spec.mask:
+            values += [block.mask, block.next_mask]
+        if "state" in self._layout:
+            values.append(decision.state[0])
+        if block.extras or ring.extras:
+            known = ring.extras
+            values += ring.extra_values(block.extras, idle)
+            if ring.extras is not known:
+                self._sources = {}
+        ring.append_steps(count, values)
+        self._first[...], self._was_idle = first[count], self._nobody
 
     def cut(self) -> None:
         """The episodes in progress were abandoned: no n-step return may run on from them."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from canter.buffers.rounds import Rollout
-from canter.buffers.table import Table, extra_layout, extras_in
-from canter.core.batches import Decision, Extras, Transition
+from canter.buffers.table import Table, extra_layout, extras_in, firsts
+from canter.core.batches import Block, Decision, Extras, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import History, State
 from canter.core.specs import EnvSpec
@@ -96,6 +96,35 @@ class RolloutBuffer:
             self._keep_final(episode.env, start)
             self._first[episode.env] = True
         self._count += n
+
+    def add_block(self, block: Block, decision: Decision) -> None:
+        """Many steps of every env."""
+        start, n, count = self._count, len(self._first), block.count
+        if (stop := start + count * n) > self._steps.rows:
+            size = max(2 * self._steps.rows, stop)
+            self._steps = self._filled(self._steps.tensors, self._steps.layout, size)
+        seen, next_seen = [*block.obs], [*block.next_obs]
+        if self.spec.mask:
+            seen, next_seen = [*seen, block.mask], [*next_seen, block.next_mask]
+        if "state" in self._layout:
+            seen, next_seen = [*seen, decision.state[0]], [*next_seen, decision.state[1]]
+        if decision.log_prob is not None:
+            self.log_probs += list(decision.log_prob[:count].copy())
+        first, alive = firsts(block, self._first), np.ones((count, n), bool)
+        values = [decision.action, block.reward, block.terminated, block.truncated, first, alive]
+        values += seen
+        if block.extras or self._steps.extras:
+            values += self._steps.extra_values(block.extras, ~alive)
+        self._steps.put_steps(start, values, 0, count)
+        self._finals.put(slice(0, n), [x[count - 1] for x in next_seen])
+        if block.episodes:
+            rows, envs = first[1:].nonzero()
+            slot = n + len(self._final_at)
+            if (end := slot + len(rows)) > self._finals.rows:
+                self._finals = self._filled(self._finals.tensors, self._final_layout, 2 * end)
+            self._finals.put(slice(slot, end), [x[rows, envs] for x in next_seen])
+            self._final_at += (start + rows * n + envs).tolist()
+        self._first[...], self._open[...], self._count = first[count], ~first[count], stop
 
     def cut(self) -> None:
         """The episodes in progress were abandoned: their last steps count as truncated."""

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from canter.core.batches import Block
 from canter.core.limits import memory_limit
 from canter.engine.arguments import upload
 
@@ -17,6 +19,7 @@ Layout = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape of one row, and the dtype, of each column."""
 EXTRA = "extras/"
 """What the name of an extra column begins with. Each holds one float32 in a row."""
+_ARRAYS_ONLY = {np.ndarray}
 
 
 def extra_layout(names: Iterable[str]) -> Layout:
@@ -36,6 +39,15 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return int(min(psutil.virtual_memory().available, memory_limit()))
+
+
+def firsts(block: Block, first: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """[K + 1, N] Whether each step begins an episode, from the block's first to the one after it."""
+    flags = np.zeros((block.count + 1, len(first)), bool)
+    flags[0] = first
+    for row, episodes in block.episodes.items():
+        flags[row + 1, [episode.env for episode in episodes]] = True
+    return flags
 
 
 class Table:
@@ -78,12 +90,13 @@ class Table:
             self._targets.append((column, self.host[name] if column.is_cpu else None))
             self.layout[name], self.tensors[name] = (shape, dtype), column
         self.extras = list(extras_in(self.layout))
+        self._n_envs = 0  # for which put_steps has its views
 
-    def extra_values(self, extras: Mapping[str, Any]) -> list[Any]:
+    def extra_values(self, extras: Mapping[str, Any], zeros: Any = 0) -> list[Any]:
         """The last values for ``put``. A name that is new gets a column."""
         if any(EXTRA + name not in self.layout for name in extras):
             self.add_columns(extra_layout(extras))
-        return [extras.get(name, 0) for name in self.extras]
+        return [extras.get(name, zeros) for name in self.extras]
 
     def put(self, where: slice, values: Sequence[Any]) -> None:
         """Write one value for each column, in the layout's order."""
@@ -94,6 +107,30 @@ class Table:
                 view[where] = value
         for number, mirror in self._mirrors:
             mirror[where] = values[number]
+
+    def put_steps(self, slot: int, values: Sequence[Any], start: int, stop: int) -> None:
+        """Write the steps ``start`` to ``stop`` of one [K, N, ...] for each column, from ``slot``."""
+        n_envs = values[0].shape[1]
+        if n_envs != self._n_envs:
+            self._n_envs = n_envs
+            self._by_step = [
+                view.reshape(-1, n_envs, *view.shape[1:])
+                for _, view in self._targets
+                if view is not None and self.rows % n_envs == 0
+            ]
+        if self._by_step and set(map(type, values)) == _ARRAYS_ONLY:
+            # One index costs NumPy less than a slice.
+            if stop - start == 1:
+                source, target = start, slot // n_envs
+            else:
+                source = slice(start, stop)  # type: ignore[assignment]
+                target = slice(slot // n_envs, slot // n_envs + stop - start)  # type: ignore[assignment]
+            for view, value in zip(self._by_step, values, strict=True):
+                view[target] = value[source]
+        else:
+            rows = (stop - start) * n_envs
+            flat = [value[start:stop].reshape(rows, *value.shape[2:]) for value in values]
+            self.put(slice(slot, slot + rows), flat)
 
     def copy_row(self, source: int, target: int) -> None:
         for tensor, view in self._targets:
@@ -122,6 +159,18 @@ class Ring(Table):
         self.stop += count
         if self.stop - self.start > self.rows:
             self.start = self.stop - self.rows
+
+    def append_steps(self, count: int, values: Sequence[Any]) -> None:
+        """The first ``count`` steps of one [K, N, ...] for each column. N divides ``rows``."""
+        n_envs, rows, done = values[0].shape[1], self.rows, 0
+        while done < count:
+            slot = self.stop % rows
+            steps = min(count - done, (rows - slot) // n_envs)
+            self.put_steps(slot, values, done, done + steps)
+            self.stop += steps * n_envs
+            done += steps
+        if self.stop - self.start > rows:
+            self.start = self.stop - rows
 
     def read(self, start: int, stop: int) -> dict[str, Any]:
         slots = torch.arange(start, stop) % self.rows

@@ -1,9 +1,10 @@
 """The records that pass between envs, buffers and learners.
 
-Legend: N envs, B batch, A action scalars, M mask entries, S recurrent state, W steps of a window.
+Legend: N envs, B batch, A action scalars, M mask entries, S recurrent state, W steps of a window,
+K steps of a block.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,6 +60,44 @@ class Decision(NamedTuple):
     state: Leaves = ()  # two of [C, S]: a recurrent policy's state before it saw obs, and after
     log_prob: Any = None  # [C] where the learner will have moved on by the time that it sees this
     acting: Any = None  # [C] bool: in a game, whose turn it was
+
+
+@dataclass(slots=True)
+class Block:
+    """Consecutive steps, in each of which every env acted. The columns are a ``Transition``'s.
+
+    They are arrays or tensors [K, N, ...], and so are those of the decisions that go with it. Only
+    the first ``count`` rows hold steps, so that one block can be filled again and again.
+    """
+
+    count: int
+    obs: Leaves
+    action: Leaves  # a buffer does not read it
+    reward: Any
+    next_obs: Leaves
+    terminated: Any
+    truncated: Any
+    mask: Any = None
+    next_mask: Any = None
+    episodes: Mapping[int, Sequence[Episode]] = field(default_factory=dict)
+    """Those that ended at each row that has any, in the order of the rows and then of the envs."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    def steps(self, decisions: Sequence[Decision]) -> Iterator[tuple[Transition, list[Decision]]]:
+        """One at a time."""
+        columns = [self.obs, self.action, self.reward, self.next_obs, self.terminated]
+        columns += [self.truncated, self.mask, self.next_mask]
+        for row in range(self.count):
+            extras = {name: x[row] for name, x in self.extras.items()}
+            own = [_row_of(x, row) for x in columns]
+            step = Transition(*own, self.episodes.get(row, ()), None, extras)  # type: ignore[call-arg]
+            yield step, [Decision(*[_row_of(x, row) for x in each]) for each in decisions]
+
+
+def _row_of(column: Any, row: int) -> Any:
+    if type(column) is tuple:
+        return tuple([leaf[row] for leaf in column])
+    return None if column is None else column[row]
 
 
 class Window(NamedTuple):

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
-from canter.core.batches import Decision, Transition
+from canter.core.batches import Block, Decision, Transition
 from canter.core.schedules import Clock
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
@@ -93,6 +93,14 @@ class Writer(Protocol):
     def checkpoint_state(self) -> State: ...
 
     def load_checkpoint_state(self, state: State, /) -> None: ...
+
+
+@runtime_checkable
+class BlockWriter(Protocol):
+    """A writer that can take many steps at once."""
+
+    def add_block(self, block: Block, decision: Decision, /) -> None:
+        """Has the effect of ``add`` on each of its steps."""
 
 
 class History(Protocol):

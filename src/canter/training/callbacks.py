@@ -1,13 +1,13 @@
 """The user's hooks into a run."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from canter.core.batches import Episode, Transition, host_copy
+from canter.core.batches import Episode, host_copy
 from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import package_of, resolve
 from canter.core.protocols import Envs, State
@@ -28,10 +28,10 @@ class RoundRecord:
         self.episodes: list[Episode] = []
         self.extras: list[dict[str, Any]] = []
 
-    def add(self, step: Transition) -> None:
-        self.episodes += step.episodes
-        if step.extras:
-            self.extras.append({name: host_copy(x) for name, x in step.extras.items()})
+    def add(self, episodes: Sequence[Episode], extras: Mapping[str, Any]) -> None:
+        self.episodes += episodes
+        if extras:
+            self.extras.append({name: host_copy(x) for name, x in extras.items()})
 
     def clear(self) -> None:
         self.episodes.clear()

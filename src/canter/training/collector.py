@@ -3,15 +3,16 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 
-from canter.core.batches import Decision, Episode, Transition
+from canter.core.batches import Block, Decision, Episode, Transition, host_copy
 from canter.core.errors import UsageError
-from canter.core.protocols import Actor, State, VectorEnv, Writer
+from canter.core.protocols import Actor, BlockWriter, State, VectorEnv, Writer
 from canter.core.schedules import Clock
 from canter.core.scores import Score
 from canter.core.specs import EnvSpec
@@ -25,15 +26,34 @@ class Router:
 
     def __init__(self, clock: Clock, writers: Sequence[Writer]) -> None:
         self.clock, self.writers = clock, writers
-        self.listener: Callable[[Transition], None] | None = None
-        """Hears of the steps that end an episode or have step keys."""
+        self.listener: Callable[[Sequence[Episode], Mapping[str, Any]], None] | None = None
+        """Hears the episodes and the step keys of each step that has either."""
+        self.takes_blocks = all(isinstance(writer, BlockWriter) for writer in writers)
+        """If not, ``add_block`` hands each step to ``add``."""
 
     def add(self, step: Transition, decisions: Sequence[Decision]) -> None:
         self.clock.advance(len(step.reward))
         for writer, decision in zip(self.writers, decisions, strict=False):
             writer.add(step, decision)
         if self.listener and (step.episodes or step.extras):
-            self.listener(step)
+            self.listener(step.episodes, step.extras)
+
+    def add_block(self, block: Block, decisions: Sequence[Decision]) -> None:
+        """Has the effect of ``add`` on each of its steps, of which there is at least one."""
+        if not self.takes_blocks:
+            for step, decided in block.steps(decisions):
+                self.add(step, decided)
+            return
+        for writer, decision in zip(self.writers, decisions, strict=False):
+            writer.add_block(block, decision)  # type: ignore[attr-defined]
+        clock = self.clock
+        began, stride = clock.step, block.reward.shape[1] * clock.ranks
+        if self.listener and (block.episodes or block.extras):
+            extras = {name: host_copy(x[: block.count]) for name, x in block.extras.items()}
+            for row in range(block.count) if extras else block.episodes:
+                clock.step = began + (row + 1) * stride
+                self.listener(block.episodes.get(row, ()), {k: x[row] for k, x in extras.items()})
+        clock.step = began + block.count * stride
 
     def cut(self) -> None:
         for writer in self.writers:

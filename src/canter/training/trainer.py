@@ -3,7 +3,7 @@
 import copy
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from canter.config.trainer_settings import TrainerSettings, default_intervals
-from canter.core.batches import Transition
+from canter.core.batches import Episode
 from canter.core.errors import (
     CanterError,
     DivergedError,
@@ -361,10 +361,10 @@ class Trainer:
         self._stopping.request(number)
         self.loop.collector.paused = self._stopping.is_agreed
 
-    def _hear(self, step: Transition) -> None:
-        self._round.add(step)
-        if step.episodes:
-            self.metrics.add_episodes(self.step, step.episodes)
+    def _hear(self, episodes: Sequence[Episode], extras: Mapping[str, Any]) -> None:
+        self._round.add(episodes, extras)
+        if episodes:
+            self.metrics.add_episodes(self.step, episodes)
 
     def _write_metrics(self) -> None:
         engine = self.learner.engine
