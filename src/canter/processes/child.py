@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, Self
@@ -170,7 +170,7 @@ def _launch(command: list[str], fds: list[int]) -> "subprocess.Popen[bytes]":
     return started.result()
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
@@ -183,10 +183,23 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
+@contextlib.contextmanager
+def collecting_nothing() -> Iterator[None]:
+    """For imports. PyTorch's makes a million objects that never die, and scanning them, over and
+    over as they are made and again at exit, takes a quarter of a short life."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # which leaves them in the oldest generation
+        gc.enable()
+
+
 def _serve() -> None:
     target, descriptor, parent = sys.argv[2:]
     del sys.argv[1:]
-    _die_with(int(parent))
+    die_with(int(parent))
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -197,13 +210,8 @@ def _serve() -> None:
     os.set_inheritable(int(descriptor), False)
     connection = Connection(int(descriptor))
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
-        # Importing PyTorch makes a million objects that never die. Scanning them, over and over as
-        # they are made and again at exit, takes a quarter of a short life.
-        gc.disable()
-        function, args = resolve(target), connection.recv()
-        gc.freeze()
-        gc.unfreeze()  # which leaves them in the oldest generation
-        gc.enable()
+        with collecting_nothing():
+            function, args = resolve(target), connection.recv()
         function(connection, *args)
     gc.collect()
     gc.freeze()

@@ -11,12 +11,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import psutil
-
 from canter import tracking
 from canter.config.config import Config, all_algorithms
 from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
+from canter.core.launch import program_began
 from canter.core.names import package_of, resolve
 from canter.envs.kinds import code_behind, display_name
 from canter.run.changes import FACTORIES, used_once
@@ -217,10 +216,10 @@ def _fields(name: str, value: Any, words: set[str], depth: int = 0) -> Iterator[
 
 
 def _is_now(value: Any) -> bool:
-    """Whether it is a time since this process began, as that at which a script was started is."""
+    """Whether it is a time since this program began, as that at which a script was started is."""
     if isinstance(value, datetime.datetime) and value.year > 2000:
         value = value.timestamp()
-    return isinstance(value, float) and psutil.Process().create_time() - 2 <= value <= time.time()
+    return isinstance(value, float) and program_began() - 2 <= value <= time.time()
 
 
 def _paths(found: Iterable[Any], run: Path) -> Iterator[Path]:

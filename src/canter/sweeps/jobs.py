@@ -1,6 +1,7 @@
 """Many runs, each in a process of its own, so that one that crashes takes no other with it."""
 
 import contextlib
+import importlib
 import logging
 import os
 import re
@@ -9,18 +10,25 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from canter.config.config import Config
 from canter.core.errors import CanterError, first_line
-from canter.envs import Child, ChildDied
+from canter.core.launch import belong_to, program_began
+from canter.core.names import resolve
+from canter.processes.child import Child, ChildDied, collecting_nothing
+from canter.processes.forks import Forks
 from canter.processes.pickling import Variables, adopt_variables, export_variables
 from canter.run.identity import reaches
+from canter.tracking.origins import versions
 from canter.training.callbacks import Context
 
-SERVE = f"{__name__}:serve"
+SERVE, SERVE_ONE = f"{__name__}:serve", f"{__name__}:serve_one"
 _ON_RESUMING = re.compile("To go on: |no import name")
+
+Message = tuple[Config, Path, bool, Variables, float]
 
 
 @dataclass
@@ -36,13 +44,13 @@ class Job:
     error: str | None = None
 
     @property
-    def message(self) -> tuple[Config, Path, bool, Variables]:
+    def message(self) -> Message:
         """What ``serve`` takes."""
         variables: Variables = []
         with contextlib.suppress(CanterError):  # with an executor, the env need not be installed
             for reach in reaches(self.config).values():
                 variables += export_variables(reach)
-        return self.config, self.path, self.keep_going is not None, variables
+        return self.config, self.path, self.keep_going is not None, variables, program_began()
 
     @property
     def is_unfinished(self) -> bool:
@@ -58,12 +66,13 @@ class LocalJob:
 
     def __init__(self, job: Job, message: bytes, child: Child, idle: list[Child]) -> None:
         self.job, self.child, self._idle, self._halted = job, child, idle, False
+        self._begun = False
         with contextlib.suppress(OSError):  # the first recv reports an early death
             child.connection.send_bytes(message)
 
     def halt(self) -> None:
         # A run heeds signals once it has reported a step.
-        if self.job.step and not self._halted and self.child.exit_code is None:
+        if self._begun and not self._halted and self.child.exit_code is None:
             self._halted = True
             os.kill(self.child.pid, signal.SIGTERM)
 
@@ -73,7 +82,7 @@ class LocalJob:
         try:
             match child.poll() and child.recv():
                 case "step", step:
-                    job.step = step
+                    job.step, self._begun = step, True
                 case "score", step, value if job.keep_going:
                     child.send(job.keep_going(step, value))
                 case "done", status, error:
@@ -106,23 +115,54 @@ class _Reporter:
                 context.stop()
 
 
-def serve(connection: Connection, import_path: Sequence[str] = (), folder: str = ".") -> None:
-    """Runs jobs, and finds the modules and files that the sweep's own process would."""
+def serve(connection: Connection) -> None:
+    """Imports once, the user's modules too, and runs each job in a fork."""
+    _prepare()
+    versions()  # which it remembers
+    forks = Forks()
+    while True:
+        message = connection.recv()
+        with contextlib.suppress(Exception):  # the run reports it
+            _import_code(message[0])
+        forks.call(partial(_run, connection, *message))
+
+
+def serve_one(connection: Connection, import_path: Sequence[str], folder: str) -> None:
+    """For an executor's job, which finds the modules and files that the sweep's process would."""
     with contextlib.suppress(OSError):
         os.chdir(folder)
     sys.path += [entry for entry in import_path if entry not in sys.path]
-    from canter.run.train import start
+    _prepare()
+    _run(connection, *connection.recv())
 
+
+def _prepare() -> None:
+    with collecting_nothing():
+        importlib.import_module("canter.run.train")
     # How to resume one run is beside the point where the whole is run again.
     logging.getLogger("canter").addFilter(lambda said: not _ON_RESUMING.search(said.getMessage()))
-    while True:
-        config, path, asks, variables = connection.recv()
-        adopt_variables(variables)
-        callbacks = (*config.callbacks, _Reporter(connection, config.score_by if asks else None))
-        try:
-            run = start(config.replace(callbacks=callbacks, progress=False), path, "resume")
-        except Exception as error:
-            connection.send(("done", "failed", cause_of(error)))
-        else:
-            connection.send(("step", run.steps))
-            connection.send(("done", run.status, None))
+
+
+def _import_code(config: Config) -> None:
+    """So that all runs have the same, though its files be edited as the sweep goes on."""
+    reaches(config)
+    for callback in config.callbacks:
+        if isinstance(callback, str):
+            resolve(callback)
+
+
+def _run(
+    connection: Connection, config: Config, path: Path, asks: bool, values: Variables, began: float
+) -> None:
+    from canter.run.train import start
+
+    belong_to(began)
+    adopt_variables(values)
+    callbacks = (*config.callbacks, _Reporter(connection, config.score_by if asks else None))
+    try:
+        run = start(config.replace(callbacks=callbacks, progress=False), path, "resume")
+    except Exception as error:
+        connection.send(("done", "failed", cause_of(error)))
+    else:
+        connection.send(("step", run.steps))
+        connection.send(("done", run.status, None))

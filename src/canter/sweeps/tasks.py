@@ -33,7 +33,7 @@ Ending = tuple[str, str | None, News]
 @dataclass
 class Task:
     message: bytes
-    """For ``jobs.serve``. Only the run's own process opens it, so only that loads PyTorch."""
+    """For ``jobs.serve_one``. Only the run's own process opens it, so only that loads PyTorch."""
     path: Path
     ticket: int
     requeued: bool
@@ -117,7 +117,7 @@ class Task:
         return False
 
     def _run(self, mailbox: Mailbox, news: News) -> tuple[str, str | None]:
-        with Child(jobs.SERVE, self.import_path, self.folder) as child:
+        with Child(jobs.SERVE_ONE, self.import_path, self.folder) as child:
             with suppress(OSError):  # the first recv reports an early death
                 child.connection.send_bytes(self.message)
             begun = told = False
