@@ -36,6 +36,7 @@ from .core.scores import Score as Score
 from .datasets.dataset import Dataset as Dataset
 from .envs import check_env as check_env
 from .envs import make_envs as make_envs
+from .envs.tensor.env import TorchEnv as TorchEnv
 from .evaluation.evaluator import Evaluator as Evaluator
 from .evaluation.evaluator import evaluate as evaluate
 from .interop.sb3 import from_sb3 as from_sb3

@@ -18,8 +18,8 @@ class Fault(Exception):
     def __str__(self) -> str:
         return self.text
 
-    def error(self, when: str) -> CanterError:
-        who = "the vector env" if self.env is None else f"env {self.env}"
+    def error(self, when: str, whole: str = "the vector env") -> CanterError:
+        who = whole if self.env is None else f"env {self.env}"
         return (UsageError if self.usage else EnvError)(f"{who}, {when}: {self.text}")
 
 

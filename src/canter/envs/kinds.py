@@ -1,29 +1,47 @@
 """What kind of thing the user gave as an env, what it is called, and what code is behind it."""
 
+import dataclasses
 import functools
 import sys
 from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 
 from canter.core.errors import UsageError
 from canter.core.names import resolve
 from canter.envs import registry
 from canter.envs.external import envpool
-from canter.envs.layers import is_game, layer_stacks, layers, package
+from canter.envs.layers import is_game, is_torch_env, layer_stacks, layers, package
 from canter.envs.values import brief
+from canter.envs.wrappers.frame_stack import FrameStack
+
+_IN_TENSORS = (
+    gym.wrappers.TimeLimit,
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+    FrameStack,
+)
 
 
 def is_vector(env: Any) -> bool:
     if isinstance(env, gym.vector.VectorEnv):
         return True
+    if is_torch_env(layers(env)[-1]):
+        return False
     # GPU simulators often subclass gymnasium.Env, or nothing, and say how many envs they hold.
     if not hasattr(core := layers(env)[-1], "num_envs") or not isinstance(env, gym.Env):
         return hasattr(core, "num_envs")
     single = getattr(core, "single_observation_space", None)
     is_unbatched = core.num_envs == 1 and env is not core and env.observation_space is single
     return hasattr(core, "single_action_space") and not is_unbatched
+
+
+def is_batchable(env: Any) -> bool:
+    """Whether this is a ``TorchEnv`` in no wrappers but those that Canter can do in tensors."""
+    *wrappers, core = layers(env)
+    return is_torch_env(core) and all(type(each) in _IN_TENSORS for each in wrappers[:-1])
 
 
 def is_env(thing: Any) -> bool:
@@ -78,13 +96,24 @@ def entry_point(registration: Any) -> Any:
     return getattr(sys.modules.get(module), name, None)
 
 
+def for_gymnasium(registration: Any) -> Any:
+    """An entry that ``gymnasium.make`` can open, where its entry point is a ``TorchEnv`` class."""
+    entry = registration.entry_point
+    if is_torch_env(maker := load_env_creator(entry) if isinstance(entry, str) else entry):
+        return dataclasses.replace(registration, entry_point=maker.as_gymnasium)  # type: ignore[union-attr]
+    return registration
+
+
 def display_name(thing: Any) -> str:
     if isinstance(thing, str):
         return thing
     while isinstance(thing, functools.partial):
-        thing = thing.func
+        is_opener = len(thing.args) == 1 and is_torch_env(thing.args[0])
+        thing = thing.args[0] if is_opener else thing.func
     if is_env(thing):
         core = layers(thing)[-1]
+        if is_torch_env(core):
+            return str(getattr(getattr(thing, "spec", None), "id", None) or type(core).__name__)
         if is_game(core):
             return str(getattr(core, "metadata", {}).get("name") or type(core).__name__)
         return str(getattr(getattr(core, "spec", None), "id", None) or type(core).__name__)

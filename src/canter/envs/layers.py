@@ -1,5 +1,6 @@
 """Looking through an env's wrappers."""
 
+import sys
 from typing import Any
 
 import gymnasium as gym
@@ -29,6 +30,8 @@ def _wrapped(layer: Any) -> Any:
         return layer.env
     if is_game(layer) or "canter" in package(layer):
         held = getattr(layer, "__dict__", {})
+        if isinstance(layer, gym.Env) and is_torch_env(held.get("torch_env")):
+            return layer.torch_env  # type: ignore[attr-defined]
         return next((held[name] for name in ("env", "aec_env") if is_game(held.get(name))), None)
     return None
 
@@ -53,6 +56,12 @@ def is_game(env: Any) -> bool:
     if isinstance(env, type | gym.Env) or not hasattr(env, "step"):
         return False
     return "pettingzoo" in package(env) or hasattr(env, "possible_agents")
+
+
+def is_torch_env(env: Any) -> bool:
+    """Whether this is a ``TorchEnv`` or a class of one, found out without importing PyTorch."""
+    base = getattr(sys.modules.get("canter.envs.tensor.env"), "TorchEnv", ())
+    return issubclass(env if isinstance(env, type) else type(env), base)
 
 
 def owner(env: Any, name: str) -> Any:

@@ -18,8 +18,22 @@ from canter.core.seeds import derive
 from canter.core.specs import EnvSpec
 from canter.envs import registry
 from canter.envs.external import envpool
-from canter.envs.kinds import display_name, entry_point, is_env, is_vector, require_supported
-from canter.envs.layers import code_of_layers, is_game, layers, observation_space, single_space
+from canter.envs.kinds import (
+    display_name,
+    entry_point,
+    for_gymnasium,
+    is_env,
+    is_vector,
+    require_supported,
+)
+from canter.envs.layers import (
+    code_of_layers,
+    is_game,
+    is_torch_env,
+    layers,
+    observation_space,
+    single_space,
+)
 from canter.envs.quirks import is_plain, is_readable
 from canter.envs.restore.copies import as_first_given, differs_from_copy, duplicate, note_use
 from canter.envs.restore.unseeded import seeded_entropy
@@ -88,7 +102,7 @@ class EnvSource:
         if self._registration is None:
             given = named or (resolve(env) if isinstance(env, str) else env)
             if callable(given) and not is_env(given):
-                self._factory = given
+                self._factory = given.as_gymnasium if is_torch_env(given) else given
             else:
                 self._adopt(given)
 
@@ -143,6 +157,7 @@ class EnvSource:
 
     def _wrapped(self, env: Any) -> Any:
         require_supported(env, f"what {self.name} returned")
+        env = env.as_gymnasium() if is_torch_env(env) else env
         env = envpool.with_game_scores(env, whole_games=self.scoring)
         for wrapper in self._wrappers:
             env = wrapper(env)
@@ -254,7 +269,7 @@ class EnvSource:
             kwargs: dict[str, Any] = {"disable_env_checker": True, **self._kwargs}
             if is_atari(self._registration):
                 return make_atari(self._registration, kwargs)
-            return gym.make(self._registration, **kwargs)
+            return gym.make(for_gymnasium(self._registration), **kwargs)
         if self._factory is not None:
             env = envpool.made_by(functools.partial(self._factory, **self._kwargs))
             core = layers(env)[-1]
