@@ -147,33 +147,33 @@ class ReplayBuffer:
 
     def add(self, transition: Transition, decision: Decision) -> None:
         """One step of every env."""
-        t, obs, next_obs = transition, list(transition.obs), list(transition.next_obs)
-        idle = self._nobody
+        t, ring, first, idle = transition, self._ring, self._first, self._nobody
         if t.alive is not None:
             idle, self._gaps = ~torch.as_tensor(t.alive).cpu().numpy(), True
-        for i, frames in self._frames.items():
-            unrelated = self._first | idle | self._was_idle
-            obs[i], next_obs[i] = frames.add(obs[i], next_obs[i], unrelated)
-        values = [*obs, *next_obs, decision.action, t.reward, t.terminated, self._first, idle]
+        values = [*t.obs, *t.next_obs, decision.action, t.reward, t.terminated, first, idle]
+        if self._frames:
+            unrelated, leaves = first | idle | self._was_idle, len(t.obs)
+            for i, frames in self._frames.items():
+                values[i], values[leaves + i] = frames.add(t.obs[i], t.next_obs[i], unrelated)
         if self.spec.mask:
             values += [t.mask, t.next_mask]
         if "state" in self._layout:
             values.append(
                 decision.state[0] if decision.state else np.zeros((len(idle), 1), np.float32)
             )
-        if t.extras or self._ring.extras:
-            known = self._ring.extras
-            values += self._ring.extra_values(t.extras)
-            if self._ring.extras is not known:
+        if t.extras or ring.extras:
+            known = ring.extras
+            values += ring.extra_values(t.extras)
+            if ring.extras is not known:
                 self._sources = {}
-        self._ring.append(len(idle), values)
+        ring.append_step(len(idle), values)
         if t.alive is None:
-            self._first.fill(False)
+            first.fill(False)
         else:
-            self._first &= idle
+            first &= idle
         self._was_idle = idle
         for episode in t.episodes:
-            self._first[episode.env] = True
+            first[episode.env] = True
         if self._frames:
             self._forget_overwritten_frames()
 

@@ -1,6 +1,7 @@
 """The steps of one on-policy round. Legend: T time, N envs, F breaks, S recurrent state."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class RolloutBuffer:
         }
         self._first = np.ones(n, bool)  # whether each env's next step begins an episode
         self._open = np.zeros(n, bool)  # whether its last row still needs a next_obs
+        self._everybody = np.ones(n, bool)
         self._final_at: list[int] = []
         self._count = 0
         self.log_probs: list[Any] = []
@@ -73,25 +75,28 @@ class RolloutBuffer:
         start, n, t = self._count, len(self._first), transition
         if start + n > self._steps.rows:
             self._steps = self._filled(self._steps.tensors, self._steps.layout, 2 * start)
-        alive: Any = True
+        alive = self._everybody
         if t.alive is not None:
             alive = torch.as_tensor(t.alive).cpu().numpy()
             for env in np.flatnonzero(self._open & ~alive).tolist():
                 self._keep_final(env, start - n)
-        seen, next_seen = [*t.obs], [*t.next_obs]
+        seen, next_seen = t.obs, t.next_obs
         if self.spec.mask:
-            seen, next_seen = [*seen, t.mask], [*next_seen, t.next_mask]
+            seen, next_seen = (*seen, t.mask), (*next_seen, t.next_mask)
         if "state" in self._layout:
-            seen, next_seen = [*seen, decision.state[0]], [*next_seen, decision.state[1]]
+            seen, next_seen = (*seen, decision.state[0]), (*next_seen, decision.state[1])
         if decision.log_prob is not None:
             self.log_probs.append(decision.log_prob.copy())
         values = [decision.action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
         if t.extras or self._steps.extras:
             values += self._steps.extra_values(t.extras)
-        self._steps.put(slice(start, start + n), values)
-        self._finals.put(slice(0, n), next_seen)
+        self._steps.put_step(start, n, values)
+        self._finals.put_step(0, n, next_seen)
         self._open[...] = alive
-        self._first[self._open] = False
+        if t.alive is None:
+            self._first.fill(False)
+        else:
+            self._first[self._open] = False
         for episode in t.episodes:
             self._keep_final(episode.env, start)
             self._first[episode.env] = True
@@ -232,6 +237,8 @@ class RolloutBuffer:
 
     def _filled(self, contents: dict[str, Any], layout: Any, rows: int) -> Table:
         values = [contents[name] for name in layout]
-        columns = Table(layout, max(rows, len(values[0])), self._device, pinned=self._pinned)
+        n = len(self._first)
+        rows = math.ceil(max(rows, len(values[0])) / n) * n
+        columns = Table(layout, rows, self._device, pinned=self._pinned)
         columns.put(slice(0, len(values[0])), values)
         return columns

@@ -90,7 +90,7 @@ class Table:
             self._targets.append((column, self.host[name] if column.is_cpu else None))
             self.layout[name], self.tensors[name] = (shape, dtype), column
         self.extras = list(extras_in(self.layout))
-        self._n_envs = 0  # for which put_steps has its views
+        self._n_envs = 0  # for which there are views by step
 
     def extra_values(self, extras: Mapping[str, Any], zeros: Any = 0) -> list[Any]:
         """The last values for ``put``. A name that is new gets a column."""
@@ -108,16 +108,25 @@ class Table:
         for number, mirror in self._mirrors:
             mirror[where] = values[number]
 
+    def put_step(self, slot: int, n_envs: int, values: Sequence[Any]) -> None:
+        """``put`` for one step's rows from ``slot``, in half the time."""
+        if n_envs != self._n_envs:
+            self._view_by_step(n_envs)
+        if len(values) == len(self._by_step) and not slot % n_envs:
+            step = slot // n_envs
+            try:
+                for column, view in enumerate(self._by_step):
+                    view[step] = values[column]
+                return
+            except (TypeError, RuntimeError):  # a tensor that NumPy cannot read
+                pass
+        self.put(slice(slot, slot + n_envs), values)
+
     def put_steps(self, slot: int, values: Sequence[Any], start: int, stop: int) -> None:
         """Write the steps ``start`` to ``stop`` of one [K, N, ...] for each column, from ``slot``."""
         n_envs = values[0].shape[1]
         if n_envs != self._n_envs:
-            self._n_envs = n_envs
-            self._by_step = [
-                view.reshape(-1, n_envs, *view.shape[1:])
-                for _, view in self._targets
-                if view is not None and self.rows % n_envs == 0
-            ]
+            self._view_by_step(n_envs)
         if self._by_step and set(map(type, values)) == _ARRAYS_ONLY:
             # One index costs NumPy less than a slice.
             if stop - start == 1:
@@ -131,6 +140,14 @@ class Table:
             rows = (stop - start) * n_envs
             flat = [value[start:stop].reshape(rows, *value.shape[2:]) for value in values]
             self.put(slice(slot, slot + rows), flat)
+
+    def _view_by_step(self, n_envs: int) -> None:
+        self._n_envs = n_envs
+        self._by_step = [
+            view.reshape(self.rows // n_envs, n_envs, *view.shape[1:])
+            for _, view in self._targets
+            if view is not None and self.rows % n_envs == 0
+        ]
 
     def copy_row(self, source: int, target: int) -> None:
         for tensor, view in self._targets:
@@ -159,6 +176,14 @@ class Ring(Table):
         self.stop += count
         if self.stop - self.start > self.rows:
             self.start = self.stop - self.rows
+
+    def append_step(self, n_envs: int, values: Sequence[Any]) -> None:
+        """One step of N envs, where all rows so far have come N at a time. N divides ``rows``."""
+        rows, stop = self.rows, self.stop
+        self.put_step(stop % rows, n_envs, values)
+        self.stop = stop = stop + n_envs
+        if stop - self.start > rows:
+            self.start = stop - rows
 
     def append_steps(self, count: int, values: Sequence[Any]) -> None:
         """The first ``count`` steps of one [K, N, ...] for each column. N divides ``rows``."""

@@ -1,18 +1,25 @@
 """Checks and conversions for what passes to and from an env. Each raises ``Fault``."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from canter.core.actions import Legal
 from canter.core.errors import DivergedError, UsageError
 from canter.core.gym_spaces import bounds
 from canter.core.spaces import Leaves, Space
 from canter.envs.faults import Fault, old_api
 
 PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+_FEW = 128
+_TOP_BYTES = {
+    np.dtype(f"f{size}"): slice(size - 1 if sys.byteorder == "little" else 0, None, size)
+    for size in (4, 8)
+}
 
 
 def field(name: str, path: str) -> str:
@@ -128,12 +135,20 @@ def numbers(env: int, info: Any, keys: Sequence[str]) -> dict[str, float]:
     return found
 
 
+def _has_not_finite(batch: Any) -> bool:
+    """Searching bytes takes a third of ``all()``'s time, and for a few floats less still."""
+    if batch.size <= _FEW and (tops := _TOP_BYTES.get(batch.dtype)):
+        # A float that is not finite has all ones in its exponent, which follows its sign.
+        top = batch.tobytes()[tops]
+        if 0x7F not in top and 0xFF not in top:
+            return False
+    return 0 in np.isfinite(batch).tobytes()
+
+
 def _detector(leaf: Space) -> Callable[[Any], bool] | None:
-    """A test for unusable values in a batch. Searching bytes takes a third of ``all()``'s time."""
+    """A test for unusable values in a batch."""
     if leaf.kind == "box":
-        if np.dtype(leaf.dtype).kind != "f":
-            return None
-        return lambda batch: 0 in np.isfinite(batch).tobytes()
+        return _has_not_finite if np.dtype(leaf.dtype).kind == "f" else None
     if leaf.kind == "discrete":
         least, most = int(leaf.low), int(leaf.high)
 
@@ -218,10 +233,13 @@ class ActionGuard:
             _cleaner(field("action", path), leaf) for path, leaf in space.named_leaves
         ]
         # Indexing a batch of scalars would give NumPy scalars, which a Box does not contain.
-        self._plain = space.is_leaf and (space.kind == "discrete" or space.shape != ())
+        self._plain = space.is_leaf and space.shape != ()
+        self._scalars = space.kind == "discrete"
 
     def clean(self, action: Leaves, count: int) -> Leaves:
         """New arrays in the space's dtype, with each Box clipped to its bounds."""
+        if type(action) is Legal:
+            return tuple(action)
         cleaners = self._cleaners
         if type(action) not in (tuple, list) or len(action) != len(cleaners):
             raise UsageError(
@@ -234,6 +252,8 @@ class ActionGuard:
 
     def rows(self, action: Leaves) -> Any:
         """Each row in the env's layout, on a copy that the env may change or keep."""
+        if self._scalars:
+            return action[0]
         if self._plain:
             return action[0].copy()
         copies = [batch.copy() for batch in action]

@@ -20,6 +20,9 @@ class PolicyActor:
         self.policy, self.clock, self._device = policy, policy.clock, spec.tensor_device
         self.behaviour = Behaviour(policy, spec.n_envs, on_device=bool(self._device))
         self._chosen: Any = None  # [N, A] an action that the envs have not yet taken
+        layout = policy.layout
+        self._decode = layout.decode if self._device else layout.decoder(spec.n_envs, spec.action)
+        self._decided = (Decision(None),)
 
     def start_round(self) -> None:
         self.behaviour.follow_policy()
@@ -29,13 +32,15 @@ class PolicyActor:
             self._chosen = self.behaviour.choose(obs, mask, self.clock.step < random_steps[0])
         if self._device:
             self._chosen = torch.as_tensor(self._chosen, device=self._device)
-        return self.policy.layout.decode(self._chosen)
+        return self._decode(self._chosen)
 
     def observe(self, step: Transition) -> Sequence[Decision]:
-        decision, self._chosen = Decision(self._chosen, self.behaviour.recurrent_states()), None
+        behaviour, chosen, self._chosen = self.behaviour, self._chosen, None
+        if chosen is not self._decided[0].action or behaviour.seen_with:  # mostly the same array
+            self._decided = (Decision(chosen, behaviour.recurrent_states()),)
         for episode in step.episodes:
-            self.behaviour.restart(episode.env)
-        return (decision,)
+            behaviour.restart(episode.env)
+        return self._decided
 
     def end_round(self) -> None:
         pass

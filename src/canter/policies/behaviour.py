@@ -1,11 +1,10 @@
 """A policy at work in many envs, step after step. Legend: N rows, A action scalars, S state."""
 
 import copy
-import math
 from functools import partial
+from math import isfinite
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from canter.core.seeds import derive, stream
 from canter.core.spaces import Leaves
 from canter.engine import Engine
 from canter.engine.distributed.ranks import Ranks
+from canter.engine.undisturbed import current_stretch
 from canter.engine.wiring import Wiring
 from canter.policies.policy import Policy
 
@@ -46,6 +46,8 @@ class Behaviour:
         self._rng = stream(seed, "acting")
         self.exploration = policy.rule.exploration(rows) if explore else None
         self._on_device = on_device
+        self._is_checked = policy.layout.continuous > 0 and not on_device
+        self._followed_in: object = None
         self._result: Tensor | None = None
         self._array: Any = None
         self.seen_with: Leaves = ()
@@ -56,6 +58,9 @@ class Behaviour:
 
     def follow_policy(self) -> None:
         """Record the forward pass again, if a layer or a parameter's data has been replaced."""
+        if (stretch := current_stretch()) is not None and stretch is self._followed_in:
+            return
+        self._followed_in = stretch
         if not self._wiring.is_intact():
             self._wiring = Wiring(self.engine.serve(self.policy))
             self._forward.forget_graphs()
@@ -68,9 +73,10 @@ class Behaviour:
             mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
             return self.policy.layout.random(self._rng, self.rows, mask)
         action = self._act(obs, mask, acting)
-        checked = self.policy.layout.continuous and not self._on_device
-        if checked and not math.isfinite(np.add.reduce(action, None)):
-            raise DivergedError("the policy's action is not finite. Lower the learning rate.")
+        if self._is_checked:
+            is_few = action.size <= 64  # for which Python's sum is the faster
+            if not isfinite(sum(action.ravel().tolist()) if is_few else action.sum()):
+                raise DivergedError("the policy's action is not finite. Lower the learning rate.")
         return action
 
     def recurrent_states(self) -> Leaves:

@@ -13,6 +13,7 @@ Process = Literal["gaussian", "ou", "pink"]
 Noise = NDArray[np.float32]
 PINK_TIMES = 0.25 * 4.0 ** np.arange(6)
 """Equal variance at each of these correlation times, in steps, makes a spectrum close to 1/f."""
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Exploration:
@@ -28,11 +29,12 @@ class Exploration:
         self._shares = np.array(shares).reshape(-1, 1, 1)
         self._parts = np.zeros((len(self._shares), count, size))
         self._running = np.zeros((count, 1))
+        self._is_white = process == "gaussian"
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
         """The noise for one step of every env."""
-        if not len(self._shares):
-            return rng.standard_normal(self._shape, np.float32)
+        if self._is_white:
+            return rng.standard_normal(self._shape, _FLOAT32)
         kept, fresh = self._shares * self._running, rng.standard_normal(self._parts.shape)
         self._parts = kept * self._parts + np.sqrt(1 - kept**2) * fresh
         self._running.fill(1)
@@ -60,14 +62,17 @@ class Sampling(Exploration):
     def __init__(self, count: int, size: int, gumbels: int, process: Process, theta: float) -> None:
         super().__init__(count, size, process, theta)
         self._noise = np.zeros((count, size + gumbels), np.float32)
+        self._normals, self._gumbels = self._noise[:, :size], self._noise[:, size:]
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        noise, (count, split) = self._noise, self._shape
-        if split:
-            noise[:, :split] = super().draw(rng, clock)
-        if split < noise.shape[1]:
-            noise[:, split:] = rng.gumbel(size=(count, noise.shape[1] - split))
-        return noise
+        normals, gumbels = self._normals, self._gumbels
+        if normals.size:
+            if self._is_white and not gumbels.size:
+                return rng.standard_normal(None, _FLOAT32, self._noise)
+            normals[...] = super().draw(rng, clock)
+        if gumbels.size:
+            gumbels[...] = rng.gumbel(0.0, 1.0, gumbels.shape)
+        return self._noise
 
 
 class EpsilonGreedy(Sampling):
@@ -78,14 +83,18 @@ class EpsilonGreedy(Sampling):
         self._epsilon = epsilon
         self.levels: Any = None
         """An ε for each env, [N], to use in place of the schedule."""
+        self._has_explored = False
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        noise = self._noise
-        levels = [clock.read(self._epsilon)] * len(noise) if self.levels is None else self.levels
-        noise.fill(0)
-        for env, chance in enumerate(rng.random(len(noise)).tolist()):
-            if chance < levels[env]:
-                noise[env] = 1 + rng.random(noise.shape[1])
+        noise, levels, count = self._noise, self.levels, self._shape[0]
+        if self._has_explored:
+            noise.fill(0)
+            self._has_explored = False
+        chances = [rng.random()] if count == 1 else rng.random(count).tolist()
+        epsilon = clock.read(self._epsilon) if levels is None else 0.0
+        for env, chance in enumerate(chances):
+            if chance < (epsilon if levels is None else levels[env]):
+                noise[env], self._has_explored = 1 + rng.random(noise.shape[1]), True
         return noise
 
     def metrics(self, clock: Clock) -> dict[str, float]:

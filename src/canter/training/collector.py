@@ -16,6 +16,7 @@ from canter.core.protocols import Actor, BlockWriter, State, VectorEnv, Writer
 from canter.core.schedules import Clock
 from canter.core.scores import Score
 from canter.core.specs import EnvSpec
+from canter.engine.undisturbed import undisturbed
 from canter.policies.actor import PolicyActor
 from canter.policies.policy import Policy
 from canter.policies.protocols import Buffer
@@ -33,9 +34,9 @@ class Router:
 
     def add(self, step: Transition, decisions: Sequence[Decision]) -> None:
         self.clock.advance(len(step.reward))
-        for writer, decision in zip(self.writers, decisions, strict=False):
-            writer.add(step, decision)
-        if self.listener and (step.episodes or step.extras):
+        for number, writer in enumerate(self.writers):
+            writer.add(step, decisions[number])
+        if (step.episodes or step.extras) and self.listener:
             self.listener(step.episodes, step.extras)
 
     def add_block(self, block: Block, decisions: Sequence[Decision]) -> None:
@@ -113,16 +114,20 @@ class Collector:
         clock, n_envs = self.router.clock, self.envs.spec.n_envs
         began, random_steps = clock.step, [math.inf if random else 0]
         finished: list[Episode] = []
-        if episodes is None:
-            while clock.step - began < amount and not self.paused:
-                finished += self._step(random_steps)
-        else:
+        if episodes is not None:
             quotas = [len(range(env, int(episodes), n_envs)) for env in range(n_envs)]
-            while any(quotas) and not self.paused:
-                for episode in self._step(random_steps):
-                    if quotas[episode.env]:
-                        quotas[episode.env] -= 1
-                        finished.append(episode)
+            with undisturbed():
+                while any(quotas) and not self.paused:
+                    for episode in self._step(random_steps):
+                        if quotas[episode.env]:
+                            quotas[episode.env] -= 1
+                            finished.append(episode)
+        elif amount > n_envs:
+            with undisturbed():
+                while clock.step - began < amount and not self.paused:
+                    finished += self._step(random_steps)
+        elif amount and not self.paused:
+            finished += self._step(random_steps)
         return Score(tuple(finished), self.actor.clock.step, clock.step - began)
 
     def start(self, end: int, random_steps: Sequence[float]) -> bool:
@@ -136,11 +141,13 @@ class Collector:
         self.actor.end_round()
 
     def _step(self, random_steps: Sequence[float]) -> Sequence[Episode]:
-        envs, actor, began = self.envs, self.actor, perf_counter()
-        action, acted = actor.act(envs.obs, envs.mask, random_steps), perf_counter()
+        envs, actor, seconds = self.envs, self.actor, self.seconds
+        began = perf_counter()
+        action = actor.act(envs.obs, envs.mask, random_steps)
+        acted = perf_counter()
         step = envs.step(action)
-        self.seconds["acting"] += acted - began
-        self.seconds["env"] += perf_counter() - acted
+        seconds["acting"] += acted - began
+        seconds["env"] += perf_counter() - acted
         decisions = actor.observe(step)
         if envs.spec.clip_reward:
             reward = step.reward

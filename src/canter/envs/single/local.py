@@ -77,6 +77,7 @@ class LocalEnvs:
         self._snapshotters = {
             slot.index: Snapshotter(slot.env, slot.streams) for slot in self._slots
         }
+        self._numbered = list(enumerate(self._slots))
         self._actions = ActionGuard(specs[0].action)
         return Description(specs[0], self._snapshotters[self._envs[0]].complete)
 
@@ -102,13 +103,14 @@ class LocalEnvs:
         self._untouched = False
         events: list[Given | Begun] = []
         rows, watch, keys = self._actions.rows(action), self.watch, self._keys
-        for position, slot in enumerate(self._slots):
+        before, abandoned = 1 - side, self._abandoned
+        for position, slot in self._numbered:
             if watch is not None:
                 watch(slot.index)
-            if self._abandoned and slot.index in self._abandoned:
+            if abandoned and slot.index in abandoned:
                 events.append(self._cut_off(slot, side))
                 continue
-            info = slot.step(rows[position], side, 1 - side)
+            info = slot.step(rows[position], side, before)
             if keys and (numbers := slot.numbers()):
                 events.append(Given(slot.index, numbers))
             if info is not None:

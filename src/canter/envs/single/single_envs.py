@@ -51,7 +51,8 @@ class SingleEnvs:
         shown = side
         if begun:
             shown = FINAL
-            arrays.copy_rows(~(arrays.terminated | arrays.truncated), side, FINAL)
+            if len(begun) < self.spec.n_envs:
+                arrays.copy_rows(~(arrays.terminated | arrays.truncated), side, FINAL)
             self._observations.check(arrays.obs[FINAL])
         step = Transition(
             self.obs,

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from numpy import ndarray
 
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
@@ -22,6 +24,7 @@ from canter.envs.values import PLAIN_NUMBERS
 from canter.envs.wrappers.atari import is_preprocessed_atari
 from canter.envs.wrappers.joint import JointEnv
 from canter.envs.wrappers.normalizing import passes_observations
+from canter.usercode.generators import Unlent
 
 _FLAGS = frozenset({bool, np.bool_})
 
@@ -32,6 +35,19 @@ def _takes_seed(env: Any) -> bool:
     except ValueError:
         return True
     return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _past_defaults(env: Any) -> tuple[Any, Any]:
+    """The layer inside the wrappers that ``gymnasium.make`` adds, and its ``TimeLimit``, if any.
+
+    Their steps take a tenth as long as a small env's. A slot keeps the order and counts the steps.
+    """
+    limit = None
+    if type(env) is gym.wrappers.TimeLimit and "step" not in vars(env):
+        limit, env = env, env.env
+    if type(env) is gym.wrappers.OrderEnforcing and "step" not in vars(env):
+        env = env.env
+    return env, limit
 
 
 class Slot:
@@ -50,6 +66,8 @@ class Slot:
         self._obs_space = observation_space(env)
         self._action_space = to_space(env.action_space, "action_space")
         self.streams = source.streams_for(env)
+        self._borrows = not isinstance(self.streams, Unlent)
+        self._inner, self._limit = _past_defaults(env)
         self._unseeded = Unseeded(env, source.reach(env).names, self.takes_seed)
 
     def reset(self, seed: int | None) -> tuple[Any, Any]:
@@ -78,7 +96,8 @@ class Slot:
         index, space = self.index, arrays.spec.obs
         self._rows = [[leaf[index, ...] for leaf in side] for side in arrays.obs]
         self._names = [values.field("observation", path) for path, _ in space.named_leaves]
-        self._lone = space.is_leaf
+        self._shape = space.shape if space.is_leaf else None
+        self._dtype = np.dtype(space.dtype)
         self._mask_source = arrays.spec.mask
         self._lacks_masks = not self._mask_source and bool(arrays.spec.action.choices)
         if self._mask_source:
@@ -94,7 +113,10 @@ class Slot:
         """Step from ``before`` into ``side``. An end goes to ``FINAL``, and returns its info."""
         index = self.index
         try:
-            result = self.streams.run(self.env.step, action)
+            if self._borrows:
+                result = self.streams.run(self._inner.step, action)
+            else:
+                result = self._inner.step(action)
         except Exception as error:
             raise raised(index, "step()", error) from error
         try:
@@ -102,6 +124,10 @@ class Slot:
         except (TypeError, ValueError):
             found = f"{len(result)} values" if isinstance(result, tuple) else values.brief(result)
             raise old_api(index, f"step() returned {found}") from None
+        if (limit := self._limit) is not None:
+            limit._elapsed_steps = elapsed = limit._elapsed_steps + 1
+            if elapsed >= limit._max_episode_steps:
+                truncated = True
         if type(reward) not in PLAIN_NUMBERS:
             reward = values.scalar(index, "reward", reward)
         if not isfinite(reward):
@@ -118,9 +144,9 @@ class Slot:
             raise Fault(
                 index, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
             )
-        if terminated and not isinstance(self.env, JointEnv):
-            obs = values.standing_in(index, self._obs_space, obs, tuple(self._rows[before]))
         if terminated or truncated:
+            if terminated and not isinstance(self.env, JointEnv):
+                obs = values.standing_in(index, self._obs_space, obs, tuple(self._rows[before]))
             self.show(obs, info, FINAL)
             return self.summary()
         self.show(obs, info, side)
@@ -140,18 +166,11 @@ class Slot:
 
     def show(self, obs: Any, info: Any, side: int) -> None:
         """Copy an observation and its mask to the arrays."""
-        rows = self._rows[side]
-        row = rows[0]
-        if (
-            self._lone
-            and type(obs) is np.ndarray
-            and obs.shape == row.shape
-            and obs.dtype == row.dtype
-        ):
-            row[...] = obs
+        if type(obs) is ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
+            self._rows[side][0][...] = obs
         else:
             leaves = values.split(self.index, self._obs_space, obs)
-            for name, row, leaf in zip(self._names, rows, leaves, strict=True):
+            for name, row, leaf in zip(self._names, self._rows[side], leaves, strict=True):
                 row[...] = values.conform(self.index, name, leaf, row.shape, row.dtype)
         if self._mask_source:
             self.show_mask(obs, info, side)
