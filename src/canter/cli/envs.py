@@ -1,9 +1,18 @@
-"""``canter check``."""
+"""``canter envs`` and ``canter check``."""
 
 from canter.cli.flags import parse
 from canter.cli.training import RUN_FLAGS
 from canter.envs import Finding, check_env
+from canter.envs.registry import PORTS
 from canter.run.suitability import suitable_algorithms
+
+
+def envs_command(arguments: list[str]) -> int:
+    parse(arguments, "canter envs", (0, 0), {}).read()
+    for name, original in PORTS.items():
+        print(f"{name:33}Gymnasium's {original}, as a TorchEnv")
+    print("\nAny Gymnasium id works too, as does module:callable.")
+    return 0
 
 
 def check_command(arguments: list[str]) -> int:

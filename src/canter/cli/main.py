@@ -19,6 +19,7 @@ COMMANDS = {
     "arena": ("policies", "play policies against each other: canter arena runs/a runs/b random"),
     "export": ("exporting", "write a policy for ONNX or torch.export: canter export runs/a a.onnx"),
     "record": ("policies", "play a policy into a dataset: canter record runs/a data/"),
+    "envs": ("envs", "list the envs that Canter ships, which compile with the policy"),
     "check": ("envs", "look an env over before training: canter check my_pkg:make_env"),
     "sweep": ("studies", "train many seeds: canter sweep ppo,dqn CartPole-v1 --out runs/s"),
     "tune": ("studies", "search for good options: canter tune ppo CartPole-v1 --out runs/t"),

@@ -19,7 +19,7 @@ def _presets() -> dict[str, list[dict[str, Any]]]:
 
 def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     """A user's subclass has its parent's, but for the options that it gives new defaults."""
-    from canter.envs.registry import lookup  # here, so that --help loads no Gymnasium
+    from canter.envs.registry import PORTS, lookup  # here, so that --help loads no Gymnasium
 
     cls = algorithm_class(algorithm)
     parent = next((kind for kind in cls.__mro__ if algorithm_name(kind) in NAMES), None)
@@ -30,7 +30,8 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     entries = _presets().get(algorithm_name(parent) or "", [])
     name = env if isinstance(env, str) else _id_of(env)
     alone = name.rpartition(":")[2]
-    names = (name, getattr(lookup(alone), "id", alone))  # module:callable is matched whole
+    found = getattr(lookup(alone), "id", alone)
+    names = (name, PORTS.get(found, found))  # module:callable is matched whole
     for entry in entries:
         if any(fnmatchcase(name, pattern) for name in names for pattern in entry["envs"]):
             return {key: value for key, value in entry.items() if key not in own}

@@ -1,4 +1,4 @@
-"""Finding a Gymnasium or PettingZoo id, here and in a process that never saw it registered."""
+"""Finding an env by its id, here and in a process that never saw it registered."""
 
 import contextlib
 import functools
@@ -17,11 +17,30 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from canter.core.errors import UsageError, first_line, require, unknown
 from canter.processes.pickling import dumps
 
+_OPENERS = {
+    "CartPole-v1": "cart_pole",
+    "Pendulum-v1": "pendulum",
+    "Acrobot-v1": "acrobot",
+    "MountainCar-v0": "mountain_car",
+    "MountainCarContinuous-v0": "mountain_car_continuous",
+}
+PORTS = {f"canter/{original}": original for original in _OPENERS}
+"""The ids of Canter's own envs, each with that of the Gymnasium env whose equations it has."""
 _GAME_PACKAGES = ("pettingzoo", "mpe2")
 _EXTRAS = {
     "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
     "gymnasium.envs.box2d": ("Box2D", "box2d"),
 }
+
+
+def _register_ports() -> None:
+    for name, original in PORTS.items():
+        if name not in gym.registry:
+            opener = f"canter.envs.tensor.classic:{_OPENERS[original]}"
+            gym.register(name, opener, gym.spec(original).reward_threshold)
+
+
+_register_ports()
 
 
 def lookup(name: str) -> Registration | None:
@@ -107,7 +126,7 @@ def export() -> dict[str, bytes]:
     """The entries that Gymnasium does not bring itself, for a factory that calls ``gym.make``."""
     entries = {}
     for name, entry in gym.registry.items():
-        if not str(entry.entry_point).startswith(("gymnasium.", "<function _raise_")):
+        if not str(entry.entry_point).startswith(("gymnasium.", "canter.", "<function _raise_")):
             # Whatever cannot be sent is most likely not the entry that is needed.
             with contextlib.suppress(Exception):
                 entries[name] = dumps(entry)
