@@ -7,7 +7,10 @@ from envs_zoo import Echo, Fragile, Masked, Spoiled, Walk, stored, trace
 from gymnasium import spaces
 
 from canter.core.errors import DivergedError, EnvError, UsageError
+from canter.core.spaces import Space
 from canter.envs import make_envs
+from canter.envs.faults import Fault
+from canter.envs.values import ObservationGuard
 
 
 def first_step(**replaced):
@@ -169,3 +172,32 @@ def test_a_call_that_changes_what_is_legal_changes_the_mask():
     with make_envs(lambda: Masked("method", 5)) as envs:
         envs.set_attr("t", 2)
         assert envs.mask.tolist() == [[False, False, True]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("size", [3, 200])
+def test_exactly_the_floats_that_are_not_finite_are_refused(dtype, size):
+    guard, limits = ObservationGuard(Space("box", (size,), dtype.__name__)), np.finfo(dtype)
+    batch = np.random.default_rng(0).standard_normal((2, size)).astype(dtype)
+    for value in (limits.max, limits.min, limits.smallest_subnormal, -0.0):
+        batch[1, -1] = value
+        guard.check((batch,))
+    for value in (np.inf, -np.inf, np.nan, -np.nan):
+        batch[1, -1] = value
+        with pytest.raises(Fault, match="not finite"):
+            guard.check((batch,))
+
+
+def test_the_time_limit_is_gymnasiums_also_where_it_is_changed():
+    alone = gym.make("Pendulum-v1", max_episode_steps=3)
+    with make_envs("Pendulum-v1", env_kwargs={"max_episode_steps": 3}) as envs:
+        alone.reset(seed=0)
+        for step in range(14):
+            if step == 4:
+                envs.set_attr("_max_episode_steps", 5)
+                alone.set_wrapper_attr("_max_episode_steps", 5)
+            truncated = alone.step(np.float32([0]))[3]
+            assert envs.step((np.float32([[0]]),)).truncated.tolist() == [truncated]
+            if truncated:
+                alone.reset()
+            assert envs.call("_elapsed_steps") == [alone.get_wrapper_attr("_elapsed_steps")]

@@ -42,7 +42,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def firsts(block: Block, first: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """[K + 1, N] Whether each step begins an episode, from the block's first to the one after it."""
+    """[K + 1, N] Whether each step begins an episode, from the block's first to one past it."""
     flags = np.zeros((block.count + 1, len(first)), bool)
     flags[0] = first
     for row, episodes in block.episodes.items():
@@ -123,7 +123,7 @@ class Table:
         self.put(slice(slot, slot + n_envs), values)
 
     def put_steps(self, slot: int, values: Sequence[Any], start: int, stop: int) -> None:
-        """Write the steps ``start`` to ``stop`` of one [K, N, ...] for each column, from ``slot``."""
+        """Write steps ``start`` to ``stop`` of one [K, N, ...] for each column, from ``slot``."""
         n_envs = values[0].shape[1]
         if n_envs != self._n_envs:
             self._view_by_step(n_envs)

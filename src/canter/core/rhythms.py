@@ -65,7 +65,8 @@ class ReplayRatio:
     def take_due(self, step: int, held: int, is_last: bool) -> int:
         if step % self._period >= self._stride and not is_last:
             return 0
-        earned = max(step - self.learning_starts, 0) * self.updates_per_step / self.ranks
+        since = step - self.learning_starts
+        earned = since * self.updates_per_step / self.ranks if since > 0 else 0.0
         before, self.taken = self.taken, int(earned + 1e-6)
         return self.taken - before
 

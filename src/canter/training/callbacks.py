@@ -106,22 +106,25 @@ class Context:
 
 class Callbacks:
     def __init__(self, given: Sequence[Any], context: Context) -> None:
-        self._context = context
+        self.context = context
         self._callbacks = [_made(callback) for callback in given]
         self._hooks = {
             hook: [getattr(each, hook) for each in self._callbacks if hasattr(each, hook)]
             for hook in HOOKS
         }
-        # A sweep's own callback hears every round, and never touches the learner.
+        # Canter's own callbacks never touch the learner.
         users = [each for each in self._callbacks if package_of(each) != "canter"]
         self._users_hooks = {hook for hook in HOOKS for each in users if hasattr(each, hook)}
+        self.hear_every_round = any(
+            hasattr(each, "on_round") and not _only_polls(each) for each in self._callbacks
+        )
         self.state_dict()  # so that state which cannot be saved is refused before training
 
     def fire(self, hook: str) -> None:
         if hook not in self._users_hooks:
             self._call(hook)
             return
-        engine = self._context.learner.engine
+        engine = self.context.learner.engine
         with engine.shared_randomness(hook):  # which reset_parameters draws from
             self._call(hook)
         if hook != "on_end":
@@ -129,7 +132,7 @@ class Callbacks:
 
     def _call(self, hook: str) -> None:
         for method in self._hooks[hook]:
-            method(self._context)
+            method(self.context)
 
     def state_dict(self) -> State:
         state = {name: callback.state_dict() for name, callback in self._stateful().items()}
@@ -157,6 +160,11 @@ class Callbacks:
                 seen[name] += 1
                 found[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         return found
+
+
+def _only_polls(callback: Any) -> bool:
+    """Whether the last round of each stretch is enough for it, as for a sweep's own callback."""
+    return package_of(callback) == "canter" and getattr(callback, "only_polls", False)
 
 
 def _made(callback: Any) -> Any:

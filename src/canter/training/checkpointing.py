@@ -88,8 +88,9 @@ class Checkpointer:
             raise another_experiment(self.path, f"{name} has changed")
 
     @property
-    def is_due(self) -> bool:
-        return perf_counter() >= self._due
+    def due_at(self) -> float:
+        """When, by ``perf_counter``, the next checkpoint is due by default."""
+        return math.inf if self.path is None else self._due
 
     @property
     def way_back(self) -> str:

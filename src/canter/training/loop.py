@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Protocol
 
+from canter.core.names import package_of
 from canter.core.protocols import Envs, History, State, Writer
 from canter.core.schedules import Clock
 from canter.datasets.dataset import Dataset
+from canter.engine.undisturbed import undisturbed
 from canter.policies.protocols import Buffer, Learner
 from canter.training.collector import Router
 
@@ -41,22 +43,32 @@ class Loop:
         self.collector, self.trainees = collector, trainees
         self.clock: Clock = trainees[0].learner.engine.clock
         self._random_steps = [trainee.rhythm.random_steps for trainee in trainees]
+        self.has_users_learner = not all(_is_built_in(trainee.learner) for trainee in trainees)
+        """Whether an update runs the user's code, which may change what graphs have frozen."""
 
     def take_round(self, budget: int) -> bool:
         """Up to where some learner is next due. Returns false if it was paused on the way."""
-        end = min(budget, *[trainee.round_end(self.clock.step) for trainee in self.trainees])
-        if not self.collector.start(end, self._random_steps):
+        collector, clock, end = self.collector, self.clock, budget
+        for trainee in self.trainees:
+            if (due := trainee.round_end(clock.step)) < end:
+                end = due
+        if self.has_users_learner:
+            with undisturbed():
+                is_whole = collector.start(end, self._random_steps)
+        else:
+            is_whole = collector.start(end, self._random_steps)
+        if not is_whole:
             return False
         self._learn(budget)  # under overlap, from the round before
-        self.collector.finish()
-        if self.clock.step >= budget:
+        collector.finish()
+        if clock.step >= budget:
             self._learn(budget)
         return True
 
     def _learn(self, budget: int) -> None:
         began, step = perf_counter(), self.clock.step
         for trainee in self.trainees:
-            trainee.learn(step, is_last=step >= budget)
+            trainee.learn(step, step >= budget)
         self.collector.seconds["update"] += perf_counter() - began
 
     @property
@@ -87,6 +99,11 @@ class Loop:
         return self.collector.load_checkpoint_state(state["collector"])
 
 
+def _is_built_in(learner: Learner) -> bool:
+    packages = {package_of(learner), package_of(learner.options)}
+    return packages == {"canter"} and "update" not in vars(learner)
+
+
 class Trainee:
     """A learner, what it learns from, and when.
 
@@ -106,12 +123,14 @@ class Trainee:
         self.rhythm = learner.options.rhythm(n_envs, learner.engine.ranks.size)
         self.rhythm.take_due(learner.engine.clock.step, 0, True)  # earlier steps earn nothing
         self._has_data = False
+        self._buffer = None if isinstance(data, Dataset) else data
 
     def round_end(self, step: int) -> int:
-        return self.rhythm.round_end(step, self._held())
+        return self.rhythm.round_end(step, 0 if self._buffer is None else self._buffer.vector_steps)
 
     def learn(self, step: int, is_last: bool) -> None:
-        if not (updates := self.rhythm.take_due(step, self._held(), is_last)):
+        held = 0 if self._buffer is None else self._buffer.vector_steps
+        if not (updates := self.rhythm.take_due(step, held, is_last)):
             return
         # Its agents may have had no turn yet. Ranks update together or not at all.
         if self._has_data or all(self.learner.engine.ranks.gather(len(self.data) > 0)):
@@ -120,6 +139,3 @@ class Trainee:
             self._has_data = not self.rhythm.on_policy
         if self.rhythm.on_policy and self.writer is not None:
             self.writer.clear()
-
-    def _held(self) -> int:
-        return 0 if isinstance(self.data, Dataset) else self.data.vector_steps

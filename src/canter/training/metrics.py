@@ -21,15 +21,18 @@ class Metrics:
     """Of several ranks, each holds its episodes until the next row, where all are pooled."""
 
     def __init__(self, log: RunLog, ranks: Ranks, n_envs: int) -> None:
-        self._log, self._ranks, self._first_env = log, ranks, ranks.rank * n_envs
+        self.log, self._ranks, self._first_env = log, ranks, ranks.rank * n_envs
         self.seconds = dict.fromkeys(("env", "acting", "update", "evaluation", "checkpoint"), 0.0)
-        self.recent_return: float | None = None
         self.latest: dict[str, float] = {}
         self.logged_at = -1
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._episodes: list[Episode] = []
         self._unpooled: list[dict[str, Any]] = []
         self.start(0)
+
+    @property
+    def recent_return(self) -> float | None:
+        return sum(self._recent) / len(self._recent) if self._recent else None
 
     def start(self, step: int, elapsed: float = 0.0) -> None:
         self._origin = perf_counter() - elapsed
@@ -64,13 +67,13 @@ class Metrics:
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         self.latest.update(metrics)
-        self._log.metrics(step, metrics)
+        self.log.metrics(step, metrics)
 
     def _count(self, step: int, episodes: Sequence[Episode]) -> None:
-        self._log.episodes(step, episodes)
+        self.log.episodes(step, episodes)
         self._episodes += episodes
-        self._recent.extend(episode.total_reward for episode in episodes)
-        self.recent_return = sum(self._recent) / len(self._recent)
+        for episode in episodes:
+            self._recent.append(episode.total_reward)
 
     def _pooled(self, reported: Mapping[str, float]) -> dict[str, float]:
         everyone, self._unpooled = self._ranks.gather([self._unpooled, reported]), []

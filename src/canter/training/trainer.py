@@ -1,18 +1,18 @@
-"""What surrounds the loop: evaluation, logging, callbacks and checkpoints between its rounds."""
+"""A run from its start or its checkpoint to its end, and what is due between its rounds."""
 
 import copy
+import math
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from time import perf_counter
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from canter.config.trainer_settings import TrainerSettings, default_intervals
-from canter.core.batches import Episode
 from canter.core.errors import (
     CanterError,
     DivergedError,
@@ -22,24 +22,22 @@ from canter.core.errors import (
     notice,
 )
 from canter.core.protocols import State
-from canter.core.scores import Score
 from canter.datasets.dataset import Dataset
-from canter.envs.info_keys import InfoCheck
-from canter.evaluation.periodic import PeriodicEvaluation, episode_metrics
+from canter.evaluation.periodic import PeriodicEvaluation
 from canter.multiagent.learner import MultiAgentLearner
-from canter.nets.statistics import Standardizer, blind_until_measured
 from canter.policies.protocols import Learner
 from canter.tracking import Progress, RunFolder, RunLog, make_loggers
-from canter.training.callbacks import Callbacks, Context, RoundRecord
+from canter.training.callbacks import Callbacks, Context
 from canter.training.checkpointing import Checkpointer, say_inexact
 from canter.training.collector import Collector
 from canter.training.loop import Loop
 from canter.training.metrics import Metrics
 from canter.training.offline import HeldOut
 from canter.training.results import Interval, Run, Status
+from canter.training.scoring import Scoring
 from canter.training.signals import catching_signals, pass_on
 from canter.training.stopping import VOTE_EVERY, Stopping
-from canter.training.untrained import UntrainedCheck
+from canter.training.stretches import Stretches
 from canter.usercode.contents import digest
 
 
@@ -76,11 +74,12 @@ class Trainer:
         self.evaluation = (
             PeriodicEvaluation(policy, options, self._eval_every > 0) if evaluates else None
         )
-        self._held_out = HeldOut(loop.trainees, holdout, evaluates)
+        held_out = HeldOut(loop.trainees, holdout, evaluates)
         self.checkpointer = Checkpointer(out, options.keep_checkpoints, self.ranks, if_exists)
         self.path, folder = self.checkpointer.path, self.checkpointer.folder
         n_envs, game = (self._envs.spec.n_envs, self._envs.spec.game) if self._envs else (0, None)
-        self._stride = n_envs * self.ranks.size or 1
+        stride = n_envs * self.ranks.size or 1
+        self._vote_every = VOTE_EVERY * stride if self.ranks.size > 1 else 0
         keys = (*options.recorded_keys, *(game.return_keys if game else ()))
         loggers = make_loggers(() if self.ranks.rank else options.loggers, folder)
         self.log = RunLog(folder, loggers, keys)
@@ -98,19 +97,20 @@ class Trainer:
         self.status: Status = "running"
         self.last_state: State | None = None
         """With no folder, the state from which the run can go on, once it has ended."""
-        self._round, self._stopping = RoundRecord(), Stopping(self.ranks)
+        self._stopping = Stopping(self.ranks)
+        sources = [self._envs and self._envs.source, options.eval_env]
+        self._stretches = Stretches(
+            learner, loop, self.metrics, self._stopping, options.recorded_keys, sources
+        )
         self._context = Context(
-            learner, self._envs, self.path, self.log, self._round, self._stopping
+            learner, self._envs, self.path, self.log, self._stretches.round, self._stopping
         )
         self._callbacks = Callbacks(options.callbacks, self._context)
-        self._latest_score: float | None = None
-        self._boundary = self.step  # where the last round ended
+        self._scoring = Scoring(
+            self.evaluation, held_out, options, self.metrics, self._callbacks, self.checkpointer
+        )
         self._begun = self._has_trained = False
-        self._finals: tuple[Score | None, Score | None] = (None, None)
         self._notices: list[str] = []
-        self._untrained = UntrainedCheck(learner)
-        self._info_check = InfoCheck(options.recorded_keys)
-        self._sources = [self._envs and self._envs.source, options.eval_env]
 
     @property
     def step(self) -> int:
@@ -146,9 +146,9 @@ class Trainer:
             self.path,
             list(evaluation.scores) if evaluation else [],
             self.log.history,
-            score=self._finals[0],
+            score=self._scoring.finals[0],
             best_policy=evaluation.best if evaluation else None,
-            best_score=self._finals[1],
+            best_score=self._scoring.finals[1],
             signal=self._stopping.signal,
         )
 
@@ -166,17 +166,16 @@ class Trainer:
                 progress.start(self.step)
                 self._begin()
                 with suppress(GeneratorExit):
-                    while self._goes_on and self._take_round():
-                        before = self._boundary
-                        reports = self._between_rounds()
-                        progress.update(self.step, self.metrics.recent_return, self._latest_score)
+                    while self._goes_on and self._take_stretch():
+                        reports = self._between_stretches()
+                        self._show(progress)
                         if reports:
                             latest = dict(self.metrics.latest)
                             yield Interval(self.step, latest, self._context.score)
                         # After the caller's turn, so that what it has changed is saved too.
-                        self._checkpoint_if_due(before, reports)
+                        self._checkpoint_if_due(reports)
                 self._end()
-                progress.update(self.step, self.metrics.recent_return, self._latest_score)
+                self._show(progress)
             except BaseException as error:
                 self.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 is_sound = not isinstance(error, DivergedError | KeyboardInterrupt)
@@ -188,17 +187,18 @@ class Trainer:
                     self._write_record(error=str(error))
                 raise
 
+    def _show(self, progress: Progress) -> None:
+        progress.update(self.step, self.metrics.recent_return, self._scoring.latest_mean)
+
     def state_dict(self) -> State:
         return {
             "learner": dict(self.learner.state_dict()),
             "loop": self.loop.state_dict(),
-            "evaluation": self.evaluation and self.evaluation.state_dict(),
+            "evaluation": self._scoring.state_dict(),
             "callbacks": self._callbacks.state_dict(),
-            "round": self._round.state_dict(),
             "metrics": self.metrics.state_dict(),
             "log": self.log.state_dict(),
-            "boundary": self._boundary,
-            "learned": self._untrained.is_learned,
+            **self._stretches.state_dict(),
             "backend": self.learner.engine.backend,
         }
 
@@ -218,16 +218,12 @@ class Trainer:
                 "earlier releases."
             ) from None
         reasons = self.loop.load_state_dict(state["loop"])
-        if self.evaluation and state["evaluation"]:
-            self.evaluation.load_state_dict(state["evaluation"])
-            self._context.score = (self.evaluation.scores or [None])[-1]  # type: ignore[list-item]
+        self._scoring.load_state_dict(state["evaluation"])
         reasons = [*reasons, *self._callbacks.load_state_dict(state["callbacks"])]
-        self._round.load_state_dict(state["round"])
+        self._stretches.load_state_dict(state)
         self.metrics.load_state_dict(state["metrics"], self.step)
         self.log.load_state_dict(state["log"])
-        self._boundary, self._begun = state["boundary"], True
-        self._untrained = UntrainedCheck(self.learner, state["learned"])
-        self._info_check = InfoCheck(())
+        self._begun = True
         return reasons
 
     def _open(self, stack: ExitStack) -> None:
@@ -245,8 +241,9 @@ class Trainer:
         self.status, collector = "running", self.loop.collector
         self._stopping.forget()
         collector.paused = False
-        # Only while it runs, or the two would keep each other alive.
-        collector.router.listener = self._hear
+        # Only while it runs, or these would keep each other alive.
+        collector.router.listener, self._scoring.on_failure = self._stretches.hear, self._rescue
+        stack.callback(setattr, self._scoring, "on_failure", None)
         stack.callback(setattr, collector.router, "listener", None)
         self._write_record()
 
@@ -260,31 +257,28 @@ class Trainer:
         return self.record.setdefault("experiment", described)
 
     def _begin(self) -> None:
-        self._save_best()  # a resumed run may have left a later one behind
+        self._scoring.save_best()  # a resumed run may have left a later one behind
         self._callbacks.fire("on_start")
         if not self._begun and self._eval_every:
-            self._evaluate()
+            self._scoring.evaluate()
         elif not self.settings.eval_workers:
-            self._join()  # an evaluation that failed
-        self._stop_if_good_enough()
+            self._scoring.join()  # an evaluation that failed
+        self._scoring.stop_if_good_enough()
         self._stopping.vote()
         has_met_goal = self._stopping.is_agreed and self.settings.stop_at is not None
         if self._begun and has_met_goal and not self._stopping.signal:
             notice("the run has met its stop_at. To train on, raise that, or set it to none.")
         self._begun = True
 
-    @cached_property
-    def _standardizers(self) -> list[Standardizer]:
-        learner: Any = self.learner
-        return [part for part in learner.modules() if isinstance(part, Standardizer)]
-
-    def _take_round(self) -> bool:
-        self._has_trained = True
+    def _take_stretch(self) -> bool:
+        """Rounds, until anything is due. Returns false if the last was paused on the way."""
+        self._has_trained, period = True, self.settings.checkpoint_every
+        periods = [self._log_every, self._eval_every, period or 0, self._vote_every]
+        deadline = self.checkpointer.due_at if period is None else math.inf
+        if self._callbacks.hear_every_round:
+            deadline = -math.inf
         try:
-            if self.learner.engine.updates:
-                return self.loop.take_round(self.budget)
-            with blind_until_measured(self._standardizers):
-                return self.loop.take_round(self.budget)
+            return self._stretches.take(self.budget, periods, deadline, self._context.score)
         except DivergedError as error:
             raise DivergedError(
                 f"at step {self.step:,}, {error}{self.checkpointer.way_back}"
@@ -297,57 +291,46 @@ class Trainer:
                 error.args = (f"{error}{self.checkpointer.way_back}",)
             raise
 
-    def _passed(self, period: int, since: int) -> bool:
-        return period > 0 and self.step // period > since // period
-
-    def _between_rounds(self) -> bool:
+    def _between_stretches(self) -> bool:
         """Returns whether an evaluation interval has ended."""
-        before, self._boundary = self._boundary, self.step
-        last = self.step >= self.budget
-        self._untrained.look()
-        self._info_check.look(self._round.episodes, self._context.score, self._sources, False)
+        last, passed = self.step >= self.budget, self._stretches.passed
         self._callbacks.fire("on_round")
-        if last or self._passed(self._log_every, before):
+        if last or passed(self._log_every):
             self._write_metrics()
-        if reports := last or self._passed(self._eval_every, before):
-            self._evaluate()
-        self._round.clear()
+        if reports := last or passed(self._eval_every):
+            self._scoring.evaluate()
+        self._stretches.round.clear()
         return reports
 
-    def _checkpoint_if_due(self, since: int, reported: bool) -> None:
-        period = self.settings.checkpoint_every
-        if period is None:
-            due = self.path is not None and self.checkpointer.is_due
-        else:
-            due = self._passed(period, since)
+    def _checkpoint_if_due(self, reported: bool) -> None:
+        period, passed = self.settings.checkpoint_every, self._stretches.passed
+        due = perf_counter() >= self.checkpointer.due_at if period is None else passed(period)
         if self.ranks.size > 1:
-            periods = (VOTE_EVERY * self._stride, period or 0)
-            votes = reported or any(self._passed(x, since) for x in periods)
+            votes = reported or passed(self._vote_every) or passed(period or 0)
             due = votes and self._stopping.vote(due)
         if due and self._goes_on:  # the end has one of its own
             self._checkpoint()
 
     def _end(self) -> None:
-        done = self.step >= self.budget and self._boundary == self.step
+        done = self.step >= self.budget and self._stretches.boundary == self.step
         if done:
-            self._join()
-        ended: Status = "finished" if self._untrained.is_learned else "untrained"
+            self._scoring.join()
+        untrained = self._stretches.untrained
+        ended: Status = "finished" if untrained.is_learned else "untrained"
         self.status = ended if done else "interrupted" if self._stopping.signal else "stopped"
         self._save_all()
         if done:  # only now, so that a key which never came costs no training
-            self._info_check.look((), self._context.score, self._sources, True)
+            self._stretches.require_keys(self._context.score)
         # What follows comes after the checkpoint, so a resumed run forgets it and is unchanged.
         if self.status == "stopped":
             if self.metrics.logged_at != self.step:
                 self._write_metrics()
-            self._evaluate()
-            self._join()
-        if self.evaluation and self.status != "interrupted":
-            with self.metrics.timing("evaluation"):
-                self._finals = last, best = self.evaluation.final_scores()
-            self.log.final(last, best, trained=self._has_trained)
+            self._scoring.evaluate()
+            self._scoring.join()
+        if self.status != "interrupted":
+            self._scoring.take_finals(self._has_trained)
         if self.status == "untrained":
-            notice(self._untrained.explanation)
+            notice(untrained.explanation)
         for trainee in self.loop.trainees if self.status == "finished" else ():
             if not trainee.learner.engine.updates:
                 notice(f"{trainee.name!r} took no update. Raise steps, or lower learning_starts.")
@@ -361,11 +344,6 @@ class Trainer:
         self._stopping.request(number)
         self.loop.collector.paused = self._stopping.is_agreed
 
-    def _hear(self, episodes: Sequence[Episode], extras: Mapping[str, Any]) -> None:
-        self._round.add(episodes, extras)
-        if episodes:
-            self.metrics.add_episodes(self.step, episodes)
-
     def _write_metrics(self) -> None:
         engine = self.learner.engine
         engine.diagnostics.check()
@@ -373,64 +351,14 @@ class Trainer:
         engine.align()
         self.metrics.write_row(self.step, reported)
 
-    def _evaluate(self) -> None:
-        """Background work is joined at fixed steps: when the next evaluation is submitted."""
-        with self.metrics.timing("evaluation"):
-            if losses := self._held_out.losses():
-                self.metrics.write(self.step, losses)
-        if self.evaluation is None or self.evaluation.has(self.step):
-            return
-        self._join()
-        with self._evaluating():
-            self.evaluation.submit()
-        # A run must stop at the same step with any number of workers.
-        if not self.settings.eval_workers or self.settings.stop_at is not None:
-            self._join()
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _rescue(self, error: Exception) -> None:
         """Training is sound whatever befalls an evaluation, which a resumed run takes up again."""
-        try:
-            with self.metrics.timing("evaluation"):
-                yield
-        except Exception as error:
-            if self.ranks.size == 1 and self.status == "running":
-                self._round.clear()
-                with suppress(CanterError):
-                    self._save_all(always=True)
-                    if isinstance(error, CanterError):
-                        error.args = (f"{error}{self.checkpointer.way_back}",)
-            raise
-
-    def _join(self) -> None:
-        if self.evaluation is None:
-            return
-        best = self.evaluation.best
-        with self._evaluating():
-            scores = self.evaluation.join()
-        if self.evaluation.best is not best:
-            self._save_best()
-        for score in scores:
-            metrics = episode_metrics("eval", score)
-            metrics.update({"eval/return_std": score.std, "eval/capped": score.capped})
-            self.log.evaluation(score)
-            self.metrics.write(score.step, metrics)
-            self._context.score, self._latest_score = score, score.mean
-            self._callbacks.fire("on_evaluation")
-        self._stop_if_good_enough()
-
-    def _stop_if_good_enough(self) -> None:
-        goal, evaluation = self.settings.stop_at, self.evaluation
-        if (
-            goal is not None
-            and evaluation
-            and evaluation.scores
-            and evaluation.scores[-1].value(self.settings.score_by) >= goal
-        ):
-            self.stop()
-
-    def _save_best(self) -> None:
-        self.checkpointer.save_policy(self.evaluation and self.evaluation.best, best=True)
+        if self.ranks.size == 1 and self.status == "running":
+            self._stretches.round.clear()
+            with suppress(CanterError):
+                self._save_all(always=True)
+                if isinstance(error, CanterError):
+                    error.args = (f"{error}{self.checkpointer.way_back}",)
 
     def _save_all(self, always: bool = False) -> None:
         self._checkpoint(always)
