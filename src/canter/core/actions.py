@@ -7,6 +7,7 @@ A policy's action is one float32 vector: first the continuous scalars, with boun
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -55,12 +56,20 @@ class ActionLayout:
         if isinstance(action, np.ndarray):
             if self._plain_index:
                 return (action[:, 0].astype(self.space.dtype),)
-            xp: Any = np
-            constants = self.scaled, self._scale, self._shift, self._low, self._high
-        else:
-            xp = sys.modules["torch"]
-            arrays = self.scaled, self._scale, self._shift, self._low, self._high
-            constants = tuple(xp.tensor(a, device=action.device) for a in arrays)  # type: ignore[assignment]
+            return self._decode(np, self._constants, action)
+        return self.tensor_decoder(action.device)(action)
+
+    @property
+    def _constants(self) -> tuple[Any, ...]:
+        return self.scaled, self._scale, self._shift, self._low, self._high
+
+    def tensor_decoder(self, device: Any) -> Callable[[Any], Leaves]:
+        """``decode`` for tensors on that device, with its constants put there beforehand."""
+        torch = sys.modules["torch"]
+        constants = tuple(torch.tensor(array, device=device) for array in self._constants)
+        return partial(self._decode, torch, constants)
+
+    def _decode(self, xp: Any, constants: tuple[Any, ...], action: Any) -> Leaves:
         scaled, scale, shift, low, high = constants
         if self._tanh:
             action = xp.where(scaled, xp.tanh(action), action)

@@ -5,12 +5,13 @@ import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from canter.core.errors import CanterError
 from canter.core.gym_spaces import bounds
+from canter.core.protocols import VectorEnv
 from canter.core.seeds import episode_seed, stream
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
@@ -25,6 +26,9 @@ from canter.envs.single.single_envs import SingleEnvs
 from canter.envs.single.slots import Slot
 from canter.envs.sources import EnvSource, as_source
 from canter.envs.workers.sizing import suitable_workers
+
+if TYPE_CHECKING:  # it loads PyTorch
+    from canter.envs.tensor.vector import TensorEnvs
 
 STEPS = 2_000
 SECONDS = 2.0
@@ -70,6 +74,7 @@ def check_env(
 ) -> EnvReport:
     """Play an env with random actions and report on it. Only an env that is not found raises."""
     source, report = as_source(env, env_kwargs, wrappers), EnvReport()
+    source = source.changed(said={"*"})  # that a TorchEnv runs eagerly is for the report to say
     with contextlib.suppress(CanterError):
         _run_checks(source, report)
     if report.spec is not None:
@@ -96,10 +101,12 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
         envs = make_envs(source, workers=0)
     with envs, _failing_as(report, "steps"):
         report.spec = spec = envs.spec
-        _check_spaces(spec, report)
+        _check_spaces(spec, report, is_batch=not isinstance(envs, JournaledEnvs))
         tape, seen = _play(envs, report)
         state = envs.state_dict()
-    if isinstance(envs.backend, SingleEnvs):
+        if not isinstance(envs, JournaledEnvs):
+            _check_batch(envs, report)
+    if isinstance(envs, JournaledEnvs) and isinstance(envs.backend, SingleEnvs):
         if source.repeatable:
             report.workers = suitable_workers(1 / report.steps_per_second, TYPICAL_ENVS)
         if spec.game is None:
@@ -131,11 +138,23 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
             report.add("evaluation", None, starts.summary)
 
 
+def _check_batch(envs: "TensorEnvs", report: EnvReport) -> None:
+    from canter.envs.tensor.independence import check_rows
+
+    try:
+        check_rows(envs.dynamics)
+        report.add("purity", None, "each row follows from its own state, action and draws")
+    except Fault as fault:
+        report.findings.append(Finding("error", "purity", str(fault)))
+    warning = f"it will run eagerly, which is far slower, since {envs.eager_reason}."
+    report.add("compiling", envs.eager_reason and warning, "it can be traced, and so compiled")
+
+
 def _on_host(leaves: Leaves) -> Leaves:
     return tuple(values.as_array(batch).copy() for batch in leaves)
 
 
-def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
+def _check_spaces(spec: EnvSpec, report: EnvReport, is_batch: bool) -> None:
     if game := spec.game:
         report.add("agents", None, "they take turns" if game.turn_based else "they move at once")
         report.add("state", None, str(game.state or "none: central critics see all observations"))
@@ -144,6 +163,8 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
         warning = "the actions are unbounded, which SAC and TD3 refuse. Give the Box finite bounds."
         report.add("actions", warning, "")
     places = {"method": "action_masks()", "info": "info['action_mask']", "obs": "the observation"}
+    if is_batch:
+        places = {"method": "mask(state)", "obs": places["obs"]}
     specs = spec.agent_specs
     found = dict.fromkeys(places[each.mask] for each in specs if each.mask)
     none = "none"
@@ -152,7 +173,7 @@ def _check_spaces(spec: EnvSpec, report: EnvReport) -> None:
     report.add("masks", None, f"read from {' and '.join(found)}" if found else none)
 
 
-def _play(envs: JournaledEnvs, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
+def _play(envs: VectorEnv, report: EnvReport) -> tuple[list[Leaves], list[Leaves]]:
     """Returns the actions taken and the first of the observations that they were taken on."""
     spec, rng = envs.spec, stream(0, "check")
     tape: list[Leaves] = []
@@ -189,9 +210,12 @@ def _play(envs: JournaledEnvs, report: EnvReport) -> tuple[list[Leaves], list[Le
         "nearer the goal, or give demonstrations."
     )
     report.add("rewards", None if largest else warning, f"at most {largest:g} in size")
+    remedy = (
+        "add gymnasium.wrappers.TimeLimit" if isinstance(envs, JournaledEnvs) else "set max_steps"
+    )
     warning = (
         f"none ended in {len(tape):,} steps. If none ever does, evaluation stops at its step cap; "
-        "add gymnasium.wrappers.TimeLimit."
+        f"{remedy}."
     )
     fine = f"{len(lengths)} ended, after {np.mean(lengths or [0]):.4g} steps on average"
     report.add("episodes", None if lengths else warning, fine)

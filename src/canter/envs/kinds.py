@@ -96,6 +96,15 @@ def entry_point(registration: Any) -> Any:
     return getattr(sys.modules.get(module), name, None)
 
 
+def opens_torch_env(maker: Any) -> bool:
+    """Whether an env, a factory or an entry point plainly is a ``TorchEnv``, or its opener."""
+    if isinstance(maker, str):
+        return maker.startswith("canter.envs.tensor.")
+    if isinstance(maker, functools.partial):
+        return any(map(opens_torch_env, (maker.func, *filter(is_torch_env, maker.args[:1]))))
+    return is_torch_env(maker)
+
+
 def for_gymnasium(registration: Any) -> Any:
     """An entry that ``gymnasium.make`` can open, where its entry point is a ``TorchEnv`` class."""
     entry = registration.entry_point

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import CanterError, UsageError, notice, unknown
 from canter.core.launch import WORKER_TIMEOUT
@@ -12,12 +12,16 @@ from canter.core.limits import cores
 from canter.envs.config import SEEDINGS, EnvConfig
 from canter.envs.external.external_envs import ExternalEnvs
 from canter.envs.journaled import JournaledEnvs
-from canter.envs.kinds import is_vector
+from canter.envs.kinds import is_batchable, is_vector
+from canter.envs.layers import is_torch_env, layers
 from canter.envs.single.local import FoundVector, LocalEnvs
 from canter.envs.single.single_envs import SingleEnvs
 from canter.envs.sources import as_source
 from canter.envs.workers.processes import WorkerEnvs
 from canter.envs.workers.sizing import choose_workers
+
+if TYPE_CHECKING:  # it loads PyTorch
+    from canter.envs.tensor.vector import TensorEnvs
 
 _MAKING_SECONDS = 0.5
 
@@ -37,11 +41,11 @@ def make_envs(
     worker_timeout: float = WORKER_TIMEOUT,
     steps: int | None = None,
     _default_n_envs: int = 1,
-) -> JournaledEnvs:
+) -> "JournaledEnvs | TensorEnvs":
     """Envs that step together, already reset. Close them, or use them in a ``with`` block.
 
-    ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a vector env or an
-    ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else 1.
+    ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a ``TorchEnv``, a vector
+    env or an ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else 1.
     ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
     ``step_keys`` names numbers in each step's ``info``, which become ``Transition.extras``.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
@@ -62,13 +66,14 @@ def make_envs(
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     source = source.sized(count)
     config = EnvConfig(source, count, keys, env_seeding, int(seed))
-    if not source.repeatable and not is_vector(source.instance) and count > 1:
+    is_batch = is_vector(source.instance) or source.makes_batch()
+    if not source.repeatable and not is_batch and count > 1:
         raise UsageError(
             f"n_envs is {count}, but this {source.name} cannot be copied. Pass a function that "
             "makes the env, or use n_envs=1."
         )
     asked = 0 if workers == "auto" else int(workers)
-    if asked and not is_vector(source.instance):
+    if asked and not is_batch:
         with contextlib.suppress(FoundVector):
             return _in_workers(config, min(asked, count), worker_timeout)
     # A copy can differ from the instance that the user set up, so that one stays where it is.
@@ -80,6 +85,19 @@ def make_envs(
             if asked:
                 notice(f"workers is ignored: {source.name} is a vector env, and steps itself.")
             return JournaledEnvs(ExternalEnvs(made.pop(), config, n_envs))
+        if is_batchable(made[0]):
+            from canter.envs.tensor.vector import TensorEnvs
+
+            if asked:
+                notice(
+                    f"workers is ignored: {source.name} is a TorchEnv, whose envs are one batch."
+                )
+            return TensorEnvs(config, made.pop())
+        if is_torch_env(layers(made[0])[-1]) and not source.scoring:
+            notice(
+                f"{source.name} has Gymnasium wrappers, so it runs as one Gymnasium env for each "
+                "row, which is far slower. To have it compiled, do their work in the TorchEnv."
+            )
         if before is not None:
             # The real envs come first, so that a factory that counts its calls numbers them alike.
             deadline = time.perf_counter() + _MAKING_SECONDS

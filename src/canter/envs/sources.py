@@ -24,6 +24,7 @@ from canter.envs.kinds import (
     for_gymnasium,
     is_env,
     is_vector,
+    opens_torch_env,
     require_supported,
 )
 from canter.envs.layers import (
@@ -47,6 +48,8 @@ from canter.processes.pickling import adopt_variables, dumps, export_variables
 from canter.usercode.generators import Lender, Streams, Unlent
 from canter.usercode.reach import Reach
 
+BATCH_SLOTS = 32
+"""Episodes of a ``TorchEnv`` that are played side by side, which takes no longer than a few do."""
 _COPIED_VECTORS = (gym.vector.SyncVectorEnv, CartPoleVectorEnv)
 _FRAME_STACK = Declared("frame_stack", int, Option("", low=1, high=1000), 1)
 
@@ -79,11 +82,16 @@ class EnvSource:
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
         self._is_envpool = bool(named) and env.startswith(envpool.PREFIX)
+        self._is_torch_env = self._registration is not None and opens_torch_env(
+            self._registration.entry_point
+        )
         self._reach: Reach | None = None
         self._met: list[Any] = []
         """The user's code in the envs that were made here, which a factory need not name."""
         self._kinds: set[type] = set()
         self.lender = Lender()
+        self.said: set[str] = set()
+        """Notices about these envs that are not to be given again."""
         self._in_use: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.instance: Any = None
         """The env that the user handed over, if any. Canter never closes it."""
@@ -101,6 +109,7 @@ class EnvSource:
         self.clip_reward = self._registration is not None and is_atari(self._registration)
         if self._registration is None:
             given = named or (resolve(env) if isinstance(env, str) else env)
+            self._is_torch_env = opens_torch_env(given)
             if callable(given) and not is_env(given):
                 self._factory = given.as_gymnasium if is_torch_env(given) else given
             else:
@@ -175,6 +184,10 @@ class EnvSource:
         except UsageError:
             self.release(env)
             raise
+
+    def makes_batch(self) -> bool:
+        """Whether it is known, with nothing made, to give a ``TorchEnv`` with no wrapper."""
+        return self._is_torch_env and not self._wrappers
 
     def reach(self, env: Any = None) -> Reach:
         """The user's code behind these envs, and the values that all of them share."""

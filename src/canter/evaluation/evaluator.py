@@ -19,7 +19,7 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import RANDOM
 from canter.envs.info_keys import InfoCheck
-from canter.envs.sources import SOURCE_SETTINGS, as_source
+from canter.envs.sources import BATCH_SLOTS, SOURCE_SETTINGS, as_source
 from canter.evaluation.episodes import SLOTS, Request, Scorer
 from canter.multiagent.matches import Match
 from canter.multiagent.policy import MultiAgentPolicy
@@ -118,7 +118,8 @@ class Evaluator:
         if self._facing:
             frozen = Match(frozen, *self._facing)
         futures: list[Future[list[Episode]]] = []
-        for part in np.array_split(range(len(seeds)), math.ceil(len(seeds) / SLOTS)):
+        slots = BATCH_SLOTS if self._source.makes_batch() else SLOTS
+        for part in np.array_split(range(len(seeds)), math.ceil(len(seeds) / slots)):
             request = Request(
                 frozen, [seeds[k] for k in part], *self._settings, self._said, int(part[0])
             )

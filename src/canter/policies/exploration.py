@@ -26,8 +26,8 @@ class Exploration:
     def __init__(self, count: int, size: int, process: Process, theta: float) -> None:
         shares = {"gaussian": [], "ou": [1 - theta], "pink": np.exp(-1 / PINK_TIMES)}[process]
         self._shape = (count, size)
-        self._shares = np.array(shares).reshape(-1, 1, 1)
-        self._parts = np.zeros((len(self._shares), count, size))
+        self.shares = np.array(shares).reshape(-1, 1, 1)
+        self._parts = np.zeros((len(self.shares), count, size))
         self._running = np.zeros((count, 1))
         self._is_white = process == "gaussian"
 
@@ -35,10 +35,10 @@ class Exploration:
         """The noise for one step of every env."""
         if self._is_white:
             return rng.standard_normal(self._shape, _FLOAT32)
-        kept, fresh = self._shares * self._running, rng.standard_normal(self._parts.shape)
+        kept, fresh = self.shares * self._running, rng.standard_normal(self._parts.shape)
         self._parts = kept * self._parts + np.sqrt(1 - kept**2) * fresh
         self._running.fill(1)
-        return (self._parts.sum(0) / math.sqrt(len(self._shares))).astype(np.float32)
+        return (self._parts.sum(0) / math.sqrt(len(self.shares))).astype(np.float32)
 
     def restart(self, env: int) -> None:
         """That env begins a new episode."""
@@ -80,7 +80,7 @@ class EpsilonGreedy(Sampling):
 
     def __init__(self, count: int, actions: int, epsilon: Rate) -> None:
         super().__init__(count, 0, actions, "gaussian", 1)
-        self._epsilon = epsilon
+        self.epsilon = epsilon
         self.levels: Any = None
         """An ε for each env, [N], to use in place of the schedule."""
         self._has_explored = False
@@ -91,14 +91,14 @@ class EpsilonGreedy(Sampling):
             noise.fill(0)
             self._has_explored = False
         chances = [rng.random()] if count == 1 else rng.random(count).tolist()
-        epsilon = clock.read(self._epsilon) if levels is None else 0.0
+        epsilon = clock.read(self.epsilon) if levels is None else 0.0
         for env, chance in enumerate(chances):
             if chance < (epsilon if levels is None else levels[env]):
                 noise[env], self._has_explored = 1 + rng.random(noise.shape[1]), True
         return noise
 
     def metrics(self, clock: Clock) -> dict[str, float]:
-        return {"exploration/epsilon": clock.read(self._epsilon)}
+        return {"exploration/epsilon": clock.read(self.epsilon)}
 
 
 class ActionNoise(Exploration):
@@ -106,13 +106,13 @@ class ActionNoise(Exploration):
 
     def __init__(self, count: int, size: int, process: Process, scale: Rate, theta: float) -> None:
         super().__init__(count, size, process, theta)
-        self._scale = scale
+        self.scale = scale
         self.levels: Any = None
         """A scale for each env, [N], to use in place of the schedule."""
         self._summary = [math.inf, 0.0, -math.inf, 0]
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
-        scale = clock.read(self._scale) if self.levels is None else self.levels[:, None]
+        scale = clock.read(self.scale) if self.levels is None else self.levels[:, None]
         noise = (scale * super().draw(rng, clock)).astype(np.float32)
         low, total, high, count = self._summary
         drawn: Any = noise.ravel().tolist()
@@ -123,7 +123,7 @@ class ActionNoise(Exploration):
     def metrics(self, clock: Clock) -> dict[str, float]:
         low, total, high, count = self._summary
         self._summary = [math.inf, 0.0, -math.inf, 0]
-        metrics = {"exploration/scale": clock.read(self._scale)}
+        metrics = {"exploration/scale": clock.read(self.scale)}
         if count:
             summary = {"min": low, "mean": total / count, "max": high}
             metrics.update({f"exploration/noise_{name}": x for name, x in summary.items()})

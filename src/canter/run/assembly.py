@@ -17,6 +17,7 @@ from canter.core.specs import RANDOM, EnvSpec
 from canter.engine.distributed.ranks import Ranks
 from canter.engine.threads import using_threads
 from canter.envs import EpisodeRunner
+from canter.envs.tensor.vector import TensorEnvs
 from canter.multiagent.actor import MultiAgentActor
 from canter.multiagent.findings import Findings
 from canter.multiagent.learner import Member
@@ -112,7 +113,11 @@ class Assembly:
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
-        self.resources = choose_resources(as_before(config, self._past), spec)
+        is_native = isinstance(envs, TensorEnvs)
+        self.resources = choose_resources(as_before(config, self._past), spec, is_native)
+        if is_native:
+            envs.move_to(self.resources.device)
+            spec = envs.spec
         self.config = config.replace(threads=self.resources.threads)
         stack.enter_context(using_threads(self.resources.threads))
         continuous = any(leaf.kind == "box" for x in spec.agent_specs for leaf in x.action.leaves)

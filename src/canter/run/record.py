@@ -66,7 +66,7 @@ def record(
         kept = Episodes(replace(runner.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf
         while steps_left and episodes_left:
-            count = int(min(SLOTS, steps_left, episodes_left))
+            count = int(min(runner.slots, steps_left, episodes_left))
             cap = int(min(max_steps, steps_left))
             request = Request(
                 policy, list(itertools.islice(seeds, count)), deterministic, cap, True, said

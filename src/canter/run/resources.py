@@ -21,6 +21,8 @@ GPU_FROM = 1.5e7
 MAX_THREADS = 8
 ACTING_CALLS = 10
 """Compiling saves as much on this many vector steps as on one small update."""
+NATIVE_CALLS = 3
+"""The same where the env is compiled too."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ def own_cores(config: Config) -> int:
     return max(cores() // here - config.overlap, 1)
 
 
-def choose_resources(config: Config, spec: EnvSpec) -> Resources:
+def choose_resources(config: Config, spec: EnvSpec, is_native: bool = False) -> Resources:
+    """``is_native`` says that the envs are a ``TorchEnv``, which is compiled with the policy."""
     algorithm, steps = config.algorithm, config.steps or 0
     if not algorithm.needs.offline:
         steps //= Ranks.current().size
@@ -68,7 +71,8 @@ def choose_resources(config: Config, spec: EnvSpec) -> Resources:
     # Compiling saves more where an actor and its critics learn in turn, and on large networks.
     size = math.sqrt(max(work / THREADS_FROM, 1)) if checked.type == "cpu" else 1
     updates *= size * (2 if hasattr(algorithm, "n_critics") else 1)
-    backend = choose_backend(config.compile, checked, updates + acting / ACTING_CALLS)
+    calls = NATIVE_CALLS if is_native else ACTING_CALLS
+    backend = choose_backend(config.compile, checked, updates + acting / calls)
     return Resources(str(checked), threads, backend)
 
 

@@ -15,8 +15,9 @@ from canter.multiagent.agent_rows import AgentRows
 from canter.multiagent.learner import Member
 from canter.multiagent.transitions import AgentTransitions, TeamTransitions
 from canter.training.background.collector import BackgroundCollector
-from canter.training.collector import Collector, Router
+from canter.training.collector import Router
 from canter.training.loop import Loop, Trainee
+from canter.training.native.collector import collector_for
 from canter.training.offline import NoCollector
 from canter.training.prefill import prefill
 
@@ -34,7 +35,7 @@ def online_loop(
     if config.overlap:
         lagging = [number for number, x in enumerate(trainees) if x.rhythm.on_policy]
         return Loop(BackgroundCollector(make_actor, policy, envs, router, lagging), trainees)
-    return Loop(Collector.of(make_actor(policy, envs.spec), envs, router), trainees)
+    return Loop(collector_for(make_actor(policy, envs.spec), envs, router), trainees)
 
 
 def _trainee(member: Member, envs: Any, device: str) -> Trainee:

@@ -9,6 +9,7 @@ from canter.datasets.dataset import Dataset
 from canter.policies.protocols import Learner
 from canter.training.collector import Collector
 from canter.training.loop import Loop, Trainee
+from canter.training.native.collector import NativeCollector, collector_for
 from canter.training.offline import NoCollector
 from canter.training.trainer import Trainer
 
@@ -35,7 +36,11 @@ def _loop(learner: Learner, collector: Collector) -> Loop:
         )
     buffer = collector.buffer
     assert buffer is not None
-    return Loop(collector, [Trainee(learner, buffer, buffer, collector.envs.spec.n_envs)])
+    trainee = Trainee(learner, buffer, buffer, collector.envs.spec.n_envs)
+    if type(collector) is Collector:  # a subclass may do more in its steps
+        chosen = collector_for(collector.actor, collector.envs, collector.router)
+        collector = chosen if isinstance(chosen, NativeCollector) else collector
+    return Loop(collector, [trainee])
 
 
 class OnPolicyTrainer(Trainer):

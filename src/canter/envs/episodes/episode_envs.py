@@ -6,7 +6,7 @@ side ``FINAL`` the last observation of an episode. ``renew`` puts a newly made e
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from canter.envs.external import envpool
 from canter.envs.external.external_envs import ExternalEnvs
 from canter.envs.faults import opening
 from canter.envs.journaled import JournaledEnvs
-from canter.envs.kinds import is_vector
+from canter.envs.kinds import is_batchable, is_vector
 from canter.envs.masks import first_legal
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
 from canter.envs.values import ActionGuard
+
+if TYPE_CHECKING:  # it loads PyTorch
+    from canter.envs.tensor.rows import TensorRows
 
 
 class _SingleRows:
@@ -145,9 +148,13 @@ class _VectorRows:
         return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames
 
 
-EpisodeEnvs = _SingleRows | _VectorRows
+EpisodeEnvs: TypeAlias = "_SingleRows | _VectorRows | TensorRows"
 
 
 def open_episode_envs(source: EnvSource, slots: int, keys: tuple[str, ...]) -> EpisodeEnvs:
     first = source.make()
+    if is_batchable(first) and first.render_mode is None:
+        from canter.envs.tensor.rows import TensorRows
+
+        return TensorRows(source, first, slots, keys)
     return (_VectorRows if is_vector(first) else _SingleRows)(source, first, slots, keys)

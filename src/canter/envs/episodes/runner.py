@@ -12,6 +12,7 @@ from canter.core.spaces import MASK_KEY, Leaves
 from canter.envs.episodes.episode_envs import open_episode_envs
 from canter.envs.episodes.starts import Starts
 from canter.envs.faults import Fault, raised, reported
+from canter.envs.kinds import is_batchable
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource, as_source
 from canter.envs.step_keys import StepSums
@@ -44,6 +45,8 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
         self._scoring = self.source.sized(slots).for_scores()
         self._info_keys = keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._envs = open_episode_envs(self._scoring, slots, keys)
+        if is_batchable(self._envs.env(0)):
+            self.slots = self._envs.width
         self._same_episodes, self._keep_masks = same_episodes, keep_masks
         self._starts: Starts | None = None
         self.spec = self._envs.spec

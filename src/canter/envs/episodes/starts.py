@@ -15,6 +15,7 @@ from canter.envs.episodes.reference import (
     reference_seed,
     wrappers_learn,
 )
+from canter.envs.kinds import is_batchable
 from canter.envs.layers import layers
 from canter.envs.quirks import is_plain, own_attributes
 from canter.envs.restore.snapshots import Snapshotter
@@ -39,7 +40,8 @@ class Starts:
         """Whether episodes have to be played one at a time, since rows disturb each other."""
         self.repeats = True
         """Whether the same seed and actions give the same episode in two new envs."""
-        if is_plain(envs.env(0)):
+        self._is_pure = is_batchable(envs.env(0))
+        if self._is_pure or is_plain(envs.env(0)):
             return
         if source.repeatable:
             envs.renew(0)
@@ -141,6 +143,8 @@ class Starts:
     def check_for_training(self) -> None:
         """Refuse an env in which training's own scores would be bent."""
         envs, name = self._envs, self._source.name
+        if self._is_pure:
+            return
         if not (self._source.repeatable or self._saved or is_plain(envs.env(0))):
             self._refuse_drift()
         is_wrapped = len(layers(envs.env(0))) > 1 and not envs.spec.game

@@ -9,7 +9,7 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.envs.config import EnvConfig
 from canter.envs.faults import Fault, raised
-from canter.envs.kinds import is_vector
+from canter.envs.kinds import is_batchable, is_vector
 from canter.envs.restore.journal import Begun, Call, Script, apply, private
 from canter.envs.restore.snapshots import Snapshotter
 from canter.envs.single.slots import Slot, require_alike
@@ -65,7 +65,7 @@ class LocalEnvs:
             if position == len(self._made):
                 self._made.append(config.make(index))
             env = self._made[position]
-            if is_vector(env):
+            if is_vector(env) or is_batchable(env):
                 raise FoundVector(f"{config.source.name} makes both single and vector envs.")
             slot = Slot(env, index, config.source, config.info_keys)
             obs, info = slot.reset(config.seed_of(index, 0))

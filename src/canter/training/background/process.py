@@ -15,7 +15,8 @@ from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
 from canter.processes.remote import KeepAlive
 from canter.training.background.steps import Steps, copied, stacked
-from canter.training.collector import Collector, Router
+from canter.training.collector import Router
+from canter.training.native.collector import collector_for
 
 Result = tuple[Steps, dict[str, float]]
 """With the seconds that were spent on acting and in the envs."""
@@ -26,7 +27,7 @@ class Tape(Router):
 
     def __init__(self, actor: Actor, keep_alive: KeepAlive) -> None:
         super().__init__(actor.clock, ())
-        self._keep_alive = keep_alive
+        self._keep_alive, self.takes_blocks = keep_alive, False
         self.rows: list[Any] = []
         self.endings: list[Any] = []
         self.follows_on = True
@@ -61,7 +62,7 @@ class CollectingProcess:
     def adopt(self, make_actor: Callable[..., Any], policy: Policy | MultiAgentPolicy) -> None:
         self._policy, self._actor = policy, make_actor(policy, self.envs.spec)
         self._tape = Tape(self._actor, KeepAlive(self._timeout / 4))
-        self.collector = Collector.of(self._actor, self.envs, self._tape)
+        self.collector = collector_for(self._actor, self.envs, self._tape)
 
     def explore(self, levels: Any) -> None:
         self._actor.behaviour.exploration.levels = levels
