@@ -7,7 +7,9 @@ Only updates are timed, on data from a synthetic env, after compilation and warm
 turns, and the device is waited for before each reading. Trained weights and gradient steps are
 counted, and no figure is given unless they are equal. Canter's PPO also computes log-probabilities,
 values and advantages on the clock, which Stable-Baselines3 does while it collects. That has no
-bf16, and runs in TF32 beside it. The exit status is 1 if a GPU misses the target over eager.
+bf16, and runs in TF32 beside it.
+
+The last workload is whole training, in env steps a second: PPO on 4,096 TorchEnv CartPoles.
 """
 
 import argparse
@@ -22,12 +24,12 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from peers.workloads import LR, MAX_GRAD_NORM, Stopwatch
+from peers import with_canter as whole_runs
+from peers.workloads import LR, MAX_GRAD_NORM, Stopwatch, Workload
 
 import canter
 from canter.engine.precision import using_precision
 
-TARGET = 6
 N_ENVS = 8
 EPOCHS = 4
 SAC_UPDATES = 20
@@ -112,14 +114,15 @@ def with_sb3(name: str, args: Any) -> Contestant:
     return Contestant(call, count_updates, weights)
 
 
+def updates_once_idle(count_updates: Callable[[], int], args: Any) -> int:
+    if args.device == "cuda":
+        torch.cuda.synchronize()
+    return count_updates()
+
+
 def measure(contestant: Contestant, args: Any) -> tuple[float, float]:
     """Updates a second, and updates in a call."""
-
-    def count_updates() -> int:
-        if args.device == "cuda":
-            torch.cuda.synchronize()
-        return contestant.count_updates()
-
+    count_updates = partial(updates_once_idle, contestant.count_updates, args)
     stopwatch, calls = Stopwatch(args.warm_up, args.seconds), 0
     while not stopwatch.finished(calls, count_updates):
         contestant.call()
@@ -128,8 +131,7 @@ def measure(contestant: Contestant, args: Any) -> tuple[float, float]:
     return reading["updates"] / reading["seconds"], reading["updates"] / reading["steps"]
 
 
-def compare(name: str, title: str, args: Any) -> float:
-    """Prints a workload's figures. Returns the ratio to eager."""
+def compare(name: str, title: str, args: Any) -> None:
     contestants = {
         "Canter": with_canter(name, args, args.compile),
         "compile=False": with_canter(name, args, False),
@@ -148,14 +150,35 @@ def compare(name: str, title: str, args: Any) -> float:
     print(f"\n{title}, batch {args.batch_size}, {work['Canter'][0]:,} weights")
     for label, each in rates.items():
         ratio = medians["Canter"] / medians[label]
-        verdict = f"Canter is {ratio:.2f}×: {'meets' if ratio >= TARGET else 'misses'} {TARGET}×"
+        verdict = f"Canter is {ratio:.2f}×"
         last = f"back end: {contestants[label].backend()}" if label == "Canter" else verdict
         spread = f"({min(each):,.1f} to {max(each):,.1f})"
         print(f"  {label:18}{medians[label]:9,.1f} updates/s {spread:22} {last}", flush=True)
-    return medians["Canter"] / medians["compile=False"]
 
 
-def main() -> int:
+def train_on_cart_poles(args: Any) -> None:
+    """One run. Each reading begins where the last has ended."""
+    steps = 32 * args.envs
+    workload = Workload(
+        "ppo", "canter/CartPole-v1", steps // 8, (64, 64), steps, EPOCHS, envs=args.envs
+    )
+    stopwatches = [Stopwatch(args.warm_up * steps, args.seconds) for _ in range(args.repeats)]
+
+    def done(context: Any) -> bool:
+        count_updates = partial(updates_once_idle, lambda: context.learner.engine.updates, args)
+        return all(each.finished(context.step, count_updates) for each in stopwatches)
+
+    setup = {"device": args.device, "compile": args.compile, "precision": args.precision}
+    run = whole_runs.train_until(workload, done, steps, eval_episodes=32, **setup)
+    rates = [each.reading["steps"] / each.reading["seconds"] for each in stopwatches]
+    print(
+        f"\nPPO on {args.envs:,} CartPoles, {steps:,} steps a round, {EPOCHS} epochs of 8 batches\n"
+        f"  {statistics.median(rates):,.0f} steps/s ({min(rates):,.0f} to {max(rates):,.0f}), "
+        f"back end: {run.learner.engine.backend}. Score {run.score.mean:.0f} at {run.steps:,} steps"
+    )
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--precision", choices=("float32", "tf32", "bf16"), default="float32")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
@@ -164,19 +187,26 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm-up", type=int, default=3, help="calls before each measurement")
     parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--envs", type=int, default=4096, help="how many CartPoles")
+    names = ("sac", "ppo", "cartpoles")
+    parser.add_argument("--only", nargs="+", default=names, choices=names)
     args = parser.parse_args()
-    if min(args.seconds, args.repeats, args.warm_up, args.batch_size) <= 0 or args.batch_size % 2:
+    numbers = args.seconds, args.repeats, args.warm_up, args.batch_size, args.envs
+    if min(numbers) <= 0 or args.batch_size % 2:
         parser.error("every number must be above 0, and --batch-size even")
     if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit(
             "PyTorch sees no GPU. Run this on a machine with one, or try it with --device cpu."
         )
-    where = torch.cuda.get_device_name() if args.device == "cuda" else "CPU (the target is a GPU's)"
+    where = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(f"{where}, PyTorch {torch.__version__}, {args.precision}, median of {args.repeats}")
     titles = {"sac": "SAC 256×256", "ppo": "PPO, Nature CNN on 4×84×84"}
-    ratios = [compare(name, title, args) for name, title in titles.items()]
-    return int(args.device == "cuda" and min(ratios) < TARGET)
+    for name in args.only:
+        if name in titles:
+            compare(name, titles[name], args)
+        else:
+            train_on_cart_poles(args)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

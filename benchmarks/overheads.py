@@ -1,8 +1,7 @@
-"""What a run costs beside its steady state: starting, compiling, and growing.
+"""What a run costs beside its steady state: compiling, and growing.
 
-    python benchmarks/overheads.py [start] [auto] [growth]
+    python benchmarks/overheads.py [auto] [growth]
 
-start   Whole processes, to their first compiled update, beside `import torch`.
 auto    `compile="auto"` against the better of True and False, at every length of run. The settings
         are constant, so a short run is the beginning of a long one: each back end runs once, in a
         new process, and notes the time at each step. "auto" takes the time of the one it chooses.
@@ -19,9 +18,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from peers.workloads import LEARNING_STARTS, WORKLOADS, Workload
+from peers.workloads import BY_NAME, WORKLOADS, Workload
 
-PPO, _, DQN, SAC, *_ = WORKLOADS
+PPO, DQN, SAC = (BY_NAME[x] for x in ("ppo-CartPole-v1", "dqn-CartPole-v1", "sac-Pendulum-v1"))
 LENGTHS = {PPO: 81_920, DQN: 12_500, SAC: 6_500}
 """A little past the steps from which "auto" compiles. From there on it is the same as True."""
 
@@ -46,29 +45,6 @@ def elapsed(workload: Workload, steps: int, compile: Any, cache: str) -> dict[in
     began = time.time()
     output = subprocess.check_output([sys.executable, __file__, "--note", task], env=env)
     return {int(step): then - began for step, then in json.loads(output).items()}
-
-
-def command(*arguments: str) -> float:
-    began = time.time()
-    output = subprocess.check_output([sys.executable, *arguments], text=True)
-    return (float(output) if "-c" in arguments else time.time()) - began
-
-
-def start() -> None:
-    steps, importing = LEARNING_STARTS + 1, "import time, torch; print(time.time())"
-    with tempfile.TemporaryDirectory() as cache:
-        cold = elapsed(DQN, steps, True, cache)[steps]
-        readings = [
-            (
-                command("-m", "canter", "--help"),
-                command("-c", importing),
-                elapsed(DQN, steps, True, cache)[steps],
-            )
-            for _ in range(5)
-        ]
-    helping, torch, warm = map(statistics.median, zip(*readings, strict=True))
-    print(f"canter --help {helping:.2f} s, import torch {torch:.2f} s")
-    print(f"DQN's first update: cold {cold:.1f} s, warm {warm:.2f} s, {warm / torch:.2f}× torch")
 
 
 def auto() -> None:
@@ -144,7 +120,7 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, auto, growth)}
+    parts = {part.__name__: part for part in (auto, growth)}
     if sys.argv[1:2] == ["--note"]:
         index, *settings = json.loads(sys.argv[2])
         print(json.dumps(note_times(WORKLOADS[index], *settings)))

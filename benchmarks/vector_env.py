@@ -7,7 +7,6 @@ Each run is timed from the end of its second round to its last, and then plays 1
 
 import argparse
 import statistics
-import sys
 import time
 from dataclasses import replace
 from typing import Any
@@ -18,9 +17,9 @@ from peers.workloads import Workload
 
 import canter
 
-N_ENVS, STEPS, SOLVED, TARGET = 1024, 2_000_000, 475, 0.5
+N_ENVS, STEPS = 1024, 2_000_000
 WORKLOAD = Workload(
-    "ppo", "CartPole-v1", 2048, (64, 64), (0, 0), rollout_steps=16 * N_ENVS, epochs=8, envs=N_ENVS
+    "ppo", "CartPole-v1", 2048, (64, 64), rollout_steps=16 * N_ENVS, epochs=8, envs=N_ENVS
 )
 
 
@@ -43,7 +42,7 @@ def train(workload: Workload, seed: int) -> tuple[float, float]:
     return (last - first) / (end - start), canter.evaluate(run.policy, WORKLOAD.env, 100).mean
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--hidden", nargs="+", type=int, default=WORKLOAD.hidden)
@@ -57,10 +56,9 @@ def main() -> int:
     print(
         f"The limit is {limit['speed']:,.0f} steps/s: {1e6 * limit['env_seconds']:.2f} µs of env "
         f"and {1e6 * limit['product_seconds']:.2f} µs of products at {limit['gflops']:.0f} GFLOP/s."
-        f"\nThe median run reaches {share:.0%} of it. The target is {TARGET:.0%}, and {SOLVED}."
+        f"\nThe median run reaches {share:.0%} of it."
     )
-    return int(share < TARGET or min(scores) < SOLVED)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

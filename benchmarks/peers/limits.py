@@ -1,13 +1,16 @@
 """The speed that a library would have if only the env and the matrix products took time."""
 
+import functools
 import math
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import gymnasium
-import torch
 
 from peers.workloads import Workload
 
@@ -20,14 +23,26 @@ NATURE_CNN = [
 """Multiply-adds in each layer, for one observation."""
 
 
-def product_rate() -> float:
-    """Multiply-adds a second: the best of PyTorch's large square products, on all the cores."""
-    size, best = 1024, math.inf
-    a, b, out = torch.randn(3, size, size)
-    for _ in range(40):
-        start = time.perf_counter()
-        torch.mm(a, b, out=out)
-        best = min(best, time.perf_counter() - start)
+@functools.cache
+def product_rate(threads: int | None = None) -> float:
+    """Multiply-adds a second: the best of large square products, by default on all the cores."""
+    env = {name: x for name, x in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    here = os.path.dirname(os.path.dirname(__file__))
+    return float(subprocess.check_output([sys.executable, "-m", __name__], env=env, cwd=here))
+
+
+def _product_rate_here(size: int = 1024) -> float:
+    """PyTorch's BLAS or NumPy's, whichever suits this processor."""
+    import numpy as np
+    import torch
+
+    best, tensors = math.inf, torch.randn(3, size, size)
+    for multiply, (a, b, out) in ((np.matmul, tensors.numpy()), (torch.mm, tensors)):
+        for _ in range(30):
+            start = time.perf_counter()
+            multiply(a, b, out=out)
+            best = min(best, time.perf_counter() - start)
     return size**3 / best
 
 
@@ -75,13 +90,17 @@ def multiply_adds(workload: Workload, obs: int, actions: int) -> float:
 
 
 def limit(workload: Workload, env: Any) -> dict[str, float]:
-    """Steps a second, with the two times that make it up."""
+    """Steps a second, with the two times that make it up. A compiled env counts as free."""
     obs, action = (
         getattr(env, f"single_{name}", getattr(env, name))
         for name in ("observation_space", "action_space")
     )
     actions = int(action.n) if hasattr(action, "n") else action.shape[0]
-    rate, stepping = product_rate(), env_seconds(env)
+    rate, stepping = product_rate(workload.threads), 0.0 if workload.is_port else env_seconds(env)
     products = multiply_adds(workload, math.prod(obs.shape), actions) / rate
     parts = {"env_seconds": stepping, "product_seconds": products, "gflops": 2e-9 * rate}
     return {"speed": 1 / (stepping + products), **parts}
+
+
+if __name__ == "__main__":
+    print(_product_rate_here())

@@ -1,8 +1,10 @@
 """The workloads on Canter."""
 
+from collections.abc import Callable
 from typing import Any
 
 import canter
+from canter.core.limits import cores
 from peers import workloads
 from peers.workloads import Stopwatch, Workload
 
@@ -23,6 +25,9 @@ def algorithm(workload: Workload) -> Any:
             epochs=workload.epochs,
             max_grad_norm=workloads.MAX_GRAD_NORM,
             standardize_over="batch",
+            activation=workload.activation,
+            entropy_coef=workload.entropy_coef,
+            value_clip=workload.value_clip,
         )
     else:
         options.update(
@@ -51,15 +56,45 @@ def train(workload: Workload, **settings: Any) -> canter.Run:
     return canter.train(algorithm(workload), n_envs=workload.n_envs, **UNWATCHED | settings)
 
 
+def train_until(
+    workload: Workload, done: Callable[[Any], bool], every: int, **settings: Any
+) -> Any:
+    """``done`` gets the context with each row of metrics. ``on_round`` would slow short rounds."""
+
+    class Watching:
+        def on_start(self, context: Any) -> None:
+            self.context = context
+
+        def log(self, step: int, metrics: Any) -> None:
+            if done(self.context):
+                self.context.stop()
+
+    watching = Watching()
+    return train(workload, callbacks=[watching], loggers=[watching], log_every=every, **settings)
+
+
+def train_seeds(workload: Workload, steps: int, seeds: int, episodes: int) -> list[float]:
+    """Whole runs, as a sweep into the working folder if there are several. Returns their scores."""
+    task = algorithm(workload), workload.env
+    settings = {"steps": steps, "n_envs": workload.n_envs, "compile": True, **UNWATCHED}
+    settings["eval_episodes"] = episodes
+    if seeds == 1:
+        return [canter.train(*task, **settings).score.mean]
+    swept = canter.sweep(*task, seeds=seeds, jobs=cores(), out="runs", **settings)
+    if swept.failed:
+        raise RuntimeError(swept)
+    return [*canter.report(swept.path).scores[workload.env][workload.algorithm].values()]
+
+
 def run(workload: Workload, stopwatch: Stopwatch, threads: int | None, **settings: Any) -> int:
     """Train until the stopwatch has its reading. Returns the number of trained weights."""
 
-    class Timing:
-        def on_round(self, context: Any) -> None:
-            if stopwatch.finished(context.step, lambda: int(context.learner.engine.updates)):
-                context.stop()
+    def done(context: Any) -> bool:
+        return stopwatch.finished(context.step, lambda: int(context.learner.engine.updates))
 
-    learner = train(workload, threads=threads, callbacks=[Timing()], **settings).learner
+    learner = train_until(
+        workload, done, workload.report_every, threads=threads, **settings
+    ).learner
     weights = sum(weight.numel() for weight in learner.parameters() if weight.requires_grad)
     # SAC also learns its entropy weight, which no library's count includes.
     return weights - (workload.algorithm == "sac")

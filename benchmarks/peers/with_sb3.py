@@ -15,18 +15,20 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from peers import workloads
 from peers.workloads import Stopwatch, Workload
 
+ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
+
 
 def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
     """Train until the stopwatch has its reading. Returns the number of trained weights."""
     torch.set_num_threads(threads)
-    model = build(stable_baselines3, workload)
+    model = build(stable_baselines3, workload, ACTIVATIONS[workload.activation])
     trained = [model.critic, model.actor] if hasattr(model, "critic") else [model.policy]
     optimizers = [part.optimizer for part in trained]
     learn(model, stopwatch, lambda: int(next(iter(optimizers[0].state.values()))["step"]))
     return sum(weight.numel() for optimizer in optimizers for weight in optimizer.state)
 
 
-def build(library: ModuleType, workload: Workload) -> Any:
+def build(library: ModuleType, workload: Workload, activation: Any) -> Any:
     """The model, from Stable-Baselines3 or a library with its interface."""
     in_processes = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
     heavy = workload.is_atari and workload.n_envs > 1
@@ -38,6 +40,8 @@ def build(library: ModuleType, workload: Workload) -> Any:
     }
     if workload.is_atari and (library.__name__, workload.algorithm) == ("sbx", "dqn"):
         options["policy_kwargs"] = {"net_arch": [512]}  # here it names the CNN's last layer
+    if workload.algorithm == "ppo" and workload.hidden:
+        options["policy_kwargs"]["activation_fn"] = activation
     if workload.algorithm == "ppo":
         options.update(
             n_steps=workload.rollout_steps // workload.n_envs,
@@ -68,10 +72,12 @@ def build(library: ModuleType, workload: Workload) -> Any:
 
 def learn(model: Any, stopwatch: Stopwatch, count_updates: Callable[[], int]) -> None:
     class Timing(BaseCallback):
+        is_over = False
+
         def _on_rollout_start(self) -> None:
-            stopwatch.finished(self.model.num_timesteps, count_updates)
+            self.is_over = stopwatch.finished(self.model.num_timesteps, count_updates)
 
         def _on_step(self) -> bool:
-            return not stopwatch.reading
+            return not self.is_over
 
     model.learn(workloads.ENDLESS, callback=Timing(), log_interval=None)

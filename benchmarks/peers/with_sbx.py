@@ -1,24 +1,19 @@
 """The workloads on SBX, which is Stable-Baselines3's interface over JAX."""
 
-import os
-
-from peers import with_sb3
+from peers import with_sb3, workloads
 from peers.workloads import Stopwatch, Workload
 
 
 def run(workload: Workload, stopwatch: Stopwatch, threads: int) -> int:
     """Train until the stopwatch has its reading. Returns the number of trained weights."""
-    # JAX has no setting for its thread count, and uses the cores that it finds as it starts.
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    workloads.confine_jax(threads)
     import jax
     import sbx
     import torch
 
     # PyTorch only carries batches here, and its idle threads would spin against JAX's.
     torch.set_num_threads(1)
-    model = with_sb3.build(sbx, workload)
+    model = with_sb3.build(sbx, workload, getattr(jax.nn, workload.activation))
     names = [
         name for name in ("qf_state", "vf_state", "actor_state") if hasattr(model.policy, name)
     ]

@@ -79,9 +79,8 @@ def _ppo(workload: Workload, obs: tuple[int, ...], action: Any) -> tuple[Any, li
     shared = _cnn(obs, action, **features) if workload.is_atari else None
 
     def body() -> Any:
-        return shared or Net(
-            state_shape=obs, hidden_sizes=workload.hidden, activation=torch.nn.Tanh
-        )
+        activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[workload.activation]
+        return shared or Net(state_shape=obs, hidden_sizes=workload.hidden, activation=activation)
 
     if isinstance(action, gymnasium.spaces.Discrete):
         policy = ProbabilisticActorPolicy(

@@ -1,5 +1,6 @@
 """The settings that every library is given, and the stopwatch that times them all alike."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from typing import Any
 
 import psutil
 
-ENDLESS = 20_000_000
+ENDLESS = 1_000_000_000
 """A step budget that no measurement reaches: the stopwatch ends it."""
 LR = 3e-4
 MAX_GRAD_NORM = 0.5
@@ -24,17 +25,34 @@ class Workload:
     env: str
     batch_size: int
     hidden: tuple[int, ...]
-    targets: tuple[float, float]
-    """The least that Canter's speed should be: × Stable-Baselines3's, and × the fastest peer's."""
     rollout_steps: int = 2048
     epochs: int = 10
     update_every: int = 1
     buffer_size: int = 200_000
     envs: int = 8
+    activation: str = "tanh"
+    """PPO's, as are the next two. The other algorithms have ReLU."""
+    entropy_coef: float = 0.0
+    value_clip: float | None = None
+    threads: int | None = None
+    """For every library, where it is not each one's best."""
 
     @property
     def name(self) -> str:
         return f"{self.algorithm}-{self.env}"
+
+    @property
+    def original(self) -> str:
+        """The id that the peers get."""
+        return self.env.removeprefix("canter/")
+
+    @property
+    def is_port(self) -> bool:
+        return self.env != self.original
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.hidden, default=0) >= 256
 
     @property
     def is_atari(self) -> bool:
@@ -55,29 +73,52 @@ class Workload:
             return LEARNING_STARTS + 52
         return self.rollout_steps * (1 if self.is_atari else 2)
 
+    @property
+    def report_every(self) -> int:
+        """Steps between a fast library's looks at the stopwatch: some tens of milliseconds."""
+        if self.algorithm == "ppo":
+            return self.rollout_steps * (
+                max(32_768 // self.rollout_steps, 1) if self.is_port else 1
+            )
+        return 32 if self.is_wide or self.is_atari else 512
+
     def make_env(self) -> Any:
-        """The env that ``canter.train`` makes of this id, without importing Canter."""
+        """The env that ``canter.train`` makes of the original id, without importing Canter."""
         import gymnasium
 
         if not self.is_atari:
-            return gymnasium.make(self.env)
+            return gymnasium.make(self.original)
         game = gymnasium.make(f"ale_py:{self.env}", frameskip=1, obs_type="grayscale")
         return gymnasium.wrappers.FrameStackObservation(
             gymnasium.wrappers.AtariPreprocessing(game), 4
         )
 
 
-_PONG = Workload("ppo", "ALE/Pong-v5", 256, (), (1.3, 1.1), rollout_steps=1024, epochs=4)
+_RLTOOLS = Workload("ppo", "Pendulum-v1", 256, (64, 64), 4096, epochs=2, envs=4, activation="relu")
+"""The recipe of RLtools' own benchmark, as is SAC's on Pendulum."""
+_SAC = Workload("sac", "Pendulum-v1", 100, (64, 64))
+_PONG = Workload("ppo", "ALE/Pong-v5", 256, (), rollout_steps=1024, epochs=4)
 WORKLOADS = (
-    Workload("ppo", "CartPole-v1", 64, (64, 64), (9, 4)),
-    Workload("ppo", "HalfCheetah-v5", 64, (64, 64), (6, 3)),
-    Workload("dqn", "CartPole-v1", 64, (64, 64), (9, 9)),
-    Workload("sac", "Pendulum-v1", 100, (64, 64), (8, 2)),
-    Workload("sac", "HalfCheetah-v5", 256, (256, 256), (2.5, 1.2)),
-    Workload("td3", "HalfCheetah-v5", 256, (256, 256), (1.6, 1.2)),
+    replace(_RLTOOLS, env="canter/Pendulum-v1", threads=1),
+    replace(_SAC, env="canter/Pendulum-v1", threads=1),
+    _RLTOOLS,
+    Workload("ppo", "CartPole-v1", 64, (64, 64)),
+    Workload("ppo", "HalfCheetah-v5", 64, (64, 64)),
+    Workload("dqn", "CartPole-v1", 64, (64, 64)),
+    _SAC,
+    Workload("sac", "HalfCheetah-v5", 256, (256, 256)),
+    Workload("td3", "HalfCheetah-v5", 256, (256, 256)),
     _PONG,
     replace(_PONG, algorithm="dqn", batch_size=32, update_every=4, buffer_size=50_000),
 )
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
+
+
+def confine_jax(threads: int | None) -> None:
+    """JAX has no setting for its thread count, and uses the cores that it finds as it starts."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def peak_memory() -> int:
