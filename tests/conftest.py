@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from canter.engine.native import standalone
+from canter.engine.native.executable import Executable
 
 settings.register_profile(
     "seeded",
@@ -43,12 +43,12 @@ def notices():
 
 @pytest.fixture
 def libraries(monkeypatch):
-    """Whether each library that is loaded stands alone."""
-    found, bind = [], standalone.bind
+    """For each step that is compiled for the CPU, the operators that it leaves to PyTorch."""
+    found, make = [], Executable.__init__
 
-    def spy(*arguments):
-        found.append((run := bind(*arguments)) is not None)
-        return run
+    def spy(executable, *arguments):
+        make(executable, *arguments)
+        found.append(executable.foreign)
 
-    monkeypatch.setattr(standalone, "bind", spy)
+    monkeypatch.setattr(Executable, "__init__", spy)
     return found

@@ -29,10 +29,6 @@ CHECKS = {
 }
 
 
-# Sorting, dropout and recurrent layers need Inductor's own, slower wrapper.
-WRAPPED = ("tqc-", "droq-", "ppo-gru-", "dqn-lstm-")
-
-
 def marks(name):
     """The quick tests take one algorithm of each family."""
     is_quick = name.rpartition("-")[0] in ("ppo", "dqn", "sac", "iql") and not CHECKS[name].slow
@@ -43,7 +39,8 @@ def marks(name):
 def test_contract(name, libraries):
     CHECKS[name]()
     assert bool(libraries) == CHECKS[name].slow
-    assert all(libraries) or name.startswith(WRAPPED)
+    # Only dropout's draws, which must be those of an eager run, are left to PyTorch.
+    assert {x for left in libraries for x in left} <= {"aten.bernoulli_.float"}
 
 
 @pytest.mark.gpu

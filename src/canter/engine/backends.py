@@ -3,7 +3,7 @@
 import torch
 
 from canter.core.errors import UsageError, notice, unknown
-from canter.engine.native.compiler import missing_compiler
+from canter.engine.native.libraries import missing_compiler
 
 BACKENDS = ("eager", "traced", "inductor")
 COMPILE_FROM = 12_000

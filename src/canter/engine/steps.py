@@ -16,7 +16,7 @@ from canter.engine.arguments import Arguments, describe
 from canter.engine.cuda.graphs import as_cuda_graph
 from canter.engine.diagnostics import Diagnostics, Tally
 from canter.engine.distributed.ranks import AVERAGE, Ranks
-from canter.engine.native.compiler import cause, compile_program
+from canter.engine.native.compiler import compile_program
 from canter.engine.precision import Precision, using_precision
 from canter.engine.spinning import SPINNING
 from canter.engine.trace.capture import Captured, capture
@@ -201,7 +201,7 @@ class Step:
                 variant.run = self._lower(captured, compile_program)
             except Exception as error:
                 self.fall_back("traced")
-                engine.say(f"could not compile {self.name} ({cause(error)}); it runs traced.")
+                engine.say(f"could not compile {self.name} ({first_line(error)}); it runs traced.")
         if self.backend == "traced" and engine.device.type == "cuda":
             try:
                 variant.run = self._lower(captured, Program.bind)

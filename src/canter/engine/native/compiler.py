@@ -1,181 +1,81 @@
-"""The Inductor back end and its cache of compiled libraries."""
+"""Compile a graph: on the CPU into loops and products of our own, on a GPU by Inductor."""
 
-import hashlib
-import json
-import os
-import platform
-import shutil
-import signal
-import sys
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from canter.core import toolchain
-from canter.core.errors import first_line, notice
-from canter.core.stops import STOP_SIGNALS
-from canter.core.toolchain import cache_folder
+from canter.core.limits import cores
 from canter.engine import internals
-from canter.engine.native import rewrites, standalone
+from canter.engine.native.executable import Executable, address_of
+from canter.engine.native.fusion import fuse
+from canter.engine.native.libraries import Library
+from canter.engine.native.scheduling import Task, places_of, stages_of, tasks_of
+from canter.engine.native.translation import translate
+from canter.engine.native.work import Foreign
 from canter.engine.trace.program import Program
 
-CACHE_ENTRIES = 512
-"""The least recently used libraries beyond this many are dropped. Each is about 1 MB."""
-_RECIPE = [Path(str(x.__file__)) for x in (internals, rewrites, standalone)] + standalone.HEADERS
+LOOP_FLAGS = ["-O1", "-ftree-vectorize", "-fopenmp-simd", "-ffp-contract=off"]
+# GCC would take a tile's multiply-adds apart, for fear of their latency.
+RUNTIME_FLAGS = ["-O2", "-fno-tree-vectorize", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0"]
+KERNELS_IN_A_FILE = 24
+"""Files compile side by side, but each takes a moment to start."""
+MAX_FILES = 8
 
 
-def missing_compiler() -> str | None:
-    """The name of the C++ compiler that Inductor would call, if it is not on the path."""
-    name = toolchain.compiler_name()
-    return None if shutil.which(name) else name
+def _text(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def instruction_set() -> str:
-    """What this processor can run. Libraries are built for exactly that."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{platform.machine()} {capability} {flags or platform.processor()}"
+def runtime() -> Library:
+    """The first call begins to build it, so that this goes on while a run warms up."""
+    return _runtime(repr(toolchain.compiler()), toolchain.cache_folder())
 
 
-def cache_key(program: Program) -> str:
-    parts = [
-        program.source,
-        [(str(x.dtype), x.shape, x.stride()) for x in program.inputs],
-        torch.__version__,
-        torch.get_num_threads(),
-        sys.implementation.cache_tag,
-        platform.libc_ver(),
-        instruction_set(),
-        toolchain.compiler(),
-        toolchain.kernel_variables(),
-        [file.read_text(encoding="utf-8") for file in _RECIPE],
-    ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+@lru_cache(maxsize=1)
+def _runtime(compiler: str, cache: Path) -> Library:
+    return Library(_text("runtime.cpp"), RUNTIME_FLAGS)
 
 
 def compile_program(program: Program) -> Callable[[], Any]:
-    """Compile, or load what was compiled before. Either gives the same library."""
+    """Compile, or load what was compiled before. Either gives the same bits."""
     if any(x.is_cuda for x in program.inputs):
         compiled = internals.compile_callable(program.as_function(), program.inputs)
         return lambda: compiled(*program.inputs)
-    entry = cache_folder() / cache_key(program)
-    if (constants := _read(entry)) is None:
-        with warnings.catch_warnings(), _signals_held():
-            warnings.simplefilter("ignore")  # Inductor's imports trip PyTorch's own deprecations
-            with internals.one_at_a_time(entry.name):
-                if (constants := _read(entry)) is None:  # or another process has just built it
-                    return _build(program, entry)
-    return _load(entry / _library_name(entry), program.inputs + constants)
+    shared, threads = runtime(), torch.get_num_threads()
+    stages = stages_of(fuse(translate(program, threads)), threads)
+    segments: list[list[Task] | Foreign] = []
+    for is_foreign, same in groupby(stages, lambda stage: isinstance(stage[0], Foreign)):
+        if is_foreign:
+            segments += [work for stage in same for work in stage if isinstance(work, Foreign)]
+        else:
+            segments.append(tasks_of(list(same), threads))
+    tasks = [task for each in segments if isinstance(each, list) for task in each]
+    functions = _kernels([*dict.fromkeys(task.function for task in tasks if task.is_kernel)])
+    loaded = shared.load()
+    functions |= {x.function: address_of(loaded[x.function]) for x in tasks if not x.is_kernel}
+    return Executable(segments or [[]], functions, loaded, *places_of(stages), program.inputs)
 
 
-def cause(error: Exception) -> str:
-    """Why compiling failed, in one line. Of a compiler's output, that is its first error."""
-    if not hasattr(error, "output"):
-        return first_line(error)
-    lines = [line.strip() for line in str(error.output).splitlines()]
-    errors = [line[line.index("error") :] for line in lines if "error:" in line]
-    said = next(filter(None, [*errors, *reversed(lines)]), "it gave no reason")
-    return f"{toolchain.compiler_name()} failed: {said:.200}"
+def _kernels(bodies: Sequence[str]) -> dict[str, int]:
+    """The address of the function with each body."""
+    count = min(-(-len(bodies) // KERNELS_IN_A_FILE), cores(), MAX_FILES)
+    files = [sorted(bodies, key=len)[number::count] for number in range(count)]
+    libraries = [Library(_source(file), LOOP_FLAGS) for file in files]
+    return {
+        body: address_of(library.load()[f"kernel{number}"])
+        for file, library in zip(files, libraries, strict=True)
+        for number, body in enumerate(file)
+    }
 
 
-def _build(program: Program, entry: Path) -> Callable[[], Any]:
-    """The graph alone says which kind of library it gets. The other kind has other bits."""
-    wrapper = internals.generate_wrapper(program.as_function(), program.inputs, rewrites.REWRITES)
-    source = standalone.source(wrapper, program.inputs)
-
-    def attempt() -> Callable[[], Any]:
-        with internals.building():
-            library = internals.build_source(source) if source else internals.build_wrapper(wrapper)
-            run = _load(library, program.inputs + wrapper.constants)
-            try:
-                _write(entry, library, wrapper.constants)
-            except OSError as error:
-                notice(
-                    f"cannot write the compile cache ({first_line(error)}), so the next run "
-                    "compiles again. Set CANTER_CACHE to a writable folder."
-                )
-        return run
-
-    try:
-        return attempt()
-    except (RuntimeError, OSError, ImportError) as error:  # memory may be short, for a moment
-        notice(f"compiling again, since {cause(error)}")
-    return attempt()
-
-
-def _load(library: Path, inputs: list[Tensor]) -> Callable[[], Any]:
-    return standalone.bind(library, inputs) or internals.load_wrapper(library, inputs)
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """The compiler inherits the mask. Were Ctrl-C to kill it, a run would save a traced update."""
-    if os.name != "posix":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _library_name(entry: Path) -> str:
-    return f"{entry.name}{'.pyd' if sys.platform == 'win32' else '.so'}"
-
-
-def _digests(folder: Path, entry: Path) -> list[str]:
-    files = (folder / _library_name(entry), folder / "constants.safetensors")
-    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-
-
-def _read(entry: Path) -> list[Tensor] | None:
-    """The entry's constants, if it is whole. Loading a damaged library would crash the process."""
-    try:
-        index = json.loads((entry / "index.json").read_text())
-        if index["digests"] != _digests(entry, entry):
-            return None
-        stored = safetensors.torch.load_file(entry / "constants.safetensors")
-        values = [stored[str(number)] for number in range(len(stored))]
-        constants = [
-            torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(value)
-            for value, strides in zip(values, index["strides"], strict=True)
-        ]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    if os.access(entry, os.W_OK):
-        os.utime(entry)
-    return constants
-
-
-def _write(entry: Path, library: Path, constants: list[Tensor]) -> None:
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".new-") as scratch:
-        folder = Path(scratch) / "entry"
-        folder.mkdir()
-        shutil.copyfile(library, folder / _library_name(entry))
-        tensors = {str(number): x.contiguous().clone() for number, x in enumerate(constants)}
-        (folder / "constants.safetensors").write_bytes(safetensors.torch.save(tensors))
-        index = {"digests": _digests(folder, entry), "strides": [x.stride() for x in constants]}
-        (folder / "index.json").write_text(json.dumps(index))
-        if _read(entry) is None:
-            shutil.rmtree(entry, ignore_errors=True)
-            try:
-                folder.rename(entry)
-            except OSError:
-                if _read(entry) is None:  # otherwise another process has just written it
-                    raise
-    ours = [index.parent for index in entry.parent.glob("[0-9a-f]" * 32 + "/index.json")]
-    for old in sorted(ours, key=lambda path: path.stat().st_mtime)[:-CACHE_ENTRIES]:
-        shutil.rmtree(old, ignore_errors=True)
+def _source(bodies: Sequence[str]) -> str:
+    functions = [
+        f'extern "C" int kernel{number}(const word* a) {{\n{body}\n}}\n'
+        for number, body in enumerate(bodies)
+    ]
+    return "\n".join([_text("functions.h"), *functions])

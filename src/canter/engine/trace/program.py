@@ -42,27 +42,27 @@ class Program:
         # An operator that reshapes a tensor in place makes every alias matter.
         self._shapes_fixed = not any("inplace_view" in tags(call.operator) for call in graph.calls)
         calls = _without_detach(graph.calls) if self._shapes_fixed else graph.calls
-        self._calls, used = _live(calls)
-        self._names = [value for value in graph.inputs if value in used]
+        self.calls, used = _live(calls)
+        self.names = [value for value in graph.inputs if value in used]
         self._constants = graph.constants
-        self.inputs: list[Tensor] = [graph.inputs[value] for value in self._names]
-        lines = [_line(call, f"torch.ops.{call.operator}") for call in self._calls]
-        self.source = _function("step", self._names, [*lines, "return ()"])
+        self.inputs: list[Tensor] = [graph.inputs[value] for value in self.names]
+        lines = [_line(call, f"torch.ops.{call.operator}") for call in self.calls]
+        self.source = _function("step", self.names, [*lines, "return ()"])
 
     def same_as(self, other: "Program") -> bool:
         """Whether both make the same calls on the same memory and the same constants."""
         return self.source == other.source and all(
             torch.equal(ours, theirs) if name in self._constants else ours.is_set_to(theirs)
-            for name, ours, theirs in zip(self._names, self.inputs, other.inputs, strict=True)
+            for name, ours, theirs in zip(self.names, self.inputs, other.inputs, strict=True)
         )
 
     def parts(self) -> list[tuple["Program", Tensor | None]]:
         """Programs that never talk to another rank, each with the tensor to average after it."""
-        if not any(call.operator is AVERAGE for call in self._calls):
+        if not any(call.operator is AVERAGE for call in self.calls):
             return [(self, None)]
         if not self._shapes_fixed:
             raise UntraceableError("it reshapes a tensor in place")
-        return [(Program(graph), after) for graph, after in split(self._graph, self._calls)]
+        return [(Program(graph), after) for graph, after in split(self._graph, self.calls)]
 
     def as_function(self) -> Callable[..., Any]:
         """A function of the inputs, for a compiler."""
@@ -71,9 +71,9 @@ class Program:
     def bind(self) -> Callable[[], None]:
         """The traced back end."""
         with internals.inference_guard():  # writing to such buffers counts no versions
-            calls = self._calls
-            made = allocate(calls, self._names) if self._shapes_fixed else Allocation({}, [], calls)
-        tensors = dict(zip(self._names, self.inputs, strict=True)) | made.buffers
+            calls = self.calls
+            made = allocate(calls, self.names) if self._shapes_fixed else Allocation({}, [], calls)
+        tensors = dict(zip(self.names, self.inputs, strict=True)) | made.buffers
         scope: dict[str, Any] = {value.name: tensor for value, tensor in tensors.items()}
         scope["guard"] = internals.inference_guard
         lines = []
