@@ -1,5 +1,6 @@
 """The C++ compiler, and the environment variables that change what it or PyTorch computes."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -28,14 +29,23 @@ def compiler() -> dict[str, Any] | None:
     """
     if (path := shutil.which(compiler_name())) is None:
         return None
+    status = os.stat(path)
+    stamp = os.environ.get("PATH"), status.st_ino, status.st_size, status.st_ctime_ns
     return {
-        "version": output(path, "--version").partition("\n")[0],
-        "digest": hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16],
+        **_described(path, *stamp),
         "variables": {
             name: value
             for name, value in sorted(os.environ.items())
             if name.startswith(_COMPILING) and not any(part in name for part in _HARMLESS)
         },
+    }
+
+
+@functools.lru_cache(8)
+def _described(path: str, *stamp: Any) -> dict[str, str]:
+    return {
+        "version": output(path, "--version").partition("\n")[0],
+        "digest": hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16],
     }
 
 

@@ -87,6 +87,8 @@ def read_bytes(path: FilePath) -> bytes:
 
 
 def encoding_of(data: bytes) -> str:
+    if data.isascii() and b"\0" not in data:  # loading chardet's models takes a fifth of a second
+        return "utf-8"
     import chardet  # here, so that --help does not wait for it
 
     # Latin-1 keeps apart whatever an unknown code page does, and digits are the same in all.

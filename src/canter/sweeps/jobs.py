@@ -22,7 +22,7 @@ from canter.processes.child import Child, ChildDied, collecting_nothing
 from canter.processes.forks import Forks
 from canter.processes.pickling import Variables, adopt_variables, export_variables
 from canter.run.identity import reaches
-from canter.tracking.origins import versions
+from canter.tracking import provenance
 from canter.training.callbacks import Context
 
 SERVE, SERVE_ONE = f"{__name__}:serve", f"{__name__}:serve_one"
@@ -118,7 +118,7 @@ class _Reporter:
 def serve(connection: Connection) -> None:
     """Imports once, the user's modules too, and runs each job in a fork."""
     _prepare()
-    versions()  # which it remembers
+    provenance(stored=False)  # the versions and the compiler are then known
     forks = Forks()
     while True:
         message = connection.recv()
