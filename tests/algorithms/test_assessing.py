@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import canter
 from canter.algorithms.actor_critic import assess
-from canter.buffers import rollout as rollouts
+from canter.buffers import rounds
 from canter.testing.probes import Bandit
 
 IMAGES = spaces.Box(0, 255, (8, 9, 3), np.uint8)
@@ -29,7 +29,7 @@ class Viewing(torch.nn.Module):
 @pytest.mark.parametrize("encoder", [None, Viewing, "canter.nets.layers:flatten"])
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_one_pass_gives_what_two_do(encoder, memory, monkeypatch):
-    monkeypatch.setattr(rollouts, "_CHUNK_SCALARS", 7 * 256)
+    monkeypatch.setattr(rounds, "_CHUNK_SCALARS", 7 * 256)
     shown = list(np.random.default_rng(0).integers(256, size=(2, *IMAGES.shape), dtype=np.uint8))
     env = partial(Bandit, spaces.Discrete(3), lambda index, action: index + action, IMAGES, shown)
     with canter.make_envs(env, 2, workers=0) as envs:

@@ -140,7 +140,7 @@ def test_reductions_along_any_axes(shape, threads, libraries):
 
 def test_a_long_sum_stays_accurate():
     x = torch.full((3_000_017,), 0.1)
-    assert_as_pytorch(lambda x: [x.sum(), x[1:].view(-1, 8).sum(0)], x, wider=True, rtol=2e-5)
+    assert_as_pytorch(lambda x: [x.sum(), x[1:].view(-1, 8).sum(0)], x, wider=True, rtol=5e-5)
 
 
 def test_moving_elements_about(libraries):

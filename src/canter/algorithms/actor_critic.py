@@ -4,7 +4,6 @@ Legend: T time, N envs, B batch, S recurrent state.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -63,7 +62,12 @@ def outputs(
     learner: ActorCritic, obs: Leaves, past: Tensor | Window | None
 ) -> tuple[Tensor, Tensor]:
     """The actor's output and the critic's value [B] at prepared observations, from one torso."""
-    actor, critic = learner.policy.network, learner.critic
+    return _outputs(learner.policy.network, learner.critic, obs, past)
+
+
+def _outputs(
+    actor: Network, critic: Network, obs: Leaves, past: Tensor | Window | None
+) -> tuple[Tensor, Tensor]:
     features, recalled = actor.torso(obs, past)
     output = actor.from_features(features, recalled)
     if critic.encoding is not actor.encoding:
@@ -71,17 +75,31 @@ def outputs(
     return output, critic.from_features(features, recalled).squeeze(1)
 
 
+def _value(policy: Policy, critic: Network, obs: Leaves, _: Any, state: Tensor | None) -> Tensor:
+    return critic_value(policy, critic, policy.prepare(obs), state)
+
+
+def _both(policy: Policy, critic: Network, obs: Leaves, _: Any, state: Tensor | None) -> Tensor:
+    """The actor's output, and then the value as one more column."""
+    output, value = _outputs(policy.network, critic, policy.prepare(obs), state)
+    return torch.cat([output, value[:, None]], 1)
+
+
+def value_pass(learner: HasPolicy, critic: Network) -> Callable[..., Tensor]:
+    """That critic, as ``Rollout.values`` takes it."""
+    return learner.engine.over_rows(_value, learner.policy, critic)
+
+
 def gae(
     learner: HasPolicy,
     rollout: Rollout,
-    critic: Callable[[Leaves, Tensor | None], Tensor],
+    critic: Callable[..., Tensor],
     reward: Tensor,
     gamma: float,
     gae_lambda: float,
 ) -> dict[str, Tensor]:
     """Each step's ``advantage`` in ``reward`` [T, N], and the critic's ``target``, both [T * N]."""
-    prepare, reward = learner.policy.prepare, learner.normalization.scale(reward)
-    value, next_value = rollout.values(lambda obs, mask, state: critic(prepare(obs), state))
+    reward, (value, next_value) = learner.normalization.scale(reward), rollout.values(critic)
     advantage = rollout.advantages(reward, value, next_value, gamma, gae_lambda)
     return {"advantage": advantage.flatten(), "target": (value + advantage).flatten()}
 
@@ -93,24 +111,25 @@ def assess(
 
     Where an older policy acted, ``lag`` is how much that has risen since.
     """
-    policy, seen = learner.policy, []
+    policy, over_rows, seen = learner.policy, learner.engine.over_rows, []
     # A picture's range is soon found, and then stays. Other statistics move in every round.
     steady = all(policy.prepare.kinds[leaf] == "picture" for leaf in policy.prepare.normalized)
     if learner.critic.encoding is policy.network.encoding and steady:
 
-        def value(obs: Leaves, state: Tensor | None) -> Tensor:  # one pass serves the actor too
-            seen.append(outputs(learner, obs, state))
-            return seen[-1][1]
+        def value(*rows: Any) -> Tensor:  # one pass serves the actor too
+            seen.append(over_rows(_both, policy, learner.critic)(*rows))
+            return seen[-1][:, -1]
 
         learner.normalization.follow(rollout)
         columns = gae(learner, rollout, value, rollout.reward, gamma, gae_lambda)
-        output = torch.cat([output for output, _ in seen])[: len(rollout.action)]
+        output = torch.cat(seen)[: len(rollout.action), :-1].contiguous()
         now = policy.rule.distribution(output, rollout.mask).log_prob(rollout.action)
     else:
         # The actions were chosen under the statistics as they still are.
-        now = rollout.map(policy.log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
+        log_prob = over_rows(type(policy).log_prob, policy)
+        now = rollout.map(log_prob, rollout.obs, rollout.action, rollout.mask, rollout.state)
         learner.normalization.follow(rollout)
-        critic = partial(critic_value, policy, learner.critic)
+        critic = value_pass(learner, learner.critic)
         columns = gae(learner, rollout, critic, rollout.reward, gamma, gae_lambda)
     lag = {} if rollout.log_prob is None else {"lag": now - rollout.log_prob}
     return {**columns, "log_prob": now, **lag}

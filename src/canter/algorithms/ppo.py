@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017). Legend: T time, N envs, B batch."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -144,7 +145,7 @@ class PPOLearner(nn.Module):
 
     def gae(self, critic: Network, rollout: Rollout, reward: Tensor) -> dict[str, Tensor]:
         """The ``advantage`` in ``reward`` [T, N], and that critic's ``target``, in scaled units."""
-        value, options = partial(critic_value, self.policy, critic), self.options
+        value, options = actor_critic.value_pass(self, critic), self.options
         return actor_critic.gae(self, rollout, value, reward, options.gamma, options.gae_lambda)
 
     def predict(self, critic: Network, batch: dict[str, Any]) -> Tensor:
@@ -164,10 +165,12 @@ class PPOLearner(nn.Module):
                 with self.engine.inference():
                     columns |= self.gae(self.critic, rollout, rollout.reward)
                     self.minibatches.load(**self._estimated(rollout, columns))
-            for batch in self.minibatches.epoch(rollout.alive, length):
-                self.step(batch)
-                if options.target_kl and self.step.latest["policy/kl"] > 1.5 * options.target_kl:
-                    return
+            batches = self.minibatches.epoch(rollout.alive, length)
+            if self.step.over(batches, until=self._moved_too_far if options.target_kl else None):
+                return
+
+    def _moved_too_far(self, latest: dict[str, float]) -> bool:
+        return latest["policy/kl"] > 1.5 * (self.options.target_kl or math.inf)
 
     def _estimated(self, rollout: Rollout, columns: dict[str, Tensor]) -> dict[str, Tensor]:
         added = self.estimate(rollout, columns)

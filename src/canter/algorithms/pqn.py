@@ -19,6 +19,7 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.policies.normalizers import Normalization
+from canter.policies.policy import Policy
 
 
 @options
@@ -48,6 +49,11 @@ class PQN(OnPolicyOptions):
         return Engine(seed, **setup).build(PQNLearner, self, spec)
 
 
+def _best_value(policy: Policy, obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
+    q = policy.rule.q_values(policy.output(obs)[0])
+    return q.gather(1, policy.rule.best(q, mask)).squeeze(1)
+
+
 class PQNLearner(nn.Module):
     def __init__(self, options: PQN, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
@@ -61,13 +67,8 @@ class PQNLearner(nn.Module):
 
     def targets(self, rollout: Rollout) -> Tensor:
         """Peng's Q(λ), [T, N]: the λ-return with each state's best Q-value as its value."""
-        head, options = self.policy.rule, self.options
-
-        def best(obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
-            q = head.q_values(self.policy.output(obs)[0])
-            return q.gather(1, head.best(q, mask)).squeeze(1)
-
-        value, next_value = rollout.values(best)
+        options = self.options
+        value, next_value = rollout.values(self.engine.over_rows(_best_value, self.policy))
         reward = self.normalization.scale(rollout.reward)
         return value + rollout.advantages(
             reward, value, next_value, options.gamma, options.gae_lambda
@@ -87,8 +88,7 @@ class PQNLearner(nn.Module):
             self.normalization.follow(rollout)
             self.minibatches.load(**rollout.columns, target=self.targets(rollout).flatten())
         for _ in range(self.options.epochs):
-            for batch in self.minibatches.epoch(rollout.alive):
-                self.step(batch)
+            self.step.over(self.minibatches.epoch(rollout.alive))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return best_q_value(self, obs, mask)

@@ -129,8 +129,7 @@ class TRPOLearner(nn.Module):
         self.minibatches.load(**rollout.columns, **columns)
         self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))
         for _ in range(options.epochs):
-            for batch in self.minibatches.epoch(rollout.alive):
-                self.critic_step(batch)
+            self.critic_step.over(self.minibatches.epoch(rollout.alive))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return state_value(self, self.critic, obs, mask)

@@ -1,6 +1,5 @@
 """Shuffled minibatches of one fixed size, so that one graph serves every round."""
 
-from collections.abc import Iterator
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.core.batches import Batch, Draw, Source, Window, each_array
+from canter.core.batches import Batch, Draw, Draws, Source, Window, each_array
 from canter.engine.arguments import tensors_in
 from canter.engine.distributed.ranks import Ranks
 
@@ -45,7 +44,7 @@ class Minibatches:
                 lambda new, table: table[: self._count].copy_(new), column, self._tables[name]
             )
 
-    def epoch(self, alive: Tensor, length: int = 1) -> Iterator[Draw]:
+    def epoch(self, alive: Tensor, length: int = 1) -> Draws:
         """Each row where ``alive`` [T, N] is true, once, in a new order.
 
         With a ``length``, a batch is whole sequences of that many steps: all of their first rows,
@@ -67,8 +66,7 @@ class Minibatches:
             x.reshape(length, -1, size).swapaxes(0, 1).reshape(-1, length * size)
             for x in (rows, weights)
         )
-        for batch in zip(rows, weights / weights.sum(1, keepdims=True), strict=True):
-            yield Draw(self._source(length), batch)
+        return Draws(self._source(length), (rows, weights / weights.sum(1, keepdims=True)))
 
     def whole(self, alive: Tensor) -> Draw:
         """All the rows as one batch, in their order."""

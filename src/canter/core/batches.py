@@ -200,3 +200,25 @@ class Draw(NamedTuple):
 
     def gather(self) -> Any:
         return self.source.read(self.source.tables, *self.arguments)
+
+
+class Draws:
+    """An iterator of draws from one source. Each of the ``arguments`` has a row for each draw."""
+
+    def __init__(self, source: Source, arguments: tuple[Any, ...]) -> None:
+        self.source, self.arguments = source, arguments
+        self._taken = 0
+
+    def __iter__(self) -> "Draws":
+        return self
+
+    def __next__(self) -> Draw:
+        if (taken := self._taken) == len(self.arguments[0]):
+            raise StopIteration
+        self._taken += 1
+        return Draw(self.source, tuple([rows[taken] for rows in self.arguments]))
+
+    def rest(self) -> list[Any]:
+        """The arguments of those that are yet to come, which this then no longer gives."""
+        taken, self._taken = self._taken, len(self.arguments[0])
+        return [rows[taken:] for rows in self.arguments]

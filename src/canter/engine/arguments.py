@@ -67,13 +67,14 @@ class Arguments:
         """The large tensors that draws read in place."""
         self._device = device
         self._tree = self._mirror(example)
-        self._views = [
+        self.arrays: list[Any] = [
             x.numpy() if device.type == "cpu" and x.dtype != torch.bfloat16 else None
             for x in self.tensors
         ]
+        """The same memory for NumPy, or None where it cannot see it."""
 
     def fill(self, leaves: Sequence[Any]) -> None:
-        for tensor, view, leaf in zip(self.tensors, self._views, leaves, strict=True):
+        for tensor, view, leaf in zip(self.tensors, self.arrays, leaves, strict=True):
             if view is not None and (type(leaf) is np.ndarray or not isinstance(leaf, Tensor)):
                 view[...] = leaf
             else:

@@ -23,7 +23,7 @@ class Tally:
         self._on_cpu = device.type == "cpu"
 
     @cached_property
-    def _readable(self) -> Any:
+    def readable(self) -> Any:
         return self.latest.numpy() if self._on_cpu else self.latest
 
     def add(self, values: Mapping[str, Tensor]) -> None:
@@ -35,11 +35,11 @@ class Tally:
         self.latest.copy_(stacked)
 
     def read(self) -> dict[str, float]:
-        return dict(zip(self.names, self._readable.tolist(), strict=True))
+        return dict(zip(self.names, self.readable.tolist(), strict=True))
 
-    def count_update(self) -> None:
-        self.count += 1
-        if self._on_cpu and not math.isfinite(sum(self._readable.tolist())):
+    def count_update(self, times: int = 1) -> None:
+        self.count += times
+        if self._on_cpu and not math.isfinite(sum(self.readable.tolist())):
             self.check()
 
     def check(self) -> None:

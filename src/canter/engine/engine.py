@@ -23,7 +23,8 @@ from canter.engine.distributed.ranks import Ranks
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import lent, seeded
-from canter.engine.steps import Counts, Estimate, Function, Procedure, Step, Update
+from canter.engine.step_kinds import Estimate, Function, Procedure, RowFunction, Update
+from canter.engine.steps import Counts, Step
 from canter.engine.targets import Target
 from canter.engine.trace.globals import is_library
 from canter.engine.wiring import Wiring
@@ -81,6 +82,7 @@ class Engine(nn.Module):
         self.step_backends: list[str] = []
         self._uncompiled: set[int] = set()
         self._said: set[str] = set()
+        self._passes: dict[tuple[Any, ...], RowFunction] = {}
 
     def build(self, learner: Callable[..., M], *args: Any) -> M:
         """``learner(*args, engine)``, with its initial weights drawn from the seed."""
@@ -113,6 +115,7 @@ class Engine(nn.Module):
         self._frozen.clear()
         self._resting.clear()
         self._wiring = None
+        self._passes.clear()
         for _, step in self._live_steps():
             step.release()
 
@@ -242,6 +245,17 @@ class Engine(nn.Module):
 
     def function(self, function: Callable[..., Tensor]) -> Function:
         return Function(self, function)
+
+    def over_rows(
+        self, function: Callable[..., Tensor], *parts: nn.Module
+    ) -> Callable[..., Tensor]:
+        """``partial(function, *parts)`` for a round's rows, compiled where the updates are."""
+        if self.chosen_backend != "inductor" or self.device.type != "cpu":
+            return partial(function, *parts)
+        if (key := (function, *parts)) not in self._passes:
+            self._passes[key] = RowFunction(self, partial(function, *parts))
+            self._passes[key].name = "a round's forward pass"
+        return self._passes[key]
 
     def procedure(self, function: Callable[..., None]) -> Procedure:
         return Procedure(self, function)

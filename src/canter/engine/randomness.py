@@ -29,5 +29,5 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def lent(seed: int, device: torch.device) -> Iterator[None]:
     """The same for Python's and NumPy's as well."""
-    with own_generators(seed), seeded(seed, device):
+    with own_generators(seed, but="torch"), seeded(seed, device):
         yield

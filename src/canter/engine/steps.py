@@ -1,6 +1,6 @@
 """A function of tensors, run on the fastest back end that can be trusted with it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from types import MethodType
@@ -8,27 +8,28 @@ from typing import Any, Protocol
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from canter.core.errors import UsageError, first_line
+from canter.core.errors import first_line
 from canter.core.schedules import Clock
 from canter.engine.arguments import Arguments, describe
 from canter.engine.cuda.graphs import as_cuda_graph
-from canter.engine.diagnostics import Diagnostics, Tally
+from canter.engine.diagnostics import Diagnostics
 from canter.engine.distributed.ranks import AVERAGE, Ranks
 from canter.engine.native.compiler import compile_program
-from canter.engine.precision import Precision, using_precision
+from canter.engine.native.executable import Executable
+from canter.engine.precision import Precision
 from canter.engine.spinning import SPINNING
 from canter.engine.trace.capture import Captured, capture
 from canter.engine.trace.guards import REMEDY, Guards
 from canter.engine.trace.program import Program
 from canter.engine.trace.recording import UntraceableError
+from canter.engine.undisturbed import current_stretch
 
 MAX_GRAPHS = 16
 MAX_FALSE_ALARMS = 8
 """How often a step is recorded again, only to find that a change made no difference to it."""
-CHECK_WIRING_EVERY = 64
-"""Updates. A whole check is too expensive to do before each small update."""
+_UNCHECKED = object()
 
 
 class Counts:
@@ -47,6 +48,7 @@ class Host(Protocol):
     counts: Counts
     diagnostics: Diagnostics
     step_backends: list[str]
+    lends_numpy: bool
 
     @property
     def root(self) -> nn.Module: ...
@@ -62,7 +64,7 @@ class Host(Protocol):
     def say_eager(self, name: str, reason: str) -> None: ...
 
 
-class _Variant:
+class Variant:
     """One graph of a step: for one set of shapes, dtypes and keyword values."""
 
     def __init__(self, arguments: Arguments, keywords: dict[str, Any]) -> None:
@@ -74,6 +76,16 @@ class _Variant:
         self.guards = Guards()
         self.false_alarms = 0
         self.result: Any = None
+        self.has_users_code = True
+        self.checked_in: object = _UNCHECKED
+        """The undisturbed stretch, if any, for the rest of which it needs no more checks."""
+        self.again: Any = None
+
+    @property
+    def native(self) -> Executable | None:
+        """Its compiled form, if that can run many times in a row with no Python between."""
+        run = self.run
+        return run if isinstance(run, Executable) and not run.foreign else None
 
 
 class Step:
@@ -83,7 +95,7 @@ class Step:
         self.engine = engine
         self.function = function
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self._variants: dict[Any, _Variant] = {}
+        self._variants: dict[Any, Variant] = {}
         self._number = engine.enlist(self)
 
     @property
@@ -120,15 +132,21 @@ class Step:
         self.function = lambda *_, **__: engine.root  # which raises
         self.forget_graphs()
 
-    def _body(self, variant: _Variant) -> None:
+    def _body(self, variant: Variant) -> None:
         raise NotImplementedError
 
-    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Variant:
         SPINNING.follow_load()
-        self.engine.settle()
+        engine = self.engine
         leaves: list[Any] = []
         key = describe(args, leaves), *keywords.items()
         variant = self._variants.get(key)
+        if variant is not None and variant.checked_in is current_stretch():
+            variant.arguments.fill(leaves)
+            engine.counts.calls += 1
+            variant.again()
+            return variant
+        self._check()
         if variant is None:
             variant = self._add_variant(key, args, keywords, leaves)
         variant.arguments.fill(leaves)
@@ -137,6 +155,19 @@ class Step:
                 self._give_up(f"{changed} changed; {REMEDY}")
             else:
                 variant.guards, variant.false_alarms = guards, variant.false_alarms + 1
+        self._run_checked(variant)
+        is_plain = not (variant.is_random or variant.has_users_code or engine.lends_numpy)
+        if variant.run is not None and is_plain and (stretch := current_stretch()) is not None:
+            run = variant.run
+            variant.checked_in = stretch
+            variant.again = run.again if isinstance(run, Executable) else run
+        return variant
+
+    def _check(self) -> None:
+        """Before any call that may follow the user's code."""
+        self.engine.settle()
+
+    def _run_checked(self, variant: Variant) -> None:
         engine = self.engine
         if variant.run is None:
             with engine.own_randomness(users_code=True):
@@ -147,11 +178,10 @@ class Step:
         else:
             engine.counts.calls += 1  # so that all back ends number their random draws alike
             variant.run()
-        return variant.result
 
     def _add_variant(
         self, key: Any, args: tuple[Any, ...], keywords: dict[str, Any], leaves: list[Any]
-    ) -> _Variant:
+    ) -> Variant:
         if len(self._variants) >= MAX_GRAPHS:
             if self.backend != "eager":
                 self._give_up(
@@ -159,7 +189,7 @@ class Step:
                     "numbers by position"
                 )
             self._variants.clear()
-        variant = _Variant(Arguments(args, self.engine.device), keywords)
+        variant = Variant(Arguments(args, self.engine.device), keywords)
         if self.backend != "eager":
             variant.arguments.fill(leaves)
             with self._trying():
@@ -172,12 +202,12 @@ class Step:
         """Around trial runs."""
         yield
 
-    def _record(self, variant: _Variant) -> Captured:
+    def _record(self, variant: Variant) -> Captured:
         engine, body = self.engine, partial(self._body, variant)
         watched = [engine.clock, engine.counts]
         return capture(body, self.function, variant.arguments, engine.root, watched, engine.device)
 
-    def _renewed_guards(self, variant: _Variant) -> Guards | None:
+    def _renewed_guards(self, variant: Variant) -> Guards | None:
         """Those that hold now, if the step still records as the graph that it has."""
         if variant.program and variant.false_alarms < MAX_FALSE_ALARMS:
             with self._trying(), suppress(Exception):  # which an eager run would raise again
@@ -185,7 +215,7 @@ class Step:
                     return Guards(captured.guards)
         return None
 
-    def _capture(self, variant: _Variant) -> None:
+    def _capture(self, variant: Variant) -> None:
         engine = self.engine
         try:
             captured = self._record(variant)
@@ -196,6 +226,7 @@ class Step:
         variant.guards = Guards(captured.guards)
         variant.run, variant.program = captured.traced, captured.program
         variant.is_random = captured.program.is_random
+        variant.has_users_code = captured.has_users_code
         if self.backend == "inductor":
             try:
                 variant.run = self._lower(captured, compile_program)
@@ -229,6 +260,7 @@ class Step:
         self.engine.step_backends[self._number] = "eager"
         for variant in self._variants.values():
             variant.run, variant.program, variant.guards = None, None, Guards()
+            variant.checked_in = _UNCHECKED
         self.engine.say_eager(self.name, reason)
 
 
@@ -236,89 +268,3 @@ def _call_method(
     method: Callable[..., Any], owner: ref[Any], /, *args: Any, **keywords: Any
 ) -> Any:
     return method(owner(), *args, **keywords)
-
-
-class Update(Step):
-    """A gradient step. Its function returns its diagnostics, as a dict of scalar tensors."""
-
-    _tally: Tally
-
-    def __call__(self, *args: Any, **keywords: Any) -> None:
-        self.engine.check_wiring(quickly=self.engine.counts.updates % CHECK_WIRING_EVERY > 0)
-        self.engine.refresh_schedules()
-        self._tally = self._run(args, keywords)
-        self.engine.counts.updates += 1
-        self._tally.count_update()
-
-    @property
-    def latest(self) -> dict[str, float]:
-        """The diagnostics of the last call. On a GPU, this waits for it.
-
-        With several ranks they are the mean of all, so that each takes the same decisions.
-        """
-        tally, ranks = self._tally, self.engine.ranks
-        if ranks.size == 1:
-            return tally.read()
-        return dict(zip(tally.names, ranks.mean_(tally.latest.clone()).tolist(), strict=True))
-
-    @contextmanager
-    def _trying(self) -> Iterator[None]:
-        before = self.engine.diagnostics.state_dict()
-        with using_precision(self.engine.precision, self.engine.device):
-            yield
-        self.engine.diagnostics.load_state_dict(before)  # the trials may have made a new tally
-
-    def _body(self, variant: _Variant) -> None:
-        with self.engine.training_mode(), torch.enable_grad():
-            values = self.function(*variant.arguments.resolve(), **variant.keywords)
-        if values is not None and not (
-            isinstance(values, Mapping)
-            and all(isinstance(x, Tensor) and x.numel() == 1 for x in values.values())
-        ):
-            raise UsageError(
-                f"{self.name} must return what to log as a dict of tensors of one number each, "
-                "such as {'loss/actor': loss.mean()}, without .item()."
-            )
-        values = values or {"updates": torch.ones((), device=self.engine.device)}
-        variant.result = self.engine.diagnostics.tally(tuple(values))
-        variant.result.add(values)
-
-
-class Function(Step):
-    """A forward pass that returns one tensor, which the next call overwrites."""
-
-    differentiates = False
-
-    def __call__(self, *args: Any, **keywords: Any) -> Tensor:
-        return self._run(args, keywords)
-
-    def _body(self, variant: _Variant) -> None:
-        with torch.set_grad_enabled(self.differentiates):
-            result = self.function(*variant.arguments.resolve(), **variant.keywords)
-        with torch.no_grad():
-            if variant.result is None or variant.result.shape != result.shape:
-                variant.result = torch.empty_like(result, memory_format=torch.contiguous_format)
-            variant.result.copy_(result)
-
-
-class Estimate(Function):
-    """A mean over a batch and over ranks, such as a gradient, that changes nothing."""
-
-    differentiates = True
-
-    def __call__(self, *args: Any, **keywords: Any) -> Tensor:
-        self.engine.refresh_schedules()
-        return self.engine.ranks.mean_(self._run(args, keywords).clone())
-
-
-class Procedure(Step):
-    """Tensor code that reads and writes tensors which stay in place, and returns nothing."""
-
-    def __call__(self, times: int = 1, /, **keywords: Any) -> None:
-        """Compiled, the ``times`` that it runs in a row are one native call."""
-        for _ in range(times):
-            self._run((), keywords)
-
-    def _body(self, variant: _Variant) -> None:
-        with torch.no_grad():
-            self.function(**variant.keywords)

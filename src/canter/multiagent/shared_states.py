@@ -18,7 +18,7 @@ from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
 from canter.buffers.rounds import Rollout
 from canter.buffers.table import Table
-from canter.core.batches import Batch, Draw, Source
+from canter.core.batches import Batch, Draw, Draws, Source
 from canter.core.protocols import State
 from canter.core.spaces import Leaves, Space
 from canter.core.specs import EnvSpec
@@ -152,11 +152,13 @@ class SharedMinibatches(Minibatches):
             columns["obs"] = tuple(x.index if isinstance(x, Shared) else x for x in obs)
         super().load(**columns)
 
-    def epoch(self, alive: Tensor, length: int = 1) -> Iterator[Draw]:
-        return map(self._with_states, super().epoch(alive, length))
+    def epoch(self, alive: Tensor, length: int = 1) -> Draws:
+        draws = super().epoch(alive, length)
+        return Draws(self._with_states(draws.source), draws.arguments)
 
     def whole(self, alive: Tensor) -> Draw:
-        return self._with_states(super().whole(alive))
+        draw = super().whole(alive)
+        return Draw(self._with_states(draw.source), draw.arguments)
 
     def _hold(self, place: int, states: Tensor) -> None:
         if len(states) > len(self._states_on_device.get(place, ())):
@@ -165,13 +167,13 @@ class SharedMinibatches(Minibatches):
             self._gathering = {}
         self._states_on_device[place][: len(states)] = states
 
-    def _with_states(self, draw: Draw) -> Draw:
-        if (source := draw.source) not in self._gathering:
+    def _with_states(self, source: Source) -> Source:
+        if source not in self._gathering:
             tables = {"rows": source.tables, "states": tuple(self._states_on_device.values())}
             self._gathering = {
                 source: Source(tables, partial(_read, source, list(self._states_on_device)))
             }
-        return Draw(self._gathering[source], draw.arguments)
+        return self._gathering[source]
 
 
 def _read(source: Source, places: list[int], tables: Any, *arguments: Tensor) -> Batch:

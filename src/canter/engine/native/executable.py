@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,7 +16,7 @@ from canter.engine.native.scheduling import Task
 from canter.engine.native.work import Foreign
 
 Feeds = Sequence[tuple[NDArray[Any], NDArray[Any]]]
-"""Arrays that the step reads, each with the rows that it is to hold in turn."""
+"""Arrays of the step's, each with the contiguous rows that it holds in turn."""
 _OPENMP = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"
 _FAILURE = "an index is out of bounds, or an integer is divided by zero, in a compiled step"
 
@@ -48,7 +47,10 @@ class Executable:
         self._segments, self._functions, self._places = segments, functions, places
         self._inputs, self._scratch = inputs, torch.zeros(size, dtype=torch.uint8, device="cpu")
         self._once, self._many = runtime["run_once"], runtime["run_many"]
-        self._many.restype = ctypes.c_int64
+        self._many.restype, self._many.argtypes = (
+            ctypes.c_int64,
+            [ctypes.c_void_p, ctypes.c_int64] * 3,
+        )
         self.foreign = [str(each.operator) for each in segments if isinstance(each, Foreign)]
         """The operators that are left to PyTorch."""
         self._addresses: list[int] | None = None
@@ -74,16 +76,22 @@ class Executable:
             if run():
                 raise RuntimeError(_FAILURE)
 
-    def repeat(self, times: int, feeds: Feeds = (), watched: NDArray[Any] | None = None) -> int:
+    def repeat(
+        self, times: int, feeds: Feeds = (), results: Feeds = (), watched: Any = None
+    ) -> int:
         """``again``, with no Python between. It ends early once ``watched`` is not all finite.
 
-        Returns how many times it ran. That takes a step with no ``foreign`` operator.
+        Returns how many times it ran. It is for a step with no ``foreign`` operator.
         """
-        fed = [x for to, rows in feeds for x in (to.ctypes.data, rows.ctypes.data, to.nbytes)]
+        words: list[int] = []
+        for is_result, pairs in enumerate((feeds, results)):
+            for ours, rows in pairs:
+                if (rows.dtype, rows.shape) != (ours.dtype, (times, *ours.shape)):
+                    raise ValueError("each run needs a row like the array that the step has")
+                words += ours.ctypes.data, rows.ctypes.data, ours.nbytes, is_result
+        table = (ctypes.c_int64 * len(words))(*words)
         watch = (0, 0) if watched is None else (watched.ctypes.data, watched.size)
-        numbers = map(ctypes.c_int64, (len(feeds), *watch))
-        table = (ctypes.c_int64 * len(fed))(*fed)
-        if (done := self._many(self._tables[0], ctypes.c_int64(times), table, *numbers)) < 0:
+        if (done := self._many(self._tables[0], times, table, len(words) // 4, *watch)) < 0:
             raise RuntimeError(_FAILURE)
         return int(done)
 

@@ -263,10 +263,10 @@ extern "C" int run_once(Tasks* all) {
   return all->failed;
 }
 
+// An input that is filled from the next row before each run, or one that is copied to it after.
 struct Feed {
-  char* to;
-  const char* from;  // a row for each run
-  word bytes;
+  char *input, *rows;
+  word bytes, is_result;
 };
 
 // Returns how many runs were made, or -1. It stops once a watched number is not finite.
@@ -274,8 +274,10 @@ extern "C" word run_many(
     Tasks* all, word times, const Feed* feeds, word fed, const float* watched, word count) {
   for (word done = 0; done < times; ++done) {
     for (const Feed* x = feeds; x != feeds + fed; ++x)
-      __builtin_memcpy(x->to, x->from + done * x->bytes, x->bytes);
+      if (!x->is_result) __builtin_memcpy(x->input, x->rows + done * x->bytes, x->bytes);
     if (run_once(all)) return -1;
+    for (const Feed* x = feeds; x != feeds + fed; ++x)
+      if (x->is_result) __builtin_memcpy(x->rows + done * x->bytes, x->input, x->bytes);
     for (word i = 0; i < count; ++i)
       if (!__builtin_isfinite(watched[i])) return done + 1;
   }

@@ -42,7 +42,7 @@ def _stage_key(node: Node) -> tuple[int, bool]:
 
 
 def tasks_of(stages: Sequence[Stage], threads: int) -> list[Task]:
-    """Like products, as an ensemble's are, are dealt out whole. So no core reads all the weights."""
+    """Like products, as an ensemble's are, are dealt out whole: no core reads all the weights."""
     tasks: list[Task] = []
     was_shared = False
     for stage in stages:

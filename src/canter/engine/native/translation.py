@@ -46,7 +46,7 @@ def _add_results(call: Call, views: dict[Value, View]) -> bool:
             continue
         buffer = views[reads[0]].buffer if of_an_input else known.get(place.address)
         if buffer is None:
-            makes, buffer = True, Buffer(place.length * place.dtype.itemsize)
+            makes, buffer = makes or place.length > 0, Buffer(place.length * place.dtype.itemsize)
             known[place.address] = buffer if place.length else None
         elif call.operator.is_view and place.dtype != views[reads[0]].dtype:
             buffer.is_mutated = True  # so that it is not taken for a constant

@@ -28,6 +28,7 @@ class Captured:
     traced: Callable[[], None]
     guards: list[Guard]
     undo: Undo
+    has_users_code: bool
 
 
 class _Trials:
@@ -94,7 +95,7 @@ def capture(
         _compare(trials, body, traced, device.type in EXACT_ON)
         watches[-1].require_no_change()
         on_failure.pop_all()
-    return Captured(program, traced, watches[-1].guards, trials.undo)
+    return Captured(program, traced, watches[-1].guards, trials.undo, watches[0].saw_users_code)
 
 
 def _compare(

@@ -51,6 +51,10 @@ class Watch:
     def guards(self) -> list[Guard]:
         return self._builder.guards
 
+    @property
+    def saw_users_code(self) -> bool:
+        return bool(self._entered)
+
     @contextmanager
     def looking(self) -> Iterator[None]:
         self._builder.whole(self._function, "what its function was given")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from canter.engine import Engine
 from canter.engine.distributed.ranks import Ranks
-from canter.engine.steps import Procedure
+from canter.engine.step_kinds import Procedure
 from canter.envs.tensor.dynamics import Dynamics
 
 

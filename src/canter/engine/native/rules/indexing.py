@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -68,9 +69,11 @@ def _slice_backward(
 
 
 def pad(lowering: Lowering, out: View, x: View, widths: Sequence[int], value: float = 0) -> None:
-    if min(widths, default=0) < 0:
-        raise UnsupportedError
-    _embed(lowering, out, x, {-1 - i: width for i, width in enumerate(widths[::2])}, value)
+    starts = {}
+    for axis, before, after in zip(count(-1, -1), widths[::2], widths[1::2], strict=False):
+        kept = x.shape[axis] + min(before, 0) + min(after, 0)  # a negative width crops
+        x, starts[axis] = x.narrow(axis, max(-before, 0), max(kept, 0)), max(before, 0)
+    _embed(lowering, out, x, starts, value)
 
 
 def _flip(lowering: Lowering, out: View, x: View, dims: list[int]) -> None:
