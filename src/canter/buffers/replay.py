@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -114,7 +115,7 @@ class ReplayBuffer:
                 f"{self._size * free // self.nbytes:,}."
             )
         consulted = ["first", "idle", *(f"obs{i}" for i in self._frames)]  # with no wait for a GPU
-        self._ring = Ring(self._layout, self.rows, self.device, consulted)
+        self._ring = Ring(self._layout, self.rows, self.device, consulted, n_envs=self.spec.n_envs)
 
     def reserve_state(self, size: int) -> None:
         """Keep a recurrent policy's state with each step. A collector calls this."""
@@ -150,32 +151,40 @@ class ReplayBuffer:
         t, ring, first, idle = transition, self._ring, self._first, self._nobody
         if t.alive is not None:
             idle, self._gaps = ~torch.as_tensor(t.alive).cpu().numpy(), True
-        values = [*t.obs, *t.next_obs, decision.action, t.reward, t.terminated, first, idle]
-        if self._frames:
-            unrelated, leaves = first | idle | self._was_idle, len(t.obs)
-            for i, frames in self._frames.items():
-                values[i], values[leaves + i] = frames.add(t.obs[i], t.next_obs[i], unrelated)
+        if len(ring.by_step) == 7 and type(t.reward) is ndarray and not (t.extras or self._frames):
+            # Most envs have just these columns. Spelled out, they take half the time.
+            obs, next_obs, action, reward, terminated, begins, idles = ring.by_step
+            at = ring.stop % ring.rows // len(idle)
+            obs[at], next_obs[at], action[at] = t.obs[0], t.next_obs[0], decision.action
+            reward[at], terminated[at], begins[at], idles[at] = t.reward, t.terminated, first, idle
+            ring.advance(len(idle))
+        else:
+            ring.append(len(idle), self._values(t, decision, idle))
+            if self._frames:
+                self._forget_overwritten_frames()
+        first[...] = idle if t.alive is None else first & idle
+        self._was_idle = idle
+        for episode in t.episodes:
+            first[episode.env] = True
+
+    def _values(self, t: Transition, decision: Decision, idle: Any) -> list[Any]:
+        """One for each column. Frames go into their pools, and new step keys get columns."""
+        values = [*t.obs, *t.next_obs, decision.action, t.reward, t.terminated, self._first, idle]
+        for i, frames in self._frames.items():
+            unrelated = self._first | idle | self._was_idle
+            values[i], values[len(t.obs) + i] = frames.add(t.obs[i], t.next_obs[i], unrelated)
         if self.spec.mask:
             values += [t.mask, t.next_mask]
         if "state" in self._layout:
             values.append(
                 decision.state[0] if decision.state else np.zeros((len(idle), 1), np.float32)
             )
-        if t.extras or ring.extras:
-            known = ring.extras
-            values += ring.extra_values(t.extras)
-            if ring.extras is not known:
+        if t.extras or self._ring.extras:
+            known = self._ring.extras
+            values += self._ring.extra_values(t.extras)
+            if self._ring.extras is not known:
                 self._sources = {}
-        ring.append_step(len(idle), values)
-        if t.alive is None:
-            first.fill(False)
-        else:
-            first &= idle
-        self._was_idle = idle
-        for episode in t.episodes:
-            first[episode.env] = True
-        if self._frames:
-            self._forget_overwritten_frames()
+        return values
 
     def add_block(self, block: Block, decision: Decision) -> None:
         """Many steps of every env."""

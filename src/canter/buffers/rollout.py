@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from canter.buffers.rounds import Rollout
@@ -32,7 +33,7 @@ class RolloutBuffer:
         }
         self._first = np.ones(n, bool)  # whether each env's next step begins an episode
         self._open = np.zeros(n, bool)  # whether its last row still needs a next_obs
-        self._everybody = np.ones(n, bool)
+        self._everybody, self._nobody = np.ones(n, bool), np.zeros(n, bool)
         self._final_at: list[int] = []
         self._count = 0
         self.log_probs: list[Any] = []
@@ -47,8 +48,9 @@ class RolloutBuffer:
             **dict.fromkeys(("terminated", "truncated", "first", "alive"), ((), "bool")),
             **self._final_layout,
         }
-        self._steps = Table(self._layout, 16 * self.spec.n_envs, self._device)
-        self._finals = Table(self._final_layout, 2 * self.spec.n_envs, self._device)
+        n = self.spec.n_envs
+        self._steps = Table(self._layout, 16 * n, self._device, n_envs=n)
+        self._finals = Table(self._final_layout, 2 * n, self._device, n_envs=n)
 
     def reserve_state(self, size: int) -> None:
         """Keep a recurrent policy's state with each step. A collector calls this."""
@@ -80,27 +82,35 @@ class RolloutBuffer:
             alive = torch.as_tensor(t.alive).cpu().numpy()
             for env in np.flatnonzero(self._open & ~alive).tolist():
                 self._keep_final(env, start - n)
+        if decision.log_prob is not None:
+            self.log_probs.append(decision.log_prob.copy())
+        if len(self._steps.by_step) == 7 and type(t.reward) is ndarray and not t.extras:
+            # Most envs have just these columns. Spelled out, they take half the time.
+            action, reward, terminated, truncated, first, acted, obs = self._steps.by_step
+            at = start // n
+            action[at], reward[at], obs[at] = decision.action, t.reward, t.obs[0]
+            terminated[at], truncated[at] = t.terminated, t.truncated
+            first[at], acted[at], self._finals.by_step[0][0] = self._first, alive, t.next_obs[0]
+        else:
+            self._put(t, decision, alive)
+        self._open[...] = alive
+        self._first[...] = self._nobody if t.alive is None else self._first & ~alive
+        for episode in t.episodes:
+            self._keep_final(episode.env, start)
+            self._first[episode.env] = True
+        self._count += n
+
+    def _put(self, t: Transition, decision: Decision, alive: Any) -> None:
         seen, next_seen = t.obs, t.next_obs
         if self.spec.mask:
             seen, next_seen = (*seen, t.mask), (*next_seen, t.next_mask)
         if "state" in self._layout:
             seen, next_seen = (*seen, decision.state[0]), (*next_seen, decision.state[1])
-        if decision.log_prob is not None:
-            self.log_probs.append(decision.log_prob.copy())
         values = [decision.action, t.reward, t.terminated, t.truncated, self._first, alive, *seen]
         if t.extras or self._steps.extras:
             values += self._steps.extra_values(t.extras)
-        self._steps.put_step(start, n, values)
-        self._finals.put_step(0, n, next_seen)
-        self._open[...] = alive
-        if t.alive is None:
-            self._first.fill(False)
-        else:
-            self._first[self._open] = False
-        for episode in t.episodes:
-            self._keep_final(episode.env, start)
-            self._first[episode.env] = True
-        self._count += n
+        self._steps.put(slice(self._count, self._count + len(alive)), values)
+        self._finals.put(slice(0, len(alive)), next_seen)
 
     def add_block(self, block: Block, decision: Decision) -> None:
         """Many steps of every env."""
@@ -239,6 +249,6 @@ class RolloutBuffer:
         values = [contents[name] for name in layout]
         n = len(self._first)
         rows = math.ceil(max(rows, len(values[0])) / n) * n
-        columns = Table(layout, rows, self._device, pinned=self._pinned)
+        columns = Table(layout, rows, self._device, pinned=self._pinned, n_envs=n)
         columns.put(slice(0, len(values[0])), values)
         return columns

@@ -53,7 +53,8 @@ def firsts(block: Block, first: NDArray[np.bool_]) -> NDArray[np.bool_]:
 class Table:
     """``on_host`` names the columns, always given as NumPy, that the host reads as well.
 
-    ``pinned`` columns are on the CPU, in memory that a GPU can read directly.
+    ``pinned`` columns are on the CPU, in memory that a GPU can read directly. Rows come ``n_envs``
+    at a time, which divides ``rows``.
     """
 
     def __init__(
@@ -63,7 +64,9 @@ class Table:
         device: torch.device,
         on_host: Collection[str] = (),
         pinned: bool = False,
+        n_envs: int = 1,
     ) -> None:
+        self._n_envs = n_envs
         self.rows, self._device, self._on_host, self._pinned = rows, device, on_host, pinned
         self.layout: dict[str, tuple[tuple[int, ...], str]] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -90,7 +93,9 @@ class Table:
             self._targets.append((column, self.host[name] if column.is_cpu else None))
             self.layout[name], self.tensors[name] = (shape, dtype), column
         self.extras = list(extras_in(self.layout))
-        self._n_envs = 0  # for which there are views by step
+        steps = self.rows // self._n_envs, self._n_envs
+        self.by_step = [x.reshape(*steps, *x.shape[1:]) for _, x in self._targets if x is not None]
+        """On the CPU, each column as [T, N, ...]. One index costs NumPy less than a slice."""
 
     def extra_values(self, extras: Mapping[str, Any], zeros: Any = 0) -> list[Any]:
         """The last values for ``put``. A name that is new gets a column."""
@@ -108,46 +113,21 @@ class Table:
         for number, mirror in self._mirrors:
             mirror[where] = values[number]
 
-    def put_step(self, slot: int, n_envs: int, values: Sequence[Any]) -> None:
-        """``put`` for one step's rows from ``slot``, in half the time."""
-        if n_envs != self._n_envs:
-            self._view_by_step(n_envs)
-        if len(values) == len(self._by_step) and not slot % n_envs:
-            step = slot // n_envs
-            try:
-                for column, view in enumerate(self._by_step):
-                    view[step] = values[column]
-                return
-            except (TypeError, RuntimeError):  # a tensor that NumPy cannot read
-                pass
-        self.put(slice(slot, slot + n_envs), values)
-
     def put_steps(self, slot: int, values: Sequence[Any], start: int, stop: int) -> None:
         """Write steps ``start`` to ``stop`` of one [K, N, ...] for each column, from ``slot``."""
-        n_envs = values[0].shape[1]
-        if n_envs != self._n_envs:
-            self._view_by_step(n_envs)
-        if self._by_step and set(map(type, values)) == _ARRAYS_ONLY:
-            # One index costs NumPy less than a slice.
+        n_envs = self._n_envs
+        if self.by_step and set(map(type, values)) == _ARRAYS_ONLY:
             if stop - start == 1:
                 source, target = start, slot // n_envs
             else:
                 source = slice(start, stop)  # type: ignore[assignment]
                 target = slice(slot // n_envs, slot // n_envs + stop - start)  # type: ignore[assignment]
-            for view, value in zip(self._by_step, values, strict=True):
+            for view, value in zip(self.by_step, values, strict=True):
                 view[target] = value[source]
         else:
             rows = (stop - start) * n_envs
             flat = [value[start:stop].reshape(rows, *value.shape[2:]) for value in values]
             self.put(slice(slot, slot + rows), flat)
-
-    def _view_by_step(self, n_envs: int) -> None:
-        self._n_envs = n_envs
-        self._by_step = [
-            view.reshape(self.rows // n_envs, n_envs, *view.shape[1:])
-            for _, view in self._targets
-            if view is not None and self.rows % n_envs == 0
-        ]
 
     def copy_row(self, source: int, target: int) -> None:
         for tensor, view in self._targets:
@@ -173,29 +153,23 @@ class Ring(Table):
 
     def append(self, count: int, values: Sequence[Any]) -> None:
         self._put_from(self.stop, count, values)
+        self.advance(count)
+
+    def advance(self, count: int) -> None:
+        """Take that many more rows as added."""
         self.stop += count
         if self.stop - self.start > self.rows:
             self.start = self.stop - self.rows
 
-    def append_step(self, n_envs: int, values: Sequence[Any]) -> None:
-        """One step of N envs, where all rows so far have come N at a time. N divides ``rows``."""
-        rows, stop = self.rows, self.stop
-        self.put_step(stop % rows, n_envs, values)
-        self.stop = stop = stop + n_envs
-        if stop - self.start > rows:
-            self.start = stop - rows
-
     def append_steps(self, count: int, values: Sequence[Any]) -> None:
-        """The first ``count`` steps of one [K, N, ...] for each column. N divides ``rows``."""
-        n_envs, rows, done = values[0].shape[1], self.rows, 0
+        """The first ``count`` steps of one [K, N, ...] for each column."""
+        n_envs, rows, done = self._n_envs, self.rows, 0
         while done < count:
             slot = self.stop % rows
             steps = min(count - done, (rows - slot) // n_envs)
             self.put_steps(slot, values, done, done + steps)
-            self.stop += steps * n_envs
+            self.advance(steps * n_envs)
             done += steps
-        if self.stop - self.start > rows:
-            self.start = self.stop - rows
 
     def read(self, start: int, stop: int) -> dict[str, Any]:
         slots = torch.arange(start, stop) % self.rows

@@ -21,7 +21,7 @@ UNBOUNDED = 1e9
 
 
 class Legal(tuple[Any, ...]):
-    """New arrays that are known to lie in the envs' action space, so that they need no check."""
+    """Arrays that nothing will change, known to lie in the envs' action space with no check."""
 
     __slots__ = ()
 
@@ -91,6 +91,11 @@ class ActionLayout:
         if space != self.space:
             return self.decode
         dtype, parts = np.dtype(space.dtype), (self._scale, self._low, self._high)
+        if self._plain_index and count == 1 and self.choices[0] <= 1024:
+            indices = np.arange(self.choices[0], dtype=dtype)[:, None]
+            indices.flags.writeable = False
+            ready = {float(index): Legal((row,)) for index, row in enumerate(indices)}
+            return lambda action: ready[action.item()]
         if self._plain_index:
             return lambda action: Legal((action.astype(dtype).ravel(),))
         # With no shift, one product is rounded, in float32 just as it is by way of float64.

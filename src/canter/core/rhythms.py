@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class Rhythm(Protocol):
-    """``held`` is the number of vector steps in the learner's buffer."""
+    """``held`` is the number of vector steps in an on-policy learner's buffer, and otherwise 0."""
 
     random_steps: int
     """Until this step, the learner's agents act uniformly at random."""

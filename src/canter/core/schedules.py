@@ -62,9 +62,5 @@ class Clock:
         self.ranks = ranks
         """How many processes take each step side by side. Each of their steps counts."""
 
-    def advance(self, n_envs: int) -> None:
-        """By one vector step."""
-        self.step += n_envs * self.ranks
-
     def read(self, rate: Rate) -> float:
         return rate.at(self.step, self.budget) if isinstance(rate, Linear) else rate

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from canter.core.actions import Legal
 from canter.core.batches import Transition
 from canter.core.errors import EnvError, UsageError
 from canter.core.protocols import State
@@ -45,7 +46,8 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
             self._require_open()
             raise EnvError("the envs stopped in mid-step. Call reset() or load_state_dict() first.")
         backend, journal = self.backend, self._journal
-        action = backend.actions.clean(action, self.spec.n_envs)
+        if type(action) is not Legal:
+            action = backend.actions.clean(action, self.spec.n_envs)
         self._sound = False
         try:
             step, reward, begun = backend.step(action)

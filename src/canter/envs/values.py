@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.actions import Legal
 from canter.core.errors import DivergedError, UsageError
 from canter.core.gym_spaces import bounds
 from canter.core.spaces import Leaves, Space
@@ -238,8 +237,6 @@ class ActionGuard:
 
     def clean(self, action: Leaves, count: int) -> Leaves:
         """New arrays in the space's dtype, with each Box clipped to its bounds."""
-        if type(action) is Legal:
-            return tuple(action)
         cleaners = self._cleaners
         if type(action) not in (tuple, list) or len(action) != len(cleaners):
             raise UsageError(

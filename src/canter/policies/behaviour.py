@@ -16,7 +16,10 @@ from canter.engine import Engine
 from canter.engine.distributed.ranks import Ranks
 from canter.engine.undisturbed import current_stretch
 from canter.engine.wiring import Wiring
+from canter.policies.exploration import Exploration
 from canter.policies.policy import Policy
+
+_NO_STRETCH = object()
 
 
 class Behaviour:
@@ -48,6 +51,8 @@ class Behaviour:
         self._on_device = on_device
         self._is_checked = policy.layout.continuous > 0 and not on_device
         self._followed_in: object = None
+        self._shortcut: tuple[Any, ...] = ()
+        self._shortcut_in: object = _NO_STRETCH
         self._result: Tensor | None = None
         self._array: Any = None
         self.seen_with: Leaves = ()
@@ -64,6 +69,7 @@ class Behaviour:
         if not self._wiring.is_intact():
             self._wiring = Wiring(self.engine.serve(self.policy))
             self._forward.forget_graphs()
+            self._shortcut_in = _NO_STRETCH
 
     def choose(self, obs: Leaves, mask: Any, random: bool = False, acting: Any = None) -> Any:
         """Actions [N, A] in the policy's units. Only the rows that are ``acting`` remember it."""
@@ -72,7 +78,13 @@ class Behaviour:
                 self._act(obs, mask, acting)
             mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
             return self.policy.layout.random(self._rng, self.rows, mask)
-        action = self._act(obs, mask, acting)
+        if self._shortcut_in is current_stretch() and mask is None:
+            given_obs, given_noise, draw, clock, forward = self._shortcut
+            given_obs[...], given_noise[...] = obs[0], draw(self._rng, clock)
+            forward()
+            action = self._array
+        else:
+            action = self._act(obs, mask, acting)
         if self._is_checked:
             is_few = action.size <= 64  # for which Python's sum is the faster
             if not isfinite(sum(action.ravel().tolist()) if is_few else action.sum()):
@@ -110,17 +122,28 @@ class Behaviour:
             ours[...] = torch.as_tensor(stored) if self._on_device else stored
 
     def _act(self, obs: Leaves, mask: Any, acting: Any) -> Any:
-        noise = self.policy.draw_noise(self.exploration, self._rng) if self.exploration else ()
+        noise: tuple[Any, ...] = ()
+        if self.exploration:
+            noise = self.policy.draw_noise(self.exploration, self._rng)
         result = self._forward(obs, mask, self.seen_with[1] if self.seen_with else None, *noise)
         if result is not self._result or not result.is_cpu:
             self._result, self._array = result, result if self._on_device else result.cpu().numpy()
         if not self.seen_with:
+            if mask is None and len(obs) == 1 and self.exploration and noise[1] is None:
+                self._find_shortcut(self.exploration)
             return self._array
         (before, after), size = self.seen_with, self.policy.layout.size
         rows = slice(None) if acting is None else acting
         before[rows] = after[rows]
         after[rows] = self._array[rows, size:]
         return self._array[:, :size]
+
+    def _find_shortcut(self, exploration: Exploration) -> None:
+        """For the rest of the stretch, one observation and noise go straight into the graph."""
+        if not self._on_device and (found := self._forward.shortcut()):
+            arguments, forward = found
+            self._shortcut = *arguments, exploration.draw, self.policy.clock, forward
+            self._shortcut_in = current_stretch()
 
 
 def _action_and_state(policy: Policy, *inputs: Any) -> Tensor:

@@ -90,11 +90,13 @@ class EpsilonGreedy(Sampling):
         if self._has_explored:
             noise.fill(0)
             self._has_explored = False
-        chances = [rng.random()] if count == 1 else rng.random(count).tolist()
-        epsilon = clock.read(self.epsilon) if levels is None else 0.0
-        for env, chance in enumerate(chances):
-            if chance < (epsilon if levels is None else levels[env]):
-                noise[env], self._has_explored = 1 + rng.random(noise.shape[1]), True
+        if count == 1 and levels is None:
+            explorers = [0] if rng.random() < clock.read(self.epsilon) else []
+        else:
+            levels = clock.read(self.epsilon) if levels is None else levels
+            explorers = (rng.random(count) < levels).nonzero()[0].tolist()
+        for env in explorers:
+            noise[env], self._has_explored = 1 + rng.random(noise.shape[1]), True
         return noise
 
     def metrics(self, clock: Clock) -> dict[str, float]:

@@ -33,9 +33,13 @@ class Router:
         """If not, ``add_block`` hands each step to ``add``."""
 
     def add(self, step: Transition, decisions: Sequence[Decision]) -> None:
-        self.clock.advance(len(step.reward))
-        for number, writer in enumerate(self.writers):
-            writer.add(step, decisions[number])
+        clock, writers = self.clock, self.writers
+        clock.step += len(step.reward) * clock.ranks
+        if len(writers) == 1:
+            writers[0].add(step, decisions[0])
+        else:
+            for writer, decision in zip(writers, decisions, strict=False):
+                writer.add(step, decision)
         if (step.episodes or step.extras) and self.listener:
             self.listener(step.episodes, step.extras)
 

@@ -50,7 +50,8 @@ class Loop:
         """Up to where some learner is next due. Returns false if it was paused on the way."""
         collector, clock, end = self.collector, self.clock, budget
         for trainee in self.trainees:
-            if (due := trainee.round_end(clock.step)) < end:
+            held = 0 if trainee.rollout is None else trainee.rollout.vector_steps
+            if (due := trainee.rhythm.round_end(clock.step, held)) < end:
                 end = due
         if self.has_users_learner:
             with undisturbed():
@@ -123,13 +124,10 @@ class Trainee:
         self.rhythm = learner.options.rhythm(n_envs, learner.engine.ranks.size)
         self.rhythm.take_due(learner.engine.clock.step, 0, True)  # earlier steps earn nothing
         self._has_data = False
-        self._buffer = None if isinstance(data, Dataset) else data
-
-    def round_end(self, step: int) -> int:
-        return self.rhythm.round_end(step, 0 if self._buffer is None else self._buffer.vector_steps)
+        self.rollout = data if self.rhythm.on_policy and not isinstance(data, Dataset) else None
 
     def learn(self, step: int, is_last: bool) -> None:
-        held = 0 if self._buffer is None else self._buffer.vector_steps
+        held = 0 if self.rollout is None else self.rollout.vector_steps
         if not (updates := self.rhythm.take_due(step, held, is_last)):
             return
         # Its agents may have had no turn yet. Ranks update together or not at all.

@@ -10,7 +10,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -284,6 +284,16 @@ class Unlent(Streams):
         return function(*args, **kwargs)
 
 
-def own_generators(*names: str | int) -> AbstractContextManager[None]:
-    """A context in which the global generators start from a seed derived from ``names``."""
-    return Streams(Lender(), derive(0, *names)).lent()
+@contextmanager
+def own_generators(*names: str | int, but: str = "") -> Iterator[None]:
+    """Inside, the global generators, ``but`` for one, start from a seed derived from ``names``."""
+    seed, loans = derive(0, *names), []
+    for name, shared in _global_generators().items():
+        if name != but:
+            loans.append((shared, shared.get()))
+            shared.seed(derive(seed, "streams", name))
+    try:
+        yield
+    finally:
+        for shared, theirs in loans:
+            shared.set(theirs)

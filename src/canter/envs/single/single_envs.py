@@ -1,10 +1,12 @@
 """Single envs stepped together, in this process or in workers."""
 
 from collections.abc import Mapping
+from math import isfinite
 from typing import Any
 
 import numpy as np
 
+from canter.core.actions import Legal
 from canter.core.batches import Transition
 from canter.core.protocols import State
 from canter.core.spaces import Leaves
@@ -12,10 +14,19 @@ from canter.envs.config import EnvConfig
 from canter.envs.faults import opening
 from canter.envs.restore.journal import Begun, Journal
 from canter.envs.single.local import Given, LocalEnvs
-from canter.envs.single.step_arrays import FINAL
+from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.step_keys import gather
 from canter.envs.values import ActionGuard, ObservationGuard
 from canter.envs.workers.processes import PlayScripts, WorkerEnvs
+
+
+def _quiet_step(arrays: StepArrays, side: int) -> tuple[Transition, Any]:
+    """A step into ``side`` that ends no episode, and its observations, if they are a few floats."""
+    obs, before, flags = arrays.obs[side], 1 - side, (arrays.terminated, arrays.truncated)
+    masks = arrays.mask[before], arrays.mask[side]
+    step = Transition(arrays.obs[before], (), arrays.reward, obs, *flags, *masks)
+    are_few = len(obs) == 1 and obs[0].dtype.char in "fd" and obs[0].size <= 32
+    return step, obs[0].reshape(-1).data if are_few else None
 
 
 class SingleEnvs:
@@ -32,6 +43,7 @@ class SingleEnvs:
             self._turn_to(0)
         self.actions = ActionGuard(self.spec.action)
         self._keys = config.source.step_keys
+        self._quiet = [_quiet_step(self._arrays, side) for side in (0, 1)]
         seeds = [config.seed_of(env, 0) for env in range(config.n_envs)]
         self.journal = Journal(self.spec, seeds, self._keys, config.info_keys)
         if isinstance(executor, WorkerEnvs):
@@ -44,8 +56,22 @@ class SingleEnvs:
 
     def step(self, action: Leaves) -> tuple[Transition, Any, list[Begun]]:
         """The transition, its rewards, and the episodes that began after it."""
-        arrays, side = self._arrays, 1 - self._side
-        begun = events = self.executor.step(action, side)
+        side = 1 - self._side
+        events = self.executor.step(action, side)
+        if events or self._keys or type(action) is not Legal:
+            return self._eventful_step(action, side, events)
+        # Only a collector has such actions, and it is done with a step before it takes the next.
+        step, floats = self._quiet[side]
+        if floats is None or not isfinite(sum(floats)):
+            self._observations.check(step.next_obs)
+        step.action, step.reward = action, self._arrays.reward
+        self._side, self.obs, self.mask = side, step.next_obs, step.next_mask
+        return step, step.reward, events
+
+    def _eventful_step(
+        self, action: Leaves, side: int, events: list[Any]
+    ) -> tuple[Transition, Any, list[Begun]]:
+        arrays, begun = self._arrays, events
         if self._keys:
             begun = [each for each in events if type(each) is Begun]
         shown = side

@@ -99,6 +99,7 @@ class Slot:
         self._shape = space.shape if space.is_leaf else None
         self._dtype = np.dtype(space.dtype)
         self._mask_source = arrays.spec.mask
+        self._usual_shape = None if self._mask_source else self._shape
         self._lacks_masks = not self._mask_source and bool(arrays.spec.action.choices)
         if self._mask_source:
             self._mask_rows = [side[index] for side in arrays.mask]
@@ -128,6 +129,28 @@ class Slot:
             limit._elapsed_steps = elapsed = limit._elapsed_steps + 1
             if elapsed >= limit._max_episode_steps:
                 truncated = True
+        self.info = info
+        if (
+            terminated is False
+            and truncated is False
+            and type(reward) in PLAIN_NUMBERS
+            and isfinite(reward)
+            and type(obs) is ndarray
+            and obs.shape == self._usual_shape
+            and obs.dtype == self._dtype
+            and not (info and self._lacks_masks and (type(info) is not dict or MASK_KEY in info))
+        ):
+            self._reward[index] = reward
+            self._terminated[index] = self._truncated[index] = False
+            self._rows[side][0][...] = obs
+            return None
+        return self._take(obs, reward, terminated, truncated, side, before)
+
+    def _take(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, side: int, before: int
+    ) -> dict[str, float] | None:
+        """The rest of a step that has anything to convert, to refuse or to end."""
+        index, info = self.index, self.info
         if type(reward) not in PLAIN_NUMBERS:
             reward = values.scalar(index, "reward", reward)
         if not isfinite(reward):
@@ -139,7 +162,6 @@ class Slot:
         self._reward[index] = reward
         self._terminated[index] = terminated
         self._truncated[index] = truncated
-        self.info = info
         if info and self._lacks_masks and isinstance(info, dict) and info.get(MASK_KEY) is not None:
             raise Fault(
                 index, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."

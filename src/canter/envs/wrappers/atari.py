@@ -33,9 +33,12 @@ def make_atari(registration: Registration, kwargs: dict[str, Any]) -> Any:
     if not isinstance(skip, int):
         raise UsageError(f"frameskip is {skip!r}. Atari's preprocessing needs a whole number.")
     require("cv2", "atari")
-    # The wrapper skips frames itself, to pool the last two, and reads the screen itself, so the
-    # emulator is asked for its cheapest observation that the wrapper accepts.
+    # The wrapper skips frames itself, to pool the last two.
     game = gym.make(registration, **{**kwargs, "frameskip": 1, "obs_type": "grayscale"})
     noops = 0 if kwargs.get("continuous") else 30
     pooled: Any = gym.wrappers.AtariPreprocessing(game, noop_max=noops, frame_skip=skip)
+    if not any(isinstance(layer, gym.wrappers.PassiveEnvChecker) for layer in layers(game)):
+        # It takes only the shape from the game's images, and reads the screen itself. Drawing one
+        # for each skipped frame as well would take a seventh of the step.
+        layers(game)[-1]._obs_type = "ram"
     return gym.wrappers.FrameStackObservation(pooled, FRAMES)
