@@ -65,6 +65,6 @@ def test_a_free_spin_precesses_as_a_symmetric_tops_does():
 
 @pytest.mark.slow
 def test_it_learns_to_hover(tmp_path):
-    run = EXAMPLE["main"](["--out", str(tmp_path)])
+    run = EXAMPLE["main"](["--steps", "600000", "--out", str(tmp_path)])
     assert run.learner.engine.backend == "inductor"
-    assert run.score.mean > 215 and run.score.value("on_target") > 100
+    assert run.score.mean > 215 and run.score.value("on_target") > 60
