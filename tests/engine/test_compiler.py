@@ -1,7 +1,12 @@
 """A library's bits follow from its key, whatever the compiler did on another day."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
@@ -9,6 +14,7 @@ from probes import QUIET, assert_same_bits
 
 import canter
 from canter.engine import Engine
+from canter.engine.native import libraries
 from canter.tracking import differences, provenance
 
 
@@ -33,7 +39,7 @@ def failing(times):
     """As a compiler does that is killed, with half of its file written."""
     return f"""
         touch failures
-        if [ -n "$library" ] && [ $(wc -l < failures) -lt {times} ]; then
+        if [ -n "$library" ] && grep -q kernel0 "$1" && [ $(wc -l < failures) -lt {times} ]; then
             echo >> failures; echo half > "$library"
             echo "g++: fatal error: out of memory" >&2; exit 1
         fi"""
@@ -45,27 +51,23 @@ def compiled():
     return step(torch.ones(16), torch.full((16,), 1e8))[0].item(), step.backend
 
 
-@pytest.mark.slow
-def test_a_failure_is_shown_and_leaves_nothing_behind(compiler, tmp_path, libraries, notices):
+def test_a_failure_is_shown_and_leaves_nothing_behind(compiler, tmp_path, notices):
     compiler(failing(3))
     assert compiled() == (1, "traced")
     assert not list(tmp_path.glob("cache/*"))
     assert compiled() == compiled() == (1, "inductor")
-    assert libraries == [True, True]
     assert len(notices) == 3 and all("out of memory" in line for line in notices)
 
-    (index,) = tmp_path.glob("cache/*/index.json")
-    index.write_text(index.read_text().replace("strides", "other"))
-    assert compiled() == (1, "inductor") and "strides" in index.read_text()
+    whole = {file: file.read_bytes() for file in tmp_path.glob("cache/*")}
+    (damaged := min(whole, key=lambda file: len(whole[file]))).unlink()
+    damaged.write_bytes(whole[damaged][:1000])
+    assert compiled() == (1, "inductor") and damaged.read_bytes() == whole[damaged]
 
 
 @pytest.mark.slow
-def test_other_flags_get_a_library_of_their_own(compiler, monkeypatch):
+def test_other_flags_get_a_library_of_their_own(compiler):
     compiler()
     assert compiled() == (1, "inductor")
-    with monkeypatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CPP_ENABLE_UNSAFE_MATH_OPT_FLAG", "1")
-        assert compiled() == (0, "inductor")
     compiler(flags="-funsafe-math-optimizations")
     assert compiled() == (0, "inductor")
     compiler()
@@ -73,15 +75,48 @@ def test_other_flags_get_a_library_of_their_own(compiler, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_step_with_no_stand_in_keeps_inductors_wrapper_in_silence(libraries, notices):
-    step = Engine(compile=True).function(lambda x: x.bfloat16().sum(1) * x.bfloat16().sum())
-    assert step(torch.ones(2, 4)).tolist() == [32, 32]
-    assert (step.backend, libraries, notices) == ("inductor", [False], [])
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch, notices):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CANTER_CACHE", str(tmp_path / "file/cache"))
+    assert compiled() == (1, "inductor")
+    assert notices and all("Set CANTER_CACHE to a writable folder" in line for line in notices)
+
+
+@pytest.mark.slow
+def test_the_oldest_libraries_go_and_other_files_stay(compiler, tmp_path, monkeypatch):
+    compiler()
+    monkeypatch.setattr(libraries, "CACHE_ENTRIES", 2)
+    (tmp_path / "cache").mkdir()
+    (notes := tmp_path / "cache/my-notes.so").touch()
+    for number in range(4):
+        source = f'extern "C" int number() {{ return {number}; }}'
+        assert libraries.Library(source, []).load().number() == number
+    assert notes.exists() and len(list(tmp_path.glob("cache/*"))) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_says_that_it_compiles_and_a_signal_ends_that(compiler, tmp_path, number):
+    compiler('if [ -n "$library" ]; then echo $$ >> started; exec sleep 600; fi')
+    command = [sys.executable, "-m", "canter", "train", "ppo", "CartPole-v1", "--out", "run"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        assert any("compiling" in line for line in process.stderr)
+        time.sleep(0.5)
+        process.send_signal(number)
+        assert process.wait(30) == 128 + number
+    for started in (tmp_path / "started").read_text().split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(started), 0)
+    compiler()
+    assert json.loads((tmp_path / "run/run.json").read_text())["status"] == "interrupted"
+    assert canter.resume(tmp_path / "run", steps=2048, progress=False).status == "finished"
 
 
 @pytest.mark.slow
 def test_a_run_of_which_only_acting_was_compiled_resumes_exactly(compiler, tmp_path):
-    compiler('if [ -n "$library" ] && [ -e broken ] && grep -q sqrt "$1"; then exit 1; fi')
+    compiler(
+        'if [ -n "$library" ] && [ -e broken ] && grep -q __builtin_sqrt "$1"; then exit 1; fi'
+    )
     (tmp_path / "broken").touch()
     algorithm = canter.PPO(hidden=(8,), rollout_steps=16, epochs=1, lr=0.01)
     settings = {**QUIET, "n_envs": 2, "compile": True}

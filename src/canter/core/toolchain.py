@@ -1,6 +1,7 @@
 """The C++ compiler, and the environment variables that change what it or PyTorch computes."""
 
 import functools
+import functools
 import hashlib
 import os
 import shutil
@@ -19,7 +20,7 @@ _HARMLESS = ("CACHE", "COMPILE_THREADS")
 
 
 def compiler_name() -> str:
-    return os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
 def compiler() -> dict[str, Any] | None:
@@ -43,10 +44,16 @@ def compiler() -> dict[str, Any] | None:
 
 @functools.lru_cache(8)
 def _described(path: str, *stamp: Any) -> dict[str, str]:
+    digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
     return {
-        "version": output(path, "--version").partition("\n")[0],
-        "digest": hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16],
+        "version": _version(path, digest),
+        "digest": digest,
     }
+
+
+@functools.cache
+def _version(path: str, digest: str) -> str:
+    return output(path, "--version").partition("\n")[0]
 
 
 def kernel_variables() -> dict[str, str]:

@@ -6,8 +6,8 @@ from canter.core.errors import UsageError, notice, unknown
 from canter.engine.native.libraries import missing_compiler
 
 BACKENDS = ("eager", "traced", "inductor")
-COMPILE_FROM = 12_000
-"""Small updates from which compiling pays on a cold cache: it takes 15 s and saves 1 ms on each."""
+COMPILE_FROM = {"cpu": 2_000, "cuda": 12_000}
+"""Small updates from which compiling pays on a cold cache. It saves under 1 ms on each."""
 TRACE_FROM = 64
 """Small updates from which tracing pays: it takes as long as about 40 eager ones."""
 
@@ -22,7 +22,7 @@ def choose_backend(compile: bool | str, device: torch.device, updates: float | N
         raise unknown("compile setting", compile, ("auto", "true", "false", *BACKENDS))
     elif updates is None:
         backend = "traced"
-    elif updates >= COMPILE_FROM:
+    elif updates >= COMPILE_FROM[device.type]:
         backend = "inductor"
     else:
         backend = "traced" if updates >= TRACE_FROM else "eager"

@@ -20,6 +20,7 @@ from canter.engine.attributes import Attributes
 from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
 from canter.engine.distributed.ranks import Ranks
+from canter.engine.native.compiler import prepare
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import lent, seeded
@@ -61,6 +62,8 @@ class Engine(nn.Module):
         self.precision = precision
         self.device = check_device("cpu" if device == "auto" else device)
         self.chosen_backend = choose_backend(compile, self.device)
+        if (self.chosen_backend, self.device.type) == ("inductor", "cpu"):
+            prepare()
         self.clock = _clock or Clock(steps, self.ranks.size)
         self.is_rehearsing = False
         self.counts = Counts()

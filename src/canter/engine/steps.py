@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from canter.core.errors import first_line
+from canter.core.pauses import LISTENERS
 from canter.core.schedules import Clock
 from canter.engine.arguments import Arguments, describe
 from canter.engine.cuda.graphs import as_cuda_graph
@@ -18,6 +19,7 @@ from canter.engine.diagnostics import Diagnostics
 from canter.engine.distributed.ranks import AVERAGE, Ranks
 from canter.engine.native.compiler import compile_program
 from canter.engine.native.executable import Executable
+from canter.engine.native.libraries import CompilerError
 from canter.engine.precision import Precision
 from canter.engine.spinning import SPINNING
 from canter.engine.trace.capture import Captured, capture
@@ -194,6 +196,8 @@ class Step:
             variant.arguments.fill(leaves)
             with self._trying():
                 self._capture(variant)
+            for listener in LISTENERS:
+                listener.on_prepared()
         self._variants[key] = variant
         return variant
 
@@ -221,7 +225,7 @@ class Step:
             captured = self._record(variant)
         except Exception as error:
             # If the function itself is at fault, the eager run that follows raises that again.
-            self._give_up(str(error) if isinstance(error, UntraceableError) else first_line(error))
+            self._give_up(_cause(error))
             return
         variant.guards = Guards(captured.guards)
         variant.run, variant.program = captured.traced, captured.program
@@ -232,7 +236,7 @@ class Step:
                 variant.run = self._lower(captured, compile_program)
             except Exception as error:
                 self.fall_back("traced")
-                engine.say(f"could not compile {self.name} ({first_line(error)}); it runs traced.")
+                engine.say(f"could not compile {self.name} ({_cause(error)}); it runs traced.")
         if self.backend == "traced" and engine.device.type == "cuda":
             try:
                 variant.run = self._lower(captured, Program.bind)
@@ -262,6 +266,10 @@ class Step:
             variant.run, variant.program, variant.guards = None, None, Guards()
             variant.checked_in = _UNCHECKED
         self.engine.say_eager(self.name, reason)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, CompilerError | UntraceableError) else first_line(error)
 
 
 def _call_method(

@@ -14,6 +14,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from canter.core.pauses import LISTENERS
+
+SETTLING = 0.25
+"""Seconds of steps that a first speed is taken over, at the least."""
+
 
 class Progress:
     """A display on standard error. It draws from within ``update`` and has no thread."""
@@ -29,8 +34,8 @@ class Progress:
         self._recent_return: float | None = None
         self._evaluation: float | None = None
         self._began = (0.0, 0)
-        # Speed is taken over the last few draws, so that time spent compiling soon drops out.
-        self._marks: deque[tuple[float, int]] = deque()
+        self._marks: deque[tuple[float, int]] = deque()  # the last few draws, for the speed
+        self._said_compiling = False
 
     def start(self, step: int) -> None:
         """Begin at ``step``, which is above 0 for a resumed run."""
@@ -46,6 +51,15 @@ class Progress:
         self._step, self._began = step, (monotonic(), step)
         self._marks = deque([self._began], maxlen=2 + int(10 / self._screen.interval))
         self._draw(self._began[0], None, last=False)
+        LISTENERS.add(self)
+
+    def on_compiling(self) -> None:
+        if not self._said_compiling:
+            self._said_compiling = True
+            self._draw(monotonic(), None, last=False, note="compiling")
+
+    def on_prepared(self) -> None:
+        self._marks.clear()
 
     def update(
         self, step: int, recent_return: float | None = None, evaluation: float | None = None
@@ -57,12 +71,17 @@ class Progress:
         if evaluation is not None:
             self._evaluation = evaluation
         now = monotonic()
-        if now >= self._due:
+        if not self._marks:  # it has been held up, so its speed is measured afresh
             self._marks.append((now, step))
+            self._due = max(self._due, now + SETTLING)
+        elif now >= self._due:
+            self._marks.append((now, step))
+            self._said_compiling = False
             self._draw(now, self._speed(now, self._marks[0]), last=False)
 
     def close(self) -> None:
         """Leave a last line, with the time taken and the mean speed."""
+        LISTENERS.discard(self)
         now = monotonic()
         self._draw(now, self._speed(now, self._began), last=True)
         self._screen, self._due = None, math.inf
@@ -71,11 +90,13 @@ class Progress:
         seconds, steps = now - since[0], self._step - since[1]
         return steps / seconds if seconds > 0 and steps > 0 else None
 
-    def _draw(self, now: float, speed: float | None, last: bool) -> None:
+    def _draw(self, now: float, speed: float | None, last: bool, note: str = "") -> None:
         if self._screen is None:
             return
         done = min(1.0, self._step / self.total) if self.total > 0 else 1.0
         parts = [f"{self._step:,}/{self.total:,} {self.unit} ({int(100 * done)}%)"]
+        if note:
+            parts.append(note)
         if speed is not None:
             parts.append(f"{speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s")
         if last:

@@ -177,8 +177,10 @@ class Trainer:
                 self._end()
                 self._show(progress)
             except BaseException as error:
-                self.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                is_sound = not isinstance(error, DivergedError | KeyboardInterrupt)
+                by_signal = isinstance(error, SystemExit) and self._stopping.signal is not None
+                is_cut = by_signal or isinstance(error, KeyboardInterrupt)
+                self.status = "interrupted" if is_cut else "failed"
+                is_sound = not (is_cut or isinstance(error, DivergedError))
                 with suppress(CanterError):
                     if self._has_trained and is_sound:
                         self.learner.engine.check_finite()

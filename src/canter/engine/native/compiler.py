@@ -1,6 +1,7 @@
 """Compile a graph: on the CPU into loops and products of our own, on a GPU by Inductor."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -31,8 +32,13 @@ def _text(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
+def prepare() -> None:
+    """Begin to build what every step needs, while the run is put together and warms up."""
+    with suppress(OSError):  # the first step will meet the same, and say so
+        runtime()
+
+
 def runtime() -> Library:
-    """The first call begins to build it, so that this goes on while a run warms up."""
     return _runtime(repr(toolchain.compiler()), toolchain.cache_folder())
 
 

@@ -22,7 +22,6 @@ C_TYPES = {
 STORED_TYPES = C_TYPES | {torch.bool: "u8", torch.bfloat16: "unsigned short"}
 _VECTORISED = frozenset({"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"})
 _INSTRUCTIONS = frozenset({"sqrt", "fabs", "floor", "ceil", "rint", "trunc", "copysign"})
-_CAST = "({type}){{}}"
 
 
 class UnsupportedError(Exception):
@@ -82,11 +81,14 @@ class Expr:
             return Expr("to_bfloat16({})", torch.float32, (self.to(torch.float32),))
         if computed_as(dtype) == self.dtype:
             return self
-        if self.text == _cast(self.dtype) and self.args[0].dtype == torch.bool:
+        if self.text == _from_bool(self.dtype):
             return self.args[0].to(dtype)
+        if self.dtype == torch.bool:
+            return Expr(_from_bool(dtype), dtype, (self,))
         pair = {self.dtype, dtype}
         is_scalar = torch.int64 in pair and any(each.is_floating_point for each in pair)
-        return Expr(_cast(dtype), dtype, (self,), is_scalar=is_scalar)
+        text = "{} != 0" if dtype == torch.bool else f"({C_TYPES[dtype]}){{}}"
+        return Expr(text, dtype, (self,), is_scalar=is_scalar)
 
     def call(self, name: str, *others: Any) -> "Expr":
         """A function of C's ``math.h``."""
@@ -119,8 +121,9 @@ class Expr:
         return new[id(self)]
 
 
-def _cast(dtype: torch.dtype) -> str:
-    return "{} != 0" if dtype == torch.bool else _CAST.format(type=C_TYPES[dtype])
+def _from_bool(dtype: torch.dtype) -> str:
+    """GCC does not vectorise a plain cast of one to a float."""
+    return f"pick({{}}, ({C_TYPES[dtype]})1, ({C_TYPES[dtype]})0)"
 
 
 def constant(number: Any, dtype: torch.dtype) -> Expr:

@@ -17,6 +17,7 @@ import torch
 
 from canter.core import toolchain
 from canter.core.errors import first_line, notice
+from canter.core.pauses import LISTENERS
 from canter.engine.native.waiting import wait_for
 
 CACHE_ENTRIES = 2048
@@ -61,12 +62,10 @@ class Library:
         self._loaded = _from_cache(self._key)
         self._build = None if self._loaded else _Build(source, self._flags)
 
-    @property
-    def is_cached(self) -> bool:
-        return self._build is None
-
     def load(self) -> ctypes.CDLL:
         if self._loaded is None:
+            for listener in LISTENERS:
+                listener.on_compiling()
             try:
                 self._loaded = self._finish()
             except CompilerError as error:  # memory may be short, for a moment
