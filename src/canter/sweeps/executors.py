@@ -153,6 +153,8 @@ def run_jobs(
                     busy.remove(each)
                     done += finish(each.job)
             progress.update(done + sum(each.job.step for each in busy), None, None)
+        for child in idle:  # so that they exit side by side
+            child.hang_up()
     if refusal and not signals:
         raise CanterError(
             f"the executor refused a job ({cause_of(refusal)}). Put that right, and run this again "
