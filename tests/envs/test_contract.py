@@ -17,6 +17,7 @@ from envs_zoo import (
     trace,
 )
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from torch_envs import TorchWalk
 
 from canter.core.errors import EnvError, UsageError
 from canter.envs import make_envs
@@ -53,6 +54,7 @@ OTHERS = {
     "tensors": tensors(TensorWalks),
     "tensors disabled": tensors(TensorWalks, mode=AutoresetMode.DISABLED),
     "tensors saving": tensors(SavingTensorWalks),
+    "torch env": lambda one: make_envs(TorchWalk(one().length), N, **KEYS),
 }
 BACK_ENDS = SEEDED | OTHERS
 STAGGERED = partial(Walk, None)
@@ -119,7 +121,7 @@ def test_a_state_restores_exactly_or_says_why_not(name):
     with BACK_ENDS[name](STAGGERED) as envs, BACK_ENDS[name](STAGGERED) as fresh:
         trace(envs, 11)
         reasons = fresh.load_state_dict(stored(envs.state_dict()))
-        if name in SEEDED or name == "tensors saving":
+        if name in SEEDED or name in ("tensors saving", "torch env"):
             assert (reasons, fresh.restarted) == ([], [])
             assert trace(fresh, 12, 11) == trace(envs, 12, 11)
         else:

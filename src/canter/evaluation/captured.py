@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from canter.core.schedules import Clock
+from canter.envs.tensor.rows import TensorRows
+from canter.evaluation.batched import BatchedPlay
 from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy
 
@@ -40,17 +42,28 @@ class CapturedPolicy:
 
     def __init__(self) -> None:
         self._kept: Behaviour | None = None
-        self._loaded: Policy | None = None
+        self._batched: BatchedPlay | None = None
+        self._loaded: dict[type, Policy] = {}
+
+    def _serves(self, kept: Behaviour | BatchedPlay, policy: Policy) -> bool:
+        is_loaded = self._loaded.get(type(kept)) is policy
+        return (is_loaded or _load(policy, kept.policy)) and kept.engine.is_fixed()
 
     def like(self, new: Behaviour) -> Behaviour:
         """``new``, or one that gives the same actions and needs no capture."""
-        kept, is_loaded = self._kept, new.policy is self._loaded
-        if kept and (is_loaded or _load(new.policy, kept.policy)) and kept.engine.is_fixed():
-            kept.load_state_dict(new.state_dict())
+        if self._kept and self._serves(self._kept, new.policy):
+            self._kept.load_state_dict(new.state_dict())
         else:
-            kept = self._kept = new
-        self._loaded = new.policy
-        return kept
+            self._kept = new
+        self._loaded[Behaviour] = new.policy
+        return self._kept
+
+    def batched(self, policy: Policy, rows: TensorRows) -> BatchedPlay:
+        """The same for a graph that holds the env too."""
+        if not (self._batched and self._serves(self._batched, policy)):
+            self._batched = BatchedPlay(policy, rows)
+        self._loaded[BatchedPlay] = policy
+        return self._batched
 
 
 def _load(policy: Policy, into: Policy) -> bool:

@@ -13,6 +13,7 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine.threads import using_threads
 from canter.envs import EnvSource, EpisodeRunner
+from canter.envs.tensor.rows import TensorRows
 from canter.evaluation.captured import CapturedPolicy
 from canter.multiagent.matches import Match, play_match
 from canter.multiagent.policy import MultiAgentPolicy
@@ -66,10 +67,24 @@ def play(
     with using_threads(1):
         for start in range(0, len(request.seeds), rows):  # so that no row keeps a recurrent state
             seeds = request.seeds[start : start + rows]
-            act = _policy_actor(request.policy, seeds, rows, request.deterministic, captured)
-            episodes += runner.play(seeds, act, **settings)
+            played = _in_one_graph(runner, request, seeds, captured) if captured else None
+            if played is None:
+                act = _policy_actor(request.policy, seeds, rows, request.deterministic, captured)
+                played = runner.play(seeds, act, **settings)
+            episodes += played
             settings |= {"render": None, "first": request.first + start + rows}
     return episodes
+
+
+def _in_one_graph(
+    runner: EpisodeRunner, request: Request, seeds: Sequence[int], captured: CapturedPolicy
+) -> list[Episode] | None:
+    policy, rows = request.policy, runner.envs
+    # NumPy, which decodes the actions of a step that is taken alone, rounds tanh otherwise.
+    is_plain = request.deterministic and policy.description.bound == "clip"
+    if not (isinstance(rows, TensorRows) and is_plain and not request.keep_transitions):
+        return None
+    return captured.batched(policy, rows).play(seeds, request.max_steps)
 
 
 def _policy_actor(

@@ -44,12 +44,12 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
         self.source, self.slots = as_source(source), slots
         self._scoring = self.source.sized(slots).for_scores()
         self._info_keys = keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        self._envs = open_episode_envs(self._scoring, slots, keys)
-        if is_batchable(self._envs.env(0)):
-            self.slots = self._envs.width
+        self.envs = open_episode_envs(self._scoring, slots, keys)
+        if is_batchable(self.envs.env(0)):
+            self.slots = self.envs.width
         self._same_episodes, self._keep_masks = same_episodes, keep_masks
         self._starts: Starts | None = None
-        self.spec = self._envs.spec
+        self.spec = self.envs.spec
         self._observations = ObservationGuard(self.spec.obs)
         self._actions = ActionGuard(self.spec.action)
         self._filler = filler(self.spec.obs, 1)
@@ -61,7 +61,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
     def starts(self, max_steps: int) -> Starts:
         if self._starts is None:
             with own_generators("rehearsals"):
-                self._starts = Starts(self._envs, self._scoring, max_steps)
+                self._starts = Starts(self.envs, self._scoring, max_steps)
         return self._starts
 
     def play(
@@ -84,7 +84,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
             raise UsageError(f"got {len(seeds)} seeds for {self.slots} slots. Play them in turns.")
         if max_steps < 1:
             raise UsageError(f"max_steps is {max_steps}. Give at least 1.")
-        envs, starts = self._envs, self.starts(max_steps) if self._same_episodes else None
+        envs, starts = self.envs, self.starts(max_steps) if self._same_episodes else None
         width = 1 if starts and starts.alone else envs.width
         episodes: list[Episode] = []
         for start in range(0, len(seeds), width):
@@ -115,7 +115,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
         keep: bool,
         render: Any,
     ) -> list[Episode]:
-        envs, arrays = self._envs, self._envs.arrays
+        envs, arrays = self.envs, self.envs.arrays
         active = np.zeros(self.spec.n_envs, bool)
         active[played] = True
         returns = np.zeros(self.spec.n_envs)
@@ -166,13 +166,13 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
     def _render(self, render: Any) -> None:
         if render is not None:
             try:
-                frame = self._envs.render()
+                frame = self.envs.render()
             except Exception as error:
                 raise raised(0, "render()", error) from error
             render(frame)
 
     def _blank(self, rows: Any) -> None:
-        arrays = self._envs.arrays
+        arrays = self.envs.arrays
         for batch, row in zip(arrays.obs[0], self._filler, strict=True):
             batch[rows] = row[0]
         if self.spec.mask:
@@ -181,7 +181,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
     def close(self) -> None:
         if self._starts:
             self._starts.put_back()
-        self._envs.close()
+        self.envs.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()

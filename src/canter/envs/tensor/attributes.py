@@ -20,7 +20,7 @@ from canter.engine.trace.recording import Undo, record
 from canter.envs.restore.packing import pack, unpack
 from canter.envs.tensor.dynamics import Dynamics
 from canter.envs.tensor.methods import check_max_steps
-from canter.envs.tensor.purity import tensors_of
+from canter.envs.tensor.purity import is_close, tensors_of
 from canter.usercode.contents import digest
 
 OFTEN = 4
@@ -128,8 +128,8 @@ class Attributes:
                 record(lambda: results.extend(tensors_of(self._trial())), Undo())
             finally:
                 self._twin.update(self._held)
-            torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
-            return
+            if all(is_close(*pair) for pair in zip(results, expected, strict=True)):
+                return
         self._plain.add(name)
         self._put_plainly(name)
 

@@ -28,7 +28,7 @@ from canter.envs.layers import layers
 from canter.envs.masks import MaskReader, random_legal
 from canter.envs.sources import EnvSource
 from canter.envs.step_keys import StepSums, matches
-from canter.envs.tensor.methods import Methods, entries, is_number, number
+from canter.envs.tensor.methods import Methods, dtype_of, entries, is_number, number
 from canter.envs.tensor.purity import PROBED_ENVS, call_twice
 from canter.envs.tensor.rng import Rng
 from canter.envs.values import ObservationGuard, not_finite
@@ -137,8 +137,7 @@ class Dynamics:
             x for x in dict.fromkeys(("is_success", *info_keys)) if x in self._numbers
         ]
         self.names = [*self.step_keys, *self.info_keys]
-        self.labels = [*labels, *self.info_keys]
-        """What an episode's info calls the sums of the former, and the last of the latter."""
+        self._labels = [*labels, *self.info_keys]
 
     def _placed(self) -> AbstractContextManager[Any]:
         """So that a tensor which the env makes from nothing lies beside its state."""
@@ -166,8 +165,20 @@ class Dynamics:
             after, numbers = self._scene(state, scene.obs), self._columns(info, len(key))
         limits = [steps >= x for x in (self.twin.max_steps, self._limit) if x is not None]
         truncated = reduce(torch.logical_or, limits) if limits else torch.zeros_like(terminated)
-        obs = tuple(map(partial(_standing_in, terminated), after.obs, scene.obs))
-        return Outcome(after._replace(obs=obs), reward.double(), terminated, truncated, numbers)
+        return Outcome(after, reward.double(), terminated, truncated, numbers)
+
+    def typed(self, action: Leaves) -> Leaves:
+        """A policy's leaves in the env's dtypes."""
+        pairs = zip(action, self._spec.action.leaves, strict=True)
+        return tuple(batch.to(dtype_of(leaf)) for batch, leaf in pairs)
+
+    def info(self, numbers: Sequence[float]) -> dict[str, float]:
+        """An episode's, from its sum of each step key and its last of each info key."""
+        return dict(zip(self._labels, numbers, strict=True))
+
+    def final_obs(self, outcome: Outcome, before: Scene) -> Leaves:
+        """No value rests on the observation after a termination, so it need not be finite."""
+        return tuple(map(partial(_standing_in, outcome.terminated), outcome.scene.obs, before.obs))
 
     def _columns(self, info: Mapping[str, Any], count: int) -> Tensor | None:
         found, keys = dict(entries(info)), self.source.step_keys
@@ -232,7 +243,6 @@ def all_hold(tests: Sequence[Tensor]) -> Tensor:
 
 
 def _standing_in(terminated: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """No value rests on the observation after a termination, so it need not be finite."""
     if not new.is_floating_point():
         return new
     return where(terminated & ~is_finite(new).reshape(len(new), -1).all(1), old, new)

@@ -10,7 +10,7 @@ from canter.core.batches import each_array
 from canter.core.seeds import stream
 from canter.envs.faults import Fault
 from canter.envs.tensor.dynamics import Dynamics, where
-from canter.envs.tensor.purity import PROBED_ENVS, call_twice, tensors_of
+from canter.envs.tensor.purity import PROBED_ENVS, call_twice, is_close, tensors_of
 from canter.envs.tensor.rng import Rng, key_of
 
 STEPS = 50
@@ -22,17 +22,13 @@ def _compare(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
     whole = call_twice(name, method, *arguments)
     part = method(*each_array(lambda x: x[_OTHER_ORDER], arguments))
     for ours, theirs in zip(tensors_of(whole), tensors_of(part), strict=False):
-        if ours.shape[:1] == (PROBED_ENVS,) and not _is_close(ours[_OTHER_ORDER], theirs):
+        if ours.shape[:1] == (PROBED_ENVS,) and not is_close(ours[_OTHER_ORDER], theirs):
             raise Fault(
                 None,
                 f"{name}() gives a row other results among other rows. Look for a sum, mean, max "
                 "or norm that runs over the first axis, and name the axis that it should take.",
             )
     return whole
-
-
-def _is_close(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, 1e-3, 1e-4, True)
 
 
 @torch.no_grad()

@@ -27,6 +27,14 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
     )
 
 
+def is_close(first: Tensor, second: Tensor) -> bool:
+    """Alike but for rounding."""
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    if is_alike and (first.is_floating_point() or first.is_complex()):
+        return torch.allclose(first, second, rtol=1e-4, atol=1e-4, equal_nan=True)
+    return is_alike and torch.equal(first, second)
+
+
 def call_twice(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
     """Its result. The global generators differ between the calls, and are left as they were."""
     given, results = [x.clone() for x in tensors_of(arguments)], []

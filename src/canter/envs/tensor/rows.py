@@ -29,7 +29,7 @@ class TensorRows:
     def __init__(self, source: EnvSource, made: Any, slots: int, keys: Sequence[str]) -> None:
         self._source, self._made = source, made
         try:
-            self._dynamics = dynamics = Dynamics(made, source, keys)
+            self.dynamics = dynamics = Dynamics(made, source, keys)
         except Fault as fault:
             self.close()
             raise fault.error("at its first step for evaluation", source.name) from fault.__cause__
@@ -50,9 +50,10 @@ class TensorRows:
 
     def _take_step(self) -> None:
         steps = self._steps + 1
-        after, *outcome = self._dynamics.step(self._scene, self._action, self._key, steps)
-        each_array(Tensor.copy_, self._results, (after.obs, after.mask, *outcome))
-        goes_on = self._is_playing & ~(outcome[1] | outcome[2])
+        outcome = self.dynamics.step(self._scene, self._action, self._key, steps)
+        after, shown = outcome.scene, self.dynamics.final_obs(outcome, self._scene)
+        each_array(Tensor.copy_, self._results, (shown, after.mask, *outcome[1:]))
+        goes_on = self._is_playing & ~(outcome.terminated | outcome.truncated)
         kept = each_tensor(lambda new, old: where(goes_on, new, old), after, self._scene)
         each_tensor(Tensor.copy_, self._scene, kept)
         self._steps.add_(goes_on.long())
@@ -69,7 +70,7 @@ class TensorRows:
         self._key.copy_(key_of(torch.tensor(every)))
         self._steps.zero_()
         with torch.no_grad():
-            scene = self._dynamics.begin(self._key)
+            scene = self.dynamics.begin(self._key)
         self._scene = self._scene or each_tensor(own_copy, scene)
         each_tensor(Tensor.copy_, self._scene, scene)
         obs, mask = each_array(host_copy, (scene.obs, scene.mask))
@@ -86,34 +87,34 @@ class TensorRows:
         self._procedure()
         arrays.copy_rows(chosen, FINAL, 0)
         if self._numbers is not None or not np.isfinite(arrays.reward).all():
-            names = self._dynamics.step_keys
+            names = self.dynamics.step_keys
             paid = arrays.reward, {name: self._numbers[:, i] for i, name in enumerate(names)}  # type: ignore[index]
-            self._dynamics.check_payment(*each_array(lambda x: np.where(playing, x, 0), paid))
+            self.dynamics.check_payment(*each_array(lambda x: np.where(playing, x, 0), paid))
         done = arrays.terminated | arrays.truncated
         ended = np.flatnonzero(playing & done).tolist()
         if self.spec.mask:
             self._check_masks(playing & ~done)
             if ended:
                 final = torch.from_numpy(arrays.mask[FINAL])
-                final.copy_(self._dynamics.final_mask(final))
+                final.copy_(self.dynamics.final_mask(final))
         return ended
 
     def _check_masks(self, rows: Any) -> None:
         if (shown := self.arrays.mask[0]) is not None:
             live = np.ones_like(shown)
             live[rows] = shown[rows]
-            self._dynamics.check_masks(live)
+            self.dynamics.check_masks(live)
 
     def _named(self, row: int) -> list[tuple[str, float]]:
         numbers = [] if self._numbers is None else self._numbers[row].tolist()
-        return list(zip(self._dynamics.names, numbers, strict=True))
+        return list(zip(self.dynamics.names, numbers, strict=True))
 
     def numbers(self, row: int) -> dict[str, Any]:
-        named = self._named(row)[: len(self._dynamics.step_keys)]
-        return {name: value for name, value in named if name in self._dynamics.given}
+        named = self._named(row)[: len(self.dynamics.step_keys)]
+        return {name: value for name, value in named if name in self.dynamics.given}
 
     def summary(self, row: int) -> dict[str, float]:
-        return dict(self._named(row)[len(self._dynamics.step_keys) :])
+        return dict(self._named(row)[len(self.dynamics.step_keys) :])
 
     def render(self) -> Any:
         """An env that was opened to be watched plays in its Gymnasium form."""

@@ -97,11 +97,11 @@ class StepTable:
         done = block.terminated[:count] | block.truncated[:count]
         rows, envs = np.nonzero(host_copy(done))
         *totals, infos = [x if x is None else x[rows, envs].tolist() for x in self._shown_totals]
-        labels, summed = dynamics.labels, dynamics.summed
+        summed = dynamics.summed
         episodes: dict[int, list[Episode]] = {}
         ends = zip(rows.tolist(), envs.tolist(), *totals, infos or [()] * len(rows), strict=True)
         for row, env, total, length, seed, numbers in ends:
-            info = dict(zip(labels, numbers, strict=True)) if numbers else {}
+            info = dynamics.info(numbers) if numbers else {}
             episode = Episode(env, total, length, seed, info, False, None, summed)
             episodes.setdefault(row, []).append(episode)
         return episodes

@@ -52,12 +52,12 @@ class TensorEnvs(contextlib.AbstractContextManager["TensorEnvs"]):
 
     workers = 0
     worker_pids: Sequence[int] = ()
-    restarted: Sequence[int] = ()
 
     def __init__(self, config: EnvConfig, made: Any) -> None:
         self._config, self._made, self.source = config, made, config.source
         self.steps = 0
         """How many vector steps have been taken. Whoever runs ``advance`` counts them."""
+        self.restarted: list[int] = []
         self.closed = False
         try:
             self._open()
@@ -142,11 +142,12 @@ class TensorEnvs(contextlib.AbstractContextManager["TensorEnvs"]):
         dynamics, scene, tally = self.dynamics, self._scene, self._tally
         outcome, done, seed, following = self._next(action)
         after, reward, terminated, truncated, numbers = outcome
-        tests = [*tests, *dynamics.payable(outcome), *dynamics.usable(after.obs)]
+        next_obs = dynamics.final_obs(outcome, scene)
+        tests = [*tests, *dynamics.payable(outcome), *dynamics.usable(next_obs)]
         ok = all_hold([*tests, *dynamics.usable(following.obs, following.mask)])
         length, total = tally.length + 1, tally.total_reward + reward
         sums = None if numbers is None else tally.sums + numbers
-        step = scene.obs, action, reward, after.obs, terminated, truncated
+        step = scene.obs, action, reward, next_obs, terminated, truncated
         masks = scene.mask, dynamics.final_mask(after.mask)
         table.write((*step, *masks, numbers), (total, length, tally.seed, sums), done, ok)
         if dynamics.info_keys:  # of which only the last step's count
@@ -210,7 +211,7 @@ class TensorEnvs(contextlib.AbstractContextManager["TensorEnvs"]):
 
     def step(self, action: Leaves) -> Transition:
         version = self.prepare()
-        if self.spec.tensor_device and type(action) in (tuple, list):
+        if isinstance(action, tuple | list):
             action = tuple(host_copy(x) if isinstance(x, Tensor) else x for x in action)
         action = self._actions.clean(action, self.spec.n_envs)
         if self._stepper is None or self._stepper.version != version:

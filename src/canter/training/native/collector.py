@@ -21,7 +21,6 @@ from canter.engine.wiring import Wiring
 from canter.envs.faults import Fault
 from canter.envs.tensor.dynamics import is_finite, where
 from canter.envs.tensor.engine import EnvEngine
-from canter.envs.tensor.methods import dtype_of
 from canter.envs.tensor.rng import Rng
 from canter.envs.tensor.table import MIN_ROWS, StepTable, row_bytes
 from canter.envs.tensor.vector import TensorEnvs
@@ -95,9 +94,8 @@ class NativeCollector(Collector):
         if self._warms_up:
             action = where(self._is_random, self._random.draw(rng, mask), action)
         table.put(self._decided, Decision(action, () if memory is None else (memory, recalled)))
-        leaves = zip(self._decode(action), envs.spec.action.leaves, strict=True)
         tests = [is_finite(action)] if policy.layout.continuous else []
-        done, ok = envs.advance(tuple(x.to(dtype_of(leaf)) for x, leaf in leaves), table, tests)
+        done, ok = envs.advance(envs.dynamics.typed(self._decode(action)), table, tests)
         new["tick"] = old["tick"] + 1
         if memory is not None:
             new["memory"] = where(done, memory.new_zeros(()), recalled)
