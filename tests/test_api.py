@@ -28,6 +28,7 @@ from canter.config.registry import NAMES, algorithm_class
 from canter.core.batches import Batch, Transition
 from canter.core.options import declared
 from canter.envs import EnvReport, Finding
+from canter.envs.tensor.rng import Rng
 from canter.nets.distributions import Gaussian
 from canter.nets.layers import cnn
 from canter.run.arena import Arena, Record
@@ -106,6 +107,7 @@ def members():
         "a learner's policy": ppo.policy,
         "a callback's context": trainer._context,
         "envs": envs,
+        "an env's rng": Rng.from_seeds([0]),
         "a step of envs": Transition,
         "a spec": envs.spec,
         "a space": envs.spec.obs,
