@@ -112,6 +112,8 @@ def _exiting() -> Iterator[None]:
             code = 0
         except SystemExit as stop:
             code = stop.code if isinstance(stop.code, int) else 1
+        except KeyboardInterrupt:
+            code = 128 + signal.SIGINT
         except BaseException:
             traceback.print_exc()
         atexit._run_exitfuncs()
