@@ -6,6 +6,7 @@ are a single input, and nothing has to be swapped into the modules.
 """
 
 import functools
+import inspect
 import math
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -226,7 +227,7 @@ def _refuse_value_dependence(operator: Any, args: Sequence[Any]) -> None:
 
 def place_in_code() -> str:
     """The innermost line that is not PyTorch's or the engine's."""
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         if not frame.f_globals.get("__name__", "").startswith(("torch.", "canter.engine.")):
             return f" at {Path(frame.f_code.co_filename).name}:{line}"
     return ""
