@@ -239,3 +239,12 @@ def test_an_envpool_id_trains_with_any_number_of_envs():
     assert canter.evaluate(first.policy, "envpool:CartPole-v1", 2).mean == first.score.mean
     with pytest.raises(UsageError, match="Did you mean 'CartPole-v1'"):
         make_envs("envpool:Cartpole-v1")
+
+
+def test_an_atari_id_shows_the_frames_of_gymnasiums_preprocessing():
+    with make_envs("ALE/Pong-v5", env_seeding="repeat", seed=3) as envs:
+        raw = gym.make("ALE/Pong-v5", frameskip=1)
+        theirs = gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(raw), 4)
+        assert np.array_equal(envs.obs[0][0], theirs.reset(seed=3)[0])
+        for action in np.random.default_rng(0).integers(6, size=(80, 1)):
+            assert np.array_equal(envs.step((action,)).next_obs[0][0], theirs.step(action[0])[0])

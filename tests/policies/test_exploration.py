@@ -5,7 +5,13 @@ from probes import QUIET, Bandit, small
 
 import canter
 from canter.core.schedules import Clock
-from canter.policies.exploration import Exploration
+from canter.policies.exploration import (
+    STEPS_AHEAD,
+    EpsilonGreedy,
+    Exploration,
+    NoiseAhead,
+    Sampling,
+)
 
 
 @pytest.mark.parametrize(("process", "slope"), [("gaussian", 0), ("pink", -1), ("ou", -2)])
@@ -40,3 +46,30 @@ def test_the_actions_that_reach_the_env_are_correlated(name, process, correlatio
     options = small(name, noise_process=process, **waiting)
     canter.train(options, lambda: env, steps=steps, n_envs=1, **QUIET)
     assert np.corrcoef(taken[:-1], taken[1:])[0, 1] == pytest.approx(correlation, abs=0.12)
+
+
+@pytest.mark.parametrize(
+    ("normals", "gumbels", "process"),
+    [(3, 0, "gaussian"), (0, 3, "gaussian"), (1, 2, "gaussian"), (3, 0, "ou")],
+)
+def test_noise_is_drawn_ahead_exactly_where_that_changes_no_number(normals, gumbels, process):
+    """With an odd count of 32-bit draws, half of one of the generator's words is left over."""
+    single, exploration = (Sampling(1, normals, gumbels, process, 0.15) for _ in range(2))
+    ahead, (ours, theirs) = NoiseAhead(exploration), map(np.random.default_rng, (0, 0))
+    same = []
+    for steps in (1, 0, STEPS_AHEAD, 2 * STEPS_AHEAD + 3):
+        for _ in range(steps):
+            found, expected = ahead.draw(ours, Clock()), single.draw(theirs, Clock())
+            same.append(found.dtype == expected.dtype and np.array_equal(found, expected))
+        ahead.rewind(ours)
+        same.append(ours.bit_generator.state == theirs.bit_generator.state)
+        same.append(ours.integers(5) == theirs.integers(5))
+    assert all(same) == exploration.draws_ahead
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_an_env_explores_when_its_uniform_draw_is_below_epsilon(n_envs):
+    greedy, (ours, theirs) = EpsilonGreedy(n_envs, 2, 0.3), map(np.random.default_rng, (0, 0))
+    for _ in range(50):
+        expected = [1 + theirs.random(2) if x < 0.3 else [0, 0] for x in theirs.random(n_envs)]
+        assert greedy.draw(ours, Clock()).tolist() == np.float32(expected).tolist()

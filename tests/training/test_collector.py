@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -83,3 +84,60 @@ def test_leaving_a_trainer_early_stops_it_and_it_can_go_on():
     intervals.close()
     assert (trainer.status, trainer.step) == ("stopped", 5)
     assert (trainer.run().status, learner.engine.updates) == ("finished", 50)
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "n_envs"),
+    [("dqn", "CartPole-v1", 1), ("ppo", "CartPole-v1", 3), ("sac", "Pendulum-v1", 2)],
+)
+def test_collecting_stores_what_stepping_gymnasium_by_hand_gives(name, env, n_envs):
+    """In one call the graph is fed directly, and in many each step goes the long way."""
+    limit, stored = {"max_episode_steps": 12}, []
+    for calls in (1, 40):
+        with canter.make_envs(env, n_envs, workers=0, env_kwargs=limit) as envs:
+            policy = small(name).build(envs.spec, steps=500, compile="traced").policy
+            buffer = canter.ReplayBuffer(envs.spec, 500)
+            collector = canter.Collector(policy, envs, buffer)
+            scores = [collector.collect(40 * n_envs // calls) for _ in range(calls)]
+            stored.append(buffer.state_dict()["rows"]["replay"])
+    np.testing.assert_equal(*stored)
+    episode = next(x for score in scores for x in score.episodes if x.env == 0)
+    rows = {column: x[::n_envs][: episode.length] for column, x in stored[0].items()}
+    alone, total = gym.make(env, **limit), 0.0
+    obs, _ = alone.reset(seed=episode.seed)
+    for row, action in enumerate(policy.layout.decode(rows["action"])[0]):
+        assert np.array_equal(obs, rows["obs0"][row]) and rows["first"][row] == (row == 0)
+        obs, reward, terminated, truncated, _ = alone.step(action)
+        assert np.array_equal(obs, rows["next_obs0"][row])
+        assert (np.float32(reward), terminated) == (rows["reward"][row], rows["terminated"][row])
+        total += reward
+    assert (terminated or truncated) and total == episode.total_reward
+
+
+@pytest.mark.parametrize("size", [3, 100])
+@pytest.mark.parametrize(
+    ("replaced", "message"),
+    [
+        (lambda obs: (obs * np.nan, 0.0), "observation holds NaN"),
+        (lambda obs: (obs[:1], 0.0), "observation has shape"),
+        (lambda obs: (obs, np.inf), "reward holds inf"),
+    ],
+)
+def test_a_bad_value_in_the_midst_of_collecting_is_named_and_not_stored(size, replaced, message):
+    class Spoils(gym.Env):
+        observation_space, action_space, steps = spaces.Box(0, 1, (size,)), spaces.Discrete(2), 0
+
+        def reset(self, *, seed=None, options=None):
+            return np.ones(size, np.float32), {}
+
+        def step(self, action):
+            self.steps += 1
+            obs = np.ones(size, np.float32)
+            return *(replaced(obs) if self.steps == 5 else (obs, 0.0)), False, False, {}
+
+    with canter.make_envs(Spoils) as envs:
+        buffer = canter.ReplayBuffer(envs.spec, 50)
+        policy = small("dqn").build(envs.spec, steps=50, compile=False).policy
+        with pytest.raises(canter.EnvError, match=f"env 0, step 5 .*{message}"):
+            canter.Collector(policy, envs, buffer).collect(20)
+    assert len(buffer) == policy.clock.step == 4

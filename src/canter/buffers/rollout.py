@@ -61,7 +61,7 @@ class RolloutBuffer:
             self._allocate()
 
     def __len__(self) -> int:
-        return int(self._steps.tensors["alive"][: self._count].sum())
+        return int(self._steps.tensors["alive"][: self._count].count_nonzero())
 
     @property
     def steps(self) -> int:

@@ -45,8 +45,9 @@ def firsts(block: Block, first: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """[K + 1, N] Whether each step begins an episode, from the block's first to one past it."""
     flags = np.zeros((block.count + 1, len(first)), bool)
     flags[0] = first
-    for row, episodes in block.episodes.items():
-        flags[row + 1, [episode.env for episode in episodes]] = True
+    if block.episodes:
+        n_envs, by_row = len(first), block.episodes.items()
+        flags[1:].put([row * n_envs + x.env for row, episodes in by_row for x in episodes], True)
     return flags
 
 

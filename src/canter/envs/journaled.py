@@ -56,7 +56,10 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
         if backend.replays:
             journal.actions.append(action)
         journal.step += 1
-        journal.returns = journal.returns + reward  # In place is slower for one env.
+        if len(reward) == 1:  # for which NumPy's own addition is the slower
+            journal.returns[0] = journal.returns.item() + reward.item()
+        else:
+            journal.returns += reward
         if begun:
             step.episodes = [journal.turn(each) for each in begun]
         self.obs, self.mask, self._sound = backend.obs, backend.mask, True

@@ -5,6 +5,7 @@ from functools import partial
 from math import isfinite
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +17,12 @@ from canter.engine import Engine
 from canter.engine.distributed.ranks import Ranks
 from canter.engine.undisturbed import current_stretch
 from canter.engine.wiring import Wiring
-from canter.policies.exploration import Exploration
+from canter.policies.exploration import Exploration, NoiseAhead
 from canter.policies.policy import Policy
 
 _NO_STRETCH = object()
+MAX_AHEAD = 1024
+"""Numbers in a step's output. With more, drawing its noise ahead would save little."""
 
 
 class Behaviour:
@@ -48,6 +51,10 @@ class Behaviour:
         self._forward.name = "the policy"
         self._rng = stream(seed, "acting")
         self.exploration = policy.rule.exploration(rows) if explore else None
+        self._noise: Exploration | NoiseAhead | None = self.exploration
+        is_small = rows * policy.rule.outputs <= MAX_AHEAD and not policy.network.noise_size
+        if self.exploration and self.exploration.draws_ahead and is_small:
+            self._noise = NoiseAhead(self.exploration)
         self._on_device = on_device
         self._is_checked = policy.layout.continuous > 0 and not on_device
         self._followed_in: object = None
@@ -77,7 +84,7 @@ class Behaviour:
             if self.seen_with:  # so that the states that are stored mean something
                 self._act(obs, mask, acting)
             mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
-            return self.policy.layout.random(self._rng, self.rows, mask)
+            return self.policy.layout.random(self._rewound(), self.rows, mask)
         if self._shortcut_in is current_stretch() and mask is None:
             given_obs, given_noise, draw, clock, forward = self._shortcut
             given_obs[...], given_noise[...] = obs[0], draw(self._rng, clock)
@@ -107,30 +114,36 @@ class Behaviour:
 
     def state_dict(self) -> State:
         return {
-            "rng": self._rng.bit_generator.state,
+            "rng": self._rewound().bit_generator.state,
             "engine": self.engine.get_extra_state(),
             "exploration": self.exploration and self.exploration.state_dict(),
             "memory": list(self.seen_with),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._rng.bit_generator.state = state["rng"]
+        self._rewound().bit_generator.state = state["rng"]
         self.engine.set_extra_state(state["engine"])
         if self.exploration:
             self.exploration.load_state_dict(state["exploration"])
         for ours, stored in zip(self.seen_with, state["memory"], strict=True):
             ours[...] = torch.as_tensor(stored) if self._on_device else stored
 
+    def _rewound(self) -> np.random.Generator:
+        """Its generator, as it is after the noise that has been used."""
+        if isinstance(self._noise, NoiseAhead):
+            self._noise.rewind(self._rng)
+        return self._rng
+
     def _act(self, obs: Leaves, mask: Any, acting: Any) -> Any:
         noise: tuple[Any, ...] = ()
-        if self.exploration:
-            noise = self.policy.draw_noise(self.exploration, self._rng)
+        if self._noise:
+            noise = self.policy.draw_noise(self._noise, self._rng)
         result = self._forward(obs, mask, self.seen_with[1] if self.seen_with else None, *noise)
         if result is not self._result or not result.is_cpu:
             self._result, self._array = result, result if self._on_device else result.cpu().numpy()
         if not self.seen_with:
-            if mask is None and len(obs) == 1 and self.exploration and noise[1] is None:
-                self._find_shortcut(self.exploration)
+            if mask is None and len(obs) == 1 and self._noise and noise[1] is None:
+                self._find_shortcut(self._noise)
             return self._array
         (before, after), size = self.seen_with, self.policy.layout.size
         rows = slice(None) if acting is None else acting
@@ -138,11 +151,11 @@ class Behaviour:
         after[rows] = self._array[rows, size:]
         return self._array[:, :size]
 
-    def _find_shortcut(self, exploration: Exploration) -> None:
+    def _find_shortcut(self, noise: Exploration | NoiseAhead) -> None:
         """For the rest of the stretch, one observation and noise go straight into the graph."""
         if not self._on_device and (found := self._forward.shortcut()):
             arguments, forward = found
-            self._shortcut = *arguments, exploration.draw, self.policy.clock, forward
+            self._shortcut = *arguments, noise.draw, self.policy.clock, forward
             self._shortcut_in = current_stretch()
 
 

@@ -13,6 +13,7 @@ Process = Literal["gaussian", "ou", "pink"]
 Noise = NDArray[np.float32]
 PINK_TIMES = 0.25 * 4.0 ** np.arange(6)
 """Equal variance at each of these correlation times, in steps, makes a spectrum close to 1/f."""
+STEPS_AHEAD = 64
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -30,6 +31,8 @@ class Exploration:
         self._parts = np.zeros((len(self.shares), count, size))
         self._running = np.zeros((count, 1))
         self._is_white = process == "gaussian"
+        self.draws_ahead = self._is_white
+        """Whether its draws are all of one kind, and neither time nor episodes affect them."""
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
         """The noise for one step of every env."""
@@ -39,6 +42,10 @@ class Exploration:
         self._parts = kept * self._parts + np.sqrt(1 - kept**2) * fresh
         self._running.fill(1)
         return (self._parts.sum(0) / math.sqrt(len(self.shares))).astype(np.float32)
+
+    def draw_ahead(self, rng: np.random.Generator, steps: int) -> Noise:
+        """[T, N, size] What that many draws would give, if it ``draws_ahead``."""
+        return rng.standard_normal((steps, *self._shape), _FLOAT32)
 
     def restart(self, env: int) -> None:
         """That env begins a new episode."""
@@ -63,16 +70,20 @@ class Sampling(Exploration):
         super().__init__(count, size, process, theta)
         self._noise = np.zeros((count, size + gumbels), np.float32)
         self._normals, self._gumbels = self._noise[:, :size], self._noise[:, size:]
+        self.draws_ahead = self._is_white and not (size and gumbels)
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
         normals, gumbels = self._normals, self._gumbels
         if normals.size:
-            if self._is_white and not gumbels.size:
-                return rng.standard_normal(None, _FLOAT32, self._noise)
             normals[...] = super().draw(rng, clock)
         if gumbels.size:
             gumbels[...] = rng.gumbel(0.0, 1.0, gumbels.shape)
         return self._noise
+
+    def draw_ahead(self, rng: np.random.Generator, steps: int) -> Noise:
+        if self._normals.size:
+            return super().draw_ahead(rng, steps)
+        return rng.gumbel(size=(steps, *self._gumbels.shape)).astype(np.float32)
 
 
 class EpsilonGreedy(Sampling):
@@ -83,7 +94,7 @@ class EpsilonGreedy(Sampling):
         self.epsilon = epsilon
         self.levels: Any = None
         """An ε for each env, [N], to use in place of the schedule."""
-        self._has_explored = False
+        self._has_explored = self.draws_ahead = False
 
     def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
         noise, levels, count = self._noise, self.levels, self._shape[0]
@@ -91,7 +102,8 @@ class EpsilonGreedy(Sampling):
             noise.fill(0)
             self._has_explored = False
         if count == 1 and levels is None:
-            explorers = [0] if rng.random() < clock.read(self.epsilon) else []
+            bits = rng.bit_generator.ctypes  # for what rng.random() gives, in half the time
+            explorers = [0] if bits.next_double(bits.state) < clock.read(self.epsilon) else []
         else:
             levels = clock.read(self.epsilon) if levels is None else levels
             explorers = (rng.random(count) < levels).nonzero()[0].tolist()
@@ -108,7 +120,7 @@ class ActionNoise(Exploration):
 
     def __init__(self, count: int, size: int, process: Process, scale: Rate, theta: float) -> None:
         super().__init__(count, size, process, theta)
-        self.scale = scale
+        self.scale, self.draws_ahead = scale, False
         self.levels: Any = None
         """A scale for each env, [N], to use in place of the schedule."""
         self._summary = [math.inf, 0.0, -math.inf, 0]
@@ -137,3 +149,27 @@ class ActionNoise(Exploration):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state["normals"])
         self._summary = list(state["summary"])
+
+
+class NoiseAhead:
+    """The same draws as those of an exploration that ``draws_ahead``, many steps' at once.
+
+    The generator then runs ahead, so call ``rewind`` before any other use of it.
+    """
+
+    def __init__(self, exploration: Exploration) -> None:
+        self._exploration = exploration
+        self._unused: list[Noise] = []
+        self._before: Any = None
+
+    def draw(self, rng: np.random.Generator, clock: Clock) -> Noise:
+        if not self._unused:
+            self._before = rng.bit_generator.state
+            self._unused = list(self._exploration.draw_ahead(rng, STEPS_AHEAD)[::-1])
+        return self._unused.pop()
+
+    def rewind(self, rng: np.random.Generator) -> None:
+        if self._unused:
+            rng.bit_generator.state = self._before
+            self._exploration.draw_ahead(rng, STEPS_AHEAD - len(self._unused))
+            self._unused = []

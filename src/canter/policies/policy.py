@@ -23,7 +23,7 @@ from canter.nets.layers import evaluating
 from canter.nets.networks import Architecture, Encoding, Ensemble, Network
 from canter.nets.preparation import Preparation
 from canter.policies.description import Description
-from canter.policies.exploration import Exploration
+from canter.policies.exploration import Exploration, NoiseAhead
 from canter.policies.export.exporting import export_policy
 from canter.policies.heads import HEADS, check_fit
 from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image, shown_mask
@@ -102,7 +102,9 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def draw_noise(self, exploration: Exploration, rng: np.random.Generator) -> tuple[Any, Any]:
+    def draw_noise(
+        self, exploration: Exploration | NoiseAhead, rng: np.random.Generator
+    ) -> tuple[Any, Any]:
         """What one step explores with: the head's noise, and that of the weights, if any."""
         size = self._noise_size
         weights = rng.standard_normal(size, np.float32) if size else None

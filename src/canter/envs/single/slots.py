@@ -99,13 +99,14 @@ class Slot:
         self._shape = space.shape if space.is_leaf else None
         self._dtype = np.dtype(space.dtype)
         self._mask_source = arrays.spec.mask
-        self._usual_shape = None if self._mask_source else self._shape
         self._lacks_masks = not self._mask_source and bool(arrays.spec.action.choices)
         if self._mask_source:
             self._mask_rows = [side[index] for side in arrays.mask]
             self._mask_reader = masks.MaskReader(arrays.spec.action)
             self._mask_owner = owner(self.env, masks.METHOD)
-        # Setting an item of a memoryview takes half the time that NumPy takes.
+        # Writing to a memoryview takes half the time that NumPy takes.
+        is_vector = space.is_leaf and len(space.shape) == 1 and not self._mask_source
+        self._vectors = [rows[0].data for rows in self._rows] if is_vector else []
         self._reward = arrays.reward.data
         self._terminated = arrays.terminated.data
         self._truncated = arrays.truncated.data
@@ -136,14 +137,17 @@ class Slot:
             and type(reward) in PLAIN_NUMBERS
             and isfinite(reward)
             and type(obs) is ndarray
-            and obs.shape == self._usual_shape
-            and obs.dtype == self._dtype
+            and self._vectors
             and not (info and self._lacks_masks and (type(info) is not dict or MASK_KEY in info))
         ):
-            self._reward[index] = reward
-            self._terminated[index] = self._truncated[index] = False
-            self._rows[side][0][...] = obs
-            return None
+            try:
+                self._vectors[side][:] = obs
+            except ValueError:  # it has another shape or dtype
+                pass
+            else:
+                self._reward[index] = reward
+                self._terminated[index] = self._truncated[index] = False
+                return None
         return self._take(obs, reward, terminated, truncated, side, before)
 
     def _take(
