@@ -157,6 +157,27 @@ class Everything(canter.TorchEnv):
         return {**state, **taken, "joints": joints, "grips": grips > 0}, 1.0, is_illegal
 
 
+class Reach(canter.TorchEnv):
+    observation_space = spaces.Dict(
+        dict.fromkeys(("observation", "achieved_goal", "desired_goal"), spaces.Box(-9, 9, (2,)))
+    )
+    action_space, max_steps = spaces.Box(-1, 1, (2,)), 6
+
+    def reset(self, rng):
+        return {"at": rng.uniform(2), "goal": rng.uniform(2)}
+
+    def observe(self, state):
+        at = state["at"]
+        return {"observation": at, "achieved_goal": at, "desired_goal": state["goal"]}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(achieved - desired).norm(dim=1)
+
+    def step(self, state, action, rng):
+        at = state["at"] + 0.1 * action
+        return {**state, "at": at}, self.compute_reward(at, state["goal"], {}), False
+
+
 class Drawn(Boat):
     def render(self, state):
         column = (state["x"] + 4).long().clamp(0, 7)[:, None, None, None]

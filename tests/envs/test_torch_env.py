@@ -341,6 +341,7 @@ def test_nothing_rests_on_what_is_shown_after_a_termination():
     assert canter.evaluate(lambda obs: 0, Vanishing, 8).lengths.min() < 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Ferry, Everything])
 def test_a_batch_scores_and_records_as_the_gymnasium_form_does(kind):
     with canter.make_envs(kind) as envs:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from probes import ALL, OFFLINE, QUIET, StopAt, assert_same_bits, small, until_signalled
-from torch_envs import Boat, Branching, Everything, Ferry, Leaky, TorchWalk
+from torch_envs import Boat, Branching, Everything, Ferry, Leaky, Reach, TorchWalk
 
 import canter
 from canter import EnvError, Linear
@@ -53,7 +53,12 @@ def collecting(algorithm, env, n_envs=3, writer=None, steps=1000, compile="trace
 @pytest.mark.parametrize(
     ("env", "algorithm", "settings"),
     [
-        (Everything, small("ppo", action_bound="tanh"), {"frame_stack": 2}),
+        pytest.param(
+            Everything,
+            small("ppo", action_bound="tanh"),
+            {"frame_stack": 2},
+            marks=pytest.mark.slow,
+        ),
         (Ferry, small("dqn", memory="lstm", epsilon=0.0), {"step_keys": ["cost", "terms/*"]}),
     ],
 )
@@ -132,6 +137,7 @@ def both_ways(algorithm, env, random=False, steps=40):
         ("td3", {"noise_process": "pink", "noise": Linear(0.3, 0.1)}),
     ],
 )
+@pytest.mark.slow
 def test_continuous_noise_is_like_that_of_the_host(name, options):
     found = []
     for actions, metrics in both_ways(small(name, **options), Still):
@@ -150,6 +156,7 @@ def test_continuous_noise_is_like_that_of_the_host(name, options):
     ("name", "options", "random"),
     [("ppo", {}, False), ("dqn", {"epsilon": Linear(1, 0.1)}, False), ("dqn", {}, True)],
 )
+@pytest.mark.slow
 def test_discrete_choices_are_as_likely_as_on_the_host(name, options, random):
     (ours, our_metrics), (theirs, metrics) = both_ways(
         small(name, **options), StillFerry, random, 20
@@ -162,6 +169,7 @@ def test_discrete_choices_are_as_likely_as_on_the_host(name, options, random):
     assert our_metrics == metrics
 
 
+@pytest.mark.slow
 def test_random_actions_of_every_kind_are_like_those_of_the_host():
     (ours, _), (theirs, _) = both_ways(small("ppo", action_bound="tanh"), Everything, True, 10)
     for measure in (np.mean, np.std):
@@ -194,6 +202,13 @@ def test_every_algorithm_trains_on_one_in_a_graph(name, notices, monkeypatch):
     assert {"train/cost", "train/is_success", "train/return"} <= run.metrics.keys()
 
 
+@pytest.mark.slow
+def test_hindsight_asks_for_rewards_in_tensors():
+    alone = Reach().as_gymnasium().compute_reward(np.zeros(2), np.array([3.0, 4.0]), {})
+    run = train(small("sac", hindsight=True, updates_per_step=0.1), Reach, steps=80)
+    assert alone == -5 and run.learner.engine.updates
+
+
 class Curriculum:
     def __init__(self):
         self.costs, self.episodes = [], []
@@ -210,13 +225,10 @@ class Curriculum:
     ("algorithm", "env"),
     [
         (small("ppo", memory="gru", rollout_steps=32), Ferry),
-        pytest.param(
-            small("td3", noise_process="ou", random_steps=90, updates_per_step=0.25),
-            Boat,
-            marks=pytest.mark.slow,
-        ),
+        (small("td3", noise_process="ou", random_steps=90, updates_per_step=0.25), Boat),
     ],
 )
+@pytest.mark.slow
 def test_a_run_with_a_curriculum_resumes_bit_for_bit(algorithm, env, tmp_path, notices):
     settings = {"step_keys": ["cost"], "eval_episodes": 2, "eval_every": 96, "log_every": 48}
     first, second = Curriculum(), Curriculum()
@@ -277,6 +289,7 @@ def test_a_policy_that_diverges_is_named():
     assert len(kept.steps) == collector.envs.steps == 3
 
 
+@pytest.mark.slow
 def test_a_trainer_made_by_hand_collects_in_the_graph_too():
     algorithm = small("ppo")
     with canter.make_envs(Boat, 2) as envs:

@@ -24,6 +24,8 @@ def check_command(arguments: list[str]) -> int:
     print(report)
     if report.spec is not None and report.ok:
         advice = f"{report.workers} workers suit 8 envs on this machine"
+        if any(finding.topic == "compiling" for finding in report.findings):
+            advice = "that is one env, stepped from Python, and not the compiled loop"
         print(Finding("ok", "speed", f"{report.steps_per_second:,.0f} steps/s; {advice}"))
         print(Finding("ok", "algorithms", ", ".join(suitable_algorithms(report.spec))))
     return 0 if report.ok else 1

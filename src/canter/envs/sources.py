@@ -108,7 +108,7 @@ class EnvSource:
         """The only number of envs that is possible, where that is known without making any."""
         self.clip_reward = self._registration is not None and is_atari(self._registration)
         if self._registration is None:
-            given = named or (resolve(env) if isinstance(env, str) else env)
+            given: Any = named or (resolve(env) if isinstance(env, str) else env)
             self._is_torch_env = opens_torch_env(given)
             if callable(given) and not is_env(given):
                 self._factory = given.as_gymnasium if is_torch_env(given) else given

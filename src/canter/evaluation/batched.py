@@ -54,12 +54,12 @@ class BatchedPlay:
         done = terminated | truncated
         if tests:
             self._is_sound.logical_and_(all_hold(tests))
-        old = (*self._scene, self._steps, self._total)
-        new = (*after, self._steps + 1, self._total + reward)
+        old = [*self._scene, self._steps, self._total]
+        new = [*after, self._steps + 1, self._total + reward]
         if numbers is not None:
-            old, new = (*old, self._sums), (*new, self._sums + numbers)
+            old, new = [*old, self._sums], [*new, self._sums + numbers]
         if memory is not None:
-            old, new = (*old, self._memory), (*new, memory)
+            old, new = [*old, self._memory], [*new, memory]
         each_array(Tensor.copy_, old, each_array(lambda x, y: where(done, x, y), old, new))
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ A graph freezes the Python numbers that it meets. So a number that has changed o
 tensor in the env's twin, and its later changes cost nothing. Any other change needs a new graph.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.core.errors import notice
 from canter.core.protocols import State
@@ -41,8 +42,8 @@ def _as_tensor(value: Any) -> Tensor | None:
         return value.detach()
     if isinstance(value, float | np.floating):
         return torch.tensor(float(value), dtype=torch.float64)
-    is_whole = (type(value) is int or isinstance(value, np.integer)) and abs(value) < 2**63
-    return torch.tensor(int(value)) if is_whole else None
+    is_whole = type(value) is int or isinstance(value, np.integer)
+    return torch.tensor(int(value)) if is_whole and abs(int(value)) < 2**63 else None
 
 
 class Attributes:
@@ -119,7 +120,9 @@ class Attributes:
             )
 
     def _try_as_tensor(self, name: str) -> None:
-        numbers = {x: self._own[x] for x in self._held if x not in self._sources}
+        numbers = {
+            x: self._own[x] for x in self._held if not isinstance(self._own.get(x), Tensor | None)
+        }
         with suppress(Exception), torch.no_grad():
             try:
                 self._twin.update(numbers)
@@ -134,7 +137,7 @@ class Attributes:
         self._put_plainly(name)
 
     def move(self) -> None:
-        """Put the env's tensors, also those of its class, on the device that it now runs on."""
+        """Put the env's tensors and networks, also those of its class, on the device it runs on."""
         env, device = self._dynamics.env, self._dynamics.device
         known = {name: x for kind in type(env).__mro__[::-1] for name, x in vars(kind).items()}
         for name, value in (known | self._twin).items():
@@ -142,6 +145,8 @@ class Attributes:
                 self._held[name] = self._twin[name] = value.to(device, copy=True)
                 if isinstance(self._own.get(name), Tensor):
                     self._sources[name] = self._own[name]
+            elif isinstance(value, nn.Module):
+                self._twin[name] = copy.deepcopy(value).to(device)
         self.version += 1
 
     def state_dict(self) -> State:
@@ -167,4 +172,6 @@ class Attributes:
             self._take(name)
         self._marks = {name: _mark(value) for name, value in self._own.items()}
         self._values = list(self._own.values())
+        if self._dynamics.device.type != "cpu":
+            self.move()
         return list(state["gaps"])

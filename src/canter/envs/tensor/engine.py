@@ -46,7 +46,7 @@ class EnvEngine(Engine):
         self._dynamics = dynamics
         self.eager_reason: str | None = None
 
-    def procedure(self, function: Callable[..., None]) -> Procedure:
+    def procedure(self, function: Callable[..., Any]) -> Procedure:
         made = _EnvProcedure(self, self._dynamics.watched(function))
         made.name = self._dynamics.source.name
         return made

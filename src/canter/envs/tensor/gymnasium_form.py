@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -16,12 +17,18 @@ from canter.envs.faults import Fault
 from canter.envs.tensor.methods import Methods
 from canter.envs.tensor.rng import Rng, key_of, later_seed, signed
 
+_GOAL_METHODS = ("compute_reward", "compute_terminated", "compute_truncated")
+
 
 class GymnasiumForm(gym.Env[Any, Any]):
     """``reset(seed=)`` begins the episode that this seed gives in any row of a batch.
 
     The attributes of ``torch_env`` can be read and set through it. ``state`` is a batch of one.
     """
+
+    _lineage: Any
+    """The key of the last seed that was given, from which those of later episodes follow."""
+    _episode: int
 
     def __init__(self, torch_env: Any, render_mode: str | None = None) -> None:
         methods, draws = Methods(torch_env), callable(getattr(torch_env, "render", None))
@@ -50,7 +57,8 @@ class GymnasiumForm(gym.Env[Any, Any]):
         own = vars(self)
         if name.startswith("__") or "torch_env" not in own:
             raise AttributeError(name)
-        return getattr(own["torch_env"], name)
+        found = getattr(own["torch_env"], name)
+        return partial(self._of_goals, found) if name in _GOAL_METHODS else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name in vars(self) or hasattr(type(self), name)
@@ -117,6 +125,19 @@ class GymnasiumForm(gym.Env[Any, Any]):
     def _action_masks(self) -> Any:
         with self._running() as methods:
             return np.array(methods.mask(self.state, ())[0].numpy(force=True))  # type: ignore[index]
+
+    def _of_goals(self, method: Any, achieved: Any, desired: Any, info: Any) -> Any:
+        """Gymnasium's goal methods take arrays, with a batch axis or without."""
+        space = self._methods.obs["achieved_goal"]
+        is_single = np.ndim(space.flatten(achieved)[0]) == len(space.leaves[0].shape)
+
+        def batch(goal: Any) -> Any:
+            leaves = [torch.tensor(np.asarray(leaf)) for leaf in space.flatten(goal)]
+            return space.unflatten([leaf[None] if is_single else leaf for leaf in leaves])
+
+        with torch.no_grad():
+            answers = method(batch(achieved), batch(desired), info).numpy()
+        return answers[0] if is_single else answers
 
     def render(self) -> Any:
         if self.render_mode is None:

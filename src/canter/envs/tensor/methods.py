@@ -173,7 +173,8 @@ class Methods:
                 f"step() returned {found}. Return (state, reward, terminated), and if you like a "
                 "dict of step keys. Truncation comes from max_steps."
             )
-        after, reward, terminated, info = (*result, {})[:4]
+        after, reward, terminated = result[:3]
+        info = result[3] if len(result) == 4 else {}
         if not isinstance(after, Mapping) or after.keys() != state.keys():
             found = f"the keys {list(after)}" if isinstance(after, Mapping) else _shown(after)
             raise _misuse(

@@ -96,7 +96,7 @@ class StepTable:
         block, dynamics = self.block, self._dynamics
         done = block.terminated[:count] | block.truncated[:count]
         rows, envs = np.nonzero(host_copy(done))
-        *totals, infos = [x if x is None else x[rows, envs].tolist() for x in self._shown_totals]
+        *totals, infos = each_array(lambda x: x[rows, envs].tolist(), self._shown_totals)
         summed = dynamics.summed
         episodes: dict[int, list[Episode]] = {}
         ends = zip(rows.tolist(), envs.tolist(), *totals, infos or [()] * len(rows), strict=True)

@@ -43,7 +43,9 @@ class Noise:
             )
             self.carried["running"] = torch.zeros(n_envs, device=device)
         self.is_scheduled = isinstance(self._rate, Linear)
-        self._levels = torch.full((rows,), 0.0 if self.is_scheduled else self._rate, device=device)
+        self._levels = torch.full(
+            (rows,), 0.0 if self.is_scheduled else float(self._rate), device=device
+        )
         self._view = self._levels.numpy().data if self._levels.is_cpu else None
 
     def schedule(self, clock: Clock, count: int, stride: int) -> None:
@@ -60,11 +62,11 @@ class Noise:
 
     def draw(self, rng: Rng, cursor: Tensor, counts: Tensor | None) -> tuple[Tensor, Carried]:
         """The head's noise, and what to carry on. It is only summarised where it ``counts``."""
-        level = self._levels.index_select(0, cursor) if self._name else None
+        level = self._levels.index_select(0, cursor)
         if self._kind is EpsilonGreedy:
             explores = rng.uniform(1) < level
             return (1 + rng.uniform(self._combinations)) * explores, {}
-        noise, carried = self._normals(rng) if self._size else (None, {})
+        noise, carried = self._normals(rng)
         if self._kind is Sampling and self._gumbels:
             gumbels = -(-rng.uniform(self._gumbels).clamp(min=2.0**-25).log()).log()
             noise = gumbels if noise is None else torch.cat([noise, gumbels], 1)
@@ -77,8 +79,8 @@ class Noise:
         return noise, carried
 
     def _normals(self, rng: Rng) -> tuple[Any, Carried]:
-        if not len(self._shares):
-            return rng.normal(self._size), {}
+        if not (self._size and len(self._shares)):
+            return rng.normal(self._size) if self._size else None, {}
         kept = self._shares * self.carried["running"][:, None, None]
         fresh = rng.normal(self._size, len(self._shares))
         parts = kept * self.carried["parts"] + (1 - kept * kept).sqrt() * fresh
