@@ -56,8 +56,8 @@ def with_gradients(outputs, *inputs):
 UNARY = """abs neg sign exp expm1 exp2 log log1p log2 log10 sqrt rsqrt reciprocal tanh sin cos tan
     asin acos atan sinh cosh asinh acosh atanh erf floor ceil round trunc sigmoid relu isnan isinf
     isfinite nan_to_num logical_not square"""
-BINARY = """add sub mul div maximum minimum atan2 hypot copysign fmod remainder pow eq ne lt le gt ge
-    logical_and logical_or logical_xor"""
+BINARY = """add sub mul div maximum minimum atan2 hypot copysign fmod remainder pow eq ne lt le gt
+    ge logical_and logical_or logical_xor"""
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,8 @@ def test_activations_and_norms_with_their_gradients(libraries):
         results = [getattr(F, name)(x) for name in names.split()]
         results += [F.gelu(x, approximate="tanh"), F.softplus(x, 2, 5), x.softmax(0)]
         results += [x.log_softmax(1), x[:, :3].softmax(1), x[1], x[1:9:3], F.pad(x, (1, 2))]
+        results += [x.logsumexp(1), x.var(0), x.std(), x.roll(2, 1), x[:, :3].cross(x[:, 3:6], 1)]
+        results += [F.huber_loss(x, x.flip(0), "none", 2.0), F.mse_loss(x, x.cos())]
         normed = (
             F.layer_norm(x, weight.shape, weight, weight.cos()),
             F.layer_norm(x * weight, x.shape),
@@ -166,6 +168,7 @@ def test_moving_elements_about(libraries):
 # m, k, n: one row, few columns, ragged tiles, several panels deep, and each way to share out.
 SHAPES = [(1, 32, 5), (7, 3, 19), (64, 64, 2), (13, 300, 33), (300, 70, 40), (20, 70, 300)]
 SHAPES += [(3, 4096, 3), (17, 1100, 21), (8, 5, 1), (40, 33, 3), (2, 19, 129), (272, 260, 128)]
+SHAPES += [(1, 9, 64), (2, 70, 128), (3, 300, 192), (64, 50, 4)]
 
 
 def products(*factors):

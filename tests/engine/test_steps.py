@@ -182,7 +182,7 @@ def test_a_compiler_that_fails_falls_back_to_traced(tmp_path):
     assert done.stderr.count("could not compile") == 1 and "Traceback" not in done.stderr
 
 
-def test_inductor_agrees_with_eager_and_its_cache_gives_the_same_bits(tmp_path, monkeypatch):
+def test_compiled_agrees_with_eager_and_its_cache_gives_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("CANTER_CACHE", str(tmp_path))
     layer = TRACEABLE["dropout and batch norm"]
     cold = fitted(layer, "inductor", 50)
@@ -206,17 +206,18 @@ print(fit.engine.backend, "torch._inductor.compile_fx" in sys.modules, fit.optim
 def test_a_damaged_cache_is_rebuilt_and_another_processor_has_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("CANTER_CACHE", str(tmp_path))
     python("-c", COMPILE)
-    (library,) = tmp_path.glob("*/*.so")
-    library.write_bytes(library.read_bytes()[:5000])
+    libraries = list(tmp_path.glob("*.so"))
+    for library in libraries:
+        library.write_bytes(library.read_bytes()[:5000])
     assert python("-c", COMPILE).stdout.strip() == "inductor"
-    assert library.stat().st_size > 5000
+    assert libraries and all(library.stat().st_size > 5000 for library in libraries)
     assert python("-c", COMPILE, ATEN_CPU_CAPABILITY="default").stdout.strip() == "inductor"
-    assert len(list(tmp_path.glob("*/*.so"))) == 2
+    assert len(list(tmp_path.glob("*.so"))) == 2 * len(libraries)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["convolution", "lstm", "constant"])
-def test_inductor_agrees_on_other_layers(name):
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_compiled_agrees_on_other_layers(name):
     compiled = fitted(TRACEABLE[name], "inductor")
     assert compiled.engine.backend == "inductor"
     torch.testing.assert_close(tensors(compiled), tensors(fitted(TRACEABLE[name], "eager")))

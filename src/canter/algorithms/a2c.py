@@ -1,16 +1,22 @@
 """Advantage actor-critic: A3C (Mnih et al., 2016) with its envs stepped together."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.actor_critic import gae, make_critic, make_policy, outputs, total_loss
+from canter.algorithms.actor_critic import (
+    gae,
+    make_critic,
+    make_policy,
+    outputs,
+    total_loss,
+    value_pass,
+)
 from canter.algorithms.advantages import batch_advantage
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
-from canter.algorithms.values import critic_value, state_value
+from canter.algorithms.values import state_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch
@@ -81,7 +87,7 @@ class A2CLearner(nn.Module):
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
             self.normalization.follow(rollout)
-            critic = partial(critic_value, self.policy, self.critic)
+            critic = value_pass(self, self.critic)
             columns = gae(self, rollout, critic, rollout.reward, options.gamma, options.gae_lambda)
         self.batches.load(**rollout.columns, **columns)
         self.step(self.batches.whole(rollout.alive))

@@ -212,7 +212,7 @@ def resumes_exactly(subject: Subject, folder: Path) -> None:
 
 
 def compiles_and_resumes_in_a_new_process(subject: Subject, folder: Path) -> None:
-    """Inductor agrees with eager, and workers change no bit. One compile serves both."""
+    """Compiled agrees with eager, and workers change no bit. One compile serves both."""
     inputs, device, learners = subject.inputs(), subject.device, []
     algorithm = subject.small(**STATEFUL, normalize_obs=True, lr=1e-3)
     with make_envs(inputs["env"], 2, workers=0) as envs:

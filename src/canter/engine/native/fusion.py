@@ -73,7 +73,7 @@ class Loop:
     def add(self, statement: Statement, cuts: set[int]) -> None:
         numbers: dict[int, int] = {}
         for part in statement.parts:
-            access = part.view and part.view.access(part.reach)
+            access = part.view.access(part.reach) if part.view else None
             if access in self.outputs:
                 numbers[id(part)] = self.outputs[access].value
             else:
@@ -81,7 +81,7 @@ class Loop:
                     part.text, part.dtype, tuple(numbers[id(x)] for x in part.args), access
                 )
                 numbers[id(part)] = self.values.setdefault(value, len(self.values))
-        (target,), at = statement.writes, statement.at and numbers[id(statement.at)]
+        (target,), at = statement.writes, numbers[id(statement.at)] if statement.at else None
         value_number, how = numbers[id(statement.value)], (statement.combine, statement.accumulates)
         self.outputs[target] = Output(target, value_number, *how, at)
         self.cuts |= cuts
@@ -168,17 +168,18 @@ def _cuts(statement: Statement) -> Iterator[int]:
 
 def _vectorises(statement: Statement) -> bool:
     """Whether along its innermost axis, all is contiguous or the same."""
-    if statement.target.count < SHORT or statement.at is not None:
+    short = min(SHORT, statement.target.count)  # four envs fill the narrowest vector
+    if short % 4 or statement.at is not None:
         return False
     size, stride = statement.target.pattern[-1]
     minds_nan = statement.combine in ("max", "min") and statement.value.dtype.is_floating_point
-    if size < SHORT or stride > 1 or (minds_nan and not stride):
+    if size < short or stride > 1 or (minds_nan and not stride):
         return False
     varying: set[Expr] = set()
     for part in statement.parts:
         follows = not varying.isdisjoint(part.args)
         size, stride = part.view.pattern[-1] if part.view else (SHORT, 0)
-        if size < SHORT or stride > 1 or (follows and (part.is_scalar or part.view)):
+        if size < short or stride > 1 or (follows and (part.is_scalar or part.view)):
             return False
         if follows or stride:
             varying.add(part)

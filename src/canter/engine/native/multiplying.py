@@ -1,4 +1,4 @@
-"""Turn a product into the arguments of the runtime's ``by_tiles`` or ``by_dots``."""
+"""Turn a product into the arguments of the runtime's functions."""
 
 import functools
 from dataclasses import replace
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from canter.engine.native.memory import Access, Pattern, View, pattern_of
 from canter.engine.native.work import Product
 
-B_ACROSS, B_DOWN, C_ACROSS, ACCUMULATE, RELU, PAIRS = (1 << bit for bit in range(6))
+B_ACROSS, B_DOWN, C_ACROSS, ACCUMULATE, RELU, PAIRS, PACK_A = (1 << bit for bit in range(7))
 _LANES = 16
 """The most that any processor has. Columns that come in runs of this many fill whole vectors."""
 _ROWS = 6
+PACKED_FROM = int(__import__("os").environ.get("PF", 1 << 15))
 Argument = int | Access | NDArray[np.int32]
 
 
@@ -38,10 +39,21 @@ def parts_of(work: Product, count: int) -> list[Part]:
         + ACCUMULATE * work.accumulates
         + RELU * work.relu
         + PAIRS * work.in_pairs
+        + PACK_A * (a_rows[-1:] != () and a_rows[-1][1] == 1 and n >= 64 and m * k >= PACKED_FROM)
     )
     by_dots = min(m, n) <= 2 and k >= _LANES and a_sums == b_sums == ((k, 1),) and not work.in_pairs
+    is_flat = m <= 4 and n % 64 == 0 and flags & B_ACROSS and not work.in_pairs
+    function = "by_dots" if by_dots else "by_rows" if is_flat else "by_tiles"
     by_rows = work.accumulates or m >= n
-    grain = m // work.c.shape[0] if work.accumulates else _ROWS if by_rows else _LANES
+    grain = (
+        m // work.c.shape[0]
+        if work.accumulates
+        else _ROWS
+        if by_rows
+        else 64
+        if is_flat
+        else _LANES
+    )
     parts = []
     for share in shares(m if by_rows else n, count, grain):
         down, across = (share, range(n)) if by_rows else (range(m), share)
@@ -57,7 +69,7 @@ def parts_of(work: Product, count: int) -> list[Part]:
         ]
         addresses = [view.access() if view else 0 for view in views]
         arguments: list[Argument] = [*addresses, *tables, len(down), len(across), k, flags]
-        parts.append(Part("by_dots" if by_dots else "by_tiles", arguments))
+        parts.append(Part(function, arguments))
     return parts
 
 

@@ -14,16 +14,16 @@ using word = long long;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 24")
-#define ROLLED _Pragma("GCC unroll 1")
+#define EACH_SUM UNROLLED for (int i = 0; i < R; ++i) UNROLLED for (int v = 0; v < V; ++v)
 #define VECTOR_OF(bytes) __attribute__((vector_size(bytes), aligned(4), may_alias))
 typedef float Vector VECTOR_OF(VECTOR_BYTES);
 typedef int Bits VECTOR_OF(VECTOR_BYTES);
 typedef float Quad VECTOR_OF(16);
-typedef int Picks VECTOR_OF(16);
+typedef float Quads VECTOR_OF(32);
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Picks{__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
 #endif
 
 constexpr word LANES = VECTOR_BYTES / 4;
@@ -32,7 +32,7 @@ constexpr word ROWS = 6, VECTORS = VECTOR_BYTES == 64 ? 4 : 2, COLUMNS = VECTORS
 constexpr word DEPTH = VECTORS == 4 ? 128 : 256;  // of a panel of b, which stays in the first cache
 constexpr word HEIGHT = 264;                      // of a block of a, which stays in the second
 
-enum { B_ACROSS = 1, B_DOWN = 2, C_ACROSS = 4, ACCUMULATE = 8, RELU = 16, PAIRS = 32 };
+enum { B_ACROSS = 1, B_DOWN = 2, C_ACROSS = 4, ACCUMULATE = 8, RELU = 16, PAIRS = 32, PACK_A = 64 };
 
 // c [m, n] = a [m, k] @ b [k, n] + bias [n]. An element's place is the sum of two offsets from
 // tables, so an image's patches are a matrix as they lie. c is 0 where `gate`, laid out like it, is
@@ -54,19 +54,51 @@ INLINE void transpose(Quad (&x)[4]) {
   x[2] = SHUFFLE(b, d, 0, 1, 4, 5), x[3] = SHUFFLE(b, d, 2, 3, 6, 7);
 }
 
+// Two such squares side by side.
+INLINE void transpose(Quads (&x)[4]) {
+  Quads a = SHUFFLE(x[0], x[1], 0, 8, 1, 9, 4, 12, 5, 13), b = SHUFFLE(x[0], x[1], 2, 10, 3, 11, 6, 14, 7, 15);
+  Quads c = SHUFFLE(x[2], x[3], 0, 8, 1, 9, 4, 12, 5, 13), d = SHUFFLE(x[2], x[3], 2, 10, 3, 11, 6, 14, 7, 15);
+  x[0] = SHUFFLE(a, c, 0, 1, 8, 9, 4, 5, 12, 13), x[1] = SHUFFLE(a, c, 2, 3, 10, 11, 6, 7, 14, 15);
+  x[2] = SHUFFLE(b, d, 0, 1, 8, 9, 4, 5, 12, 13), x[3] = SHUFFLE(b, d, 2, 3, 10, 11, 6, 7, 14, 15);
+}
+
+#ifdef __AVX__
+// Eight columns of b, each contiguous, whose length is a multiple of four.
+INLINE void pack_eight(float* __restrict panel, const float* b, const int* columns, word k) {
+  const float* from[8];
+  UNROLLED for (int i = 0; i < 8; ++i) from[i] = b + columns[i];
+  for (word l = 0; l < k; l += 4) {
+    Quads x[4];
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      Quad low = *(const Quad*)(from[i] + l);
+      asm("vinsertf128 $1, %2, %t1, %0" : "=x"(x[i]) : "x"(low), "m"(*(const Quad*)(from[i + 4] + l)));
+    }
+    transpose(x);
+    UNROLLED for (int i = 0; i < 4; ++i) *(Quads*)(panel + (l + i) * COLUMNS) = x[i];
+  }
+}
+#endif
+
 // b as k rows of COLUMNS numbers, with zeros up to the end of the last vector that is read.
 static void pack(float* __restrict panel, const Product& p, word vectors) {
   const float* b = p.b;
   const int *sums = p.b_sums, *columns = p.b_columns;
   word k = p.k, n = p.n, j = 0;
   if (p.flags & B_ACROSS && n == COLUMNS) {
-    for (word l = 0; l < k; ++l)
+    b += columns[0];
+    for (word l = 0; l < k; ++l) {
       UNROLLED for (word v = 0; v < VECTORS; ++v)
-        ((Vector*)panel)[l * VECTORS + v] = ((const Vector*)(b + columns[0] + sums[l]))[v];
+        ((Vector*)panel)[l * VECTORS + v] = ((const Vector*)(b + sums[l]))[v];
+      __builtin_prefetch(b + sums[l] + COLUMNS, 0, 2);  // the next panel's
+    }
     return;
   }
   for (word v = n / LANES; v < vectors; ++v)
     for (word l = 0; l < k; ++l) ((Vector*)panel)[l * VECTORS + v] = Vector{};
+#ifdef __AVX__
+  if (p.flags & B_DOWN && k % 4 == 0)
+    for (; j + 8 <= n; j += 8) pack_eight(panel + j, b + sums[0], columns + j, k);
+#endif
   if (p.flags & B_ACROSS)
     for (; j + 4 <= n; j += 4)
       for (word l = 0; l < k; ++l)
@@ -138,7 +170,6 @@ static __attribute__((noinline)) void tiles(
       }
       b += VECTORS;
     } while (++offset != last);
-#define EACH_SUM UNROLLED for (int i = 0; i < R; ++i) UNROLLED for (int v = 0; v < V; ++v)
     if (!(p.flags & C_ACROSS) || p.n != V * LANES || row + R > end) {
       Vector spilled[R][VECTORS];
       EACH_SUM spilled[i][v] = sums[i][v];
@@ -174,23 +205,77 @@ INLINE void all_tiles(const Product& p, const float* panel) {
   if (left) (left == 1 ? tiles<1, V, false> : tiles<4, V, false>)(p, panel, p.m - left, p.m);
 }
 
+// A block of a in slabs of 12 rows, in each of which one term follows another. A large factor that
+// lies the other way round would miss the first cache at every term.
+struct alignas(64) Slabs {
+  static constexpr word WIDTH = 2 * ROWS;
+  float numbers[HEIGHT * DEPTH];
+  int rows[HEIGHT], sums[DEPTH];
+
+  void take(Product& p) {
+    for (word i = 0; i < p.m; ++i) rows[i] = i / WIDTH * WIDTH * p.k + i % WIDTH;
+    for (word first = 0; first < p.k; first += 16)
+      for (word i = 0; i < p.m; i += WIDTH) {
+        word last = least(first + 16, p.k), count = least(WIDTH, p.m - i);
+        bool is_run = count == WIDTH;
+        for (word row = 1; row < count; ++row) is_run &= p.a_rows[i + row] == p.a_rows[i] + row;
+        const float* from = p.a + p.a_rows[i];
+        float* to = numbers + rows[i];
+        if (is_run)
+          for (word l = first; l < last; ++l) __builtin_memcpy(to + l * WIDTH, from + p.a_sums[l], 4 * WIDTH);
+        else
+          for (word row = 0; row < count; ++row)
+            for (word l = first; l < last; ++l) to[l * WIDTH + row] = p.a[p.a_rows[i + row] + p.a_sums[l]];
+      }
+    for (word l = 0; l < p.k; ++l) sums[l] = l * WIDTH;
+    p.a = numbers, p.a_rows = rows, p.a_sums = sums;
+  }
+};
+
 extern "C" int by_tiles(const Product* whole) {
   alignas(64) float panel[DEPTH * COLUMNS];
+  Slabs slabs;
   const Product w = *whole;
   for (word i = 0; i < w.m; i += HEIGHT)
-    for (word l = 0; l < w.k; l += DEPTH)
+    for (word l = 0; l < w.k; l += DEPTH) {
+      Product p = w;
+      p.a_rows += i, p.c_rows += i, p.m = least(HEIGHT, w.m - i);
+      p.a_sums += l, p.b_sums += l, p.k = least(DEPTH, w.k - l);
+      if (l) p.flags |= ACCUMULATE;
+      if (l + DEPTH < w.k) p.flags &= ~RELU, p.gate = nullptr;
+      if (w.flags & PACK_A) slabs.take(p);
       for (word j = 0; j < w.n; j += COLUMNS) {
-        Product p = w;
-        p.a_rows += i, p.c_rows += i, p.m = least(HEIGHT, w.m - i);
-        p.a_sums += l, p.b_sums += l, p.k = least(DEPTH, w.k - l);
-        p.b_columns += j, p.c_columns += j, p.n = least(COLUMNS, w.n - j);
+        p.b_columns = w.b_columns + j, p.c_columns = w.c_columns + j, p.n = least(COLUMNS, w.n - j);
         p.bias = w.bias && !l ? w.bias + j : nullptr;
-        if (l) p.flags |= ACCUMULATE;
-        if (l + DEPTH < w.k) p.flags &= ~RELU, p.gate = nullptr;
         word vectors = p.n <= LANES ? 1 : p.n <= 2 * LANES ? 2 : VECTORS;
         pack(panel, p, vectors);
         (vectors == 1 ? all_tiles<1> : vectors == 2 ? all_tiles<2> : all_tiles<VECTORS>)(p, panel);
       }
+    }
+  return 0;
+}
+
+template <int R, int V>
+INLINE void in_place(const Product& p) {
+  for (word j = 0; j < p.n; j += V * LANES) {
+    const float *a[R], *b = p.b + p.b_columns[j];
+    Vector sums[R][V];
+    UNROLLED for (int i = 0; i < R; ++i) a[i] = p.a + p.a_rows[least(i, p.m - 1)];
+    EACH_SUM sums[i][v] = Vector{};
+    for (word l = 0; l < p.k; ++l)
+      EACH_SUM sums[i][v] += a[i][p.a_sums[l]] * ((const Vector*)(b + p.b_sums[l]))[v];
+    Vector spilled[R][V];
+    EACH_SUM spilled[i][v] = sums[i][v];
+    for (word i = 0; i < p.m; ++i)
+      for (word at = 0; at < V * LANES; ++at)
+        finish(p, p.c_rows[i] + p.c_columns[j + at], j + at, ((const float*)spilled[i])[at]);
+  }
+}
+
+// For up to four rows, which would not pay for packing b. Its rows are contiguous multiples of 64.
+extern "C" int by_rows(const Product* whole) {
+  const Product p = *whole;
+  p.m == 1 ? in_place<1, 4>(p) : p.m == 2 ? in_place<2, 4>(p) : in_place<4, 2>(p);
   return 0;
 }
 

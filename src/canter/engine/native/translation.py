@@ -53,6 +53,8 @@ def _add_results(call: Call, views: dict[Value, View]) -> bool:
         shape, strides = tuple(place.shape), tuple(place.stride)
         views[value] = View(buffer, place.dtype, shape, strides, place.offset)
     written = _written(call)
+    if makes and any(x.place.length for x in written) and isinstance(call.result, Value):
+        raise UntraceableError(f"{name} makes a tensor larger in place")
     if makes or written:
         for value in reads:
             if (buffer := views[value].buffer) is not None:
@@ -75,7 +77,7 @@ def _lower(call: Call, views: dict[Value, View], lowering: Lowering) -> None:
     args, kwargs = viewed([*call.args]), {key: viewed(x) for key, x in call.kwargs.items()}
     arguments, written = [views[value] for value in call.reads], _written(call)
     results = [views[value] for value in values_in(call.result)]
-    in_place = bool(written) and written == call.args[:1]
+    in_place = name.endswith("_") and bool(written) and written == call.args[:1]
     name = name.removesuffix("_") if in_place and not name.startswith("__") else name
     rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
     is_plain = all(view.dtype in STORED_TYPES for view in arguments + results)

@@ -6,9 +6,9 @@ has the rule of its name without the underscore, with its first argument as the 
 
 from collections.abc import Callable
 
-from canter.engine.native.rules import indexing, pointwise, products, reductions
+from canter.engine.native.rules import indexing, losses, pointwise, products, reductions
 
 RULES: dict[str, Callable[..., None]] = (
-    pointwise.RULES | reductions.RULES | indexing.RULES | products.RULES
+    pointwise.RULES | reductions.RULES | indexing.RULES | products.RULES | losses.RULES
 )
 """By the operator's name, or its name and overload."""

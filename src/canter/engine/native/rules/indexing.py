@@ -85,6 +85,24 @@ def _flip(lowering: Lowering, out: View, x: View, dims: list[int]) -> None:
     lowering.store(out, element(x, at, max(reach, 1)))
 
 
+def _roll(
+    lowering: Lowering, out: View, x: View, shifts: list[int], dims: Sequence[int] = ()
+) -> None:
+    if len(dims) != 1 or not x.count or not x.shape:
+        raise UnsupportedError
+    size = x.shape[axis := dims[0]]
+    shift = shifts[0] % size
+    lowering.store(out.narrow(axis, shift, size - shift), element(x.narrow(axis, 0, size - shift)))
+    lowering.store(out.narrow(axis, 0, shift), element(x.narrow(axis, size - shift, shift)))
+
+
+def _cross(lowering: Lowering, out: View, a: View, b: View, dim: int = -1) -> None:
+    left, right = ([element(x.narrow(dim, i % 3, 1)) for i in range(5)] for x in (a, b))
+    for i in range(3):
+        value = left[i + 1] * right[i + 2] - left[i + 2] * right[i + 1]
+        lowering.store(out.narrow(dim, i, 1), value)
+
+
 def _along(x: View, dim: int, index: View, shape: Sequence[int]) -> tuple[View, Expr, int]:
     """``x`` over a loop of that shape, but for one axis, and the offset and reach along that."""
     if not x.shape or not x.count or len(shape) != len(x.shape):
@@ -198,6 +216,8 @@ RULES: dict[str, Callable[..., None]] = {
     "slice_backward": _slice_backward,
     "constant_pad_nd": pad,
     "flip": _flip,
+    "roll": _roll,
+    "linalg_cross": _cross,
     "gather": _gather,
     "index_select": _index_select,
     **dict.fromkeys(("scatter.src", "scatter.value"), partial(_scatter, False)),

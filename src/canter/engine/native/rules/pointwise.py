@@ -267,6 +267,8 @@ def _filled_by(place: int, lowering: Lowering, out: View, *args: Any, **_: Any) 
 def _arange(lowering: Lowering, out: View, *args: Any, **_: Any) -> None:
     start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
     exact = isinstance(start, int) and isinstance(step, int)
+    if not (exact or out.dtype.is_floating_point):
+        raise UnsupportedError
     index = position(out.count).to(torch.int64 if exact else torch.float64)
     lowering.store(out, start + step * index)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from canter.engine.native.expressions import Expr, UnsupportedError, constant, element
+from canter.engine.native.fusion import SHORT
 from canter.engine.native.lowering import UNROLLED, Lowering
 from canter.engine.native.memory import View
 from canter.engine.native.rules.indexing import pad
@@ -17,6 +18,8 @@ from canter.engine.native.work import Product
 
 LARGEST = 2**31
 """Bytes of an operand, whose offsets are 32-bit."""
+FEW_TERMS = 4
+"""A product of so few terms is a loop, which merges with the activation after it."""
 AS_A_LOOP = 256
 """Multiply-adds, up to which a product is quicker inside the loops around it."""
 
@@ -61,9 +64,20 @@ def _addmm(
     alpha: float = 1,
 ) -> None:
     bias = bias if beta else None
-    if a.count * b.shape[1] <= AS_A_LOOP and a.shape[1] <= UNROLLED:
+    is_thin = 0 < a.shape[1] <= FEW_TERMS and b.shape[1] >= SHORT
+    if is_thin and out.dtype == torch.float32:
+        if b.strides[1] != 1:
+            b = lowering.computed(View.scratch(b.dtype, b.shape), element(b))
+        terms = [
+            (element(a.narrow(1, i, 1)), element(b.narrow(0, i, 1))) for i in range(a.shape[1])
+        ]
+        value = terms[0][0] * terms[0][1]
+        for left, right in terms[1:]:
+            value = Expr("FMA({}, {}, {})", out.dtype, (left, right, value))
+    elif a.count * b.shape[1] <= AS_A_LOOP and a.shape[1] <= UNROLLED:
         total = View.scratch(torch.float32 if out.dtype == torch.bfloat16 else out.dtype, out.shape)
         lowering.store(total.unsqueeze(2), _by_loop(lowering, a, b))
+        value = element(total)
     else:
         _require(a, b, out, dtypes=(torch.float32, torch.bfloat16))
         by_column = not bias or (
@@ -76,7 +90,8 @@ def _addmm(
         if in_pairs := out.dtype == torch.bfloat16:
             a, b = _in_pairs(lowering, a, 1), _in_pairs(lowering, b, 0)
         lowering.multiply(Product(a, b, total, in_pairs=in_pairs))
-    value = element(total) if alpha == 1 else element(total) * alpha
+        value = element(total)
+    value = value if alpha == 1 else value * alpha
     lowering.store(out, value + element(bias) * beta if bias else value)
 
 

@@ -80,6 +80,22 @@ def _norm(
     lowering.store(_kept(out, x, axes), total.call("sqrt") if ord == 2 else total)
 
 
+def _variance(
+    is_root: bool,
+    lowering: Lowering,
+    out: View,
+    x: View,
+    dim: Axes = None,
+    correction: float | None = None,
+    **_: Any,
+) -> None:
+    axes, value = _axes(x, dim), element(x).to(torch.float64)
+    centred = value - _held(lowering, _average(lowering, value, x, axes), x, axes)
+    freedom = max(_terms(x, axes) - (1 if correction is None else correction), 0)
+    variance = lowering.reduced("sum", centred * centred, x, axes) / freedom
+    lowering.store(_kept(out, x, axes), variance.call("sqrt") if is_root else variance)
+
+
 def _dot(lowering: Lowering, out: View, a: View, b: View) -> None:
     total = lowering.reduced("sum", element(a) * element(b), a, [0])
     lowering.store(out.unsqueeze(0), total)
@@ -118,6 +134,15 @@ def _softmax(lowering: Lowering, out: View, x: View, dim: int, _: bool) -> None:
 def _log_softmax(lowering: Lowering, out: View, x: View, dim: int, _: bool) -> None:
     shifted, _raised, total = _exponentials(lowering, x, axes := _axes(x, dim))
     lowering.store(out, shifted - _held(lowering, total.call("log"), x, axes))
+
+
+def _logsumexp(lowering: Lowering, out: View, x: View, dim: Axes, *_: Any) -> None:
+    axes, value = _axes(x, dim), element(x).to(out.dtype)
+    largest = lowering.reduced("largest", value, x, axes)
+    largest = _held(lowering, where(largest.call("fabs") < math.inf, largest, 0), x, axes)
+    raised = element(lowering.computed(x, (value - largest).call("exp")))
+    total = lowering.reduced("sum", raised, x, axes)
+    lowering.store(_kept(out, x, axes), total.call("log") + largest)
 
 
 def _softmax_backward(lowering: Lowering, out: View, grad: View, y: View, dim: int, _: Any) -> None:
@@ -233,6 +258,9 @@ RULES: dict[str, Callable[..., None]] = {
     "mean": _mean,
     "linalg_vector_norm": _norm,
     "dot": _dot,
+    "var.correction": partial(_variance, False),
+    "std.correction": partial(_variance, True),
+    "logsumexp": _logsumexp,
     **dict.fromkeys(("argmax", "max.dim"), partial(_extreme, "max")),
     **dict.fromkeys(("argmin", "min.dim"), partial(_extreme, "min")),
     "_softmax": _softmax,
