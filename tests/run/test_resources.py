@@ -16,9 +16,9 @@ SMALL = {"hidden": (64, 64), "batch_size": 64, "learning_starts": 0, "updates_pe
 @pytest.mark.parametrize(
     ("algorithm", "obs", "backend_by_steps"),
     [
-        (canter.DQN, VECTORS, {50: "eager", 100: "traced", 8_000: "traced", 12_000: "inductor"}),
-        (canter.SAC, VECTORS, {4_000: "traced", 8_000: "inductor"}),
-        (canter.DQN, IMAGES, {1_000: "traced", 2_000: "inductor"}),
+        (canter.DQN, VECTORS, {50: "eager", 100: "traced", 1_500: "traced", 2_000: "inductor"}),
+        (canter.SAC, VECTORS, {700: "traced", 1_000: "inductor"}),
+        (canter.DQN, IMAGES, {150: "traced", 300: "inductor"}),
     ],
 )
 def test_auto_compiles_sooner_where_updates_cost_more(

@@ -1,7 +1,6 @@
 """The C++ compiler, and the environment variables that change what it or PyTorch computes."""
 
 import functools
-import functools
 import hashlib
 import os
 import shutil

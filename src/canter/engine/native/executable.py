@@ -46,6 +46,7 @@ class Executable:
     ) -> None:
         self._segments, self._functions, self._places = segments, functions, places
         self._inputs, self._scratch = inputs, torch.zeros(size, dtype=torch.uint8, device="cpu")
+        self._threads = torch.get_num_threads()
         self._once, self._many = runtime["run_once"], runtime["run_many"]
         self._many.restype, self._many.argtypes = (
             ctypes.c_int64,
@@ -96,7 +97,8 @@ class Executable:
         return int(done)
 
     def _table(self, tasks: Sequence[Task]) -> Callable[[], Any]:
-        threads = 1 + max((task.thread for task in tasks), default=0) if _openmp() else 1
+        # A team of another size than PyTorch's would have OpenMP end threads and start them again.
+        threads = self._threads if _openmp() and any(task.thread for task in tasks) else 1
         words = [*(_openmp() or [0] * len(_OPENMP)), threads, len(tasks), 0]
         for task in tasks:
             words += [self._functions[task.function], task.thread, task.waits, len(task.arguments)]

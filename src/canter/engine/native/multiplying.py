@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from canter.engine.native.memory import Access, Pattern, View, pattern_of
 from canter.engine.native.work import Product
 
-B_ACROSS, B_DOWN, C_ACROSS, ACCUMULATE, RELU, PAIRS, PACK_A = (1 << bit for bit in range(7))
+B_ACROSS, B_DOWN, C_ACROSS, ACCUMULATE, RELU, PAIRS = (1 << bit for bit in range(6))
 _LANES = 16
 """The most that any processor has. Columns that come in runs of this many fill whole vectors."""
-_ROWS = 6
-PACKED_FROM = int(__import__("os").environ.get("PF", 1 << 15))
+_ROWS, _WIDEST = 6, 64
+"""Of a tile."""
+SLABS_FROM = 1 << 15
+"""Numbers in a first factor that lies column by column, from which a copy of it pays."""
 Argument = int | Access | NDArray[np.int32]
 
 
@@ -39,21 +41,17 @@ def parts_of(work: Product, count: int) -> list[Part]:
         + ACCUMULATE * work.accumulates
         + RELU * work.relu
         + PAIRS * work.in_pairs
-        + PACK_A * (a_rows[-1:] != () and a_rows[-1][1] == 1 and n >= 64 and m * k >= PACKED_FROM)
     )
-    by_dots = min(m, n) <= 2 and k >= _LANES and a_sums == b_sums == ((k, 1),) and not work.in_pairs
-    is_flat = m <= 4 and n % 64 == 0 and flags & B_ACROSS and not work.in_pairs
-    function = "by_dots" if by_dots else "by_rows" if is_flat else "by_tiles"
+    if min(m, n) <= 2 and k >= _LANES and a_sums == b_sums == ((k, 1),) and not work.in_pairs:
+        function = "by_dots"
+    elif m <= 4 and n % _WIDEST == 0 and flags & B_ACROSS and not work.in_pairs:
+        function = "by_rows"
+    elif a_rows and a_rows[-1][1] == 1 and n >= _WIDEST and m * k >= SLABS_FROM:
+        function = "by_slabs"
+    else:
+        function = "by_tiles"
     by_rows = work.accumulates or m >= n
-    grain = (
-        m // work.c.shape[0]
-        if work.accumulates
-        else _ROWS
-        if by_rows
-        else 64
-        if is_flat
-        else _LANES
-    )
+    grain = m // work.c.shape[0] if work.accumulates else _ROWS if by_rows else _WIDEST
     parts = []
     for share in shares(m if by_rows else n, count, grain):
         down, across = (share, range(n)) if by_rows else (range(m), share)

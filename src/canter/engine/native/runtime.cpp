@@ -32,7 +32,7 @@ constexpr word ROWS = 6, VECTORS = VECTOR_BYTES == 64 ? 4 : 2, COLUMNS = VECTORS
 constexpr word DEPTH = VECTORS == 4 ? 128 : 256;  // of a panel of b, which stays in the first cache
 constexpr word HEIGHT = 264;                      // of a block of a, which stays in the second
 
-enum { B_ACROSS = 1, B_DOWN = 2, C_ACROSS = 4, ACCUMULATE = 8, RELU = 16, PAIRS = 32, PACK_A = 64 };
+enum { B_ACROSS = 1, B_DOWN = 2, C_ACROSS = 4, ACCUMULATE = 8, RELU = 16, PAIRS = 32 };
 
 // c [m, n] = a [m, k] @ b [k, n] + bias [n]. An element's place is the sum of two offsets from
 // tables, so an image's patches are a matrix as they lie. c is 0 where `gate`, laid out like it, is
@@ -232,10 +232,8 @@ struct alignas(64) Slabs {
   }
 };
 
-extern "C" int by_tiles(const Product* whole) {
+static __attribute__((noinline)) void in_blocks(const Product w, Slabs* slabs) {
   alignas(64) float panel[DEPTH * COLUMNS];
-  Slabs slabs;
-  const Product w = *whole;
   for (word i = 0; i < w.m; i += HEIGHT)
     for (word l = 0; l < w.k; l += DEPTH) {
       Product p = w;
@@ -243,7 +241,7 @@ extern "C" int by_tiles(const Product* whole) {
       p.a_sums += l, p.b_sums += l, p.k = least(DEPTH, w.k - l);
       if (l) p.flags |= ACCUMULATE;
       if (l + DEPTH < w.k) p.flags &= ~RELU, p.gate = nullptr;
-      if (w.flags & PACK_A) slabs.take(p);
+      if (slabs) slabs->take(p);
       for (word j = 0; j < w.n; j += COLUMNS) {
         p.b_columns = w.b_columns + j, p.c_columns = w.c_columns + j, p.n = least(COLUMNS, w.n - j);
         p.bias = w.bias && !l ? w.bias + j : nullptr;
@@ -252,7 +250,13 @@ extern "C" int by_tiles(const Product* whole) {
         (vectors == 1 ? all_tiles<1> : vectors == 2 ? all_tiles<2> : all_tiles<VECTORS>)(p, panel);
       }
     }
-  return 0;
+}
+
+extern "C" int by_tiles(const Product* p) { return in_blocks(*p, nullptr), 0; }
+
+extern "C" int by_slabs(const Product* p) {
+  Slabs slabs;
+  return in_blocks(*p, &slabs), 0;
 }
 
 template <int R, int V>
