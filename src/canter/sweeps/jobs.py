@@ -97,6 +97,9 @@ class LocalJob:
 
 
 class _Reporter:
+    only_polls = True
+    """So its ``on_round`` comes once for each stretch of rounds."""
+
     def __init__(self, connection: Connection, asks_by: str | None) -> None:
         self._connection, self._asks_by, self._due = connection, asks_by, 0.0
 
