@@ -1,9 +1,11 @@
 """Results kept in buffers, and work done once, give the bits of the code as it is written."""
 
 import random
+import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from canter.engine.trace.planning import MAX_BUFFER, WRITERS, allocate
 from canter.engine.trace.program import Program
@@ -103,3 +105,35 @@ def test_a_large_result_is_not_kept(more, buffers):
     x = torch.ones(MAX_BUFFER // 4 + more)
     graph = record(lambda: x.copy_(x + 1), Undo())
     assert len(allocate(graph.calls, graph.inputs).buffers) == buffers
+
+
+class CountingLive(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.made, self.most = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if operator is aten.cos.default:
+            self.made.append(weakref.ref(result.untyped_storage()))
+            self.most = max(self.most, sum(each() is not None for each in self.made))
+        return result
+
+
+def test_recording_and_replaying_hold_no_more_large_results_than_the_code_does():
+    x = torch.zeros(MAX_BUFFER // 2)
+
+    def chain():
+        y = x
+        for _ in range(8):
+            y = y.cos().view(2, -1).view(-1)
+        x.copy_(y)
+
+    with CountingLive() as recording:
+        graph = record(chain, Undo())
+    wanted, traced = x.clone(), Program(graph).bind()
+    x.zero_()
+    with CountingLive() as replaying:
+        traced()
+    assert torch.equal(x, wanted)
+    assert (recording.most, replaying.most, len(replaying.made)) == (2, 2, 8)

@@ -11,14 +11,6 @@ NOISE = 10.0
 """Times how far two eager runs are apart. Adam turns rounding in a zero gradient into steps."""
 
 
-def same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    """As bytes, so that NaN equals NaN."""
-    return all(
-        torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
-        for ours, theirs in zip(first, second, strict=True)
-    )
-
-
 def within_noise(
     before: Sequence[Tensor],
     eager: Sequence[Tensor],
@@ -30,7 +22,7 @@ def within_noise(
 
 
 def _is_close(before: Tensor, eager: Tensor, again: Tensor, replayed: Tensor) -> bool:
-    if same_bits([eager], [replayed]):
+    if torch.equal(eager.view(torch.uint8), replayed.view(torch.uint8)):  # so NaN equals NaN
         return True
     if not torch.equal(eager.isfinite(), replayed.isfinite()):
         return False

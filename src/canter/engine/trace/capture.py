@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from canter.engine import internals
 from canter.engine.arguments import Arguments
 from canter.engine.distributed.ranks import alone
 from canter.engine.randomness import seeded
-from canter.engine.trace.agreement import same_bits, within_noise
+from canter.engine.trace.agreement import within_noise
 from canter.engine.trace.guards import Guard
 from canter.engine.trace.program import Program
 from canter.engine.trace.recording import Graph, Undo, UntraceableError, record
@@ -38,14 +39,16 @@ class _Trials:
         for tensor in (*root.parameters(), *root.buffers(), *arguments.tensors):
             self.undo.keep(tensor)
 
-    def __call__(self, *runs: Callable[[], object]) -> list[Tensor]:
-        """The tensors that these leave behind, each run on other inputs. All is then undone."""
+    def __call__(
+        self, *runs: Callable[[], object], read: Callable[[Undo], list[Any]] = Undo.checksums
+    ) -> list[Any]:
+        """What these leave behind, each run on other inputs. All is then undone."""
         with seeded(0, self._device), internals.unvalidated_distributions(), alone():
             try:
                 for run in runs:
                     run()
                     self._arguments.vary()
-                return self.undo.current()
+                return read(self.undo)
             finally:
                 self.undo.restore()
 
@@ -81,7 +84,7 @@ def capture(
         if changes := watches[0].changes():
             # To fill a cache is harmless, if the step does the same with it full.
             is_cache = all(guard.was_filled for guard in changes) and not graphs[0].is_random
-            if not (is_cache and same_bits(first, trials(record_watched)[: len(first)])):
+            if not (is_cache and first == trials(record_watched)[: len(first)]):
                 watches[0].require_no_change()
             watches[-1].require_no_change()
         trials(record_once, record_once)
@@ -101,10 +104,8 @@ def capture(
 def _compare(
     trials: _Trials, body: Callable[[], None], traced: Callable[[], None], exactly: bool
 ) -> None:
-    eager, replayed = trials(*[body] * TRIALS), trials(*[traced] * TRIALS)
-    if same_bits(eager, replayed):
+    if trials(*[body] * TRIALS) == trials(*[traced] * TRIALS):
         return
-    if exactly or not within_noise(
-        trials.undo.current(), eager, trials(*[body] * TRIALS), replayed
-    ):
+    copies = (trials(*[run] * TRIALS, read=Undo.current) for run in (body, body, traced))
+    if exactly or not within_noise(trials.undo.current(), *copies):
         raise UntraceableError("its graph does not give the same result as the code itself")

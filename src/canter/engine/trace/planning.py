@@ -18,7 +18,7 @@ from canter.engine import internals
 from canter.engine.trace.recording import Call, Place, Value, aten, values_in
 
 MAX_BUFFER = 1 << 20
-"""Bytes. A larger result is made at each call, so that it is freed between calls."""
+"""Bytes. A larger result is made at each call, and freed as soon as it has served."""
 
 
 def _operators(names: str) -> list[Any]:
@@ -90,6 +90,22 @@ def allocate(calls: Sequence[Call], inputs: Collection[Value]) -> Allocation:
     return made
 
 
+def last_uses(made: Allocation) -> dict[int, list[Value]]:
+    """By number in ``each_time``, the large results that no later call reads."""
+    last: dict[Value, int] = {}
+    for number, call in enumerate(made.each_time):
+        results = [x for x in values_in(call.result) if x.place and _size(x.place) > MAX_BUFFER]
+        last |= dict.fromkeys([*results, *(x for x in call.reads if x in last)], number)
+    ended = defaultdict(list)
+    for value, number in last.items():
+        ended[number].append(value)
+    return ended
+
+
+def _size(place: Place) -> int:
+    return place.length * place.dtype.itemsize
+
+
 def _addresses(tree: Any) -> set[int]:
     return {value.place.address for value in values_in(tree) if value.place}
 
@@ -105,5 +121,4 @@ def _never_changes(call: Call, written: set[int]) -> bool:
 
 def _is_small(place: Place) -> bool:
     is_whole = place.length == math.prod(place.shape) and place.offset == 0
-    size = place.length * place.dtype.itemsize
-    return is_whole and place.device.type == "cpu" and 0 < size <= MAX_BUFFER
+    return is_whole and place.device.type == "cpu" and 0 < _size(place) <= MAX_BUFFER

@@ -11,7 +11,7 @@ from torch import Tensor
 from canter.engine import internals
 from canter.engine.distributed.ranks import AVERAGE
 from canter.engine.distributed.splitting import split
-from canter.engine.trace.planning import WRITERS, Allocation, allocate
+from canter.engine.trace.planning import WRITERS, Allocation, allocate, last_uses
 from canter.engine.trace.recording import (
     Call,
     Graph,
@@ -86,6 +86,8 @@ class Program:
                 call = replace(call, args=[call.args[0], Value(f"c{number}"), *call.args[2:]])
             lines.append(_line(replace(call, result=None) if in_buffer else call, f"f{number}"))
         once, each_time = lines[: len(made.once)], lines[len(made.once) :]
+        for number, values in last_uses(made).items():
+            each_time[number] += f"; del {', '.join(value.name for value in values)}"
         body = _function("step", [], ["with guard():", *(f"    {x}" for x in [*each_time, "pass"])])
         return _define("\n".join([*once, body]), scope)
 

@@ -9,10 +9,12 @@ import functools
 import inspect
 import math
 import traceback
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -30,6 +32,7 @@ class Place(NamedTuple):
     """Where a tensor lay in its storage when it was recorded."""
 
     address: int
+    """Of an input's storage. One that the graph makes has a negative number of its own."""
     length: int
     dtype: torch.dtype
     device: torch.device
@@ -39,9 +42,8 @@ class Place(NamedTuple):
     is_contiguous: bool
 
     @classmethod
-    def of(cls, x: Tensor) -> "Place":
-        storage = x.untyped_storage()
-        whole = storage.data_ptr(), storage.nbytes() // x.itemsize, x.dtype, x.device
+    def of(cls, x: Tensor, address: int) -> "Place":
+        whole = address, x.untyped_storage().nbytes() // x.itemsize, x.dtype, x.device
         return cls(*whole, [*x.shape], [*x.stride()], int(x.storage_offset()), x.is_contiguous())
 
 
@@ -107,6 +109,12 @@ class Undo:
         """The present contents of all that is kept."""
         return [whole.clone() for whole, _ in self._saved.values()]
 
+    def checksums(self) -> list[int]:
+        """Of the same. Each copy of a large learner would add tens of MB to a run's peak."""
+        # NumPy sees copies, since a storage that it has seen can never be resized.
+        copies = (whole.to("cpu", copy=True) for whole, _ in self._saved.values())
+        return [zlib.crc32(x.view(torch.uint8).numpy().data) for x in copies]
+
     def restore(self) -> None:
         for whole, saved in self._saved.values():
             whole.copy_(saved)
@@ -121,13 +129,16 @@ def record(function: Callable[[], None], undo: Undo) -> Graph:
 
 
 class _Recorder:
+    """It holds what the function makes only weakly, so it takes no more memory than a run."""
+
     def __init__(self, undo: Undo) -> None:
         self.graph = Graph()
         self._undo = undo
-        self._values: dict[int, Value] = {}
+        self._values: dict[int, tuple[ref[Tensor], Value]] = {}
         self._storages: dict[int, tuple[Value, torch.dtype]] = {}
-        self._created: set[int] = set()
-        self._alive: list[Tensor] = []  # so that no id or address is used twice
+        self._occupants: dict[int, tuple[ref[torch.UntypedStorage], int]] = {}
+        """At each address, the latest storage and what stands for it in a ``Place``."""
+        self._named = 0
 
     def on_call(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not hasattr(operator, "tags"):
@@ -146,11 +157,16 @@ class _Recorder:
     def _name(self, result: Any) -> Value | None:
         if not isinstance(result, Tensor):
             return None
-        self._alive.append(result)
-        self._values[id(result)] = value = Value(f"v{len(self._alive)}", Place.of(result))
-        if value.place.address not in self._storages:
-            self._created.add(value.place.address)
+        self._named += 1
+        if not self._is_occupied(where := address(result)):
+            known_as = where if where in self._storages else -self._named
+            self._occupants[where] = ref(result.untyped_storage()), known_as
+        value = Value(f"v{self._named}", Place.of(result, self._occupants[where][1]))
+        self._values[id(result)] = ref(result), value
         return value
+
+    def _is_occupied(self, where: int) -> bool:
+        return where in self._occupants and self._occupants[where][0]() is not None
 
     def _input(self, tensor: Tensor) -> Value:
         value = Value(f"x{len(self.graph.inputs)}")
@@ -158,13 +174,14 @@ class _Recorder:
         return value
 
     def _read(self, argument: Any) -> Any:
-        if id(argument) not in self._values:
+        known = self._values.get(id(argument))
+        if known is None or known[0]() is not argument:
             if issubclass(type(argument), torch.Generator):  # its isinstance is slow Python
                 raise UntraceableError("it draws from its own torch.Generator; pass the noise in")
             if not isinstance(argument, Tensor):
                 return argument
             self._adopt(argument)
-        return self._values[id(argument)]
+        return self._values[id(argument)][1]
 
     def _adopt(self, tensor: Tensor) -> None:
         """Express a tensor from outside as a view of its storage."""
@@ -174,9 +191,9 @@ class _Recorder:
             self.graph.calls.append(empty)
             return
         where = address(tensor)
-        if where in self._created:
-            raise UntraceableError("it reaches a tensor's memory behind PyTorch's back")
         if where not in self._storages:
+            if self._is_occupied(where):
+                raise UntraceableError("it reaches a tensor's memory behind PyTorch's back")
             self._undo.keep(tensor)
             self._storages[where] = (self._input(_whole_storage(tensor)), tensor.dtype)
         whole, dtype = self._storages[where]
