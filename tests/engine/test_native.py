@@ -1,6 +1,7 @@
 """Compiled steps against PyTorch itself, operator by operator and on random graphs."""
 
 import itertools
+import platform
 import random
 import subprocess
 
@@ -98,7 +99,15 @@ def test_functions_are_within_their_stated_error():
     names = "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"
     x = torch.cat([torch.logspace(-44, 9, 4001), torch.linspace(1e-3, 110, 100_001)])
     function = lambda x: [getattr(torch, name)(x) for name in names]  # noqa: E731
-    assert_as_pytorch(function, torch.cat([x, -x]), wider=True, rtol=5e-7, atol=3e-45)
+    assert_as_pytorch(function, torch.cat([x, -x]), wider=True, rtol=5e-7, atol=1.2e-38)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others are as fast with subnormals")
+def test_a_decaying_average_reaches_zero_but_only_in_compiled_code():
+    x = torch.tensor([3e-38, 1e-38, 1e-44])
+    (halved,) = compiled(lambda x: [x * 0.5], x)
+    assert halved.tolist() == [(x[0] * 0.5).item(), 0, 0]
+    assert (x * 0.5).count_nonzero() == 3
 
 
 def test_activations_and_norms_with_their_gradients(libraries):

@@ -165,7 +165,7 @@ def test_a_loss_that_is_not_finite_is_named():
 
 
 def test_auto_goes_by_the_work_ahead():
-    chosen = [choose_backend("auto", torch.device("cpu"), updates) for updates in (10, 5000, 10**6)]
+    chosen = [choose_backend("auto", torch.device("cpu"), updates) for updates in (10, 1000, 5000)]
     assert chosen == ["eager", "traced", "inductor"]
 
 

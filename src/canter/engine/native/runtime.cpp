@@ -330,7 +330,18 @@ struct Tasks {
   word threads, count, failed;
 };
 
+// While one lives, results under 1.2e-38 become 0. Adam's averages for a dead unit would otherwise
+// settle there, where an Intel processor takes a hundred times as long over each number.
+struct NoSubnormals {
+#ifdef __SSE__
+  unsigned before = __builtin_ia32_stmxcsr();
+  NoSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8000); }
+  ~NoSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 static void take_turns(Tasks* all, word me, word team) {
+  NoSubnormals here;
   const Task* task = (const Task*)(all + 1);
   for (word left = all->count; left; --left) {
     if (team > 1 && task->waits) all->barrier();
