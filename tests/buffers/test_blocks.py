@@ -63,6 +63,8 @@ def test_a_block_is_its_steps_added_one_by_one(kind, counts, n_envs, mask, state
             router.add_block(block, [decision])
             if rng.random() < 0.2:
                 router.cut()
+            if rng.random() < 0.3:
+                buffer.clear()
         assert router.clock.step == 2 * n_envs * sum(counts)
         return heard, each_array(lambda x: np.asarray(x).tolist(), buffer.state_dict())
 

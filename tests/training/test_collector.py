@@ -87,15 +87,20 @@ def test_leaving_a_trainer_early_stops_it_and_it_can_go_on():
 
 
 @pytest.mark.parametrize(
-    ("name", "env", "n_envs"),
-    [("dqn", "CartPole-v1", 1), ("ppo", "CartPole-v1", 3), ("sac", "Pendulum-v1", 2)],
+    ("name", "env", "n_envs", "backend"),
+    [
+        ("dqn", "CartPole-v1", 1, "traced"),
+        ("ppo", "CartPole-v1", 3, "traced"),
+        ("sac", "Pendulum-v1", 2, "traced"),
+        ("ppo", "Pendulum-v1", 2, "inductor"),  # whose graph scales and clips the action too
+    ],
 )
-def test_collecting_stores_what_stepping_gymnasium_by_hand_gives(name, env, n_envs):
+def test_collecting_stores_what_stepping_gymnasium_by_hand_gives(name, env, n_envs, backend):
     """In one call the graph is fed directly, and in many each step goes the long way."""
     limit, stored = {"max_episode_steps": 12}, []
     for calls in (1, 40):
         with canter.make_envs(env, n_envs, workers=0, env_kwargs=limit) as envs:
-            policy = small(name).build(envs.spec, steps=500, compile="traced").policy
+            policy = small(name).build(envs.spec, steps=500, compile=backend).policy
             buffer = canter.ReplayBuffer(envs.spec, 500)
             collector = canter.Collector(policy, envs, buffer)
             scores = [collector.collect(40 * n_envs // calls) for _ in range(calls)]

@@ -1,5 +1,6 @@
 """The size of a round's advantages, and how large a step it warrants. Legend: T time, N envs."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -65,15 +66,17 @@ class AdvantageScale(nn.Module):
     def measure(self, advantage: Tensor, rollout: Rollout) -> None:
         """Take in a round, and its ``advantage`` [T * N]."""
         columns = advantage.view_as(rollout.reward), rollout.reward, rollout.terminated
-        own = torch.stack([column[rollout.alive].double() for column in columns])
-        sums = torch.stack([torch.ones_like(own).sum(1), own.sum(1), own.square().sum(1)])
-        count, total, squares = self._ranks.stack(sums).sum(0)
-        mean, square = total / count.clamp(min=1), squares / count.clamp(min=1)
-        deviation = (square - mean**2).clamp(min=0).sqrt()
-        self.mean.copy_(mean[0])
-        self.deviation.copy_(deviation[0])
+        own = torch.stack([column.double() for column in columns]).flatten(1)
+        if not rollout.alive.all():
+            own = own[:, rollout.alive.flatten()]
+        sums = torch.stack([own.new_full((3,), own.shape[1]), own.sum(1), own.square().sum(1)])
+        count, total, squares = self._ranks.stack(sums).sum(0).numpy(force=True)
+        mean, square = total / max(count[0], 1), squares / max(count[0], 1)
+        deviation = np.sqrt(np.maximum(square - mean**2, 0))
+        self.mean.fill_(mean[0])
+        self.deviation.fill_(deviation[0])
         (normalization,) = self._normalization
-        if mean[2] > 0 or deviation[1] > ALIKE * mean[1].abs():
+        if mean[2] > 0 or deviation[1] > ALIKE * abs(mean[1]):
             normalization.pace = 1.0
         elif normalization.pace and self._floor:
             normalization.pace = min(max(float(square[0]) / self._floor**2, 1e-6), 1)

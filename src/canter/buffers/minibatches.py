@@ -56,6 +56,9 @@ class Minibatches:
         order = self._rng.permutation(rows.shape[1])
         found, batches = len(order), max(self._ranks.gather(-(-len(order) // size)))
         padding = batches * size - found
+        if length == 1 and found == flags.size and not padding:  # the usual case, in half the time
+            weights = np.full((batches, size), np.float32(1) / size)
+            return Draws(self._source(1), (order.reshape(batches, size), weights))
         if padding:
             order = np.resize(order, batches * size)
         rows, weights = rows.take(order, 1), counts.take(order, 1)

@@ -34,6 +34,7 @@ class RolloutBuffer:
         self._first = np.ones(n, bool)  # whether each env's next step begins an episode
         self._open = np.zeros(n, bool)  # whether its last row still needs a next_obs
         self._everybody, self._nobody = np.ones(n, bool), np.zeros(n, bool)
+        self._usual = bytes(3 * n) + self._everybody.tobytes()
         self._final_at: list[int] = []
         self._count = 0
         self.log_probs: list[Any] = []
@@ -42,6 +43,7 @@ class RolloutBuffer:
 
     def _allocate(self) -> None:
         self._pinned = False  # until a GPU first asks for a round
+        self._blank_until = 0
         self._layout = {
             "action": ((self.spec.action.size,), "float32"),
             "reward": ((), "float32"),
@@ -75,8 +77,8 @@ class RolloutBuffer:
     def add(self, transition: Transition, decision: Decision) -> None:
         """One step of every env."""
         start, n, t = self._count, len(self._first), transition
-        if start + n > self._steps.rows:
-            self._steps = self._filled(self._steps.tensors, self._steps.layout, 2 * start)
+        if start + n > self._blank_until:
+            self._make_room()
         alive = self._everybody
         if t.alive is not None:
             alive = torch.as_tensor(t.alive).cpu().numpy()
@@ -89,8 +91,13 @@ class RolloutBuffer:
             action, reward, terminated, truncated, first, acted, obs = self._steps.by_step
             at = start // n
             action[at], reward[at], obs[at] = decision.action, t.reward, t.obs[0]
+            self._finals.by_step[0][0] = t.next_obs[0]
+            flags = t.terminated.tobytes() + t.truncated.tobytes() + self._first.tobytes()
+            if flags + self._open.tobytes() == self._usual and t.alive is None and not t.episodes:
+                self._count += n  # the rows to come have those flags already
+                return
             terminated[at], truncated[at] = t.terminated, t.truncated
-            first[at], acted[at], self._finals.by_step[0][0] = self._first, alive, t.next_obs[0]
+            first[at], acted[at] = self._first, alive
         else:
             self._put(t, decision, alive)
         self._open[...] = alive
@@ -99,6 +106,14 @@ class RolloutBuffer:
             self._keep_final(episode.env, start)
             self._first[episode.env] = True
         self._count += n
+
+    def _make_room(self) -> None:
+        """For more steps. Their rows get the flags of a step in the middle of an episode."""
+        if self._count == self._steps.rows:
+            self._steps = self._filled(self._steps.tensors, self._steps.layout, 2 * self._count)
+        for name in self._steps.host.keys() & {"terminated", "truncated", "first", "alive"}:
+            self._steps.host[name][self._count :] = name == "alive"
+        self._blank_until = self._steps.rows
 
     def _put(self, t: Transition, decision: Decision, alive: Any) -> None:
         seen, next_seen = t.obs, t.next_obs
@@ -150,7 +165,7 @@ class RolloutBuffer:
         self._first.fill(True)
 
     def clear(self) -> None:
-        self._count = 0
+        self._count = self._blank_until = 0
         self._final_at.clear()
         self.log_probs.clear()
         self._open.fill(False)
@@ -202,7 +217,7 @@ class RolloutBuffer:
             )
         self._count, self._final_at = len(state["steps"]["reward"]), list(state["final_at"])
         self._first[...], self._open[...] = state["first"], state["open"]
-        self.log_probs = list(state["log_probs"])
+        self.log_probs, self._blank_until = list(state["log_probs"]), 0
         self._steps = self._filled(state["steps"], layout, self._steps.rows)
         self._finals = self._filled(state["finals"], self._final_layout, self._finals.rows)
 

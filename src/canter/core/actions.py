@@ -86,11 +86,11 @@ class ActionLayout:
     def decoder(self, count: int, space: Space) -> Callable[[Any], Leaves]:
         """``decode`` for a policy's finite choices in ``count`` envs whose actions are ``space``.
 
-        For the usual spaces it takes a quarter of the time, and gives the same bits.
+        For the usual spaces its results are ``Legal``, so that the envs need not check them.
         """
         if space != self.space:
             return self.decode
-        dtype, parts = np.dtype(space.dtype), (self._scale, self._low, self._high)
+        dtype = np.dtype(space.dtype)
         if self._plain_index and count == 1 and self.choices[0] <= 1024:
             indices = np.arange(self.choices[0], dtype=dtype)[:, None]
             indices.flags.writeable = False
@@ -98,16 +98,15 @@ class ActionLayout:
             return lambda action: ready[action.item()]
         if self._plain_index:
             return lambda action: Legal((action.astype(dtype).ravel(),))
-        # With no shift, one product is rounded, in float32 just as it is by way of float64.
-        is_plain = (space.kind, space.dtype, len(space.shape)) == ("box", "float32", 1)
-        is_plain = is_plain and all((x.astype(dtype) == x).all() for x in parts)
-        if not is_plain or self._tanh or self._shift.any():
-            return self.decode
-        scale, low, high = (np.tile(x.astype(dtype), (count, 1)) for x in parts)  # no broadcasting
-        minimum, maximum = np.minimum, np.maximum
-        if (scale == 1).all():
-            return lambda action: Legal((minimum(maximum(action, low), high),))
-        return lambda action: Legal((minimum(maximum(action * scale, low), high),))
+        if self.is_centred_box:
+            return lambda action: Legal(self.decode(action))
+        return self.decode
+
+    @property
+    def is_centred_box(self) -> bool:
+        """Whether decoding rounds one product, so that any back end gives NumPy's bits."""
+        form = self.space.kind, self.space.dtype, len(self.space.shape)
+        return form == ("box", "float32", 1) and not self._tanh and not self._shift.any()
 
     def bounded(self, continuous: Any) -> Any:
         """A tensor [B, C] as ``decode`` squashes it, but still in the policy's units."""

@@ -9,11 +9,11 @@ def backward_sums(terms: Tensor, discount: Tensor) -> Tensor:
 
     Each pass doubles the span that is summed, so this takes log2(T) tensor operations, not T.
     """
-    out, discount = terms.clone(), discount.to(terms.dtype, copy=True)
+    out, discount = terms.clone(), discount[:-1].to(terms.dtype)
     span = 1
     while span < len(out):
-        out[:-span] += discount[:-span] * out[span:]
-        discount[:-span] = discount[:-span] * discount[span:]
+        out[:-span].add_(discount * out[span:])
+        discount = discount[:-span] * discount[span:]
         span *= 2
     return out
 

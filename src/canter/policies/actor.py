@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from canter.core.actions import Legal
 from canter.core.batches import Decision, Transition
 from canter.core.protocols import State
 from canter.core.spaces import Leaves
@@ -18,9 +19,10 @@ class PolicyActor:
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
         check_spaces(policy, spec)
         self.policy, self.clock, self._device = policy, policy.clock, spec.tensor_device
-        self.behaviour = Behaviour(policy, spec.n_envs, on_device=bool(self._device))
+        layout, on_device = policy.layout, bool(self._device)
+        decodes = spec.action == layout.space
+        self.behaviour = Behaviour(policy, spec.n_envs, on_device=on_device, decodes=decodes)
         self._chosen: Any = None  # [N, A] an action that the envs have not yet taken
-        layout = policy.layout
         self._decode = layout.decode if self._device else layout.decoder(spec.n_envs, spec.action)
         self._decided = (Decision(None),)
 
@@ -29,7 +31,10 @@ class PolicyActor:
 
     def act(self, obs: Leaves, mask: Any, random_steps: Sequence[float]) -> Leaves:
         if self._chosen is None:
-            self._chosen = self.behaviour.choose(obs, mask, self.clock.step < random_steps[0])
+            behaviour, is_random = self.behaviour, self.clock.step < random_steps[0]
+            self._chosen = behaviour.choose(obs, mask, is_random)
+            if behaviour.decoded is not None and not is_random:
+                return Legal((behaviour.decoded.copy(),))
         if self._device:
             self._chosen = torch.as_tensor(self._chosen, device=self._device)
         return self._decode(self._chosen)

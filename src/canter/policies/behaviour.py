@@ -29,6 +29,7 @@ class Behaviour:
     """A captured forward pass for N rows, with their exploration and their memories.
 
     It takes and returns NumPy arrays, or ``on_device`` tensors. A result is valid until the next.
+    With ``decodes``, the pass also fills ``decoded`` where that costs less than NumPy would.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Behaviour:
         explore: bool = True,
         backend: str | None = None,
         on_device: bool = False,
+        decodes: bool = False,
     ) -> None:
         self.policy, self.rows = policy, rows
         seed = policy.seed if seed is None else seed
@@ -47,7 +49,14 @@ class Behaviour:
             derive(seed, "acting"), device=policy.device, compile=backend, _ranks=Ranks()
         )
         self._wiring = Wiring(self.engine.serve(policy))
-        self._forward = self.engine.function(partial(_action_and_state, policy))
+        self.decoded: Any = None
+        """The env's form [N, A] of the last choice that was not random."""
+        layout, also = policy.layout, None
+        is_native = (self.engine.chosen_backend, policy.device.type) == ("inductor", "cpu")
+        if decodes and is_native and layout.is_centred_box and not on_device:
+            also = layout.tensor_decoder("cpu"), torch.zeros(rows, layout.size, device="cpu")
+            self.decoded = also[1].numpy()
+        self._forward = self.engine.function(partial(_action_and_state, policy, also))
         self._forward.name = "the policy"
         self._rng = stream(seed, "acting")
         self.exploration = policy.rule.exploration(rows) if explore else None
@@ -86,16 +95,16 @@ class Behaviour:
             mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
             return self.policy.layout.random(self._rewound(), self.rows, mask)
         if self._shortcut_in is current_stretch() and mask is None:
-            given_obs, given_noise, draw, clock, forward = self._shortcut
+            given_obs, given_noise, draw, clock, forward, floats = self._shortcut
             given_obs[...], given_noise[...] = obs[0], draw(self._rng, clock)
             forward()
             action = self._array
+            if floats is not None and isfinite(sum(floats)):
+                return action
         else:
             action = self._act(obs, mask, acting)
-        if self._is_checked:
-            is_few = action.size <= 64  # for which Python's sum is the faster
-            if not isfinite(sum(action.ravel().tolist()) if is_few else action.sum()):
-                raise DivergedError("the policy's action is not finite. Lower the learning rate.")
+        if self._is_checked and not isfinite(action.sum()):
+            raise DivergedError("the policy's action is not finite. Lower the learning rate.")
         return action
 
     def recurrent_states(self) -> Leaves:
@@ -155,10 +164,15 @@ class Behaviour:
         """For the rest of the stretch, one observation and noise go straight into the graph."""
         if not self._on_device and (found := self._forward.shortcut()):
             arguments, forward = found
-            self._shortcut = *arguments, noise.draw, self.policy.clock, forward
+            is_few = self._is_checked and self._array.size <= 64  # Python's sum is then the faster
+            floats = self._array.reshape(-1).data if is_few else None
+            self._shortcut = *arguments, noise.draw, self.policy.clock, forward, floats
             self._shortcut_in = current_stretch()
 
 
-def _action_and_state(policy: Policy, *inputs: Any) -> Tensor:
+def _action_and_state(policy: Policy, also: Any, *inputs: Any) -> Tensor:
     action, state = policy.choose(*inputs)
+    if also:
+        decode, decoded = also
+        decoded.copy_(decode(action)[0])
     return action if state is None else torch.cat([action, state], 1)

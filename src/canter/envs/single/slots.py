@@ -106,7 +106,7 @@ class Slot:
             self._mask_owner = owner(self.env, masks.METHOD)
         # Writing to a memoryview takes half the time that NumPy takes.
         is_vector = space.is_leaf and len(space.shape) == 1 and not self._mask_source
-        self._vectors = [rows[0].data for rows in self._rows] if is_vector else []
+        self._vectors = [rows[0].view("B").data for rows in self._rows] if is_vector else []
         self._reward = arrays.reward.data
         self._terminated = arrays.terminated.data
         self._truncated = arrays.truncated.data
@@ -137,17 +137,14 @@ class Slot:
             and type(reward) in PLAIN_NUMBERS
             and isfinite(reward)
             and type(obs) is ndarray
+            and obs.dtype is self._dtype
+            and obs.shape == self._shape
             and self._vectors
             and not (info and self._lacks_masks and (type(info) is not dict or MASK_KEY in info))
         ):
-            try:
-                self._vectors[side][:] = obs
-            except ValueError:  # it has another shape or dtype
-                pass
-            else:
-                self._reward[index] = reward
-                self._terminated[index] = self._truncated[index] = False
-                return None
+            self._vectors[side][:], self._reward[index] = obs.tobytes(), reward
+            self._terminated[index] = self._truncated[index] = False
+            return None
         return self._take(obs, reward, terminated, truncated, side, before)
 
     def _take(
