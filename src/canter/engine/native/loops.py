@@ -60,6 +60,8 @@ class _Writer:
         for (text, dtype, args, access), number in self._loop.values.items():
             depth = max([self._depth(access) if access else 0, *(depths[x] for x in args)])
             names = [self._names[x] for x in args]
+            if text.startswith("pick(") and depths[args[0]] < depth:
+                text = "{} ? {} : {}"  # GCC vectorises no mask that is made outside the loop
             text = self._load(access, *names) if access else text.format(*names)
             self._names[number], depths[number] = f"v{len(self._names)}", depth
             self._before[depth].append(f"{C_TYPES[dtype]} {self._names[number]} = {text};")
