@@ -206,7 +206,7 @@ def assert_products_are_right():
     # On a grid, so that every sum is exact in any order, and no ReLU is in doubt.
     factors = [(2 * normal(*shape, seed=i)).round() / 4 for i, shape in enumerate(shapes)]
     assert_as_pytorch(products, *factors, wider=True, rtol=0, atol=0)
-    for channels, filters in (3, 5), (16, 32):
+    for channels, filters in (3, 5), (6, 23), (16, 32):
         inputs = normal(5, channels, 13, 11), normal(filters, channels, 3, 4) / 8, normal(filters)
         assert_as_pytorch(convolutions, *inputs, wider=True, atol=2e-4)
 

@@ -102,16 +102,14 @@ class Expr:
 
     def parts(self) -> Iterator["Expr"]:
         """Each once, and after its arguments."""
-        seen: set[int] = set()
+        return self._unseen(set())
 
-        def visit(part: Expr) -> Iterator[Expr]:
-            if id(part) not in seen:
-                seen.add(id(part))
-                for argument in part.args:
-                    yield from visit(argument)
-                yield part
-
-        return visit(self)
+    def _unseen(self, seen: set[int]) -> Iterator["Expr"]:
+        if id(self) not in seen:
+            seen.add(id(self))
+            for argument in self.args:
+                yield from argument._unseen(seen)
+            yield self
 
     def with_views(self, change: Callable[[View], View]) -> "Expr":
         new: dict[int, Expr] = {}

@@ -133,20 +133,30 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 #endif
 }
 
-INLINE void finish(const Product& p, word at, word column, float sum) {
-  if (p.flags & ACCUMULATE) sum += p.c[at];
-  if (p.bias) sum += p.bias[column];
-  if (p.flags & RELU) sum = sum < 0 ? 0 : sum;
-  if (p.gate) sum = p.gate[at] <= 0 ? 0 : sum;
-  p.c[at] = sum;
+// Of one element of c, or of WIDTH that lie side by side.
+template <int WIDTH = 1>
+INLINE void finish(const Product& p, word at, word column, const float* from) {
+  typedef float Floats VECTOR_OF(4 * WIDTH);
+  Floats sum = *(const Floats*)from;
+  if (p.flags & ACCUMULATE) sum += *(const Floats*)(p.c + at);
+  if (p.bias) sum += *(const Floats*)(p.bias + column);
+  if (p.flags & RELU) sum = sum < 0 ? Floats{} : sum;
+  if (p.gate) sum = *(const Floats*)(p.gate + at) <= 0 ? Floats{} : sum;
+  *(Floats*)(p.c + at) = sum;
 }
 
-static __attribute__((noinline)) void finish_singly(
+// For a tile at an edge of c, or whose columns are not all neighbours in memory.
+static __attribute__((noinline)) void finish_in_runs(
     const Product& shared, const float* sums, word row, word rows) {
   const Product p = shared;
-  for (word j = 0; j < p.n; ++j)
-    for (word i = 0; i < rows; ++i)
-      finish(p, p.c_rows[row + i] + p.c_columns[j], j, sums[i * COLUMNS + j]);
+  for (word j = 0, end = 0; j < p.n;) {
+    for (++end; end < p.n && p.c_columns[end] == p.c_columns[end - 1] + 1;) ++end;
+#define RUNS_OF(width)                                                                        \
+  for (; j + width <= end; j += width)                                                        \
+    for (word i = 0; i < rows; ++i)                                                           \
+      finish<width>(p, p.c_rows[row + i] + p.c_columns[j], j, sums + i * COLUMNS + j);
+    RUNS_OF(LANES) RUNS_OF(4) RUNS_OF(1)
+  }
 }
 
 // The rows from `row` to `end`, R at a time. The last tile repeats a row where it has too few.
@@ -173,7 +183,7 @@ static __attribute__((noinline)) void tiles(
     if (!(p.flags & C_ACROSS) || p.n != V * LANES || row + R > end) {
       Vector spilled[R][VECTORS];
       EACH_SUM spilled[i][v] = sums[i][v];
-      finish_singly(p, (const float*)spilled, row, least(R, end - row));
+      finish_in_runs(p, (const float*)spilled, row, least(R, end - row));
       continue;
     }
     word down[R], across[V];
@@ -272,7 +282,7 @@ INLINE void in_place(const Product& p) {
     EACH_SUM spilled[i][v] = sums[i][v];
     for (word i = 0; i < p.m; ++i)
       for (word at = 0; at < V * LANES; ++at)
-        finish(p, p.c_rows[i] + p.c_columns[j + at], j + at, ((const float*)spilled[i])[at]);
+        finish(p, p.c_rows[i] + p.c_columns[j + at], j + at, (const float*)spilled[i] + at);
   }
 }
 
@@ -310,7 +320,7 @@ extern "C" int by_dots(const Product* whole) {
       for (; l < p.k; ++l) total += x[l] * Quad{y[0][l], y[1][l], y[2][l], y[3][l]};
       UNROLLED for (int i = 0; i < 4; ++i) {
         word row = few_rows ? one : first + i, column = few_rows ? first + i : one;
-        if (first + i < many) finish(p, p.c_rows[row] + p.c_columns[column], column, total[i]);
+        if (first + i < many) finish(p, p.c_rows[row] + p.c_columns[column], column, (const float*)&total + i);
       }
     }
   return 0;

@@ -4,6 +4,7 @@ Each tensor's shape and strides were recorded, so an operator that only takes a 
 """
 
 import math
+from functools import partial
 from typing import Any
 
 from canter.engine import internals
@@ -67,12 +68,14 @@ def _written(call: Call) -> list[Value]:
     return values_in(internals.written_arguments(call.operator, call.args, call.kwargs))
 
 
-def _lower(call: Call, views: dict[Value, View], lowering: Lowering) -> None:
-    def viewed(tree: Any) -> Any:
-        if isinstance(tree, list):
-            return [viewed(part) for part in tree]
-        return views[tree] if isinstance(tree, Value) else tree
+def _viewed(views: dict[Value, View], tree: Any) -> Any:
+    if isinstance(tree, list):
+        return [_viewed(views, part) for part in tree]
+    return views[tree] if isinstance(tree, Value) else tree
 
+
+def _lower(call: Call, views: dict[Value, View], lowering: Lowering) -> None:
+    viewed = partial(_viewed, views)
     namespace, name, overload = str(call.operator).split(".")
     args, kwargs = viewed([*call.args]), {key: viewed(x) for key, x in call.kwargs.items()}
     arguments, written = [views[value] for value in call.reads], _written(call)

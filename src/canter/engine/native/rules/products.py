@@ -22,6 +22,7 @@ FEW_TERMS = 4
 """A product of so few terms is a loop, which merges with the activation after it."""
 AS_A_LOOP = 256
 """Multiply-adds, up to which a product is quicker inside the loops around it."""
+_CHANNELS_LAST = 0, 2, 3, 1
 
 
 def _require(*views: View | None, dtypes: Sequence[torch.dtype] = (torch.float32,)) -> None:
@@ -136,7 +137,7 @@ class _Geometry:
     def larger(self, x: View) -> View:
         """Memory for an image with its padding, channels last."""
         sizes = [size + 2 * width for size, width in zip(x.shape[2:], self.padding, strict=True)]
-        return View.scratch(x.dtype, (*x.shape[:2], *sizes), (0, 2, 3, 1))
+        return View.scratch(x.dtype, (*x.shape[:2], *sizes), _CHANNELS_LAST)
 
     def padded(self, lowering: Lowering, x: View) -> View:
         if not any(self.padding):
@@ -169,7 +170,15 @@ def _convolution(
         taps = [axis for axis in weight.order if axis]
         a = patches.permute([0, 1, 2, *[(5, 3, 4)[axis - 1] for axis in taps]])
         b = weight.permute([*taps, 0])
-    lowering.multiply(Product(a, b, out.permute((0, 2, 3, 1)), 3, bias))
+    total = out if _has_channels_last(out) else View.scratch(out.dtype, out.shape, _CHANNELS_LAST)
+    lowering.multiply(Product(a, b, total.permute(_CHANNELS_LAST), 3, bias))
+    if total is not out:
+        lowering.store(out, element(total))
+
+
+def _has_channels_last(x: View) -> bool:
+    """Tiles read and write whole vectors of channels, so another layout is worth a copy."""
+    return x.strides[1] == 1 or x.shape[1] == 1
 
 
 def _convolution_backward(
@@ -177,16 +186,20 @@ def _convolution_backward(
 ) -> None:
     geometry, (of_x, of_weight, of_bias) = _Geometry(weight, *rest[1:-1]), outs
     _require(grad, x, weight)
-    rows = grad.permute((0, 2, 3, 1))  # [B, Y, X, F]
+    if not _has_channels_last(grad):
+        grad = lowering.computed(
+            View.scratch(grad.dtype, grad.shape, _CHANNELS_LAST), element(grad)
+        )
+    rows = grad.permute(_CHANNELS_LAST)  # [B, Y, X, F]
     if of_x:
-        filters = View.scratch(weight.dtype, weight.shape, (0, 2, 3, 1))
+        filters = View.scratch(weight.dtype, weight.shape, _CHANNELS_LAST)
         lowering.store(filters, element(weight))
         is_direct = not any(geometry.padding) and of_x.strides[1] == 1
         total = of_x if is_direct else geometry.larger(x)
         lowering.store(total, constant(0, total.dtype))
         patches = geometry.patches(total, grad)
         lowering.multiply(
-            Product(rows, filters.permute((0, 2, 3, 1)), patches, 3, accumulates=True)
+            Product(rows, filters.permute(_CHANNELS_LAST), patches, 3, accumulates=True)
         )
         if not is_direct:
             for axis, width in enumerate(geometry.padding, 2):
