@@ -3,8 +3,9 @@
 import math
 import random
 import warnings
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -231,6 +232,39 @@ def test_any_other_change_takes_effect_too(notices):
         assert notices == [notices[0]] and "Fussy.size is used as a Python value" in notices[0]
         envs.set_attr("rates", {"pay": 1.0, "by": object()})
         assert "'rates' is as it was at first" in fresh.load_state_dict(envs.state_dict())[0]
+        assert "a resumed run would lose the change to Fussy.rates" in notices[1]
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    base: float = 1.0
+
+
+class Composed(Boat):
+    def __init__(self):
+        self.prices, self.bonus = Prices(), SimpleNamespace(size=0.0)
+        self.model = torch.nn.Linear(1, 1).requires_grad_(False)
+        self.model.weight.zero_(), self.model.bias.zero_()
+
+    @cached_property
+    def table(self):
+        return torch.arange(2.0)
+
+    def step(self, state, action, rng):
+        pay = self.prices.base + self.bonus.size + self.table[0]
+        return state, pay + self.model(action)[:, 0], False
+
+    def change(self):
+        self.prices, self.bonus.size = Prices(2.0), 30.0
+        self.model.bias += 400
+
+
+def test_changed_objects_and_networks_are_restored(notices):
+    with canter.make_envs(Composed, 2) as envs, canter.make_envs(Composed, 2) as fresh:
+        envs.call("change")
+        assert fresh.load_state_dict(stored(envs.state_dict())) == []
+        assert trace(fresh, 1)[0]["reward"] == trace(envs, 1)[0]["reward"] == [432] * 2
+    assert not notices
 
 
 @pytest.mark.parametrize(
@@ -263,9 +297,19 @@ def stepping(change):
     return variant(step=lambda self, *given: change(*Boat.step(self, *given)))
 
 
-def counting(self, rng):
-    self.count = getattr(self, "count", 0) + 1
-    return {"x": rng.uniform() + self.count, "v": rng.uniform()}
+def keeping(method, change):
+    """An env with a habit from Gymnasium: that method keeps something on ``self``."""
+
+    def init(self):
+        Boat.__init__(self)
+        self.t, self.log, self.total, self.sim = 0, [], torch.zeros(()), SimpleNamespace(t=0)
+        self.seen, self.place = {"t": 0}, np.zeros(2)
+
+    def changed(self, *given):
+        change(self, given[-1])
+        return getattr(Boat, method)(self, *given)
+
+    return variant(__init__=init, **{method: changed})
 
 
 def in_place(self, state, action, rng):
@@ -304,12 +348,24 @@ MISTAKES = {
         Ferry, mask=lambda self, state: Ferry.mask(self, state)[:, :2]
     ),
     r"step\(\) changed one of its arguments": variant(step=in_place),
-    r"reset\(\) gave two results": variant(reset=counting),
+    r"reset\(\) changes self.goal": keeping("reset", lambda x, r: setattr(x, "goal", r.normal())),
+    r"step\(\) changes self.t,": keeping("step", lambda x, _: setattr(x, "t", x.t + 1)),
+    "changes self.sim.t": keeping("step", lambda x, _: setattr(x.sim, "t", x.sim.t + 1)),
+    r"self.seen\['t'\]": keeping("step", lambda x, _: x.seen.update(t=x.seen["t"] + 1)),
+    "changes self.place": keeping("step", lambda x, _: np.add(x.place, 1, x.place)),
+    "changes self.total": keeping("step", lambda x, _: x.total.add_(1)),
+    "changes self.log": keeping("observe", lambda x, state: x.log.append(state)),
     r"step\(\) gave two results": stepping(lambda s, r, t, _: (s, torch.rand_like(r), t)),
     "Draw only from rng": stepping(lambda s, r, t, _: (s, r + random.random(), t)),
 }
 FAILURES = {
-    "For a range, write": variant(reset=lambda _, rng: {"x": rng.uniform(-1, 1)}),
+    r"For a range, write.*test_torch_env.py": variant(reset=lambda _, r: {"x": r.uniform(-1, 1)}),
+    "torch.where in place of if": stepping(lambda s, r, t, _: (s, max(r, 0), t)),
+    "such functions as torch.maximum": stepping(lambda s, r, t, _: (s, math.cos(r), t)),
+    r"the state has x \[5\], v \[5, 5\]": variant(
+        reset=lambda _, rng: {"x": rng.uniform(), "v": rng.uniform(rng.n_envs)}
+    ),
+    r"call its as_gymnasium\(\) first": lambda: gym.wrappers.ClipAction(Boat()),
     "leaves no legal action": variant(Ferry, mask=lambda _, s: s["x"][:, None] > torch.ones(3) * 9),
     "holds 7, outside Discrete": variant(
         observation_space=spaces.Discrete(3), observe=lambda _, s: 7 + 0 * s["x"].long()

@@ -1,11 +1,14 @@
 """What went wrong with one env, on its way to the code that knows the step at which it did."""
 
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Fault(Exception):
@@ -52,7 +55,8 @@ def raised(env: int | None, what: str, error: BaseException) -> Fault:
         return Fault(env, f"{text}. Define it as reset(self, *, seed=None, options=None).", True)
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         return old_api(env, "step() returned 4 values")
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([x for x in frames if not x.filename.startswith(_PACKAGE)] or frames)[-1]
     return Fault(env, f"{text} (in {frame.name}, {Path(frame.filename).name}:{frame.lineno})")
 
 

@@ -162,7 +162,10 @@ class EnvSource:
                 isinstance(error, TypeError) and "argument" in str(error)
             )
             kind = UsageError if misused else EnvError
-            raise kind(f"making {self.name} raised {first_line(error)}") from error
+            text = f"making {self.name} raised {first_line(error)}"
+            if "Expected env to be a `gymnasium.Env`" in text:
+                text += ". To wrap a TorchEnv, pass wrappers=, or call its as_gymnasium() first."
+            raise kind(text) from error
 
     def _wrapped(self, env: Any) -> Any:
         require_supported(env, f"what {self.name} returned")

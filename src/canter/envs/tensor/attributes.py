@@ -5,9 +5,11 @@ tensor in the env's twin, and its later changes cost nothing. Any other change n
 """
 
 import copy
+import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from enum import Enum
 from operator import is_
 from typing import Any
 
@@ -18,7 +20,7 @@ from torch import Tensor, nn
 from canter.core.errors import notice
 from canter.core.protocols import State
 from canter.engine.trace.recording import Undo, record
-from canter.envs.restore.packing import pack, unpack
+from canter.envs.restore.packing import GENERATORS, pack, unpack
 from canter.envs.tensor.dynamics import Dynamics
 from canter.envs.tensor.methods import check_max_steps
 from canter.envs.tensor.purity import is_close, tensors_of
@@ -44,6 +46,26 @@ def _as_tensor(value: Any) -> Tensor | None:
         return torch.tensor(float(value), dtype=torch.float64)
     is_whole = type(value) is int or isinstance(value, np.integer)
     return torch.tensor(int(value)) if is_whole and abs(int(value)) < 2**63 else None
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    """What a checkpoint holds of a network, or of an object such as a dataclass."""
+    if isinstance(value, nn.Module):
+        return dict(value.state_dict())
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    is_plain = not (callable(value) or isinstance(value, (Enum, Collection, *GENERATORS)))
+    return dict(getattr(value, "__dict__", {})) if is_plain else {}
+
+
+def _with_parts(first: Any, parts: dict[str, Any]) -> Any:
+    if isinstance(first, nn.Module):
+        (network := copy.deepcopy(first)).load_state_dict(parts)
+        return network
+    value = copy.copy(first)
+    for name, part in parts.items():
+        object.__setattr__(value, name, part)  # it may be frozen
+    return value
 
 
 class Attributes:
@@ -150,16 +172,35 @@ class Attributes:
         self.version += 1
 
     def state_dict(self) -> State:
-        values, gaps = {}, []
+        values, parts, gaps = {}, {}, []
         for name in sorted(self._changed & self._own.keys()):
+            value = self._own[name]
             try:
-                values[name] = pack(self._own[name])
+                # By name, since a script that is also imported has each of its classes twice.
+                is_alike = type(value).__name__ == type(self._first.get(name)).__name__
+                if is_alike and (own := _parts(value)):
+                    parts[name] = pack(own)
+                else:
+                    values[name] = pack(value)
             except TypeError as error:
                 gaps.append(f"the env's {name!r} is as it was at first, since {error}")
-        return {"values": values, "plain": sorted(self._plain), "gaps": gaps}
+                self._say_lost(name, error)
+        return {"values": values, "parts": parts, "plain": sorted(self._plain), "gaps": gaps}
+
+    def _say_lost(self, name: str, error: TypeError) -> None:
+        source = self._dynamics.source
+        text = (
+            f"a resumed run would lose the change to {source.name}.{name}, since {error}. Keep it "
+            "in numbers, arrays or tensors, or in lists, dicts or dataclasses of them."
+        )
+        if text not in source.said:
+            source.said.add(text)
+            notice(text)
 
     def load_state_dict(self, state: State) -> list[str]:
         values = {name: unpack(value) for name, value in state["values"].items()}
+        for name, parts in state["parts"].items():
+            values[name] = _with_parts(self._first[name], unpack(parts))
         for name in self._changed - values.keys():
             for table in (self._own, self._twin, self._held, self._sources):
                 table.pop(name, None)

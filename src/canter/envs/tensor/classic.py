@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
+from canter.core.errors import UsageError
 from canter.envs.tensor.env import State, TorchEnv
 from canter.envs.tensor.rng import Rng
 
@@ -27,7 +28,16 @@ def _wrapped(angle: Tensor) -> Tensor:
     return angle - math.tau * torch.floor(angle / math.tau + 0.5)
 
 
-class CartPole(TorchEnv):
+class _Port(TorchEnv):
+    def __init__(self, **kwargs: object) -> None:
+        if kwargs:
+            raise UsageError(
+                f"a port takes no env_kwargs. For {', '.join(kwargs)}, use Gymnasium's env, whose "
+                "id has no canter/."
+            )
+
+
+class CartPole(_Port):
     """Push a cart left or right to keep its pole up (Barto, Sutton and Anderson, 1983)."""
 
     gravity, cart_mass, pole_mass, half_length, force, dt = 9.8, 1.0, 0.1, 0.5, 10.0, 0.02
@@ -59,7 +69,7 @@ class CartPole(TorchEnv):
         return state, torch.ones_like(angle), fallen
 
 
-class Pendulum(TorchEnv):
+class Pendulum(_Port):
     """Swing a rod up with a weak motor. Its angle is 0 at the top."""
 
     gravity, mass, length, dt = 10.0, 1.0, 1.0, 0.05
@@ -86,7 +96,7 @@ class Pendulum(TorchEnv):
         return state, reward, torch.zeros_like(angle, dtype=torch.bool)
 
 
-class Acrobot(TorchEnv):
+class Acrobot(_Port):
     """Lift the tip of two hanging links with a motor at the elbow (Sutton and Barto, 1998).
 
     Each link has a length, a mass and a moment of inertia of 1, and its centre half way along.
@@ -140,7 +150,7 @@ class Acrobot(TorchEnv):
         return torch.stack([shoulder_spin, elbow_spin, shoulder_rate, elbow_rate])
 
 
-class _Valley(TorchEnv):
+class _Valley(_Port):
     """A car too weak to climb out without swinging (Moore, 1990). Time is in steps."""
 
     gravity, max_speed, left_wall, right_wall = 0.0025, 0.07, -1.2, 0.6

@@ -25,7 +25,8 @@ class _EnvProcedure(Procedure):
         except Exception as error:
             if self.backend == "inductor":  # whose step has gone on, so it is no EnvError to save
                 raise CanterError(
-                    f"{self.name} failed ({first_line(error)}). To see the line, run it with "
+                    f"{self.name} failed ({first_line(error)}). Look for a table that is read "
+                    "past its end, as at an episode's last step. To see the line, run it with "
                     "compile=False."
                 ) from error
             with torch.no_grad():

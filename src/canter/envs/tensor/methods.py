@@ -4,6 +4,7 @@ No check here looks at a value, so none is left in a graph. Each raises ``Fault`
 Legend: N envs, M mask entries.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -17,6 +18,7 @@ from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.engine.trace.recording import UntraceableError
 from canter.envs import masks
 from canter.envs.faults import Fault, raised
+from canter.envs.tensor.purity import attributes_of, require_unchanged
 from canter.envs.tensor.rng import Rng
 from canter.envs.values import brief, field, split
 
@@ -33,6 +35,25 @@ def dtype_of(leaf: Space) -> torch.dtype:
 
 def _misuse(text: str) -> Fault:
     return Fault(None, text, usage=True)
+
+
+def _with_remedy(fault: Fault, state: Any) -> Fault:
+    """For PyTorch's words on the usual slips of someone who is used to one env at a time."""
+    if re.search(
+        "Boolean value of Tensor|only one element tensors|converted to Scalar", fault.text
+    ):
+        remedy = (
+            "A tensor holds all the envs, so use torch.where in place of if, and such functions as "
+            "torch.maximum, torch.cos and torch.stack in place of Python's."
+        )
+    elif isinstance(state, Mapping) and re.search("size|shape|dimension", fault.text):
+        shapes = ", ".join(f"{key} {list(x.shape)}" for key, x in state.items())
+        remedy = (
+            f"For {_rows(state)} envs, the state has {shapes}. rng adds the axis of envs itself."
+        )
+    else:
+        return fault
+    return Fault(None, f"{fault.text}. {remedy}", fault.usage)
 
 
 def _shown(value: Any) -> str:
@@ -57,8 +78,8 @@ def _conformed(name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype
         )
     if dtype is not None and not torch.can_cast(value.dtype, dtype):
         raise _misuse(
-            f"{name} is {_named(value.dtype)}, but has to fit {_named(dtype)}. Convert it with "
-            f".to(torch.{_named(dtype)}), or correct the dtype that it is declared with."
+            f"{name} is {_named(value.dtype)}, but has to fit {_named(dtype)}. Correct the dtype "
+            f"that its space or reset() gives it, or convert it with .to(torch.{_named(dtype)})."
         )
     value = value if value.shape == shape else value.reshape(shape)
     return value if dtype is None else value.to(dtype)
@@ -112,15 +133,18 @@ class Methods:
         self.mask_source = masks.find_source(self.action, self.obs, has_method, None)
 
     def _call(self, name: str, *args: Any) -> Any:
+        before = {} if name == "render" else attributes_of(self.env)
         try:
-            return getattr(self.env, name)(*args)
+            result = getattr(self.env, name)(*args)
         except UntraceableError:
             raise
         except Exception as error:
             if isinstance(error, TypeError) and not error.__traceback__.tb_next:  # type: ignore[union-attr]
                 signature = _SIGNATURES.get(name, f"{name}(self, state)")
                 raise _misuse(f"{error}. Define it as {signature}.") from error
-            raise raised(None, f"{name}()", error) from error
+            raise _with_remedy(raised(None, f"{name}()", error), args[0]) from error
+        require_unchanged(name, self.env, before)
+        return result
 
     def reset(self, rng: Rng) -> dict[str, Tensor]:
         state = self._call("reset", rng)

@@ -1,8 +1,11 @@
-"""Refuse a method whose result does not follow from its arguments, or that changes them."""
+"""Refuse a method whose result does not follow from its arguments, or that changes anything."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +14,8 @@ from canter.envs.faults import Fault
 
 PROBED_ENVS = 5
 """Unlike most sizes in an env, so that a mix-up of axes shows."""
+SMALL = 1024
+"""Entries of a dict or an array, up to which each call is checked for a change to them."""
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
@@ -33,6 +38,40 @@ def is_close(first: Tensor, second: Tensor) -> bool:
     if is_alike and (first.is_floating_point() or first.is_complex()):
         return torch.allclose(first, second, rtol=1e-4, atol=1e-4, equal_nan=True)
     return is_alike and torch.equal(first, second)
+
+
+def attributes_of(env: Any) -> dict[str, tuple[Any, int]]:
+    """Each, and what its dicts and plain objects hold, with a number that an edit changes."""
+    found = dict(vars(env))
+    for name, value in vars(env).items():
+        if isinstance(value, dict) and len(value) <= SMALL:
+            found |= {f"{name}[{key!r}]": x for key, x in value.items()}
+        elif not callable(value) and not isinstance(value, Tensor | ModuleType):
+            found |= {f"{name}.{key}": x for key, x in getattr(value, "__dict__", {}).items()}
+    return {name: (value, _edits(value)) for name, value in found.items()}
+
+
+def _edits(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return 0 if value.is_inference() else value._version
+    if isinstance(value, np.ndarray) and value.size <= SMALL:
+        return hash(value.tobytes())
+    return len(value) if isinstance(value, list | deque) else 0
+
+
+def require_unchanged(name: str, env: Any, before: Mapping[str, tuple[Any, int]]) -> None:
+    """One that was absent or None may be filled, as a cache is."""
+    now = attributes_of(env)
+    for key, (old, edits) in before.items():
+        new, new_edits = now.get(key, (None, 0))
+        is_equal = type(old) in (int, float, str) and type(new) is type(old) and new == old
+        if old is not None and not is_equal and (new is not old or new_edits != edits):
+            raise Fault(
+                None,
+                f"{name}() changes self.{key}, but one object stands for all the envs, and reset() "
+                "runs at every step. Keep it in the state that reset() and step() return.",
+                usage=True,
+            )
 
 
 def call_twice(name: str, method: Callable[..., Any], *arguments: Any) -> Any:

@@ -104,5 +104,8 @@ class Rng:
     def integers(self, high: int | Tensor, *shape: Any) -> Tensor:
         """Int64 [N, *shape], from 0 up to but not including ``high``, which may be a tensor."""
         if not isinstance(high, Tensor) and operator.index(high) < 1:
-            raise ValueError(f"rng.integers takes how many values there are, not {high}")
+            raise ValueError(
+                f"rng.integers takes how many values there are, not {high}. For a range, write "
+                "low + rng.integers(high - low)"
+            )
         return _shifted(_hashed(self._counters(shape)), 1) % high
