@@ -215,7 +215,7 @@ def assert_products_are_right():
 def test_products_and_convolutions(threads, libraries):
     with using_threads(threads):
         assert_products_are_right()
-    assert libraries == [[]] * 3
+    assert libraries == [[]] * 4
 
 
 @pytest.mark.slow
