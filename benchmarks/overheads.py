@@ -21,7 +21,7 @@ from typing import Any
 from peers.workloads import BY_NAME, WORKLOADS, Workload
 
 PPO, DQN, SAC = (BY_NAME[x] for x in ("ppo-CartPole-v1", "dqn-CartPole-v1", "sac-Pendulum-v1"))
-LENGTHS = {PPO: 81_920, DQN: 12_500, SAC: 6_500}
+LENGTHS = {PPO: 20_480, DQN: 3_000, SAC: 2_000}
 """A little past the steps from which "auto" compiles. From there on it is the same as True."""
 
 
