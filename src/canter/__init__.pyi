@@ -22,6 +22,7 @@ from .algorithms.td3 import TD3 as TD3
 from .algorithms.td3bc import TD3BC as TD3BC
 from .algorithms.tqc import TQC as TQC
 from .algorithms.trpo import TRPO as TRPO
+from .algorithms.xqc import XQC as XQC
 from .analysis import report as report
 from .buffers.replay import ReplayBuffer as ReplayBuffer
 from .buffers.rollout import RolloutBuffer as RolloutBuffer

@@ -15,6 +15,8 @@ SUBJECTS = {
     "rainbow": ("rainbow", {"min_value": -5, "max_value": 20}),
     # Whatever is dropped is missing from the value, and the probes ask for all of it.
     "tqc": ("tqc", {"dropped_quantiles": 0}),
+    # Sixteen inputs, under weights of length 1, cannot give a sharp distribution over 101 atoms.
+    "xqc": ("xqc", {"hidden": (64,)}),
     "ppo-gru": ("ppo", {"memory": "gru"}),
     "dqn-lstm-prioritized": ("dqn", {"memory": "lstm", "prioritized": True}),
     "sac-simba-prioritized-pink": (

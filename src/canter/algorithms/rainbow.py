@@ -1,7 +1,4 @@
-"""Rainbow (Hessel et al., 2018): DQN with six additions, each a switch.
-
-Legend: B batch, K atoms.
-"""
+"""Rainbow (Hessel et al., 2018): DQN with six additions, each a switch."""
 
 from functools import partial
 from typing import Annotated, Any
@@ -9,16 +6,15 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from canter.algorithms import dqn
+from canter.algorithms.categorical import categorical_report
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
 from canter.algorithms.options import refuse_actor
-from canter.algorithms.values import critic_report
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.ops.atoms import project
 from canter.policies.heads import Atoms, Greedy, of_action
 
 
@@ -81,17 +77,10 @@ def losses(
     """The cross-entropy from the projected target (Bellemare et al., 2017)."""
     head = learner.policy.rule
     output, later, best = td_outputs(learner, batch, options.double, noise)
-    reward = learner.normalization.scale(batch.reward)
-    returns = reward[:, None] + batch.discount[:, None] * head.support  # [B, K]
+    logits = of_action(head.by_action(output), head.index(batch.action))
     probs = of_action(head.by_action(later), best).softmax(1)
-    target = project(returns, probs, options.min_value, options.max_value)
-    log_probs = of_action(head.by_action(output), head.index(batch.action)).log_softmax(1)
-    cross_entropy = -(target * log_probs).sum(1)
-    kl = cross_entropy + (target * (target + 1e-12).log()).sum(1)
-    outside = (returns < options.min_value) | (returns > options.max_value)
-    q = (log_probs.exp() * head.support).sum(1)
-    report = critic_report(learner, batch, cross_entropy, kl, q)
-    return {**report, "critic/clipped": (probs * outside).sum(1).mean()}
+    limits = options.min_value, options.max_value
+    return categorical_report(learner, batch, logits, head.support, probs, head.support, limits)
 
 
 def _learner(options: Rainbow, spec: EnvSpec, engine: Engine) -> QLearner:

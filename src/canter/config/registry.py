@@ -10,7 +10,7 @@ from canter.core.names import import_name, resolve
 _CLASSES = (
     *("REINFORCE", "A2C", "PPO", "TRPO", "PQN"),
     *("DQN", "Rainbow", "QRDQN", "IQN", "DiscreteSAC"),
-    *("DDPG", "TD3", "SAC", "TQC", "CrossQ", "REDQ", "DroQ"),
+    *("DDPG", "TD3", "SAC", "TQC", "CrossQ", "XQC", "REDQ", "DroQ"),
     *("BC", "TD3BC", "IQL", "CQL"),
 )
 ALGORITHMS = {name.lower(): name for name in _CLASSES}

@@ -159,7 +159,8 @@ class Engine(nn.Module):
         """An optimiser for the parameters of ``parts``.
 
         Frozen parameters are left out, and a shared one belongs to the first optimiser that names
-        it. ``settings``: max_grad_norm, weight_decay, betas, eps, alpha and momentum.
+        it. ``settings``: max_grad_norm, weight_decay, betas, eps, alpha and momentum. After each
+        step it calls ``constrain()`` on the layers that are marked ``is_constrained``.
         """
         parameters = []
         for part in parts:
@@ -180,6 +181,13 @@ class Engine(nn.Module):
                 "a network has nothing to learn: its parameters are all frozen or shared with "
                 "another network. Let each factory call return a new module."
             )
+        own = set(map(id, parameters))
+        layers = [x for part in parts if isinstance(part, nn.Module) for x in part.modules()]
+        settings["constraints"] = [
+            layer.constrain
+            for layer in dict.fromkeys(layers)
+            if getattr(layer, "is_constrained", False) and id(layer.weight) in own
+        ]
         return Optimizer(
             parameters, self.scalar("lr", lr), method, averages=self.ranks.size > 1, **settings
         )

@@ -1,6 +1,6 @@
 """Optimisers over one flat vector of parameters, with the arithmetic of ``torch.optim``."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -52,6 +52,7 @@ class Optimizer(nn.Module):
         method: Method = "adam",
         *,
         averages: bool = False,
+        constraints: Sequence[Callable[[], None]] = (),
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -61,6 +62,7 @@ class Optimizer(nn.Module):
     ) -> None:
         super().__init__()
         self.owned = tuple(parameters)
+        self._constraints = tuple(constraints)
         self._between = (AVERAGE,) if averages else ()
         # In a tuple, so that these are neither saved twice nor guarded on every call.
         self._tensors = (flatten(parameters), lr)
@@ -129,4 +131,6 @@ class Optimizer(nn.Module):
             if momentum:
                 direction = self.first_moment.mul_(momentum).add_(direction)
         flat.addcmul_(direction, lr, value=-1)
+        for constrain in self._constraints:
+            constrain()
         return norm

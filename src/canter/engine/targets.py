@@ -12,7 +12,7 @@ from canter.engine.optimizers import as_vector, flatten
 class Target(nn.Module):
     """A copy of a network that follows it only when told to.
 
-    It is always in evaluation mode, but for the layers that are marked ``random_in_targets``.
+    It is always in evaluation mode, but for the layers that are marked ``trains_in_targets``.
     """
 
     def __init__(self, source: nn.Module) -> None:
@@ -33,7 +33,7 @@ class Target(nn.Module):
     def train(self, mode: bool = True) -> "Target":
         self.training = mode
         for module in self.network.modules():
-            module.training = mode and getattr(module, "random_in_targets", False)
+            module.training = mode and getattr(module, "trains_in_targets", False)
         return self
 
     @torch.no_grad()

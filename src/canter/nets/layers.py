@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "sigmoid": nn.Sigmoid,
 }
 Activation = Literal[*ACTIVATIONS]  # type: ignore[valid-type]
-Style = Literal["mlp", "layer_norm", "simba", "batch_norm"]
+Style = Literal["mlp", "layer_norm", "simba", "batch_norm", "unit_norm"]
 _WIDENING = 4
 _WORK_OF_A_PIXEL = 330
 """The Nature CNN's multiply-adds on 4×84×84, over the size of that input."""
@@ -41,6 +41,8 @@ def mlp(
     dropout: float = 0.0,
 ) -> nn.Sequential:
     sizes = [inputs, *hidden]
+    if style == "unit_norm":
+        return _unit_norm_mlp(sizes, outputs, activation, dropout)
     layers: list[nn.Module] = [BatchRenorm(inputs)] if style == "batch_norm" else []
     for number, (before, after) in enumerate(pairwise(sizes)):
         if style == "simba":
@@ -56,6 +58,17 @@ def mlp(
     return nn.Sequential(*layers, nn.Linear(sizes[-1], outputs))
 
 
+def _unit_norm_mlp(
+    sizes: list[int], outputs: int, activation: str, dropout: float
+) -> nn.Sequential:
+    """XQC's body (Palenicek et al., 2026)."""
+    layers: list[nn.Module] = [BatchNorm(sizes[0], shifts=False)]
+    for before, after in pairwise(sizes):
+        layers += [UnitLinear(before, after, bias=False), *[Dropout(dropout)] * bool(dropout)]
+        layers += [BatchNorm(after), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers, UnitLinear(sizes[-1], outputs))
+
+
 def multiply_adds(obs: Space, hidden: Sequence[int], style: str) -> int:
     """Roughly, for one observation through the default encoder and ``mlp``, but its last layer."""
     pixels = sum(leaf.size for leaf in obs.leaves if leaf.is_image)
@@ -67,7 +80,7 @@ def multiply_adds(obs: Space, hidden: Sequence[int], style: str) -> int:
 class Dropout(nn.Dropout):
     """Dropout that stays on in a target network, as DroQ's does (Hiraoka et al., 2022)."""
 
-    random_in_targets = True
+    trains_in_targets = True
 
 
 class ResidualBlock(nn.Module):
@@ -113,6 +126,37 @@ class BatchRenorm(nn.Module):
             self.running_var.lerp_(variance, self.MOMENTUM)
             self.batches += 1
         return centred * (inverse * stretch * self.weight) + (shift * self.weight + self.bias)
+
+
+class BatchNorm(BatchRenorm):
+    """With no correction. A target network, too, goes by its batch's own statistics."""
+
+    WARM_UP = 2**62
+    trains_in_targets = True
+
+    def __init__(self, width: int, shifts: bool = True) -> None:
+        """A shift that the next norm undoes has rounding for a gradient, which Adam follows."""
+        super().__init__(width)
+        if not shifts:
+            del self.bias
+            self.register_buffer("bias", torch.zeros(width), persistent=False)
+
+
+class UnitLinear(nn.Linear):
+    """Each unit's incoming weights have length 1, at first and after each step of its optimiser.
+
+    Weights before a norm would otherwise grow, and the steps shrink in proportion.
+    """
+
+    is_constrained = True
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.constrain()
+
+    @torch.no_grad()
+    def constrain(self) -> None:
+        self.weight.mul_((self.weight.square().sum(1, keepdim=True) + 1e-24).rsqrt())
 
 
 @contextmanager
@@ -163,6 +207,8 @@ def initialize_orthogonally(network: nn.Module, last_gain: float = math.sqrt(2))
         nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
+        if isinstance(layer, UnitLinear):
+            layer.constrain()
 
 
 def dueling(output: Tensor) -> Tensor:

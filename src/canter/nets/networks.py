@@ -226,7 +226,7 @@ def _body(architecture: Architecture, inputs: int, outputs: int) -> tuple[nn.Mod
         default = mlp(inputs, architecture.hidden, outputs, architecture.activation, *style)
         if architecture.last_gain is not None:
             initialize_orthogonally(default, architecture.last_gain)
-        return default, default[-1]
+        return default, default[-1] if type(default[-1]) is nn.Linear else None
     body = _make(role, architecture.body, "inputs, outputs", inputs, outputs)
     size = _output_size(role, body, torch.zeros(2, inputs), f"[batch, {inputs}]")
     if size != outputs:
