@@ -73,6 +73,9 @@ COMMANDS = [
         {"env": "theirs.trap:CartPole-v1"},
         {"eval_env": "theirs.trap:make"},
         {"wrappers": ["theirs.trap:make"]},
+        {"wrappers": ["theirs.trap:make(size=1.5)"]},
+        {"wrappers": ["my_envs:os.mkdir(path='marker')"]},
+        {"wrappers": ["gymnasium.wrappers:RecordVideo(video_folder='marker')"]},
     ],
     ids=lambda settings: str(next(iter(settings.values()))),
 )

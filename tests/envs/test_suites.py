@@ -248,3 +248,17 @@ def test_an_atari_id_shows_the_frames_of_gymnasiums_preprocessing():
         assert np.array_equal(envs.obs[0][0], theirs.reset(seed=3)[0])
         for action in np.random.default_rng(0).integers(6, size=(80, 1)):
             assert np.array_equal(envs.step((action,)).next_obs[0][0], theirs.step(action[0])[0])
+
+
+def test_deepmind_control_by_its_plain_id():
+    make = partial(make_envs, "dm_control/cheetah-run-v0", 2, action_repeat=2)
+    assert resumes(partial(make, workers=0), 510, 10) == ([], True)
+    with make(workers=0) as here, make(workers=2) as apart:
+        assert (rows := trace(here, 500)) == trace(apart, 500)
+    assert [(x.length, x.env) for x in rows[-1]["episodes"]] == [(500, 0), (500, 1)]
+    assert (rows[-1]["terminated"], rows[-1]["truncated"]) == ([False] * 2, [True] * 2)
+
+
+def test_an_atari_game_holds_its_actions_already():
+    with pytest.raises(UsageError, match="for 4 frames already"):
+        make_envs("ALE/Pong-v5", action_repeat=2)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from canter.core.errors import UsageError, unknown
-from canter.core.options import Declared, Option
+from canter.core.options import Declared, Option, is_call
 
 Flags = Mapping[str, Declared]
 
@@ -129,7 +129,9 @@ def _value(item: Declared, words: list[str]) -> Any:
         return _table(item.name, words, any_key=bool(item.choices))
     if len(words) > 1 and not _takes_many(item):
         raise UsageError(f"{_spelled(item.name)} takes one value, and got {' '.join(words)}.")
-    return item.convert(",".join(words))
+    return item.convert(
+        words if _takes_many(item) and any(map(is_call, words)) else ",".join(words)
+    )
 
 
 def _table(name: str, words: list[str], any_key: bool) -> dict[str, Any]:

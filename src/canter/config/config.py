@@ -21,10 +21,13 @@ class Config(TrainerSettings):
     env: Annotated[Any, Option("A Gymnasium id, module:callable, a factory or an env.")] = None
     env_kwargs: Annotated[dict[str, Any] | None, Option("Arguments for making the env.")] = None
     wrappers: Annotated[
-        tuple[Any, ...], Option("Functions, or import names, that wrap each env.")
+        tuple[Any, ...], Option("Functions that wrap each env, or names: module:Name(key=value).")
     ] = ()
     frame_stack: Annotated[
         int, Option("How many of the latest observations the policy sees.", low=1, high=1000)
+    ] = 1
+    action_repeat: Annotated[
+        int, Option("For how many of the env's steps each action is held.", low=1, high=100)
     ] = 1
     step_keys: Annotated[
         tuple[str, ...],

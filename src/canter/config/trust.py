@@ -49,7 +49,9 @@ def check_trusted(table: Mapping[str, Any], folder: Path, allow: Iterable[str]) 
     for setting in NAMING:
         for name in names_in(table.get(setting)):
             arguments = _arguments(table, setting)
-            if not (is_allowed(name, allow) or is_trusted(name, folder, arguments)):
+            if not (
+                is_allowed(name.partition("(")[0], allow) or is_trusted(name, folder, arguments)
+            ):
                 module = name.partition(":")[0]
                 raise UsageError(
                     f"the config in {folder} names {name!r} as its {setting}, which is neither "
@@ -118,6 +120,7 @@ def _file_of(name: str) -> Path | None:
 
 
 def _is_harmless(name: str, folder: Path) -> bool:
+    name, has_arguments, _ = (part.strip() for part in name.partition("("))
     module, _, attribute = name.partition(":")
     top, file = module.partition(".")[0], _file_of(name)
     if top in sys.stdlib_module_names or top == "canter" or "__" in name:
@@ -125,7 +128,8 @@ def _is_harmless(name: str, folder: Path) -> bool:
     if file is None:  # it is missing, which the import will say; or only importing would find it
         return _file_of(top) is None and not os.path.isdir(top)
     is_own = not is_installed(file)
-    if _came_with(file, folder) if is_own else not _is_env_package(top):
+    # With arguments, even Gymnasium's wrappers can write files anywhere.
+    if _came_with(file, folder) if is_own else has_arguments or not _is_env_package(top):
         return False
     if not re.fullmatch(r"[\w.]+", attribute):  # an id, which the module registers
         return True
@@ -136,7 +140,7 @@ def _is_harmless(name: str, folder: Path) -> bool:
     while isinstance(found, functools.partial):
         found = found.func
     home = getattr(found, "__module__", "builtins")
-    return (is_own and is_the_users(home)) or _makes_envs(found, attribute)
+    return (is_own and is_the_users(home)) or (_makes_envs(found, attribute) and not has_arguments)
 
 
 def _came_with(file: Path, folder: Path) -> bool:

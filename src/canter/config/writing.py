@@ -13,7 +13,7 @@ import tomli_w
 from canter.config.config import Config
 from canter.config.players import is_algorithm
 from canter.config.registry import algorithm_name
-from canter.core.names import import_name
+from canter.core.names import call_name, import_name
 from canter.core.options import declared
 from canter.core.schedules import Linear
 from canter.core.specs import RANDOM
@@ -21,7 +21,7 @@ from canter.storage.migrations import CONFIG_VERSION
 from canter.tracking import describe_logger
 
 UNNAMED = "<unnamed"
-_CODE = ("env", "eval_env", "wrappers", "encoder", "actor", "critic")
+_CODE = ("env", "eval_env", "encoder", "actor", "critic")
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,8 @@ def written(name: str, value: Any) -> Any:
         return [written(name, part) for part in value]
     if isinstance(value, bool | int | float | str):
         return value
+    if name == "wrappers":
+        return call_name(value) or _unnamed(value)
     return (import_name(value) if name in _CODE else None) or _unnamed(value)
 
 

@@ -1,9 +1,12 @@
 """The user's code is stored as an import name, ``module:attribute``, and never as a pickle."""
 
+import ast
+import functools
 import importlib
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +26,18 @@ def import_name(thing: Any) -> str | None:
     for part in name.split("."):
         found = getattr(found, part, None)
     return f"{module}:{name}" if found == thing else None
+
+
+def call_name(thing: Any) -> str | None:
+    """The same, or for a ``functools.partial`` of plain keywords, what ``resolve_call`` takes."""
+    if not isinstance(thing, functools.partial):
+        return import_name(thing)
+    given = ", ".join(f"{key}={value!r}" for key, value in thing.keywords.items())
+    name = f"{import_name(thing.func)}({given})"
+    with suppress(UsageError, ValueError):  # an array's == has no truth
+        is_named = import_name(thing.func) and not thing.args
+        return name if is_named and _keywords(name) == thing.keywords else None
+    return None
 
 
 def package_of(thing: object) -> str:
@@ -72,3 +87,23 @@ def resolve(name: str) -> Any:
             raise unknown(f"name in {module_name}:", part, public)
         found = getattr(found, part)
     return found
+
+
+def resolve_call(name: str) -> Any:
+    """``module:attribute``, or ``module:attribute(key=value, ...)`` with those keywords bound."""
+    bare, parenthesis, _ = name.partition("(")
+    keywords = _keywords(name) if parenthesis else {}
+    found = resolve(bare.strip())
+    return functools.partial(found, **keywords) if keywords and callable(found) else found
+
+
+def _keywords(name: str) -> dict[str, Any]:
+    """They are only read as literals, and never run."""
+    with suppress(SyntaxError, ValueError, TypeError):
+        match ast.parse(f"f({name.partition('(')[2]}", mode="eval").body:
+            case ast.Call(func=ast.Name(), args=[], keywords=given) if all(x.arg for x in given):
+                return {str(x.arg): ast.literal_eval(x.value) for x in given}
+    raise UsageError(
+        f"cannot read the arguments in {name!r}. Give each by name, as a Python number, list or "
+        "quoted text: module:Name(size=2, mode='fast')."
+    )

@@ -280,9 +280,14 @@ def _convert_one(kind: Any, value: Any) -> Any:
     return value
 
 
+def is_call(text: str) -> bool:
+    """Whether it is an import name with arguments, whose commas make no list of it."""
+    return bool(re.match(r"\s*[\w.]+:[\w.]+\s*\(", text))
+
+
 def _convert_tuple(arguments: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
     element = arguments[0] if arguments[1:] == (...,) else Any
-    if isinstance(value, str):
+    if isinstance(value, str) and not is_call(value):
         separators = r"[,x\s]+" if element is int else r"\s*,\s*"
         value = [part for part in re.split(separators, value.strip("()[] ")) if part]
     elif not isinstance(value, list | tuple | range | np.ndarray):

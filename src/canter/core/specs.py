@@ -41,6 +41,8 @@ class EnvSpec:
     """With several agents, their own spaces, and how ``obs`` and ``action`` join them."""
     raw_obs: bool = False
     """Whether the env has a wrapper to normalise observations, which Canter has switched off."""
+    action_repeat: int = 1
+    """For how many of the env's own steps each action is held."""
 
     @property
     def mask_size(self) -> int:
@@ -54,8 +56,10 @@ class EnvSpec:
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         del plain["game"]  # a policy stores each agent's own spec, and a dataset the game apart
-        if not self.raw_obs:  # so that a dataset's file and fingerprint stay those of format 1
-            del plain["raw_obs"]
+        for name in ("raw_obs", "action_repeat"):
+            # So that a dataset's file and fingerprint stay those of format 1.
+            if plain[name] == getattr(EnvSpec, name):
+                del plain[name]
         spaces = {"obs": self.obs.to_json(), "action": self.action.to_json()}
         return {**plain, **spaces, "agents": list(self.agents)}
 

@@ -63,6 +63,11 @@ def _extras(given: Any, game: Game | None) -> dict[str, Any]:
 def fit(dataset: Transitions, spec: EnvSpec) -> Transitions:
     dataset = stacked(dataset, lacking_frames(dataset.spec, spec))
     check_game(dataset, spec)
+    if (times := dataset.spec.action_repeat) not in (1, spec.action_repeat):  # a log does not say
+        raise UsageError(
+            f"{dataset.origin.name} was recorded with each action held for {times} steps, not "
+            f"{spec.action_repeat}. Use it with action_repeat={times}."
+        )
     changes: dict[str, Any] = {"mask": None, "next_mask": None}
     for name in TREES:
         if (leaves := getattr(dataset, name)) is not None:

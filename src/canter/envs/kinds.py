@@ -15,12 +15,14 @@ from canter.envs import registry
 from canter.envs.external import envpool
 from canter.envs.layers import is_game, is_torch_env, layer_stacks, layers, package
 from canter.envs.values import brief
+from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.envs.wrappers.frame_stack import FrameStack
 
 _IN_TENSORS = (
     gym.wrappers.TimeLimit,
     gym.wrappers.OrderEnforcing,
     gym.wrappers.PassiveEnvChecker,
+    ActionRepeat,
     FrameStack,
 )
 

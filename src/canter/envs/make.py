@@ -35,6 +35,7 @@ def make_envs(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     frame_stack: int = 1,
+    action_repeat: int | None = None,
     step_keys: Sequence[str] = (),
     env_seeding: str = "independent",
     info_keys: Sequence[str] = (),
@@ -47,6 +48,7 @@ def make_envs(
     ``env`` is a Gymnasium id, ``"module:callable"``, a factory, an env, a ``TorchEnv``, a vector
     env or an ``EnvSource``. ``n_envs=None`` takes a vector env's own size, or else 1.
     ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
+    ``action_repeat`` holds each action for that many of the env's steps, and sums their rewards.
     ``step_keys`` names numbers in each step's ``info``, which become ``Transition.extras``.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
     ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
@@ -61,7 +63,7 @@ def make_envs(
         raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
     if env_seeding not in SEEDINGS:
         raise unknown("env_seeding", env_seeding, SEEDINGS)
-    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
+    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     source = source.sized(count)

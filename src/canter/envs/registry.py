@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
+import os
 import pickle
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -26,11 +28,20 @@ _OPENERS = {
 }
 PORTS = {f"canter/{original}": original for original in _OPENERS}
 """The ids of Canter's own envs, each with that of the Gymnasium env whose equations it has."""
+_VERSION = re.compile(r"-v\d+$")
 _GAME_PACKAGES = ("pettingzoo", "mpe2")
 _EXTRAS = {
     "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
     "gymnasium.envs.box2d": ("Box2D", "box2d"),
 }
+_SUITES = {
+    "minigrid-|babyai-": "minigrid",
+    r"fetch[a-z]+-|hand(reach|manipulate)|adroithand|(point|ant)maze_": "gymnasium_robotics",
+    "panda[a-z]+-": "panda_gym",
+    "(highway|merge|roundabout|parking|intersection|racetrack)-": "highway_env",
+    "popgym-": "popgym",
+}
+"""How their ids begin, and the packages that register them when they are imported."""
 
 
 def _register_ports() -> None:
@@ -59,9 +70,44 @@ def _register_suite(name: str) -> None:
             suite.register_envs()
     elif folded.startswith("ale/") or "noframeskip" in folded:
         require("ale_py", "atari")
-    elif importlib.util.find_spec("ale_py"):
-        # Ids such as "Pong-v4" do not show that they are Atari's.
-        importlib.import_module("ale_py")
+    elif folded.startswith("dm_control/"):
+        require("dm_control", "dm-control")
+        require("shimmy", "dm-control")
+    else:
+        for package in _likely_packages(name):
+            try:
+                importlib.import_module(package)
+            except Exception as error:
+                raise UsageError(
+                    f"the env {name!r} seems to be one of the package {package}, which could not "
+                    f"be imported ({first_line(error)}). Install it, or correct the id."
+                ) from error
+            if lookup(name):
+                return
+
+
+def _likely_packages(name: str) -> Iterator[str]:
+    """A known suite, or else any installed env package whose source seems to register that id."""
+    if known := [x for start, x in _SUITES.items() if re.match(start, name.lower())]:
+        if importlib.util.find_spec(known[0]) or not _nearly_known(name):
+            yield known[0]
+        return
+    if importlib.util.find_spec("ale_py"):  # ids such as "Pong-v4" do not show that they are its
+        yield "ale_py"
+    if _nearly_known(name):
+        return
+    stem = re.escape(_VERSION.sub("", name))
+    registers = re.compile(rf"""register\(\s*(id\s*=\s*)?f?["']{stem}(-v|["'])""".encode())
+    for each in importlib.metadata.distributions():
+        if any(line.lower().startswith("gymnasium") for line in each.requires or ()):
+            for file in (x for x in each.files or () if x.suffix == ".py"):
+                if os.path.exists(file.locate()) and registers.search(file.read_binary()):
+                    yield ".".join(file.with_suffix("").parts).removesuffix(".__init__")
+
+
+def _nearly_known(name: str) -> bool:
+    """Whether another version of it is registered."""
+    return lookup(_VERSION.sub("", name)) is not None
 
 
 def find(text: str) -> Registration | None:

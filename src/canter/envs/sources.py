@@ -12,7 +12,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 from canter.core.frames import stacked_space
 from canter.core.gym_spaces import to_space
-from canter.core.names import resolve
+from canter.core.names import resolve, resolve_call
 from canter.core.options import Declared, Option
 from canter.core.seeds import derive
 from canter.core.specs import EnvSpec
@@ -40,6 +40,7 @@ from canter.envs.restore.copies import as_first_given, differs_from_copy, duplic
 from canter.envs.restore.unseeded import seeded_entropy
 from canter.envs.step_keys import StepKeys
 from canter.envs.values import brief
+from canter.envs.wrappers.action_repeat import repeat_actions
 from canter.envs.wrappers.atari import is_atari, make_atari
 from canter.envs.wrappers.frame_stack import stack_frames
 from canter.envs.wrappers.joint import JointEnv
@@ -52,6 +53,7 @@ BATCH_SLOTS = 32
 """Episodes of a ``TorchEnv`` that are played side by side, which takes no longer than a few do."""
 _COPIED_VECTORS = (gym.vector.SyncVectorEnv, CartPoleVectorEnv)
 _FRAME_STACK = Declared("frame_stack", int, Option("", low=1, high=1000), 1)
+_ACTION_REPEAT = Declared("action_repeat", int | None, Option("", low=1, high=100), None)
 
 
 class EnvSource:
@@ -64,15 +66,18 @@ class EnvSource:
         wrappers: Sequence[Callable[[Any], Any] | str] = (),
         frame_stack: int = 1,
         step_keys: Sequence[str] = (),
+        action_repeat: int | None = None,
     ) -> None:
         self.frame_stack: int = _FRAME_STACK.convert(frame_stack)
+        self.action_repeat: int | None = _ACTION_REPEAT.convert(action_repeat)
+        """``None`` is 1, or that of the policy that plays."""
         self.step_keys = StepKeys([step_keys] if isinstance(step_keys, str) else step_keys)
         self.given_keys: set[str] | None = None
         """The step keys that training's envs have given, if those are in this process."""
         if isinstance(wrappers, str) or callable(wrappers):
             wrappers = (wrappers,)
         self._kwargs = dict(env_kwargs or {})
-        self._wrappers = [resolve(each) if isinstance(each, str) else each for each in wrappers]
+        self._wrappers = [resolve_call(x) if isinstance(x, str) else x for x in wrappers]
         for wrapper in self._wrappers:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
@@ -178,11 +183,13 @@ class EnvSource:
             pass_observations(env, unless_fitted=self.raw_obs is None)
         if self.scoring:
             pass_rewards(env)
-        if is_game(env):
-            return JointEnv(env, self.with_state, self.step_keys, self.frame_stack)
-        if self.frame_stack == 1 or is_vector(env):  # whose frames are stacked as it is stepped
-            return env
         try:
+            if (times := self.action_repeat or 1) > 1:
+                env = repeat_actions(env, times, self.step_keys, self.name, is_vector(env))
+            if is_game(env):
+                return JointEnv(env, self.with_state, self.step_keys, self.frame_stack)
+            if self.frame_stack == 1 or is_vector(env):  # whose frames are stacked as it is stepped
+                return env
             return stack_frames(env, self.frame_stack, self.name)
         except UsageError:
             self.release(env)
@@ -247,9 +254,11 @@ class EnvSource:
         return self.changed(scoring=True, lender=Lender(), _reach=None, given_keys=None)
 
     def seen_by(self, policy: Any) -> "EnvSource":
-        """With ``NormalizeObservation`` as it was when ``policy`` learned."""
-        spec = getattr(policy, "spec", None)
-        return self.changed(raw_obs=spec.raw_obs if isinstance(spec, EnvSpec) else None)
+        """With ``NormalizeObservation`` and actions held as they were when ``policy`` learned."""
+        if not isinstance(spec := getattr(policy, "spec", None), EnvSpec):
+            return self.changed(raw_obs=None)
+        times = self.action_repeat or spec.action_repeat
+        return self.changed(raw_obs=spec.raw_obs, action_repeat=times)
 
     def stacked_for(self, policy: Any) -> "EnvSource":
         """This source, with its frames stacked if that is all it lacks to suit ``policy``."""
@@ -347,7 +356,7 @@ class EnvSource:
         return f"EnvSource({self.name})"
 
 
-SOURCE_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "step_keys")
+SOURCE_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "step_keys", "action_repeat")
 """The arguments of ``as_source``, for those who take them among other settings."""
 
 
@@ -357,11 +366,10 @@ def as_source(
     wrappers: Sequence[Any] = (),
     frame_stack: int = 1,
     step_keys: Sequence[str] = (),
+    action_repeat: int | None = None,
 ) -> EnvSource:
     if not isinstance(env, EnvSource):
-        return EnvSource(env, env_kwargs, wrappers, frame_stack, step_keys)
-    if env_kwargs or wrappers or frame_stack != 1 or step_keys:
-        raise UsageError(
-            "give env_kwargs, wrappers, frame_stack and step_keys to the EnvSource, not beside it."
-        )
+        return EnvSource(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
+    if env_kwargs or wrappers or frame_stack != 1 or step_keys or action_repeat:
+        raise UsageError(f"give {', '.join(SOURCE_SETTINGS)} to the EnvSource, not beside it.")
     return env

@@ -24,6 +24,8 @@ _BUILT_IN = ("return", "return_std", "length", "capped", "updates", "is_success"
 _OUTCOMES = ("win", "draw", "loss")
 SUM = "sum/"
 """Goes before the name of a sum whose key is the name of another metric."""
+HELD = "_held_step_keys"
+"""In an info, their sums over the steps for which an action was held."""
 
 
 def matches(key: str, name: str) -> bool:
@@ -64,8 +66,10 @@ class StepKeys(tuple[str, ...]):
             else:
                 yield name, value, info.get(f"_{key}")
 
-    def read(self, env: int, info: Any) -> dict[str, float]:
+    def read(self, env: int | None, info: Any) -> dict[str, float]:
         """The numbers that one env's info has."""
+        if type(info) is dict and HELD in info:
+            return info[HELD]
         found: dict[str, float] = {}
         for name, value, _ in self._entries(info, "") if isinstance(info, Mapping) else ():
             if not self._roles[name][0]:

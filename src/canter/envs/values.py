@@ -103,7 +103,7 @@ def split_reset(env: int | None, result: Any, infos: Any = Mapping) -> tuple[Any
     return result[0], result[1]
 
 
-def scalar(env: int, name: str, value: Any) -> float:
+def scalar(env: int | None, name: str, value: Any) -> float:
     """A reward or a flag that did not come as a plain number."""
     array = as_array(value)
     if array is None or array.size != 1:
@@ -112,7 +112,7 @@ def scalar(env: int, name: str, value: Any) -> float:
     return float(array.item())
 
 
-def not_finite(env: int, name: str, value: float) -> Fault:
+def not_finite(env: int | None, name: str, value: float) -> Fault:
     shown = "NaN" if math.isnan(value) else value
     return Fault(env, f"{name} holds {shown}, which is not finite. Fix or clip it in the env.")
 

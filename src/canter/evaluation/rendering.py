@@ -42,6 +42,7 @@ def watch(
     mode = "rgb_array" if video else "human"
     source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
     played, source = [], source.seen_by(policy).stacked_for(policy)
+    rate /= source.action_repeat or 1
     with ExitStack() as stack:
         runner = stack.enter_context(EpisodeRunner(source, SLOTS, same_episodes=False))
         if runner.spec.game or opponent is not None or side is not None:

@@ -16,7 +16,7 @@ from canter.config.config import Config, all_algorithms
 from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
 from canter.core.launch import program_began
-from canter.core.names import package_of, resolve
+from canter.core.names import package_of, resolve_call
 from canter.envs.kinds import code_behind, display_name
 from canter.run.changes import FACTORIES, used_once
 from canter.tracking import RunFolder, content_digest
@@ -46,7 +46,7 @@ def reaches(config: Config) -> dict[str, Reach]:
         if env is not None:
             parts[part] = [*code_behind(env), *config.wrappers]
     found = {
-        part: Reach(resolve(x) if isinstance(x, str) else x for x in things)
+        part: Reach(resolve_call(x) if isinstance(x, str) else x for x in things)
         for part, things in parts.items()
     }
     if "env" in found:

@@ -42,6 +42,7 @@ def record(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     frame_stack: int = 1,
+    action_repeat: int | None = None,
     step_keys: Sequence[str] = (),
     max_steps: int = MAX_STEPS,
 ) -> Dataset:
@@ -58,7 +59,7 @@ def record(
     # From the range of training's seeds, so that no evaluation plays an episode in the data.
     seeds = (episode_seed(derive(seed, "record"), 0, i) for i in itertools.count())
     policy, capped, said = snapshot(policy), 0, set[str]()
-    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys)
+    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
     source, played = source.seen_by(policy).stacked_for(policy), []
     with EpisodeRunner(source, SLOTS, same_episodes=False, keep_masks=True) as runner:
         if runner.spec.game:

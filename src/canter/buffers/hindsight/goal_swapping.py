@@ -25,6 +25,11 @@ _CHUNK = 4096
 
 
 def check_goal_spaces(spec: EnvSpec) -> None:
+    if spec.action_repeat > 1:
+        raise UsageError(
+            "hindsight cannot reward the steps between two decisions, which are not stored. Leave "
+            "action_repeat out, or repeat inside the env and pay by compute_reward."
+        )
     parts = spec.obs.children
     shapes = [[x.shape for x in parts[key].leaves] for key in (ACHIEVED, DESIRED) if key in parts]
     if len(shapes) < 2 or shapes[0] != shapes[1]:

@@ -43,7 +43,7 @@ def write_folder(dataset: Transitions, folder: FilePath) -> None:
                 os.fsync(file.fileno())
         index = {"rows": len(dataset), "columns": list(columns), "spec": dataset.spec.to_json()}
         index |= {name: x for name in (*_SETTINGS, "doubts") if (x := getattr(dataset, name))}
-        version = 2 if dataset.doubts else 1
+        version = 3 if dataset.spec.action_repeat > 1 else 2 if dataset.doubts else 1
         if dataset.extras:
             index["extras"], version = list(dataset.extras), 3
         if dataset.spec.game:

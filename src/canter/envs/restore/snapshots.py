@@ -8,6 +8,7 @@ import numpy as np
 from canter.envs.layers import layers, package
 from canter.envs.quirks import quirks_of
 from canter.envs.restore.packing import GENERATORS, pack, unpack
+from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.usercode.generators import Streams, Unlent
 
 _STATELESS_STEPS = (
@@ -18,6 +19,7 @@ _STATELESS_STEPS = (
     gym.wrappers.OrderEnforcing.step,
     gym.wrappers.PassiveEnvChecker.step,
     gym.wrappers.RecordEpisodeStatistics.step,
+    ActionRepeat.step,
 )
 
 

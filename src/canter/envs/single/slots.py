@@ -21,6 +21,7 @@ from canter.envs.restore.unseeded import Unseeded
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource
 from canter.envs.values import PLAIN_NUMBERS
+from canter.envs.wrappers.action_repeat import with_repeat
 from canter.envs.wrappers.atari import is_preprocessed_atari
 from canter.envs.wrappers.joint import JointEnv
 from canter.envs.wrappers.normalizing import passes_observations
@@ -90,7 +91,8 @@ class Slot:
         mask = masks.find_source(self._action_space, self._obs_space, has_method, info)
         clips = self._source.clip_reward or is_preprocessed_atari(self.env)
         spaces = self._obs_space, self._action_space
-        return EnvSpec(*spaces, n_envs, mask, clips, raw_obs=passes_observations(self.env))
+        spec = EnvSpec(*spaces, n_envs, mask, clips, raw_obs=passes_observations(self.env))
+        return with_repeat(spec, self._source.action_repeat)
 
     def attach(self, arrays: StepArrays) -> None:
         index, space = self.index, arrays.spec.obs

@@ -1,4 +1,4 @@
-"""A ``TorchEnv`` with its time limit, its frame stack and its step keys, as pure functions.
+"""A ``TorchEnv`` with its time limit, action repeat, frame stack and step keys, as pure functions.
 
 Legend: N envs, M mask entries, S step keys.
 """
@@ -32,6 +32,7 @@ from canter.envs.tensor.methods import Methods, dtype_of, entries, is_number, nu
 from canter.envs.tensor.purity import PROBED_ENVS, call_twice
 from canter.envs.tensor.rng import Rng
 from canter.envs.values import ObservationGuard, not_finite
+from canter.envs.wrappers.action_repeat import with_repeat
 from canter.envs.wrappers.frame_stack import FrameStack, Stacker
 
 _METHODS = ("reset", "observe", "step", "mask")
@@ -89,7 +90,8 @@ class Dynamics:
         depth = max((leaf.frames for leaves in frames for leaf in leaves), default=1)
         self._stacker = Stacker(methods.obs, depth, 1, torch.cat) if depth > 1 else None
         obs = self._stacker.space if self._stacker else methods.obs
-        self._spec = EnvSpec(obs, methods.action, mask=methods.mask_source)
+        spec = EnvSpec(obs, methods.action, mask=methods.mask_source)
+        self._spec = with_repeat(spec, source.action_repeat)
         self.move_to(torch.device("cpu"))
         self._find_names(self._probe(), tuple(info_keys))
 
@@ -159,13 +161,27 @@ class Dynamics:
 
     def step(self, scene: Scene, action: Leaves, key: Tensor, steps: Tensor) -> Outcome:
         """``steps`` [N] counts this one. Nothing is reset."""
+        times, before, keys = self._spec.action_repeat, scene.state, len(self.step_keys)
+        steps = steps if times == 1 else (steps - 1) * times + 1
         with self._placed():
-            result = self.methods.step(scene.state, action, Rng(key, steps))
-            state, reward, terminated, info = result
-            after, numbers = self._scene(state, scene.obs), self._columns(info, len(key))
+            state, total, terminated, truncated, sums = self._once(before, action, key, steps)
+            for _ in range(times - 1):
+                # One that has ended takes its last step again, since no step may follow that.
+                on = ~(terminated | truncated)
+                before = {name: where(on, state[name], x) for name, x in before.items()}
+                steps = steps + on.long()
+                state, reward, terminated, truncated, last = self._once(before, action, key, steps)
+                total = where(on, total + reward, total)
+                if sums is not None:
+                    sums = torch.cat([where(on, sums + last, sums)[:, :keys], last[:, keys:]], 1)
+            return Outcome(self._scene(state, scene.obs), total, terminated, truncated, sums)
+
+    def _once(self, state: Any, action: Leaves, key: Tensor, steps: Tensor) -> tuple[Any, ...]:
+        """One of the env's own steps: an ``Outcome``, but with a state in place of the scene."""
+        state, reward, terminated, info = self.methods.step(state, action, Rng(key, steps))
         limits = [steps >= x for x in (self.twin.max_steps, self._limit) if x is not None]
         truncated = reduce(torch.logical_or, limits) if limits else torch.zeros_like(terminated)
-        return Outcome(after, reward.double(), terminated, truncated, numbers)
+        return state, reward.double(), terminated, truncated, self._columns(info, len(key))
 
     def typed(self, action: Leaves) -> Leaves:
         """A policy's leaves in the env's dtypes."""
