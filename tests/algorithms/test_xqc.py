@@ -116,3 +116,8 @@ def test_other_algorithms_keep_unit_weights_too(name, env):
     assert run.learner.engine.updates and len(learning) >= 2
     for layer in learning:
         torch.testing.assert_close(layer.weight.norm(dim=1), torch.ones(len(layer.weight)))
+
+
+def test_on_policy_algorithms_refuse_them():
+    with pytest.raises(canter.UsageError, match="network 'unit_norm'"):
+        canter.PPO(network="unit_norm")

@@ -105,8 +105,30 @@ def test_a_policy_and_its_data_keep_the_repeat(tmp_path, capsys):
     data = canter.Dataset.load(tmp_path / "data")
     clone = canter.train(small("bc"), data=data, steps=2, **QUIET).policy
     assert (len(data), play(clone, episodes=1).lengths) == (100, [50])
-    with pytest.raises(UsageError, match="Use it with action_repeat=4"):
-        canter.train(small("sac"), "Pendulum-v1", data=data, steps=2, **QUIET)
+    for _ in range(2):  # the second finds the folder that the first has left
+        again = {"init": policy, "out": tmp_path / "b", "if_exists": "resume", "steps": 2}
+        tuned = canter.train(small("sac"), "Pendulum-v1", **again, **QUIET).policy
+        assert tuned.spec.action_repeat == 4
+    with canter.make_envs("Pendulum-v1") as envs, pytest.raises(UsageError, match="has action_r"):
+        canter.Collector(policy, envs)
+
+
+@pytest.mark.parametrize(("own", "other"), [(1, 4), (4, 1), (2, 4)])
+def test_data_of_one_repeat_is_mixed_with_no_other(own, other):
+    ours, theirs = (
+        canter.record(lambda _: [0.5], "Pendulum-v1", steps=5, action_repeat=x)
+        for x in (own, other)
+    )
+    train = partial(canter.train, data=ours, action_repeat=other, steps=2, **QUIET)
+    for use in (
+        partial(train, small("sac"), "Pendulum-v1"),
+        partial(train, small("bc")),
+        partial(canter.Dataset.concatenate, [theirs, ours]),
+    ):
+        with pytest.raises(UsageError, match=f"has action_repeat={own}, and so fits no"):
+            use()
+    log = canter.Dataset.from_arrays(*ours.obs, *ours.action, spec=theirs.spec)
+    assert len(log.for_spec(theirs.spec)) == 5
 
 
 @pytest.mark.parametrize("backend", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])

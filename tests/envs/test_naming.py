@@ -33,6 +33,14 @@ def test_a_partial_is_stored_by_name_and_so_resumes_unasked(tmp_path):
     assert canter.resume(tmp_path, steps=32).score.lengths == [5]
 
 
+def test_a_wrapper_with_no_name_is_asked_for_again(tmp_path):
+    canter.train(
+        small("ppo"), "Pendulum-v1", wrappers=[lambda x: x], out=tmp_path, steps=8, **QUIET
+    )
+    with pytest.raises(UsageError, match="wrappers=..."):
+        canter.resume(tmp_path, steps=16)
+
+
 def test_one_name_with_commas_is_one_wrapper():
     run = canter.train(
         small("ppo"), "Pendulum-v1", wrappers=CLIP, **QUIET | {"eval_episodes": 1}, steps=8
@@ -52,7 +60,7 @@ def test_other_arguments_have_no_name(bound):
 
 
 @pytest.mark.parametrize(
-    "given", ["(5)", "(mode=fast)", "(a=1", "(a=open('x'))", "(a=1)(b=2)", "(**{})"]
+    "given", ["(5)", "(mode=fast)", "(a=1", "(a=open('x'))", "(a=1)(b=2)", "(**{})", "(a=1, a=2)"]
 )
 def test_arguments_are_only_read_and_never_run(given):
     with pytest.raises(UsageError, match="cannot read the arguments"):

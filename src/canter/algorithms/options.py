@@ -21,6 +21,7 @@ from canter.nets.preparation import Preprocessing
 
 Factory = Callable[..., Any] | str | None
 Keys = tuple[str, ...] | None
+_BODIES = Option("The default bodies. With simba, hidden lists its blocks.")
 
 
 @options
@@ -32,9 +33,7 @@ class NetworkOptions:
     lr: Annotated[Rate, Option("Learning rate.", low=0)] = 3e-4
     hidden: Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1)] = (256, 256)
     activation: Annotated[Activation, Option("Activation of the hidden layers.")] = "relu"
-    network: Annotated[
-        Style, Option("The default bodies. With simba, hidden lists its blocks.")
-    ] = "mlp"
+    network: Annotated[Style, _BODIES] = "mlp"
     optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
     max_grad_norm: hp.MaxGradNorm = None
@@ -70,6 +69,8 @@ class OnPolicyOptions(NetworkOptions):
     gamma: hp.Gamma = 0.99
     hidden = (64, 64)
     activation = "tanh"
+    # Unit-length weights leave no output near 0, so batch norm would move it before any update.
+    network: Annotated[Literal["mlp", "layer_norm", "simba", "batch_norm"], _BODIES] = "mlp"
     max_grad_norm: hp.MaxGradNorm = 0.5
     normalize_reward: hp.NormalizeReward = True
     rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048

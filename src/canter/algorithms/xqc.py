@@ -37,7 +37,7 @@ class XQC(OffPolicyOptions):
     hidden = (256, 256, 256, 256)
     activation = "relu"
     optimizer = "adam"
-    batch_size = 256
+    batch_size: Annotated[int, Option("Transitions in each step, for batch norm too.", low=8)] = 256
     gamma = 0.99
     buffer_size = 1_000_000
     random_steps = 5000

@@ -151,7 +151,7 @@ def _chosen_env(
     if not stored.get("eval_env") and given.get("env", env["env"]) == env["env"]:
         env["env_kwargs"] = {**(stored.get("env_kwargs") or {}), **given.pop("env_kwargs", {})}
     env.update(given)
-    if env["env"] is None or unnamed_in({**env, "wrappers": list(env["wrappers"])}):
+    if env["env"] is None or unnamed_in(env):
         raise UsageError(
             f"{path} does not say by name how to make its env. Give --env, as an id or "
             "module:callable, with --wrappers and --env-kwargs if it needs them."

@@ -27,8 +27,11 @@ class Config(TrainerSettings):
         int, Option("How many of the latest observations the policy sees.", low=1, high=1000)
     ] = 1
     action_repeat: Annotated[
-        int, Option("For how many of the env's steps each action is held.", low=1, high=100)
-    ] = 1
+        int | None,
+        Option(
+            "Env steps for which each action is held. By default 1, or init's.", low=1, high=100
+        ),
+    ] = None
     step_keys: Annotated[
         tuple[str, ...],
         Option("Numbers in each step's info to keep and sum. / reaches into dicts, * matches."),

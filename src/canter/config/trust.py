@@ -53,10 +53,14 @@ def check_trusted(table: Mapping[str, Any], folder: Path, allow: Iterable[str]) 
                 is_allowed(name.partition("(")[0], allow) or is_trusted(name, folder, arguments)
             ):
                 module = name.partition(":")[0]
+                why = (
+                    "has arguments, and is not"
+                    if "(" in name
+                    else "is neither an env package's nor"
+                )
                 raise UsageError(
-                    f"the config in {folder} names {name!r} as its {setting}, which is neither "
-                    f"an env package's nor your own. If you trust it, pass allow={module!r} "
-                    f"(--allow {module})."
+                    f"the config in {folder} names {name!r} as its {setting}, which {why} your "
+                    f"own. If you trust it, pass allow={module!r} (--allow {module})."
                 )
     for logger in table.get("loggers", ()):
         is_open = isinstance(logger, Mapping) and "settings" in logger and "wandb" not in allow

@@ -76,7 +76,7 @@ def unnamed_in(table: Mapping[str, Any]) -> list[str]:
 
 
 def _has_unnamed(value: Any) -> bool:
-    if isinstance(value, list | dict):
+    if isinstance(value, list | tuple | dict):
         return any(map(_has_unnamed, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and value.startswith(UNNAMED)
 

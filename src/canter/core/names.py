@@ -101,9 +101,11 @@ def _keywords(name: str) -> dict[str, Any]:
     """They are only read as literals, and never run."""
     with suppress(SyntaxError, ValueError, TypeError):
         match ast.parse(f"f({name.partition('(')[2]}", mode="eval").body:
-            case ast.Call(func=ast.Name(), args=[], keywords=given) if all(x.arg for x in given):
-                return {str(x.arg): ast.literal_eval(x.value) for x in given}
+            case ast.Call(func=ast.Name(), args=[], keywords=given):
+                keywords = {x.arg: ast.literal_eval(x.value) for x in given if x.arg}
+                if len(keywords) == len(given):
+                    return keywords
     raise UsageError(
-        f"cannot read the arguments in {name!r}. Give each by name, as a Python number, list or "
-        "quoted text: module:Name(size=2, mode='fast')."
+        f"cannot read the arguments in {name!r}. Give each once, by name, as Python writes it: "
+        "module:Name(size=2, mode='fast', clip=True). In the shell, quote each wrapper by itself."
     )

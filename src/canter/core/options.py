@@ -282,7 +282,7 @@ def _convert_one(kind: Any, value: Any) -> Any:
 
 def is_call(text: str) -> bool:
     """Whether it is an import name with arguments, whose commas make no list of it."""
-    return bool(re.match(r"\s*[\w.]+:[\w.]+\s*\(", text))
+    return bool(re.match(r"\s*\w+[.:][\w.:]+\s*\(", text))
 
 
 def _convert_tuple(arguments: tuple[Any, ...], value: Any) -> tuple[Any, ...]:

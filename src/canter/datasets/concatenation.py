@@ -9,7 +9,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.datasets.columns import chunks, piled
-from canter.datasets.fitting import fit
+from canter.datasets.fitting import fit, require_repeat
 from canter.datasets.transitions import TREES, Transitions, ordered_rows, with_order
 
 _LOGGED = (*TREES, "reward", "terminated", "mask", "next_mask")
@@ -28,6 +28,8 @@ def concatenate(parts: list[Transitions]) -> Transitions:
                 "the same obs=[...] and action=[...]."
             )
     spec = _shared_spec([part.spec for part in parts])
+    for number, part in enumerate(parts):
+        require_repeat(_named(part, number), spec.action_repeat)
     doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()}
     parts = [_sealed(fit(_named(part, i), spec), parts) for i, part in enumerate(parts)]
     doubts = {topic: x for part in reversed(parts) for topic, x in part.doubts.items()} | doubts

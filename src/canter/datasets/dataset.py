@@ -117,6 +117,7 @@ class Dataset(Transitions):
 
         Where the env stacks frames and the data does not, they are stacked.
         """
+        fitting.require_repeat(self, spec.action_repeat)
         return as_dataset(fitting.fit(self, spec))
 
     def for_agents(self, *names: str) -> "Dataset":

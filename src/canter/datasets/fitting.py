@@ -63,11 +63,8 @@ def _extras(given: Any, game: Game | None) -> dict[str, Any]:
 def fit(dataset: Transitions, spec: EnvSpec) -> Transitions:
     dataset = stacked(dataset, lacking_frames(dataset.spec, spec))
     check_game(dataset, spec)
-    if (times := dataset.spec.action_repeat) not in (1, spec.action_repeat):  # a log does not say
-        raise UsageError(
-            f"{dataset.origin.name} was recorded with each action held for {times} steps, not "
-            f"{spec.action_repeat}. Use it with action_repeat={times}."
-        )
+    if dataset.spec.action_repeat > 1:  # a log does not say, and takes that of its spec
+        require_repeat(dataset, spec.action_repeat)
     changes: dict[str, Any] = {"mask": None, "next_mask": None}
     for name in TREES:
         if (leaves := getattr(dataset, name)) is not None:
@@ -79,6 +76,15 @@ def fit(dataset: Transitions, spec: EnvSpec) -> Transitions:
     if spec.mask:
         return with_masks(fitted, dataset.mask, dataset.next_mask)
     return fitted.sure_of("mask")
+
+
+def require_repeat(dataset: Transitions, times: int) -> None:
+    if (own := dataset.spec.action_repeat) != times:
+        of_log = f" If it is a log whose rows span {times} steps, load it with the envs' spec=."
+        raise UsageError(
+            f"{dataset.origin.name} has action_repeat={own}, and so fits no env or data with "
+            f"{times}. Use one repeat for all.{of_log * (own == 1)}"
+        )
 
 
 def _within_bounds(dataset: Transitions, space: Space, action: Leaves) -> Leaves:

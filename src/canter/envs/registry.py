@@ -70,9 +70,11 @@ def _register_suite(name: str) -> None:
             suite.register_envs()
     elif folded.startswith("ale/") or "noframeskip" in folded:
         require("ale_py", "atari")
-    elif folded.startswith("dm_control/"):
-        require("dm_control", "dm-control")
-        require("shimmy", "dm-control")
+    elif folded.startswith(("dm_control/", "dm-control/")):
+        with warnings.catch_warnings():  # it looks for a display, which only rendering needs
+            warnings.filterwarnings("ignore", module="glfw")
+            require("dm_control", "dm-control")
+            require("shimmy", "dm-control")
     else:
         for package in _likely_packages(name):
             try:
@@ -80,7 +82,8 @@ def _register_suite(name: str) -> None:
             except Exception as error:
                 raise UsageError(
                     f"the env {name!r} seems to be one of the package {package}, which could not "
-                    f"be imported ({first_line(error)}). Install it, or correct the id."
+                    f"be imported ({first_line(error)}). Correct the id, or pip install "
+                    f"{package.partition('.')[0].replace('_', '-')}."
                 ) from error
             if lookup(name):
                 return

@@ -55,6 +55,7 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     config = with_defaults_of(config, folder)
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
+    unchosen += ["action_repeat"] * (config.init is not None and config.action_repeat is None)
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})
     if config.init is not None and algorithm_name(config.algorithm) == file.algorithm:
         fields = declared(type(config.algorithm))

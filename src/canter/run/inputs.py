@@ -1,6 +1,5 @@
 """A run's envs and data, opened from its config."""
 
-import dataclasses
 import fnmatch
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.seeds import rank_seed
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
+from canter.datasets.fitting import require_repeat
 from canter.engine.distributed.ranks import Ranks
 from canter.envs import EnvSource, EpisodeRunner, make_envs
 from canter.run.resources import own_cores
@@ -21,7 +21,7 @@ def env_source(config: Config, env: Any, env_kwargs: Mapping[str, Any] | None = 
     keys, score_by = config.step_keys, config.score_by
     if score_by not in ("return", *keys, *config.recorded_keys) and "*" not in keys:
         keys += (score_by,)  # a pattern matches it, and it needs a sum before it first occurs
-    stack, repeat = config.frame_stack, config.action_repeat
+    stack, repeat = config.frame_stack, config.action_repeat or 1
     return EnvSource(env, env_kwargs, config.wrappers, stack, keys, repeat)
 
 
@@ -68,8 +68,7 @@ def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: 
     if spec is None:
         is_stacked = any(leaf.frames > 1 for x in data.spec.agent_specs for leaf in x.obs.leaves)
         data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
-        if config.action_repeat > 1:
-            data = data.for_spec(dataclasses.replace(data.spec, action_repeat=config.action_repeat))
+        require_repeat(data, config.action_repeat or data.spec.action_repeat)
     elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
         data = data.for_spec(spec)
     for key in config.step_keys if spec is None else ():

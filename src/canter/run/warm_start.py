@@ -32,7 +32,11 @@ def fitted_to_init(config: Config) -> Config:
         init = load_trusting(init)
     if isinstance(policy := getattr(init, "policy", init), MultiAgentPolicy):
         init = next(role.player for role in policy.roles if role.learned)
-    return config.replace(algorithm=WarmStart(init).adapt(config.algorithm, config.env))
+    start = WarmStart(init)
+    if config.action_repeat is None and start.action_repeat > 1:
+        notice(f"taken from init: action_repeat={start.action_repeat}.")
+        config = config.replace(action_repeat=start.action_repeat)
+    return config.replace(algorithm=start.adapt(config.algorithm, config.env))
 
 
 class WarmStart:
@@ -57,7 +61,8 @@ class WarmStart:
         else:
             raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
         self._description = stored["description"]
-        self._action = EnvSpec.from_json(self._description["spec"]).action
+        spec = EnvSpec.from_json(self._description["spec"])
+        self._action, self.action_repeat = spec.action, spec.action_repeat
         self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
 
     def adapt(self, algorithm: Any, env: Any) -> Any:

@@ -78,6 +78,8 @@ class Collector:
                 f"a collector cannot step a {type(envs).__name__}. Pass what canter.make_envs "
                 "makes of your env."
             )
+        if (times := policy.spec.action_repeat) != envs.spec.action_repeat:
+            raise UsageError(f"the policy has action_repeat={times}. Make its envs with that too.")
         actor = PolicyActor(policy, envs.spec)
         if buffer is None:  # only stored steps count as training, so this moves no schedule
             router = Router(Clock(ranks=policy.clock.ranks), ())

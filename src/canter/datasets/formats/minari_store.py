@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.core.errors import CanterError, StorageError, UsageError, first_line, require
+from canter.core.errors import CanterError, StorageError, UsageError, first_line, notice, require
 from canter.core.gym_spaces import to_gymnasium, to_space
 from canter.core.spaces import MASK_KEY, Space
 from canter.core.specs import EnvSpec
@@ -73,6 +73,8 @@ def write_minari(dataset: Transitions, dataset_id: str, metadata: Mapping[str, A
     dataset = without_incomplete(dataset.in_order) if dataset.mask is None else dataset.in_order
     if folder.exists():
         raise UsageError(f"the Minari dataset {dataset_id} already exists. Use another version.")
+    if (times := dataset.spec.action_repeat) > 1:
+        notice(f"Minari does not store action_repeat={times}. Load it with the envs' spec=.")
     settings = {
         "observation_space": to_gymnasium(dataset.spec.obs),
         "action_space": to_gymnasium(dataset.spec.action),
