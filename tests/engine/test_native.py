@@ -105,9 +105,9 @@ def test_functions_are_within_their_stated_error():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="others are as fast with subnormals")
 def test_a_decaying_average_reaches_zero_but_only_in_compiled_code():
     x = torch.tensor([3e-38, 1e-38, 1e-44])
+    before = x * 0.5
     (halved,) = compiled(lambda x: [x * 0.5], x)
-    assert halved.tolist() == [(x[0] * 0.5).item(), 0, 0]
-    assert (x * 0.5).count_nonzero() == 3
+    assert halved.tolist() == [before[0].item(), 0, 0] and (x * 0.5).tolist() == before.tolist()
 
 
 def test_activations_and_norms_with_their_gradients(libraries):
@@ -118,6 +118,7 @@ def test_activations_and_norms_with_their_gradients(libraries):
         results += [F.gelu(x, approximate="tanh"), F.softplus(x, 2, 5), x.softmax(0)]
         results += [x.log_softmax(1), x[:, :3].softmax(1), x[1], x[1:9:3], F.pad(x, (1, 2))]
         results += [x.logsumexp(1), x.var(0), x.std(), x.roll(2, 1), x[:, :3].cross(x[:, 3:6], 1)]
+        results += [x.repeat(2, 1, 3), x.t().repeat(3, 1), x[0].repeat(2)]
         results += [F.huber_loss(x, x.flip(0), "none", 2.0), F.mse_loss(x, x.cos())]
         normed = (
             F.layer_norm(x, weight.shape, weight, weight.cos()),

@@ -96,6 +96,14 @@ def _roll(
     lowering.store(out.narrow(axis, 0, shift), element(x.narrow(axis, size - shift, shift)))
 
 
+def _repeat(lowering: Lowering, out: View, x: View, repeats: list[int]) -> None:
+    if out.count:
+        x = x.expand([*[1] * (len(repeats) - len(x.shape)), *x.shape])
+        for axis, times in reversed([*enumerate(repeats)]):
+            out, x = out.split(axis, times), x.unsqueeze(axis)
+        lowering.store(out, element(x))
+
+
 def _cross(lowering: Lowering, out: View, a: View, b: View, dim: int = -1) -> None:
     left, right = ([element(x.narrow(dim, i % 3, 1)) for i in range(5)] for x in (a, b))
     for i in range(3):
@@ -217,6 +225,7 @@ RULES: dict[str, Callable[..., None]] = {
     "constant_pad_nd": pad,
     "flip": _flip,
     "roll": _roll,
+    "repeat": _repeat,
     "linalg_cross": _cross,
     "gather": _gather,
     "index_select": _index_select,
