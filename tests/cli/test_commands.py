@@ -108,7 +108,7 @@ def test_check_names_the_algorithms_that_suit(capsys):
     status, out, _ = run(capsys, "check Pendulum-v1")
     assert (
         status == 0
-        and "reinforce, a2c, ppo, trpo, ddpg, td3, sac, tqc, crossq, redq, droq\n" in out
+        and "reinforce, a2c, ppo, trpo, ddpg, td3, sac, tqc, crossq, xqc, redq, droq\n" in out
         and "steps/s" in out
     )
 

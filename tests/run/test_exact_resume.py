@@ -461,9 +461,9 @@ def test_an_interrupt_does_not_kill_the_compiler(tmp_path):
         command, env=environment(CANTER_CACHE=str(tmp_path)), start_new_session=True
     )
     compiling = False
-    while not compiling:
+    while not (compiling and (tmp_path / "run/run.json").exists()):
         assert process.poll() is None
-        time.sleep(0.1)
+        time.sleep(0.02)
         with contextlib.suppress(psutil.NoSuchProcess):
             compiling = any(child.name() == "cc1plus" for child in process.children(True))
     os.killpg(process.pid, signal.SIGINT)

@@ -54,7 +54,7 @@ def closing_over(pay):
     return lambda: Paying(pay)
 
 
-def scaling(env, by):
+def scaling(by, env):
     return gym.wrappers.TransformReward(env, lambda reward: by * reward)
 
 
@@ -88,7 +88,7 @@ WAYS = {
     "closure": lambda pay, *_: {"env": closing_over(pay)},
     "instance": lambda pay, *_: {"env": Paying(pay)},
     "array": lambda pay, *_: {"env": Paying, "env_kwargs": {"pay": np.full(1, pay)}},
-    "wrapper": lambda pay, *_: {"env": partial(Paying, 1), "wrappers": [partial(scaling, by=pay)]},
+    "wrapper": lambda pay, *_: {"env": partial(Paying, 1), "wrappers": [partial(scaling, pay)]},
     "global": lambda pay, patch, _: patch.setattr(HERE, "PAY", pay) or {"env": by_global},
     "key": lambda pay, patch, _: patch.setitem(SETTINGS, "pay", pay) or {"env": by_key},
     "attribute": lambda pay, patch, _: (

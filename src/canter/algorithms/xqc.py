@@ -33,7 +33,7 @@ from canter.policies.policy import Policy
 class XQC(OffPolicyOptions):
     """Off-policy, for bounded continuous actions. The fewest env steps, on hard control tasks."""
 
-    lr = Linear(3e-4, 3e-5)
+    lr = Linear(3e-4, 3e-5, 500_000)
     hidden = (256, 256, 256, 256)
     activation = "relu"
     optimizer = "adam"
