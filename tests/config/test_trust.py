@@ -104,6 +104,11 @@ def test_nor_does_resuming_or_starting_from_it(settings, shared, tmp_path):
     assert not (tmp_path / "marker").exists()
 
 
+def test_a_parenthesis_in_a_folders_name_hides_no_module(shared, tmp_path):
+    shutil.move(shared(env="theirs (1).trap:make"), "theirs (1)")
+    assert main(["eval", "theirs (1)"]) == 2 and not (tmp_path / "marker").exists()
+
+
 def test_reading_a_config_with_a_mistake_imports_nothing(shared, tmp_path):
     assert main(["eval", shared({"name": "theirs.trap:make"}, lr=1)]) == 2
     assert not (tmp_path / "marker").exists()

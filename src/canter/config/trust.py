@@ -18,7 +18,7 @@ from typing import Any
 
 from canter.config.writing import UNNAMED
 from canter.core.errors import UsageError
-from canter.core.names import is_allowed, resolve
+from canter.core.names import is_allowed, resolve, without_arguments
 from canter.core.toolchain import cache_folder
 from canter.tracking import content_digest
 from canter.usercode.contents import is_installed, is_the_users
@@ -49,14 +49,13 @@ def check_trusted(table: Mapping[str, Any], folder: Path, allow: Iterable[str]) 
     for setting in NAMING:
         for name in names_in(table.get(setting)):
             arguments = _arguments(table, setting)
-            if not (
-                is_allowed(name.partition("(")[0], allow) or is_trusted(name, folder, arguments)
-            ):
+            bare = without_arguments(name)
+            if not (is_allowed(bare, allow) or is_trusted(name, folder, arguments)):
                 module = name.partition(":")[0]
                 why = (
-                    "has arguments, and is not"
-                    if "(" in name
-                    else "is neither an env package's nor"
+                    "is neither an env package's nor"
+                    if bare == name
+                    else "has arguments, and is not"
                 )
                 raise UsageError(
                     f"the config in {folder} names {name!r} as its {setting}, which {why} your "
@@ -124,7 +123,7 @@ def _file_of(name: str) -> Path | None:
 
 
 def _is_harmless(name: str, folder: Path) -> bool:
-    name, has_arguments, _ = (part.strip() for part in name.partition("("))
+    name, has_arguments = without_arguments(name), name != without_arguments(name)
     module, _, attribute = name.partition(":")
     top, file = module.partition(".")[0], _file_of(name)
     if top in sys.stdlib_module_names or top == "canter" or "__" in name:

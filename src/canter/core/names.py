@@ -89,18 +89,23 @@ def resolve(name: str) -> Any:
     return found
 
 
+def without_arguments(name: str) -> str:
+    """A parenthesis before the colon belongs to the module, as in a folder named ``run (1)``."""
+    module, colon, attribute = name.partition(":")
+    return module + colon + attribute.partition("(")[0].rstrip()
+
+
 def resolve_call(name: str) -> Any:
     """``module:attribute``, or ``module:attribute(key=value, ...)`` with those keywords bound."""
-    bare, parenthesis, _ = name.partition("(")
-    keywords = _keywords(name) if parenthesis else {}
-    found = resolve(bare.strip())
+    keywords = _keywords(name) if (bare := without_arguments(name)) != name else {}
+    found = resolve(bare)
     return functools.partial(found, **keywords) if keywords and callable(found) else found
 
 
 def _keywords(name: str) -> dict[str, Any]:
     """They are only read as literals, and never run."""
     with suppress(SyntaxError, ValueError, TypeError):
-        match ast.parse(f"f({name.partition('(')[2]}", mode="eval").body:
+        match ast.parse(f"f{name.removeprefix(without_arguments(name))}", mode="eval").body:
             case ast.Call(func=ast.Name(), args=[], keywords=given):
                 keywords = {x.arg: ast.literal_eval(x.value) for x in given if x.arg}
                 if len(keywords) == len(given):
