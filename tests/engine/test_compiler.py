@@ -68,7 +68,8 @@ def test_a_failure_is_shown_and_leaves_nothing_behind(compiler, tmp_path, notice
 def test_other_flags_get_a_library_of_their_own(compiler):
     compiler()
     assert compiled() == (1, "inductor")
-    compiler(flags="-funsafe-math-optimizations")
+    # Not -ffast-math, whose library would have this process flush subnormals from then on.
+    compiler(flags="-fassociative-math -fno-signed-zeros")
     assert compiled() == (0, "inductor")
     compiler()
     assert compiled() == (1, "inductor")
