@@ -58,6 +58,20 @@ class CrossQ(OffPolicyOptions):
         return Engine(seed, **setup).build(CrossQLearner, self, spec)
 
 
+def both_steps(
+    policy: Policy, obs: Leaves, batch: Batch, noise: Tensor
+) -> tuple[Leaves, Tensor, Tensor]:
+    """The observations and actions of each step and then of its next, and the latter's log π.
+
+    In one pass over both, replayed actions and the policy's share their batch statistics.
+    """
+    next_obs = policy.prepare(batch.next_obs)
+    with torch.no_grad(), evaluating(policy):
+        next_action, log_prob = policy.rule.sample(policy.network(next_obs), noise)
+    both = tuple(torch.cat(pair) for pair in zip(obs, next_obs, strict=True))
+    return both, torch.cat([batch.action, next_action]), log_prob
+
+
 class CrossQLearner(nn.Module):
     def __init__(self, options: CrossQ, spec: EnvSpec, engine: Engine) -> None:
         super().__init__()
@@ -81,12 +95,8 @@ class CrossQLearner(nn.Module):
         self.step = engine.update(self._step)
 
     def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
-        next_obs = self.policy.prepare(batch.next_obs)
-        with torch.no_grad(), evaluating(self.policy):
-            next_action, log_prob = self.policy.rule.sample(self.policy.network(next_obs), noise)
-        # One pass over both, so that replayed actions and the policy's share their statistics.
-        both = tuple(torch.cat(pair) for pair in zip(obs, next_obs, strict=True))
-        q, next_q = self.critics(both, torch.cat([batch.action, next_action])).chunk(2, 1)
+        both, actions, log_prob = both_steps(self.policy, obs, batch, noise)
+        q, next_q = self.critics(both, actions).chunk(2, 1)
         next_value = least(next_q.detach()) - self.entropy_coef() * log_prob
         error = q - (self.normalization.scale(batch.reward) + batch.discount * next_value)
         return critic_report(self, batch, 0.5 * error.square(), error, q)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.categorical import categorical_report, expected
+from canter.algorithms.crossq import both_steps
 from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import actor_loss, improve_actor
@@ -101,13 +102,8 @@ class XQCLearner(nn.Module):
 
     def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
         """The cross-entropy from ``r + γ (Z' - α log π)``, by the target with the lower mean."""
-        policy, next_obs = self.policy, self.policy.prepare(batch.next_obs)
+        both, actions, log_prob = both_steps(self.policy, obs, batch, noise)
         with torch.no_grad():
-            with evaluating(policy):
-                next_action, log_prob = policy.rule.sample(policy.network(next_obs), noise)
-            # One pass over both, so that replayed actions and the policy's share their statistics.
-            both = tuple(torch.cat(pair) for pair in zip(obs, next_obs, strict=True))
-            actions = torch.cat([batch.action, next_action])
             later = self.target_critics(both, actions).chunk(2, 1)[1].softmax(2)  # [E, B, K]
             lowest = (later * self.support).sum(2).argmin(0)
             probs = later.gather(0, lowest[None, :, None].expand_as(later[:1]))[0]

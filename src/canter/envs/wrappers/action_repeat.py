@@ -29,7 +29,7 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
             if not isinstance(result, tuple | list) or len(result) != 5:
                 return result  # for the slot to say what is wrong with it
             obs, reward, terminated, truncated, info = result
-            total += float(values.scalar(None, "reward", reward))
+            total += values.scalar(None, "reward", reward)
             sums.update(self._keys.read(None, info) if self._keys else ())
             if terminated or truncated:
                 break
