@@ -110,3 +110,54 @@ def torchrun(*arguments, restarts=0, check=True):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", restarts]
     here = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     return python(*launcher, *here, *arguments, check=check, GLOO_SOCKET_IFNAME="lo")
+
+
+class Dial(Probe):
+    """Two steps. Each pays up to 1 for the dial's place, and 1 for the best legal pair of choices.
+
+    The choice that would pay most is never legal.
+    """
+
+    action_space = spaces.Dict(dial=spaces.Box(2, 6, (1,)), pick=spaces.MultiDiscrete([4, 2]))
+    MASKS = np.array([[1, 1, 1, 0, 1, 1], [0, 1, 1, 0, 1, 1]], bool)
+    BEST = ((3.3, [0, 1]), (4.7, [2, 0]))
+
+    def begin(self):
+        return np.float32([-1]), {}
+
+    def action_masks(self):
+        return self.MASKS[min(self.t, 1)]
+
+    def move(self, action):
+        (place, picks), (first, second) = self.BEST[self.t - 1], action["pick"]
+        assert self.MASKS[self.t - 1, first], f"{first} is masked"
+        paid = 1 - abs(action["dial"][0] - place) / 2 + np.mean([first, second] == np.array(picks))
+        return np.float32([1]), float(paid), self.t == 2, False, {}
+
+
+class Spot(Probe):
+    """A camera image with a bright spot. The action is paid for pointing to its side."""
+
+    observation_space = spaces.Box(0, 255, (20, 18, 3), np.uint8)
+
+    def __init__(self, discrete=False):
+        self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-1, 1, (1,))
+
+    def begin(self):
+        self.side = int(self.np_random.integers(2))
+        image = self.np_random.integers(0, 40, (20, 18, 3), np.uint8)
+        image[8:12, 3 + 9 * self.side : 6 + 9 * self.side] = 255
+        return image, {}
+
+    def move(self, action):
+        push = 2.0 * action - 1 if isinstance(self.action_space, spaces.Discrete) else action[0]
+        paid = float(push * (2 * self.side - 1))
+        return self.begin()[0], paid, False, self.t == 7, {}
+
+
+class Elsewhere(Subject):
+    """For the contract's checks of tracing, compiling and resuming, in an env of one's choice."""
+
+    def __init__(self, name, inputs, **options):
+        super().__init__(name, options)
+        self.inputs = lambda: dict(inputs)

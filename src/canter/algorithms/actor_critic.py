@@ -14,7 +14,6 @@ from canter.algorithms.values import HasPolicy, critic_value
 from canter.buffers.rounds import Rollout
 from canter.core.actions import Bound
 from canter.core.batches import Window
-from canter.core.errors import UsageError
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -48,11 +47,6 @@ def make_policy(options: GaussianOptions, spec: EnvSpec, engine: Engine, **more:
 
 def make_critic(options: OnPolicyOptions, policy: Policy, share: bool | None) -> Network:
     """It reads the policy's memory, if there is one, and with ``share`` its encoder too."""
-    alike = options.actor_keys == options.critic_keys
-    if share and not alike:
-        raise UsageError("share_encoder needs equal actor_keys and critic_keys. Turn it off.")
-    if share is None:
-        share = alike and any(kind != "vector" for kind in policy.prepare.kinds)
     recalled = policy.network.memory.width if policy.network.memory else 0
     critic = Architecture.of(options, "critic", last_gain=1.0)
     return policy.make_network(critic, 1, recalled, share_encoder=share)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from canter.algorithms.dqn import td_errors
 from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OfflineCriticOptions, refuse_actor
-from canter.algorithms.sac import actor_loss, improve_actor
 from canter.algorithms.sampling import Sampler, critic_mean
+from canter.algorithms.soft_actor import actor_loss, improve_actor
 from canter.algorithms.values import best_q_value, value_of_greedy_action
 from canter.core.batches import Batch
 from canter.core.options import Option, options

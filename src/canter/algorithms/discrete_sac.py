@@ -3,7 +3,7 @@
 Legend: B batch, J combinations of the choices.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.entropy import Temperature
 from canter.algorithms.options import OffPolicyOptions
-from canter.algorithms.sac import improve_actor
 from canter.algorithms.sampling import Sampler
+from canter.algorithms.soft_actor import improve_actor
 from canter.algorithms.values import critic_report, least
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
-from canter.core.options import Option, options
+from canter.core.options import options
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.combinations import Combinations
-from canter.nets.networks import Architecture, Ensemble
+from canter.nets.ensembles import Ensemble
+from canter.nets.networks import Architecture
 from canter.policies.heads import Greedy, Stochastic, check_fit
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
@@ -48,12 +49,10 @@ class DiscreteSAC(OffPolicyOptions):
     tau: hp.Tau = 0.005
     n_critics: hp.Critics = 2
     critic_hidden: hp.CriticHidden = None
+    share_encoder: hp.ShareEncoder = None
     entropy_coef: hp.GivenOrLearned = "auto"
     initial_entropy_coef: hp.InitialEntropyCoef = 1.0
-    target_entropy_share: Annotated[
-        float,
-        Option("What a learned weight aims at, as a share of the most entropy.", low=0, high=0.99),
-    ] = 0.5
+    target_entropy_share: hp.TargetEntropyShare = 0.5
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DiscreteSACLearner":
         return Engine(seed, **setup).build(DiscreteSACLearner, self, spec)
@@ -67,9 +66,8 @@ class DiscreteSACLearner(nn.Module):
         check_fit(options, Greedy, policy.layout)  # the critics have an output for each action
         self.actions = Combinations(policy.layout.choices)
         critic = Architecture.of(options, "critic")
-        self.critics = Ensemble(
-            policy.make_network(critic, len(self.actions.table)) for _ in range(options.n_critics)
-        )
+        given = critic, len(self.actions.table), 0, options.share_encoder
+        self.critics = Ensemble(policy.make_network(*given) for _ in range(options.n_critics))
         self.normalization = Normalization.of(policy, options)
         self.replay = Sampler(self)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
@@ -97,7 +95,7 @@ class DiscreteSACLearner(nn.Module):
 
     def critic_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
-            next_obs = self.policy.prepare(batch.next_obs)
+            next_obs = self.critics.encoded(self.policy.prepare(batch.next_obs))
             next_value = self.soft_value(self.target_critics, next_obs, batch.next_mask)[0]
         taken = self.actions.index(batch.action).expand(self.options.n_critics, -1, -1)
         q = self._q(self.critics, obs).gather(2, taken).squeeze(2)
@@ -105,7 +103,8 @@ class DiscreteSACLearner(nn.Module):
         return critic_report(self, batch, 0.5 * error.square(), error, q)
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        obs, legal = self.policy.prepare(batch.obs), self.actions.legal(batch.mask)
+        obs = self.critics.encoded(self.policy.prepare(batch.obs))
+        legal = self.actions.legal(batch.mask)
         report = self.critic_loss(obs, batch)
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
         value, entropy = self.soft_value(self.critics, obs, batch.mask)

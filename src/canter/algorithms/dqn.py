@@ -1,11 +1,12 @@
 """Deep Q-learning (Mnih et al., 2015), with double targets, a duelling head and a memory.
 
-Its variants bring a policy and a loss to the same learner. Legend: B batch, J actions.
+Its variants bring a policy and a loss to the same learner. Legend: B batch, J actions,
+K numbers for each action.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, Protocol, cast
+from typing import Annotated, Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,11 @@ from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.optimizers import Optimizer
 from canter.engine.targets import Target
+from canter.nets.distributions import masked
 from canter.nets.networks import Architecture, Network
 from canter.ops.losses import huber
-from canter.policies.heads import Atoms, Greedy
+from canter.ops.munchausen import munchausen, under_policy
+from canter.policies.heads import Atoms, Greedy, of_action
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 from canter.policies.sequences import Unrolled
@@ -47,6 +50,12 @@ class QOptions(OffPolicyOptions):
     target_every: hp.TargetEvery = 250
     tau: hp.OptionalTau = None
     epsilon: hp.Epsilon = EPSILON
+    munchausen: Annotated[
+        float, Option("Weight of the log-policy that targets add: α, usually 0.9.", low=0, high=1)
+    ] = 0.0
+    munchausen_temperature: Annotated[
+        float, Option("That policy's, in scaled reward units: τ.", above=0, needs="munchausen")
+    ] = 0.03
 
     def __post_init__(self) -> None:
         refuse_actor(self)
@@ -94,6 +103,7 @@ class DQN(QOptions):
 class HasTarget(HasPolicy, Protocol):
     """A learner whose policy's network is a Q-function, of which it keeps an older copy."""
 
+    options: Any
     target: Target
 
 
@@ -111,30 +121,43 @@ def make_q_policy(
     return Policy.for_learner(options, spec, engine, rule, critic, **settings)
 
 
+class Backup(NamedTuple):
+    """What targets are made of."""
+
+    reward: Tensor  # [B] scaled
+    later: Tensor  # the target's output at next_obs
+    at_next_action: Callable[[Tensor], Tensor]  # from [B, J, K] to [B, K]
+
+
 def td_outputs(
     learner: HasTarget, batch: Batch, double: bool, noise: Noise = NO_NOISE
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The network's output at obs, the target's at next_obs, and the best next action [B, 1]."""
-    policy = learner.policy
+) -> tuple[Tensor, Backup]:
+    """The network's output at obs, and what it is to learn from."""
+    policy, options, head = learner.policy, learner.options, learner.policy.rule
     online = Unrolled(policy.network, policy.prepare, batch)
     with torch.no_grad():
-        older = cast(Network, learner.target.network)
-        later = Unrolled(older, policy.prepare, batch).at_next_obs(noise[1])
-        ranking = online.at_next_obs(noise[2]) if double else later
-        best = policy.rule.best(policy.rule.q_values(ranking), batch.next_mask)
-    return online.at_obs(noise[0]), later, best
+        older = Unrolled(cast(Network, learner.target.network), policy.prepare, batch)
+        later, reward = older.at_next_obs(noise[1]), learner.normalization.scale(batch.reward)
+        ranking = head.q_values(online.at_next_obs(noise[2]) if double else later)
+        at_next_action = partial(of_action, index=head.best(ranking, batch.next_mask))
+        if isinstance(options, QOptions) and options.munchausen:
+            q = masked(head.q_values(older.at_obs(noise[1])), head.legal(batch.mask))
+            next_q = masked(ranking, head.legal(batch.next_mask))
+            weights = options.munchausen, options.munchausen_temperature
+            bonus, probs = munchausen(q, head.index(batch.action), next_q, batch.discount, *weights)
+            reward, at_next_action = reward + bonus, partial(under_policy, probs=probs)
+    return online.at_obs(noise[0]), Backup(reward, later, at_next_action)
 
 
 def td_errors(
     learner: HasTarget, batch: Batch, double: bool, noise: Noise = NO_NOISE
 ) -> tuple[Tensor, Tensor, Tensor]:
     """All Q-values [B, J], those of the actions taken [B], and how far these are off [B]."""
-    head, (output, later, best) = learner.policy.rule, td_outputs(learner, batch, double, noise)
-    next_value = head.q_values(later).gather(1, best).squeeze(1)
-    target = learner.normalization.scale(batch.reward) + batch.discount * next_value
+    head, (output, backup) = learner.policy.rule, td_outputs(learner, batch, double, noise)
+    next_value = backup.at_next_action(head.q_values(backup.later)[:, :, None]).squeeze(1)
     q_values = head.q_values(output)
     q = q_values.gather(1, head.index(batch.action)).squeeze(1)
-    return q_values, q, q - target
+    return q_values, q, q - (backup.reward + batch.discount * next_value)
 
 
 def losses(

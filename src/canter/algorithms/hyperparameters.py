@@ -20,7 +20,11 @@ GivenOrLearned = Annotated[
 ]
 InitialEntropyCoef = Annotated[float, Option("Where a learned weight starts.", above=0)]
 TargetEntropy = Annotated[
-    float | None, Option("What a learned weight aims at. By default, minus the action's size.")
+    float | None, Option("What a learned weight aims at. By default, minus the continuous scalars.")
+]
+TargetEntropyShare = Annotated[
+    float,
+    Option("The aim for discrete choices, as a share of their most entropy.", low=0, high=0.99),
 ]
 LogStd = Annotated[
     float,
@@ -63,6 +67,13 @@ CriticHidden = Annotated[
 ]
 CriticNetwork = Annotated[Style | None, Option("The critics' bodies, if not network.")]
 CriticDropout = Annotated[float, Option("Dropout in the critics.", low=0, high=0.9)]
+Atoms = Annotated[
+    int | None, Option("Critics learn a distribution over this many returns.", low=2, high=1000)
+]
+MaxValue = Annotated[
+    float,
+    Option("Those run from minus this to this, in scaled reward units.", above=0, needs="atoms"),
+]
 QuantileCount = Annotated[int, Option("Quantiles of each return.", low=1, high=1000)]
 MatchMean = Annotated[bool, Option("Hold the quantiles' mean to the expected return.")]
 Prioritized = Annotated[bool, Option("Replay transitions more often where the critic errs.")]

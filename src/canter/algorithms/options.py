@@ -34,6 +34,9 @@ class NetworkOptions:
     hidden: Annotated[tuple[int, ...], Option("Widths of the hidden layers.", low=1)] = (256, 256)
     activation: Annotated[Activation, Option("Activation of the hidden layers.")] = "relu"
     network: Annotated[Style, _BODIES] = "mlp"
+    cnn: Annotated[
+        Literal["plain", "impala"], Option("The default encoder of images.", needs="no encoder")
+    ] = "plain"
     optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
     max_grad_norm: hp.MaxGradNorm = None
@@ -113,6 +116,9 @@ class OffPolicyOptions(NetworkOptions):
     update_every: Annotated[int, Option("Env steps in each round.", low=1)] = 1
     updates_per_step: Annotated[float, Option("Gradient steps for each env step.", above=0)] = 1.0
     n_step: Annotated[int, Option("Rewards summed before bootstrapping.", low=1, high=1000)] = 1
+    random_shift: Annotated[
+        int, Option("Pixels by which each replayed image may be moved, each way.", low=0)
+    ] = 0
     prioritized: hp.Prioritized = False
     priority_exponent: hp.PriorityExponent = 0.6
     importance_exponent: hp.ImportanceExponent = 1.0

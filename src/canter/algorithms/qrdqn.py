@@ -50,9 +50,9 @@ def losses(
 ) -> dict[str, Tensor]:
     """``levels`` [2, B, K], at obs and at next_obs, are for a network that takes any."""
     head, given = learner.policy.rule, (None, None) if levels is None else levels
-    output, later, best = td_outputs(learner, batch, learner.options.double, (*given, None))
-    reward = learner.normalization.scale(batch.reward)
-    targets = reward[:, None] + batch.discount[:, None] * of_action(head.by_action(later), best)
+    output, backup = td_outputs(learner, batch, learner.options.double, (*given, None))
+    later = backup.at_next_action(head.by_action(backup.later))
+    targets = backup.reward[:, None] + batch.discount[:, None] * later
     quantiles = of_action(head.by_action(output), head.index(batch.action))  # [B, K]
     at = midpoints(quantiles.shape[1], quantiles.device) if levels is None else levels[0]
     loss, q = quantile_loss(quantiles, at, targets, match_mean).sum(1), quantiles.mean(1)

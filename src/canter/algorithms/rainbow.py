@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from canter.algorithms import dqn
-from canter.algorithms.categorical import categorical_report
+from canter.algorithms.critic_heads import categorical_report
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy, td_outputs
 from canter.algorithms.options import refuse_actor
 from canter.core.batches import Batch
@@ -76,11 +76,12 @@ def losses(
 ) -> dict[str, Tensor]:
     """The cross-entropy from the projected target (Bellemare et al., 2017)."""
     head = learner.policy.rule
-    output, later, best = td_outputs(learner, batch, options.double, noise)
+    output, backup = td_outputs(learner, batch, options.double, noise)
     logits = of_action(head.by_action(output), head.index(batch.action))
-    probs = of_action(head.by_action(later), best).softmax(1)
+    probs = backup.at_next_action(head.by_action(backup.later).softmax(2))
+    returns = backup.reward[:, None] + batch.discount[:, None] * head.support
     limits = options.min_value, options.max_value
-    return categorical_report(learner, batch, logits, head.support, probs, head.support, limits)
+    return categorical_report(learner, batch, logits, returns, probs, head.support, limits)
 
 
 def _learner(options: Rainbow, spec: EnvSpec, engine: Engine) -> QLearner:

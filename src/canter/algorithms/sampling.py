@@ -1,5 +1,6 @@
 """How a learner takes its data: a whole round, or batches. Legend: B batch."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 from weakref import WeakMethod, WeakValueDictionary
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter.algorithms.augmentation import RandomShift
 from canter.algorithms.relabeling import Relabels, new_columns
 from canter.buffers.gathering import gathered
 from canter.buffers.hindsight.goal_swapping import Hindsight, check_goal_spaces
@@ -68,7 +70,7 @@ class Sampler(nn.Module):
     """Draws the batches that a learner's options ask for, and keeps its normalisation current.
 
     They come from a replay or a dataset, and are uniform or prioritised. A replay's are single
-    steps, sequences, or steps with hindsight goals.
+    steps, sequences, or steps with hindsight goals, and their images may be shifted.
     """
 
     error: Tensor
@@ -95,10 +97,14 @@ class Sampler(nn.Module):
                     "swap them. Use frame_stack in place of memory."
                 )
         self._hindsight: Hindsight | None = None
+        pixels = 0 if learner.options.needs.offline else learner.options.random_shift
+        if pixels and learner.options.needs.view == "team":
+            raise UsageError("random_shift is for one agent's images, not a team's. Use DQN.")
+        self._shift = RandomShift(policy.prepare, pixels) if pixels else None
         self._priorities = Priorities(options.priority_exponent) if options.prioritized else None
         self._drawn: Any = None  # the positions whose errors the last update has left
         # Each refers back to this, so the step that reads it is left to keep it.
-        self._weighed: WeakValueDictionary[Source, Source] = WeakValueDictionary()
+        self._derived: WeakValueDictionary[Any, Source] = WeakValueDictionary()
         if self._priorities:
             self.register_buffer("error", torch.full((self._count * (self._length or 1),), -1.0))
         self.register_load_state_dict_pre_hook(with_sampler_state)
@@ -118,10 +124,11 @@ class Sampler(nn.Module):
                 draw = self._read(data, data.uniform(SWAPPED_IN_STATISTICS, rng), rng)
                 normalization.include(gathered(draw, data.device))
         if self._priorities is None:
-            return self._read(data, data.uniform(self._count, rng), rng)
+            return self._augmented(self._read(data, data.uniform(self._count, rng), rng))
         data.require_steps()
         importance = self._draw_by_priority(self._priorities, data, rng)
-        return self._weighed_by(importance, self._read(data, self._drawn, rng))
+        draw = self._augmented(self._read(data, self._drawn, rng))
+        return self._then(self._weigh, importance, draw)
 
     def _from_dataset(self, data: Dataset) -> Draw | Batch:
         options, engine, normalization = self._parts
@@ -131,7 +138,7 @@ class Sampler(nn.Module):
             return data.sample(self._count, rng, options.gamma, layout=self._layout)
         importance = self._draw_by_priority(self._priorities, FixedRows(len(data.complete)), rng)
         batch = data.complete.batch(self._drawn, self._layout, options.gamma)
-        return self._weighed_by(importance, Draw(_AS_GIVEN, (batch,)))
+        return self._then(self._weigh, importance, Draw(_AS_GIVEN, (batch,)))
 
     def _draw_by_priority(
         self, priorities: Priorities, rows: Rows, rng: np.random.Generator
@@ -150,11 +157,18 @@ class Sampler(nn.Module):
         self._drawn, importance = priorities.draw(rows, self._count, rng, correction)
         return importance
 
-    def _weighed_by(self, importance: Any, draw: Draw) -> Draw:
+    def _augmented(self, draw: Draw) -> Draw:
+        if self._shift is None:
+            return draw
+        offsets = self._shift.draw(self._parts[1].stream("augmentation"), self._count)
+        return self._then(self._shift.read, offsets, draw)
+
+    def _then(self, read: Callable[..., Batch], argument: Any, draw: Draw) -> Draw:
+        """The draw that ``read(source, tables, argument, *its arguments)`` makes of this one."""
         source = draw.source
-        if (weighed := self._weighed.get(source)) is None:
-            weighed = self._weighed[source] = Source(source.tables, partial(self._weigh, source))
-        return Draw(weighed, (importance, *draw.arguments))
+        if (derived := self._derived.get(key := (source, read.__name__))) is None:
+            derived = self._derived[key] = Source(source.tables, partial(read, source))
+        return Draw(derived, (argument, *draw.arguments))
 
     def get_extra_state(self) -> dict[str, Any]:
         if self._priorities is None:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
+from canter.algorithms.critic_heads import critic_head
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sampling import Sampler
-from canter.algorithms.values import critic_report, value_of_greedy_action
+from canter.algorithms.values import least, value_of_greedy_action
 from canter.buffers.replay import ReplayBuffer
 from canter.core.batches import Batch
 from canter.core.options import Option, options
@@ -50,6 +51,9 @@ class TD3(OffPolicyOptions):
     noise_theta: hp.NoiseTheta = 0.15
     n_critics: hp.Critics = 2
     critic_hidden: hp.CriticHidden = None
+    share_encoder: hp.ShareEncoder = None
+    atoms: hp.Atoms = None
+    max_value: hp.MaxValue = 5.0
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3Learner":
         return Engine(seed, **setup).build(TD3Learner, self, spec)
@@ -70,14 +74,17 @@ class TD3Learner(nn.Module):
         self.options, self.engine = options, engine
         self.policy = Policy.for_learner(options, spec, engine, Deterministic, **self.exploration())
         critic = Architecture.of(options, "critic")
-        self.critics = self.policy.make_q_functions(critic, options.n_critics)
+        self.head = critic_head(options, weight=1.0)
+        self.critics = self.policy.make_q_functions(
+            critic, options.n_critics, self.head.outputs, options.share_encoder
+        )
         self.normalization = Normalization.of(self.policy, options)
         self.replay = Sampler(self)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
         self.actor_optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.target_critics = engine.target(self.critics)
         self.target_actor = engine.target(self.policy.network)
-        self.normalization.preserve(self.critics, self.target_critics)
+        self.head.fit_scale(self.normalization, self.critics, self.target_critics)
         self.step = engine.update(self._step)
 
     def exploration(self) -> dict[str, Any]:
@@ -85,22 +92,22 @@ class TD3Learner(nn.Module):
         return {**noise, "scale": self.options.noise}
 
     def critic_loss(self, obs: Leaves, batch: Batch, noise: Tensor) -> dict[str, Tensor]:
-        """The squared errors from the least target critic, at a smoothed target action."""
+        """The errors from the least target critic, at a smoothed target action."""
         options, policy = self.options, self.policy
         with torch.no_grad():
-            next_obs, bound = policy.prepare(batch.next_obs), options.target_noise_clip
+            next_obs = self.critics.encoded(policy.prepare(batch.next_obs))
+            bound = options.target_noise_clip
             smoothing = (options.target_noise * noise).clamp(-bound, bound)
             next_action = policy.rule(self.target_actor(next_obs), None, smoothing)
-            next_value = self.target_critics(next_obs, next_action).amin(0)
-            target = self.normalization.scale(batch.reward) + batch.discount * next_value
-        q = self.critics(obs, batch.action)  # [critics, B]
-        return critic_report(self, batch, (q - target).square(), q - target, q)
+            later = self.target_critics(next_obs, next_action)  # [critics, B]
+        return self.head.report(self, batch, self.critics(obs, batch.action), later)
 
     def actor_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
-        return {"loss/actor": -self.critics[0](obs, self.policy.network(obs).tanh()).mean()}
+        q = self.critics[0](obs, self.policy.network(obs).tanh())
+        return {"loss/actor": -self.head.values(q).mean()}
 
     def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
-        obs = self.policy.prepare(batch.obs)
+        obs = self.critics.encoded(self.policy.prepare(batch.obs))
         report = self.critic_loss(obs, batch, noise)
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
         if with_actor:
@@ -117,4 +124,4 @@ class TD3Learner(nn.Module):
         self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:
-        return value_of_greedy_action(self, self.critics, obs)
+        return value_of_greedy_action(self, self.critics, obs, lambda q: least(self.head.values(q)))

@@ -32,6 +32,8 @@ class TD3BC(OfflineCriticOptions):
     target_noise: hp.TargetNoise = 0.2
     target_noise_clip: hp.TargetNoiseClip = 0.5
     n_critics: ClassVar[int] = 2
+    share_encoder: ClassVar[bool] = False
+    atoms: ClassVar[None] = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TD3BCLearner":
         return Engine(seed, **setup).build(TD3BCLearner, self, spec)

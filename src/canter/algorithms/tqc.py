@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from canter.algorithms import hyperparameters as hp
+from canter.algorithms.critic_heads import Scalar
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import SACLearner
 from canter.algorithms.values import critic_report, mean
@@ -42,10 +43,12 @@ class TQC(OffPolicyOptions):
     entropy_coef: hp.GivenOrLearned = "auto"
     initial_entropy_coef: hp.InitialEntropyCoef = 1.0
     target_entropy: hp.TargetEntropy = None
+    target_entropy_share: hp.TargetEntropyShare = 0.2
     n_critics: hp.Critics = 2
     critic_hidden: hp.CriticHidden = None
     critic_network: hp.CriticNetwork = None
     critic_dropout: hp.CriticDropout = 0.0
+    share_encoder: hp.ShareEncoder = None
     actor_delay: hp.ActorDelay = 1
     noise_process: hp.NoiseProcess = "gaussian"
     noise_theta: hp.NoiseTheta = 0.15
@@ -64,7 +67,7 @@ class TQC(OffPolicyOptions):
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> SACLearner:
         loss = partial(critic_loss, self)
-        learner = partial(SACLearner, outputs=self.quantiles, critic_loss=loss, pool=mean)
+        learner = partial(SACLearner, critic_loss=loss, head=Scalar(self.quantiles), pool=mean)
         return Engine(seed, **setup).build(learner, self, spec)
 
 
@@ -73,11 +76,11 @@ def critic_loss(
 ) -> dict[str, Tensor]:
     policy = learner.policy
     with torch.no_grad():
-        next_obs = policy.prepare(batch.next_obs)
+        next_obs = learner.critics.encoded(policy.prepare(batch.next_obs))
         next_action, log_prob = policy.rule.sample(policy.network(next_obs), noise)
         pooled = learner.target_critics(next_obs, next_action).transpose(0, 1).flatten(1)
         kept = options.n_critics * (options.quantiles - options.dropped_quantiles)
-        later = pooled.sort(1).values[:, :kept] - learner.entropy_coef() * log_prob[:, None]
+        later = pooled.sort(1).values[:, :kept] - learner.entropy_coef.weigh(log_prob)[:, None]
         reward = learner.normalization.scale(batch.reward)
         targets = reward[:, None] + batch.discount[:, None] * later
     quantiles = learner.critics(obs, batch.action)  # [critics, B, K]

@@ -9,7 +9,8 @@ from canter.algorithms.sampling import critic_mean
 from canter.core.batches import Batch, Window
 from canter.core.spaces import Leaves
 from canter.engine import Engine
-from canter.nets.networks import Ensemble, Network
+from canter.nets.ensembles import Ensemble
+from canter.nets.networks import Network
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 
@@ -43,13 +44,13 @@ def critic_report(
 
 
 def value_of_greedy_action(
-    learner: HasPolicy, critics: Ensemble, obs: Any, reduce: Reduction = least
+    learner: HasPolicy, critics: Ensemble, obs: Any, reduce: Reduction = least, mask: Any = None
 ) -> float:
     """What ``reduce`` makes of the ``critics`` at the actor's action."""
     policy = learner.policy
     learner.engine.settle()
-    with policy.looking_at(obs) as (prepared, _):
-        action = policy.rule(policy.network(prepared), None, None)
+    with policy.looking_at(obs, mask) as (prepared, legal):
+        action = policy.rule(policy.network(prepared), legal, None)
         return learner.normalization.in_env_units(reduce(critics(prepared, action)))
 
 

@@ -12,7 +12,7 @@ from canter.core.errors import CanterError, UsageError, unknown
 
 # Each command's module is imported when it is asked for, so that --help loads no PyTorch.
 COMMANDS = {
-    "train": ("training", "train an agent: canter train ppo CartPole-v1"),
+    "train": ("training", "train an agent: canter train auto Pendulum-v1"),
     "resume": ("training", "go on with a run: canter resume runs/a"),
     "eval": ("policies", "score a policy: canter eval runs/a"),
     "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),

@@ -6,11 +6,11 @@ from typing import Any
 import canter
 from canter.cli.flags import Flags, flag, parse, shown
 from canter.cli.training import FORMS, RUN_FLAGS
+from canter.config.auto import options_of
 from canter.config.config import refuse_settings
 from canter.config.presets import run_defaults, tuned
-from canter.config.registry import algorithm_class
 from canter.core.errors import UsageError
-from canter.core.options import check_names, declared
+from canter.core.options import check_names
 from canter.sweeps.slurm import slurm_executor
 from canter.training.signals import result_of
 
@@ -38,9 +38,9 @@ def sweep_command(arguments: list[str]) -> int:
     names = line.words[0].split(",")
     varied = line.given.pop("vary", [])
     groups: dict[str, Any] = {}
-    known = {key: x for name in names for key, x in declared(algorithm_class(name)).items()}
+    known = {key: x for name in names for key, x in options_of(name).items()}
     for name in names:
-        valid = declared(algorithm_class(name))
+        valid = options_of(name)
         others = {key: item for key, item in known.items() if key not in valid}
         chosen, settings, options, _ = line.read(own, run_flags, valid, others)
         groups[name] = (name, options)
@@ -73,7 +73,7 @@ def tune_command(arguments: list[str]) -> int:
     line = parse(arguments, usage, (2, 2), {"the search": own, "each run": run_flags}, FORMS)
     name, env = line.words
     space = dict(map(_range_or_choices, line.given.pop("space", []))) or None
-    chosen, settings, options = line.read(own, run_flags, declared(algorithm_class(name)))
+    chosen, settings, options = line.read(own, run_flags, options_of(name))
     _choose_executor(chosen, usage)
     settings = {**run_defaults(name, env, settings.get("steps")), **settings}
     algorithm = tuned(name, env, **options)

@@ -5,10 +5,11 @@ from typing import Any, Literal, NoReturn
 
 import canter
 from canter.cli.flags import CommandLine, Flags, flag, parse, show_help
+from canter.config.auto import is_auto, options_of
 from canter.config.config import Config, make_config
 from canter.config.presets import run_defaults, tuned
 from canter.config.reading import is_stored_config, read_config
-from canter.config.registry import NAMES, algorithm_class
+from canter.config.registry import NAMES
 from canter.core.errors import UsageError
 from canter.core.options import declared
 from canter.run.changes import FREE, check_changes
@@ -16,7 +17,9 @@ from canter.tracking import RunFolder
 from canter.training.signals import result_of
 
 RUN_FLAGS = {
-    name: item for name, item in declared(Config).items() if name not in ("algorithm", "env")
+    name: item
+    for name, item in declared(Config).items()
+    if name not in ("algorithm", "env", "chosen_by_auto")
 }
 FORMS = (
     "Counts may be written 1e6, 1_000_000 or 1M. A schedule is START:END, or START:END:STEPS. "
@@ -47,7 +50,7 @@ def train_command(arguments: list[str]) -> int:
         allow = [name for word in line.given.get("allow", ()) for name in word.split(",")]
         file.check_trusted(allow, replaced={*line.given, *named} - {"algorithm"})
     algorithm = named.get("algorithm") or (file and file.algorithm)
-    option_flags = declared(algorithm_class(algorithm)) if algorithm else {}
+    option_flags = options_of(algorithm) if algorithm else {}
     folder, settings, options = line.read(_FOLDER_FLAGS, RUN_FLAGS, option_flags)
     if file:
         config = file.config({**named, **settings}, options)
@@ -72,8 +75,10 @@ def resume_command(arguments: list[str]) -> int:
 def _train_help(usage: str, words: list[str]) -> NoReturn:
     sections: dict[str, Flags] = {"the folder": _FOLDER_FLAGS, "the run": RUN_FLAGS}
     if not words:
-        names = f"ALGORITHM is one of {', '.join(NAMES)}, or module:Class"
+        names = f"ALGORITHM is auto, one of {', '.join(NAMES)}, or module:Class"
         show_help(usage, sections, f"{names}; canter train ppo --help adds its flags. {FORMS}")
+    if is_auto(words[0]):
+        show_help(usage, sections | {"in place of auto's choices": options_of(words[0])}, FORMS)
     env = words[1] if words[1:] else None
     algorithm = tuned(words[0], env)
     sections["the run"] = _with_defaults(RUN_FLAGS, run_defaults(words[0], env))

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Container, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
+from canter.config.auto import Auto, options_of
 from canter.config.players import is_algorithm, with_algorithms
 from canter.config.presets import run_defaults, tuned
-from canter.config.registry import algorithm_class, check_algorithm
+from canter.config.registry import AUTO, check_algorithm
 from canter.config.trainer_settings import TrainerSettings, default_intervals
 from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
@@ -17,7 +18,7 @@ DEFAULT_STEPS = 100_000
 
 @options
 class Config(TrainerSettings):
-    algorithm: Annotated[Any, Option("A name, module:Class, or an algorithm object.")] = None
+    algorithm: Annotated[Any, Option("auto, a name, module:Class, or an algorithm object.")] = None
     env: Annotated[Any, Option("A Gymnasium id, module:callable, a factory or an env.")] = None
     env_kwargs: Annotated[dict[str, Any] | None, Option("Arguments for making the env.")] = None
     wrappers: Annotated[
@@ -94,6 +95,7 @@ class Config(TrainerSettings):
     ] = None
     label: Annotated[str | None, Option("The run's group in reports.")] = None
     env_label: Annotated[str | None, Option("The env's name in reports, if not its own.")] = None
+    chosen_by_auto: Annotated[tuple[str, ...], Option("What auto chose, in a stored config.")] = ()
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
@@ -108,31 +110,38 @@ def make_config(
     """A name takes the env's preset, with ``changes``. An object is used as given."""
     settings = dict(settings)
     if isinstance(algorithm, str) or changes is not None:
-        cls = algorithm_class(algorithm)
-        refuse_settings(changes or {}, declared(cls))
+        refuse_settings(changes or {}, options_of(algorithm))
         given = {name: value for name, value in settings.items() if value is not None}
         settings = {**settings, **run_defaults(algorithm, env, given.get("steps")), **given}
         algorithm = tuned(algorithm, env, **(changes or {}))
-    else:
-        if isinstance(check_algorithm(algorithm), type):
-            raise UsageError(f"the algorithm is a class. Pass {algorithm.__name__}().")
-        cls = type(algorithm)
-    for name in settings:
-        if name not in declared(Config) and name in declared(cls):
-            raise UsageError(
-                f"{name} is an option of the algorithm, not of train. Pass "
-                f"{cls.__name__}({name}=...), or preset(name, env, {name}=...)."
-            )
+    elif not isinstance(algorithm, Auto) and isinstance(check_algorithm(algorithm), type):
+        raise UsageError(f"the algorithm is a class. Pass {algorithm.__name__}().")
+    _refuse_options(settings, algorithm)
     check_names("argument of train:", settings, [*declared(Config), "out", "if_exists"])
     if type(settings.get("device")).__module__ == "torch":
         settings["device"] = str(settings["device"])
     config = Config(algorithm=algorithm, env=env, **settings)
-    config = config.replace(policies=with_algorithms(config.policies, algorithm, env))
-    _check_inputs(config)
+    config = config if isinstance(algorithm, Auto) else completed(config)
     steps = config.steps or DEFAULT_STEPS
     # Fixed now, so that a larger budget on resume leaves the intervals as they were.
     unset = {k: x for k, x in default_intervals(steps).items() if getattr(config, k) is None}
     return config.replace(steps=steps, **unset)
+
+
+def _refuse_options(settings: Iterable[str], algorithm: Any) -> None:
+    is_auto, kind = isinstance(algorithm, Auto), type(algorithm)
+    for name in settings:
+        if name not in declared(Config) and name in options_of(AUTO if is_auto else kind):
+            way = f"{kind.__name__}({name}=...), or preset(name, env, {name}=...)"
+            way = f"canter.preset('auto', {name}=...)" if is_auto else way
+            raise UsageError(f"{name} is an option of the algorithm, not of train. Pass {way}.")
+
+
+def completed(config: Config) -> Config:
+    """With what follows from its algorithm, once that is known."""
+    config = config.replace(policies=with_algorithms(config.policies, config.algorithm, config.env))
+    _check_inputs(config)
+    return config
 
 
 def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
 
+from canter.config.auto import Auto, is_auto
 from canter.config.registry import NAMES, algorithm_class, algorithm_name
 from canter.core.errors import notice
 from canter.core.options import declared
@@ -21,6 +22,8 @@ def _entry(algorithm: str | type, env: Any) -> dict[str, Any]:
     """A user's subclass has its parent's, but for the options that it gives new defaults."""
     from canter.envs.registry import PORTS, lookup  # here, so that --help loads no Gymnasium
 
+    if is_auto(algorithm):
+        return {}
     cls = algorithm_class(algorithm)
     parent = next((kind for kind in cls.__mro__ if algorithm_name(kind) in NAMES), None)
     if parent is None:
@@ -65,6 +68,8 @@ def preset(algorithm: str | type, env: Any = None, **changes: Any) -> Any:
 
 def tuned(algorithm: str | type, env: Any, **changes: Any) -> Any:
     """``preset``, for a caller that goes on to make the env, and so finds a mistyped one itself."""
+    if is_auto(algorithm):
+        return Auto(changes)
     options = {key: x for key, x in _entry(algorithm, env).items() if key not in ("envs", "run")}
     return algorithm_class(algorithm)(**{**options, **changes})
 

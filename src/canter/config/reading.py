@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from canter.config.auto import options_of
 from canter.config.config import Config, make_config
 from canter.config.paths import found_again, place_of
-from canter.config.registry import algorithm_class
 from canter.config.trust import check_trusted
 from canter.config.writing import unnamed_in
 from canter.core.errors import StorageError, UsageError, unknown
@@ -64,7 +64,7 @@ class ConfigFile:
         if missing := unnamed_in({**merged, "env": env, "algorithm": {"name": named, **changes}}):
             raise self.lacking(missing)
         if named:
-            valid = declared(algorithm_class(named))
+            valid = options_of(named)
             for key, value in self.options.items():
                 if key in self.implied and key not in valid:
                     del changes[key]
@@ -108,7 +108,7 @@ class ConfigFile:
             return UsageError(f"{key} belongs to the run. Move it above [algorithm].")
         name = self.algorithm if valid is declared(Config) else None
         # Only a built-in one is looked up, since reading a file imports nothing.
-        if name and ":" not in name and key in declared(algorithm_class(name)):
+        if name and ":" not in name and key in options_of(name):
             return UsageError(f"{key} belongs to the algorithm. Move it under [algorithm].")
         return unknown("key", key, valid)
 

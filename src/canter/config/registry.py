@@ -16,6 +16,7 @@ _CLASSES = (
 ALGORITHMS = {name.lower(): name for name in _CLASSES}
 """The name in ``canter`` of each that can train one agent, by its short name."""
 NAMES = ALGORITHMS | {name.lower(): name for name in ("MAPPO", "VDN", "QMIX")}
+AUTO = "auto"
 FAMILIES = ("on_policy", "off_policy", "offline")
 
 
@@ -27,8 +28,10 @@ def algorithm_class(name: str | type) -> Any:
         raise UsageError(f"a preset goes by a name or a class, not by {name!r:.60}.")
     if ":" not in name:
         short = re.sub(r"[\W_]", "", name.lower())
+        if short == AUTO:
+            raise UsageError("auto chooses a whole run's algorithm. Here, name one, such as 'ppo'.")
         if short not in NAMES:
-            raise unknown("algorithm", name, NAMES)
+            raise unknown("algorithm", name, [AUTO, *NAMES])
         name = f"canter:{NAMES[short]}"
     return check_algorithm(resolve(name))
 

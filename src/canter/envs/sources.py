@@ -234,11 +234,15 @@ class EnvSource:
         self.reach(env)
         return Unlent() if is_plain(env) else Streams(self.lender)
 
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether it makes a vector env whose size Canter chooses."""
+        return self._is_envpool and "num_envs" not in self._kwargs
+
     def sized(self, n_envs: int) -> "EnvSource":
         """With that many envs, where Canter chooses the size of a vector env."""
-        return (
-            self.changed(_kwargs={"num_envs": n_envs, **self._kwargs}) if self._is_envpool else self
-        )
+        kwargs = {"num_envs": n_envs, **self._kwargs}
+        return self.changed(_kwargs=kwargs) if self.takes_any_size else self
 
     def apart_from(self, training: "EnvSource") -> "EnvSource":
         """This source, which must hand out no env that is training's."""

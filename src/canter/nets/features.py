@@ -96,7 +96,7 @@ class Image(nn.Module):
         self, leaf: Space, dtype: torch.dtype = torch.float32, divide: bool = True
     ) -> None:
         super().__init__()
-        axes = _channel_first_axes(leaf)
+        axes = channel_first_axes(leaf)
         *channels, height, width = (leaf.shape[axis] for axis in axes)
         self.axes, self.dtype = (0, *(axis + 1 for axis in axes)), dtype
         high = float(leaf.high.max())
@@ -112,7 +112,7 @@ class Image(nn.Module):
         return (x / self.divisors[0] if self.divisors else x).permute(0, 3, 1, 2)
 
 
-def _channel_first_axes(leaf: Space) -> tuple[int, ...]:
+def channel_first_axes(leaf: Space) -> tuple[int, ...]:
     if len(leaf.shape) != 3:
         return (0, 1) if len(leaf.shape) == 2 else (0, 3, 1, 2)
     first, middle, last = leaf.shape

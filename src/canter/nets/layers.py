@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.spaces import Space
+from canter.nets import impala
 from canter.nets.features import one_hot_width
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -69,12 +70,13 @@ def _unit_norm_mlp(
     return nn.Sequential(*layers, UnitLinear(sizes[-1], outputs))
 
 
-def multiply_adds(obs: Space, hidden: Sequence[int], style: str) -> int:
+def multiply_adds(obs: Space, hidden: Sequence[int], style: str, cnn: str = "plain") -> int:
     """Roughly, for one observation through the default encoder and ``mlp``, but its last layer."""
     pixels = sum(leaf.size for leaf in obs.leaves if leaf.is_image)
     widths = [obs.size - pixels + sum(map(one_hot_width, obs.choices)), *hidden]
     blocks = sum(2 * _WIDENING * width**2 for width in hidden) if style == "simba" else 0
-    return _WORK_OF_A_PIXEL * pixels + sum(a * b for a, b in pairwise(widths)) + blocks
+    of_a_pixel = impala.WORK_OF_A_PIXEL if cnn == "impala" else _WORK_OF_A_PIXEL
+    return of_a_pixel * pixels + sum(a * b for a, b in pairwise(widths)) + blocks
 
 
 class Dropout(nn.Dropout):

@@ -16,6 +16,7 @@ from canter.core.spaces import Leaves, Space
 from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
+from canter.nets.impala import impala
 from canter.nets.layers import cnn, initialize_orthogonally, mlp
 from canter.nets.preparation import Preparation
 from canter.nets.recurrent import RecurrentCell
@@ -47,6 +48,7 @@ class Architecture:
     """The first deviation of learned noise on the body's weights, if it has any."""
     implicit_quantiles: int = 0
     """With this, the body takes quantile levels, and by default that many even ones."""
+    cnn: str = "plain"
 
     @classmethod
     def of(cls, options: Any, role: str, **more: Any) -> "Architecture":
@@ -59,7 +61,7 @@ class Architecture:
         else:
             raise unknown("role", role, ("actor", "critic"))
         shared = (hidden, options.activation, options.encoder, body, keys)
-        return cls(role, *shared, **{"style": options.network, **more})
+        return cls(role, *shared, **{"style": options.network, "cnn": options.cnn, **more})
 
     def replace(self, **changes: Any) -> "Architecture":
         return dataclasses.replace(self, **changes)
@@ -68,19 +70,45 @@ class Architecture:
 class LeafEncoder(nn.Module):
     """The default: a CNN for each image, and everything else flattened, side by side."""
 
-    def __init__(self, space: Space, kinds: Sequence[str], layer_norm: bool) -> None:
+    def __init__(
+        self, space: Space, kinds: Sequence[str], layer_norm: bool, residual: bool = False
+    ) -> None:
         super().__init__()
-        self.space = space
-        self.parts = nn.ModuleList(
-            nn.Flatten()
-            if kind == "vector"
-            else cnn(*leaf.shape, layer_norm=layer_norm, padded=kind == "field")
-            for leaf, kind in zip(space.leaves, kinds, strict=True)
-        )
+        self.space, self.parts = space, nn.ModuleList()
+        for leaf, kind in zip(space.leaves, kinds, strict=True):
+            if kind == "vector":
+                self.parts.append(nn.Flatten())
+            elif residual:
+                self.parts.append(impala(*leaf.shape, layer_norm=layer_norm))
+            else:
+                self.parts.append(cnn(*leaf.shape, layer_norm=layer_norm, padded=kind == "field"))
 
     def forward(self, obs: Any) -> Tensor:
         features = [part(x) for part, x in zip(self.parts, self.space.flatten(obs), strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+class Encoded(tuple[Tensor, ...]):
+    """Prepared leaves, with the ``features`` of a shared encoder, which then need not run again.
+
+    A target network takes those too, in place of its own encoder's (Yarats et al., 2022).
+    """
+
+    features: Tensor
+
+    @classmethod
+    def of(cls, prepared: Leaves, features: Tensor) -> "Encoded":
+        encoded = cls(prepared)
+        encoded.features = features
+        return encoded
+
+
+def joined(first: Leaves, second: Leaves) -> Leaves:
+    """Two batches of prepared leaves as one."""
+    both = tuple(torch.cat(pair) for pair in zip(first, second, strict=True))
+    if isinstance(first, Encoded) and isinstance(second, Encoded):
+        return Encoded.of(both, torch.cat([first.features, second.features]))
+    return both
 
 
 class Encoding(nn.Module):
@@ -93,12 +121,16 @@ class Encoding(nn.Module):
         space = prepared.with_leaves(kept)
         assert space is not None
         self.space = space
+        self.is_shared = False
+        """Whether an actor has it in common with its critics."""
         self._own_encoder = architecture.encoder is not None
         self._copies = self._own_encoder or architecture.body is not None
         if architecture.encoder is None:
             kinds = [prepare.kinds[i] for i in self.chosen]
-            self.encoder: nn.Module = LeafEncoder(space, kinds, architecture.style == "layer_norm")
-            if architecture.last_gain is not None:
+            layer_norm, residual = architecture.style == "layer_norm", architecture.cnn == "impala"
+            self.encoder: nn.Module = LeafEncoder(space, kinds, layer_norm, residual)
+            # Each residual block would double the variance.
+            if architecture.last_gain is not None and not residual:
                 initialize_orthogonally(self.encoder)
         else:
             try:
@@ -112,6 +144,8 @@ class Encoding(nn.Module):
         self.size = _output_size("encoder", self.encoder, example, f"a batch of {space}")
 
     def forward(self, prepared: Leaves) -> Tensor:
+        if self.is_shared and isinstance(prepared, Encoded):
+            return prepared.features.clone()  # a body may change its input in place
         leaves = [prepared[i] for i in self.chosen]
         if self._copies:  # the user's code may take views, or change what other networks read
             layout = torch.contiguous_format if self._own_encoder else torch.preserve_format
@@ -201,22 +235,6 @@ class Network(nn.Module):
             return None, None
         state = self.memory(features, state)
         return self.memory.read(state), state
-
-
-class Ensemble(nn.ModuleList):
-    """Several Q-functions, as [members, B], or with several outputs [members, B, outputs]."""
-
-    def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
-        return torch.stack([member(prepared, action).squeeze(1) for member in self])
-
-    def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
-        """[members, S, B] for actions [S, B, A], encoding each observation only once."""
-        values = []
-        member: Any
-        for member in self:
-            features = member.encoding(prepared).expand(len(actions), -1, -1)
-            values.append(member.from_features(torch.cat([features, actions], 2).flatten(0, 1)))
-        return torch.stack(values).view(len(self), *actions.shape[:2])
 
 
 def _body(architecture: Architecture, inputs: int, outputs: int) -> tuple[nn.Module, Any]:

@@ -3,12 +3,14 @@
 Each has ``outputs``, the width that it needs from the network; ``forward(output, mask,
 noise)``, which is greedy without noise; and ``exploration(count)``, the source of that noise.
 
-Legend: B batch, C continuous scalars, J combinations of discrete choices, K atoms or quantiles.
+Legend: B batch, A action scalars, M values of all the choices, J combinations of them, K atoms or
+quantiles.
 """
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +18,19 @@ from canter.core.actions import ActionLayout
 from canter.core.errors import UsageError
 from canter.core.schedules import Rate
 from canter.nets.combinations import Combinations
-from canter.nets.distributions import Categoricals, Gaussian, Mixed, masked, squashed_sample
+from canter.nets.distributions import (
+    ILLEGAL,
+    Categoricals,
+    Gaussian,
+    Mixed,
+    masked,
+    squashed_sample,
+)
 from canter.nets.layers import dueling
 from canter.policies.exploration import ActionNoise, EpsilonGreedy, Exploration, Process, Sampling
 
 MAX_COMBINATIONS = 100_000
+MAX_ALTERNATIVES = 1000
 Misfit = tuple[str, str] | None
 """What a head needs that a space lacks, and what to do, up to the name of another algorithm."""
 
@@ -80,8 +90,16 @@ class Stochastic(nn.Module):
 def _needs_bounded_actions(layout: ActionLayout) -> Misfit:
     if layout.choices:
         return "continuous actions", "Use"
-    if not layout.scaled.all():
+    return _needs_a_bounded_part(layout)
+
+
+def _needs_a_bounded_part(layout: ActionLayout) -> Misfit:
+    if not layout.continuous:
+        return "continuous actions", "Use"
+    if not layout.scaled[: layout.continuous].all():
         return "bounded actions", "Give the Box finite bounds, or use"
+    if sum(layout.choices) > MAX_ALTERNATIVES:
+        return f"at most {MAX_ALTERNATIVES:,} values in all its discrete choices", "Use"
     return None
 
 
@@ -103,7 +121,15 @@ class Squashed(nn.Module):
     ) -> None:
         super().__init__()
         self.outputs = 2 * layout.size
-        self._noise = (process, theta)
+        self._size, self._noise = layout.continuous, (process, theta)
+
+    def draw(self, rng: np.random.Generator, *shape: int) -> Any:
+        """Noise for ``sample``, with those leading axes."""
+        return rng.standard_normal((*shape, self._size), np.float32)
+
+    def obeying(self, noise: Tensor, mask: Tensor | None) -> Tensor:
+        """That noise, such that it draws only legal actions."""
+        return noise
 
     def gaussian(self, output: Tensor) -> Gaussian:
         mean, log_std = output.chunk(2, 1)
@@ -117,7 +143,69 @@ class Squashed(nn.Module):
         return self.gaussian(output).choose(noise).tanh()
 
     def exploration(self, count: int) -> Exploration:
-        return Exploration(count, self.outputs // 2, *self._noise)
+        return Exploration(count, self._size, *self._noise)
+
+
+class Hybrid(Squashed):
+    """Mixed actions: ``Squashed``'s outputs, and then the logits of each choice.
+
+    Its noise is the normals, and then a Gumbel for each value, or ``ILLEGAL``.
+    """
+
+    misfit = staticmethod(_needs_a_bounded_part)
+    columns: Tensor  # [M, 1, A] true at the choice that each value belongs to
+    values: Tensor  # [M, 1, 1]
+
+    def __init__(
+        self, layout: ActionLayout, process: Process = "gaussian", theta: float = 0.15
+    ) -> None:
+        super().__init__(layout, process, theta)
+        self._choices = layout.choices
+        self.outputs = 2 * self._size + sum(layout.choices)
+        pairs = [(i, k) for i, count in enumerate(layout.choices, self._size) for k in range(count)]
+        column, value = torch.tensor(pairs).T[:, :, None, None]
+        self.register_buffer("columns", column == torch.arange(layout.size), persistent=False)
+        self.register_buffer("values", value.float(), persistent=False)
+
+    def draw(self, rng: np.random.Generator, *shape: int) -> Any:
+        gumbels = rng.gumbel(size=(*shape, sum(self._choices))).astype(np.float32)
+        return np.concatenate([super().draw(rng, *shape), gumbels], -1)
+
+    def obeying(self, noise: Tensor, mask: Tensor | None) -> Tensor:
+        return torch.cat([noise[:, : self._size], masked(noise[:, self._size :], mask)], 1)
+
+    def gaussian(self, output: Tensor) -> Gaussian:
+        return super().gaussian(output[:, : 2 * self._size])
+
+    def _categoricals(self, output: Tensor, mask: Tensor | None) -> Categoricals:
+        return Categoricals(output[:, 2 * self._size :], self._choices, mask)
+
+    def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """An action [B, A], and [B, 2]: the continuous log-density, and the choices' mean one."""
+        normals, gumbels = noise.tensor_split([self._size], 1)
+        continuous, log_prob = super().sample(output, normals)
+        choices = self._categoricals(output, gumbels > ILLEGAL)
+        action = torch.cat([continuous, choices.choose(gumbels)], 1)
+        return action, torch.stack([log_prob, -choices.entropy()], 1)
+
+    def choice_probs(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The chance [B, M] of each value, and the most entropy [B] that the legal ones allow."""
+        legal = noise[:, self._size :] > ILLEGAL
+        probs = self._categoricals(output, legal).log_probs.exp()
+        flat = torch.cat([probs[:, group, :count] for group, count in enumerate(self._choices)], 1)
+        return flat, self._categoricals(torch.zeros_like(output), legal).entropy()
+
+    def alternatives(self, action: Tensor) -> Tensor:
+        """[M, B, A] The action with each value in turn in its choice's place."""
+        return torch.where(self.columns, self.values, action)
+
+    def forward(self, output: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        normals, gumbels = (None, None) if noise is None else noise.tensor_split([self._size], 1)
+        continuous = super().forward(output, None, normals)
+        return torch.cat([continuous, self._categoricals(output, mask).choose(gumbels)], 1)
+
+    def exploration(self, count: int) -> Exploration:
+        return Sampling(count, self._size, sum(self._choices), *self._noise)
 
 
 class Deterministic(nn.Module):
@@ -210,7 +298,8 @@ def of_action(numbers: Tensor, index: Tensor) -> Tensor:
 
 
 HEADS: dict[str, Any] = {
-    head.__name__: head for head in (Stochastic, Squashed, Deterministic, Greedy, Quantiles, Atoms)
+    head.__name__: head
+    for head in (Stochastic, Squashed, Hybrid, Deterministic, Greedy, Quantiles, Atoms)
 }
 
 
@@ -223,6 +312,8 @@ def check_fit(algorithm: Any, head: Any, layout: ActionLayout) -> None:
             others = "CQL or BC" if offline else "DQN or PPO"
         elif not Squashed.misfit(layout) and not offline:
             others = "SAC, TD3 or PPO"
+        elif not Hybrid.misfit(layout) and not offline:
+            others = "SAC or PPO"
         raise UsageError(
             f"{type(algorithm).__name__} needs {misfit[0]}, but the env's are {layout.space}. "
             f"{misfit[1]} {others}."

@@ -19,8 +19,9 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
+from canter.nets.ensembles import Ensemble
 from canter.nets.layers import evaluating
-from canter.nets.networks import Architecture, Encoding, Ensemble, Network
+from canter.nets.networks import Architecture, Encoding, Network
 from canter.nets.preparation import Preparation
 from canter.policies.description import Description
 from canter.policies.exploration import Exploration, NoiseAhead
@@ -81,17 +82,31 @@ class Policy(nn.Module):
         architecture: Architecture,
         outputs: int,
         extra: int = 0,
-        share_encoder: bool = False,
+        share_encoder: bool | None = False,
     ) -> Network:
-        """A network over this policy's prepared observations, such as its critic."""
+        """A network over this policy's prepared observations, such as its critic.
+
+        With ``share_encoder=None``, it has this policy's encoder if both see the same images.
+        """
+        alike = architecture.keys == self.description.architecture.keys
+        if share_encoder and not alike:
+            raise UsageError("share_encoder needs equal actor_keys and critic_keys. Turn it off.")
+        if share_encoder is None:
+            share_encoder = alike and any(kind != "vector" for kind in self.prepare.kinds)
         encoding = self.network.encoding if share_encoder else Encoding(architecture, self.prepare)
+        encoding.is_shared = share_encoder
         return Network(architecture, encoding, outputs, extra)
 
     def make_q_functions(
-        self, architecture: Architecture, count: int, outputs: int = 1
+        self,
+        architecture: Architecture,
+        count: int,
+        outputs: int = 1,
+        share_encoder: bool | None = False,
     ) -> Ensemble:
-        size = self.layout.size
-        return Ensemble(self.make_network(architecture, outputs, size) for _ in range(count))
+        choices = self.layout.choices
+        given = architecture, outputs, self.layout.continuous + sum(choices), share_encoder
+        return Ensemble((self.make_network(*given) for _ in range(count)), choices)
 
     @property
     def state_size(self) -> int:

@@ -26,6 +26,7 @@ FREE = (
     *("progress", "loggers", "callbacks", "checkpoint_every", "keep_checkpoints", "stop_at"),
     *("label", "env_label", "accept_changes"),
 )
+UNCOMPARED = (*FREE, "version", "chosen_by_auto")
 RESUPPLIED = (
     *("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init"),
     *("policies", "eval_opponent"),
@@ -33,7 +34,7 @@ RESUPPLIED = (
 FACTORIES = ("encoder", "actor", "critic")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
 FROM_INIT = (
-    *("hidden", "activation", "network", "memory", "memory_size"),
+    *("hidden", "activation", "network", "cnn", "memory", "memory_size"),
     *("normalize_obs", "preprocessing", "action_bound"),
 )
 """What a run takes from ``init``, which may be gone by the time that it goes on."""
@@ -141,6 +142,18 @@ def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
         if name == "algorithm":
             if changed := _first_change(then, value):
                 return changed
-        elif name not in (*FREE, "version") and value != then and UNNAMED not in f"{then}{value}":
+        elif name in UNCOMPARED or (name == "policies" and same_players(then, value)):
+            continue
+        elif value != then and UNNAMED not in f"{then}{value}":
             return f"{name} is {then}, not {value}"
     return None
+
+
+def same_players(then: Any, now: Any) -> bool:
+    """Two ``policies``, as stored. An option that a later release has added is no change."""
+    if not (isinstance(then, dict) and isinstance(now, dict) and then.keys() == now.keys()):
+        return then == now
+    return all(
+        not _first_change(x, now[key]) if {type(x), type(now[key])} == {dict} else x == now[key]
+        for key, x in then.items()
+    )

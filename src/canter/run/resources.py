@@ -39,7 +39,8 @@ class Resources:
 def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
     """A rough count of the multiply-adds in one forward pass, for the default networks."""
     hidden = getattr(algorithm, "critic_hidden", None) or getattr(algorithm, "hidden", ())
-    one = multiply_adds(spec.obs, hidden, getattr(algorithm, "network", "mlp"))
+    styles = getattr(algorithm, "network", "mlp"), getattr(algorithm, "cnn", "plain")
+    one = multiply_adds(spec.obs, hidden, *styles)
     return one * getattr(algorithm, "batch_size", getattr(algorithm, "rollout_steps", 256))
 
 

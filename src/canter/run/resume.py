@@ -14,6 +14,7 @@ from canter.core.errors import StorageError, UsageError, keeping_notices
 from canter.core.options import declared
 from canter.engine.distributed.ranks import Ranks
 from canter.run.assembly import Assembly
+from canter.run.auto import decide, stored_table
 from canter.run.changes import (
     FACTORIES,
     check_callbacks_left_out,
@@ -113,7 +114,7 @@ def require_config(folder: RunFolder) -> None:
 def resume_folder(folder: RunFolder, make: Callable[[], Config], by_name: bool = True) -> Run:
     with ExitStack() as stack:
         lock(folder, stack)
-        config = check_same_experiment(make(), folder)
+        config = check_same_experiment(decide(make(), stored_table(folder)), folder)
         past = folder.read_record() if folder.record.exists() else None
         parts = Assembly(config, stack, folder, past, by_name)
         trainer = parts.restored(folder, lambda trainer: trainer.checkpointer.checkpoints.load())

@@ -12,6 +12,7 @@ from canter.config.writing import to_text
 from canter.core.errors import UsageError, keeping_notices, notice, unknown
 from canter.engine.distributed.ranks import Ranks
 from canter.run.assembly import Assembly
+from canter.run.auto import decide
 from canter.run.changes import (
     FACTORIES,
     to_pass_again,
@@ -34,6 +35,8 @@ def train(
     **settings: Any,
 ) -> Run:
     """Train ``algorithm`` in ``env``. A name takes that env's preset; an object is used as given.
+
+    ``"auto"`` chooses the algorithm and its options, from the spaces and the budget.
 
     ``out`` is the run folder; with none, nothing is written. ``settings`` are the fields of
     ``Config``, such as steps, seed, n_envs, eval_every and callbacks: ``canter train --help``
@@ -67,7 +70,7 @@ def start(
             _claim(folder, if_exists, stack)  # type: ignore[arg-type]
         # The folder under that one has no name yet, but paths lead from it as from any there.
         place = folder if folder or under is None else RunFolder(os.path.join(under, "new"))
-        parts = Assembly(fitted_to_init(config), stack, place)
+        parts = Assembly(fitted_to_init(decide(config)), stack, place)
         parts.begin()
         if under is not None and folder is None:
             folder = RunFolder(

@@ -36,7 +36,7 @@ def fitted_to_init(config: Config) -> Config:
     if config.action_repeat is None and start.action_repeat > 1:
         notice(f"taken from init: action_repeat={start.action_repeat}.")
         config = config.replace(action_repeat=start.action_repeat)
-    return config.replace(algorithm=start.adapt(config.algorithm, config.env))
+    return config.replace(algorithm=start.adapt(config))
 
 
 class WarmStart:
@@ -65,13 +65,16 @@ class WarmStart:
         self._action, self.action_repeat = spec.action, spec.action_repeat
         self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
 
-    def adapt(self, algorithm: Any, env: Any) -> Any:
-        """``algorithm`` with the network that the weights are for, unless the user chose one."""
+    def adapt(self, config: Config) -> Any:
+        """Its algorithm with the network that the weights are for, unless the user chose one."""
+        algorithm, env = config.algorithm, config.env
         description, network = self._description, self._description["architecture"]
         needed = {name: description[name] for name in ("normalize_obs", "preprocessing")}
         if network["body"] is None:
             needed |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
             needed["network"] = network["style"]
+        if network["encoder"] is None:
+            needed["cnn"] = network.get("cnn", "plain")
         needed["memory"] = network["memory"]
         if network["memory"]:
             needed["memory_size"] = network["memory_size"]
@@ -81,7 +84,8 @@ class WarmStart:
         usual = tuned(name, env) if name and ":" not in name else None
         changes = {k: x for k, x in needed.items() if k in fields and getattr(algorithm, k) != x}
         for key, value in changes.items():
-            if getattr(algorithm, key) not in (fields[key].default, getattr(usual, key, None)):
+            unchosen = fields[key].default, getattr(usual, key, None)
+            if getattr(algorithm, key) not in unchosen and key not in config.chosen_by_auto:
                 raise UsageError(
                     f"init has {key}={value}, not {getattr(algorithm, key)}. Use the same, or "
                     f"leave {key} out."
@@ -142,9 +146,11 @@ class WarmStart:
                 continue
             weights[name] = converted = torch.zeros_like(wanted)
             shared = min(len(given), len(wanted))
-            if layout.continuous:  # the means come first, and any log deviations after them
-                converted[:shared] = given[:shared]
-                converted[shared:] = _FIRST_LOG_STD if converted.ndim == 1 else 0.0
+            if means := layout.continuous:  # any log deviations lie between them and the logits
+                logits = sum(layout.choices)
+                converted[:] = _FIRST_LOG_STD if converted.ndim == 1 else 0.0
+                converted[:means] = given[:means]
+                converted[len(wanted) - logits :] = given[len(given) - logits :]
             elif len(layout.choices) == 1:  # a duelling head has its state value first
                 converted[-shared:] = given[-shared:]
             else:

@@ -21,6 +21,7 @@ _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "dual_clip": {"standardize_over": "batch", "advantage_floor": 0.0},
     "quantiles": {"match_mean": False},
     "tau": {"normalize_reward": False},
+    "n_critics": {"share_encoder": False},
 }
 """Beside each of version 1's options, the new ones, with the values that do what it did."""
 _REDEFAULTED_IN_2: dict[str, tuple[Any, ...]] = {

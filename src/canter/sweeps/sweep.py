@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from canter.config.auto import Auto
 from canter.config.config import Config, make_config
-from canter.config.registry import algorithm_name
+from canter.config.registry import AUTO, algorithm_name
 from canter.config.stored_defaults import began_in, with_defaults_of
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
+from canter.run.auto import decide, stored_table
 from canter.run.changes import callback_objects, check_same_experiment
 from canter.run.identity import check_folders
 from canter.sweeps.executors import check_launch, run_jobs
@@ -83,8 +85,12 @@ def sweep(
         name, changes = algorithm if _has_changes(algorithm) else (algorithm, None)
         for env_label, env in _labelled("envs", envs, _env_label).items():
             shared = {**IN_PARALLEL, **settings, "label": label, "env_label": env_label}
-            configs = [make_config(name, env, shared | {"seed": seed}, changes) for seed in seeds]
-            path = folder.path / _folder(configs[0].label) / _folder(configs[0].env_label)
+            config = make_config(name, env, shared, changes)
+            path = folder.path / _folder(config.label) / _folder(config.env_label)
+            begun = [RunFolder(file.parent) for file in sorted(path.glob("seed-*/config.toml"))]
+            if isinstance(config.algorithm, Auto):
+                config = decide(config, stored_table(begun[0]) if begun else None)
+            configs = [config.replace(seed=seed) for seed in seeds]
             groups.append([Job(config, path / f"seed-{config.seed}") for config in configs])
     for group in groups:
         _take_up(group)
@@ -163,8 +169,8 @@ def _has_changes(item: Any) -> bool:
 
 def _algorithm_label(algorithm: Any) -> str:
     algorithm = algorithm[0] if _has_changes(algorithm) else algorithm
-    if isinstance(algorithm, str):
-        return algorithm
+    if isinstance(algorithm, str | Auto):
+        return algorithm if isinstance(algorithm, str) else AUTO
     return algorithm_name(algorithm) or getattr(algorithm, "__name__", type(algorithm).__name__)
 
 

@@ -16,7 +16,8 @@ from canter.config.stored_defaults import with_stored_defaults
 from canter.config.writing import to_table, to_text
 from canter.core.errors import CanterError, UsageError, notice, require
 from canter.core.seeds import derive
-from canter.run.changes import FREE
+from canter.run.auto import decide
+from canter.run.changes import FREE, same_players
 from canter.run.identity import check_folders
 from canter.storage.migrations import migrate_config
 from canter.sweeps.executors import check_launch, run_jobs
@@ -76,6 +77,7 @@ def tune(
         raise UsageError("tune compares trials by their scores, so it needs an env to evaluate in.")
     median = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, (base.steps or 0) // 3)
     pruner = median if prune else optuna.pruners.NopPruner()
+    asked, base = base, decide(base)
     searched, folder = SearchSpace(base.algorithm, space), RunFolder(out)
     with ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
@@ -85,7 +87,7 @@ def tune(
         study = open_study(optuna, folder.path / "study.log", pruner)
         if stored := study.user_attrs.get("experiment"):
             stored = migrate_config(stored, stored["version"])
-            base = with_stored_defaults(base, stored, stored["version"])
+            base = with_stored_defaults(decide(asked, stored), stored, stored["version"])
             searched = SearchSpace(base.algorithm, space)
         check_folders(base, sorted(folder.path.glob("trials/*")))
         search = _Search(optuna, study, base, searched, folder.path)
@@ -116,7 +118,8 @@ def _same(key: str, then: Any, now: Any) -> bool:
     """An option that a later release has added is no change to a stored search."""
     if key == "algorithm":
         return then.items() <= now.items()
-    return key == "version" or without_paths(then, True) == without_paths(now, True)
+    then, now = without_paths(then, True), without_paths(now, True)
+    return key == "version" or (same_players(then, now) if key == "policies" else then == now)
 
 
 class _Search:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ STEPS = 200
 class Trace(NamedTuple):
     digest: str
     length: int
+    end: Literal["terminated", "truncated"] | None = None
 
 
 def reference_seed(number: int) -> int:
@@ -66,7 +67,8 @@ def play_reference(
             ended = envs.step(rows, action)
             note(FINAL if row in ended else 0, arrays.reward[row])
             if row in ended:
-                break
+                end: Any = "truncated" if arrays.truncated[row] else "terminated"
+                return Trace(seen.hexdigest(), length, end)
             rows = [each for each in rows if each not in ended]
     return Trace(seen.hexdigest(), length)
 

@@ -1,0 +1,49 @@
+"""Several Q-functions as one module. Legend: E members, B batch, S actions for each row."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.spaces import Leaves
+from canter.nets.networks import Encoded
+
+
+class Ensemble(nn.ModuleList):
+    """Gives [E, B], or with several outputs [E, B, outputs].
+
+    An action's last scalars may be indices among ``choices``, which members see one-hot.
+    """
+
+    def __init__(self, members: Iterable[nn.Module], choices: Sequence[int] = ()) -> None:
+        super().__init__(members)
+        self._choices = tuple(choices)
+
+    def encoded(self, prepared: Leaves) -> Leaves:
+        """The same leaves. If the actor shares the members' encoder, with its features, once."""
+        encoding: Any = self[0].encoding
+        return Encoded.of(prepared, encoding(prepared)) if encoding.is_shared else prepared
+
+    def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
+        action = None if action is None else self._one_hot(action)
+        return torch.stack([member(prepared, action).squeeze(1) for member in self])
+
+    def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
+        """[E, S, B, ...] for actions [S, B, A], encoding each observation only once."""
+        values, actions = [], self._one_hot(actions)
+        member: Any
+        for member in self:
+            features = member.encoding(prepared).expand(len(actions), -1, -1)
+            values.append(member.from_features(torch.cat([features, actions], 2).flatten(0, 1)))
+        return torch.stack(values).view(len(self), *actions.shape[:2], -1).squeeze(3)
+
+    def _one_hot(self, action: Tensor) -> Tensor:
+        if not self._choices:
+            return action
+        continuous = action.shape[-1] - len(self._choices)
+        parts = [action[..., :continuous]]
+        for column, count in enumerate(self._choices, continuous):
+            codes = torch.arange(count, device=action.device)
+            parts.append((action[..., column, None] == codes).float())
+        return torch.cat(parts, -1)

@@ -1,0 +1,115 @@
+"""``"auto"``: look the env or the data over, and put what the table gives into the config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from canter.config.auto import LONG_EPISODE, Auto, Choice, Problem, choices
+from canter.config.config import Config, completed
+from canter.config.reading import read_config
+from canter.config.registry import algorithm_class
+from canter.config.writing import written
+from canter.core.errors import UsageError, notice
+from canter.core.options import declared
+from canter.envs import EpisodeRunner
+from canter.envs.episodes.reference import play_reference
+from canter.envs.kinds import is_batchable
+from canter.run.inputs import env_source, open_dataset, spec_of
+from canter.run.warm_start import fitted_to_init
+from canter.storage.migrations import CONFIG_VERSION
+from canter.tracking import RunFolder
+from canter.usercode.generators import own_generators
+
+EPISODES = 3
+"""Random ones, from which the episodes' length is taken."""
+
+
+def decide(config: Config, earlier: Mapping[str, Any] | None = None) -> Config:
+    """``config`` with a real algorithm. ``earlier`` is the table of a run that it goes on with.
+
+    That run's choice stands, so that a larger budget or a later release changes nothing.
+    """
+    if not isinstance(config.algorithm, Auto):
+        return config
+    given = config.algorithm.given
+    if earlier and earlier.get("chosen_by_auto"):
+        return _with(config, _as_chosen(earlier), given)
+    problem = _online(config) if config.data is None else _offline(config)
+    refusals = []
+    for choice in choices(problem):
+        try:
+            config = fitted_to_init(_with(config, choice, given))
+        except UsageError as error:
+            refusals.append(error)
+        else:
+            notice(_line(config, problem))
+            return config
+    raise refusals[0]
+
+
+def stored_table(folder: RunFolder) -> dict[str, Any]:
+    file = read_config(folder.config)
+    return {**file.settings, "algorithm": {"name": file.algorithm, **file.options}}
+
+
+def _as_chosen(table: Mapping[str, Any]) -> Choice:
+    names, options = table["chosen_by_auto"], table["algorithm"]
+    n_envs = table["n_envs"] if "n_envs" in names else None
+    return Choice(options["name"], {k: options[k] for k in names if k in options}, n_envs)
+
+
+def _with(config: Config, choice: Choice, given: Mapping[str, Any]) -> Config:
+    kind = algorithm_class(choice.algorithm)
+    if lacking := [name for name in given if name not in declared(kind)]:
+        raise UsageError(
+            f"auto chose {kind.__name__}, which has no option {lacking[0]}. Leave that out, or "
+            "name an algorithm that has it."
+        )
+    chosen = [name for name in choice.options if name not in given]
+    if config.n_envs is None and choice.n_envs:
+        config, chosen = config.replace(n_envs=choice.n_envs), [*chosen, "n_envs"]
+    algorithm = kind(**{**choice.options, **given})
+    return completed(config.replace(algorithm=algorithm, chosen_by_auto=("algorithm", *chosen)))
+
+
+def _online(config: Config) -> Problem:
+    if config.env is None:
+        raise UsageError("auto needs an env, such as 'CartPole-v1' or a factory, or else data.")
+    source = env_source(config, config.env, config.env_kwargs)
+    source.with_state = False
+    with EpisodeRunner(source, 1) as runner, own_generators("rehearsals"):
+        envs, length = runner.envs, None
+        if source.repeatable and not runner.spec.game:  # a real system takes no step unasked
+            length = _episode_length(envs)
+        is_batch = envs.is_vector and not is_batchable(envs.env(0)) and not source.takes_any_size
+        own_size = source.fixed_n_envs or (runner.spec.n_envs if is_batch else None)
+    return Problem(runner.spec, config.steps or 0, length, config.n_envs or own_size)
+
+
+def _episode_length(envs: Any) -> int | None:
+    """Where chance ends an episode, as a fall does, a good policy's may well be longer."""
+    traces = [play_reference(envs, 0, number, LONG_EPISODE) for number in range(EPISODES)]
+    longest = max(trace.length for trace in traces)
+    is_limit = any(trace.end == "truncated" and trace.length == longest for trace in traces)
+    is_fixed = all((trace.end, trace.length) == ("terminated", longest) for trace in traces)
+    return longest if longest < LONG_EPISODE and (is_limit or is_fixed) else None
+
+
+def _offline(config: Config) -> Problem:
+    env = config.env if config.eval_env is None else config.eval_env
+    kwargs = config.env_kwargs if config.eval_env is None else None
+    shown = None if env is None else spec_of(env_source(config, env, kwargs))
+    data = open_dataset(config, shown, CONFIG_VERSION)
+    spec = shown if shown and shown.game else data.spec
+    return Problem(spec, config.steps or 0, logged="actions" if data.reward is None else "rewards")
+
+
+def _line(config: Config, problem: Problem) -> str:
+    """What differs from the algorithm's defaults, and γ and ``n_envs`` in any case."""
+    algorithm, fields = config.algorithm, declared(type(config.algorithm))
+    values = {**vars(algorithm), "n_envs": config.n_envs}
+    listed = [
+        f"{name}={written(name, values[name])}".replace(" ", "")
+        for name in config.chosen_by_auto[1:]
+        if name in ("gamma", "n_envs") or values[name] != fields[name].default
+    ]
+    return f"auto chose {type(algorithm).__name__} for {problem}: {' '.join(listed)}"
