@@ -1,6 +1,6 @@
 """Does Canter reach the scores that others have published?
 
-python benchmarks/published.py [--parts ppo ant sb3 presets defaults] [--only sac:Hopper-v5 ...]
+python benchmarks/published.py [--parts ppo sb3 control ...] [--only sac:Hopper-v5 ...]
 
 Trains the runs that the files in --results lack, and prints each part's table. To make them all
 again, name an empty folder there.
@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+import auto_cells
+import auto_tables
 import published_cells
 import published_tables
 from published_cells import PACKAGES, Cell
@@ -23,7 +25,11 @@ from canter.core.errors import require
 PARTS = {
     part: (getattr(published_cells, part), getattr(published_tables, part))
     for part in ("ppo", "ant", "sb3", "presets", "defaults")
+} | {
+    part: (getattr(auto_cells, part), getattr(auto_tables, part))
+    for part in ("control", "xqc", "locomotion", "minatar", "pixels", "own")
 }
+PEERS = {**PACKAGES, auto_cells.with_sb3_defaults: "stable_baselines3"}
 
 
 def parse() -> argparse.Namespace:
@@ -56,7 +62,7 @@ def parse() -> argparse.Namespace:
 
 def check_installed(cells: Sequence[Cell], figures: bool) -> None:
     """What is missing ends the command now, and not after hours of other runs."""
-    peers = {PACKAGES[cell.train] for cell in cells if cell.train in PACKAGES}
+    peers = {PEERS[cell.train] for cell in cells if cell.train in PEERS}
     if absent := sorted(name for name in peers if not find_spec(name)):
         sys.exit(f"The peers' runs need: pip install {' '.join(absent)}")
     try:

@@ -24,3 +24,25 @@ ZOO = {
     ("sac", "BipedalWalker-v3"): (298, 500_000),
 }
 """RL Baselines3 Zoo's benchmark.md: one run's score and steps. Its LunarLander is v2."""
+
+CONTROL_SUITE = {
+    "dm_control/cartpole-swingup-v0": (869, 835),
+    "dm_control/cheetah-run-v0": (722, 310),
+    "dm_control/walker-walk-v0": (955, 708),
+    "dm_control/finger-spin-v0": (637, 762),
+    "dm_control/reacher-hard-v0": (936, 161),
+    "dm_control/quadruped-walk-v0": (609, 55),
+}
+"""After 100,000 simulator steps: XQC by its authors, and SAC by TD-MPC2's."""
+
+LOCOMOTION = {"Hopper-v4": (2828, 1104), "Walker2d-v4": (3612, 690), "Ant-v4": (3018, 747)}
+"""XQC and SAC after 100,000 steps."""
+
+MINATAR_DQN = {
+    "MinAtar/Asterix-v1": 17,
+    "MinAtar/Breakout-v1": 10,
+    "MinAtar/Freeway-v1": 50,
+    "MinAtar/Seaquest-v1": 20,
+    "MinAtar/SpaceInvaders-v1": 45,
+}
+"""After 5,000,000 steps, read from the plot in Young and Tian, 2019."""

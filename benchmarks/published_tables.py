@@ -32,7 +32,7 @@ def ppo(records: Records, cells: Sequence[Any]) -> str:
                 reached = _verdict(cell, scores, bool(scores) and mean(scores) >= target)
                 beside = [f"{source} {target:,}", reached]
             env = cell.env if kind == "best" else ""
-            lines.append([env, kind, _listed(scores), _estimate(scores), *beside])
+            lines.append([env, kind, listed(scores), _estimate(scores), *beside])
     return table(["env", "score", "by seed", "mean", "published", "reached"], lines)
 
 
@@ -42,7 +42,7 @@ def ant(records: Records, cells: Sequence[Any]) -> str:
         library = "Tianshou" if cell.label.startswith("tianshou-") else "Canter"
         peaks = _at_peak(records.rows(cell.label, cell.env, "curve"))
         final = _estimate(records.scores(cell.label, cell.env))
-        lines.append([cell.env, library, _listed(peaks), _estimate(peaks), final])
+        lines.append([cell.env, library, listed(peaks), _estimate(peaks), final])
     return table(["env", "library", "peak, by seed", "peak", "final"], lines)
 
 
@@ -53,7 +53,7 @@ def sb3(records: Records, cells: Sequence[Any]) -> str:
         scores = [row.score for row in rows]
         seconds = number(median(row.seconds for row in rows)) if rows else ""
         task = ["", "", "SB3"] if is_peer else [cell.label.upper(), cell.env, "Canter"]
-        lines.append([*task, _listed(scores), _estimate(scores), seconds])
+        lines.append([*task, listed(scores), _estimate(scores), seconds])
     return table(["algorithm", "env", "library", "by seed", "mean", "seconds"], lines)
 
 
@@ -63,7 +63,7 @@ def presets(records: Records, cells: Sequence[Any]) -> str:
         rows, (score, steps) = records.rows(cell.label, cell.env), ZOO[cell.label, cell.env]
         scores, ours = [row.score for row in rows], ["", "not run", ""]
         if rows:
-            ours = [f"{rows[0].step:,}", _listed(scores, 1), number(median(scores), 1)]
+            ours = [f"{rows[0].step:,}", listed(scores, 1), number(median(scores), 1)]
         close = bool(rows) and median(scores) >= score - 0.1 * abs(score)
         zoo = f"{score:g} at {steps:,}".replace("-", "−")
         lines.append([cell.env, cell.label.upper(), *ours, zoo, _verdict(cell, scores, close)])
@@ -74,7 +74,7 @@ def defaults(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
         if cell.label != "random":
-            scores = [_listed(records.scores(x, cell.env), 2) for x in (cell.label, "random")]
+            scores = [listed(records.scores(x, cell.env), 2) for x in (cell.label, "random")]
             lines.append([cell.env, cell.label.upper(), f"{cell.settings['steps']:,}", *scores])
     return table(["env", "algorithm", "steps", "by seed", "random policy"], lines)
 
@@ -103,7 +103,7 @@ def number(value: float, places: int = 0) -> str:
     return f"{value:,.{places if abs(value) < 100 else 0}f}".replace("-", "−")
 
 
-def _listed(scores: Sequence[float], places: int = 0) -> str:
+def listed(scores: Sequence[float], places: int = 0) -> str:
     return "; ".join(number(score, places) for score in scores) or "not run"
 
 

@@ -51,3 +51,19 @@ def fetch_reach() -> gym.Env:
 
     gym.register_envs(gymnasium_robotics)
     return gym.make("FetchReach-v4")
+
+
+def control_from_pixels(task: str = "cartpole-swingup", repeat: int = 8) -> gym.Env:
+    """48×48 and grey, drawn once for each decision. Set MUJOCO_GL=osmesa where there is no screen.
+
+    Shadows, reflections and smoothing are off, since a CPU draws several times as fast without.
+    """
+    import shimmy
+
+    gym.register_envs(shimmy)
+    camera = {"height": 48, "width": 48, "camera_id": 0}
+    env = gym.make(f"dm_control/{task}-v0", render_mode="rgb_array", render_kwargs=camera)
+    model = env.unwrapped.physics.model
+    model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
+    env = gym.wrappers.AddRenderObservation(gym.wrappers.RepeatAction(env, repeat))
+    return gym.wrappers.GrayscaleObservation(env)

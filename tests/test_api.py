@@ -29,8 +29,8 @@ from canter.core.batches import Batch, Transition
 from canter.core.options import declared
 from canter.envs import EnvReport, Finding
 from canter.envs.tensor.rng import Rng
+from canter.nets.convolutional import cnn
 from canter.nets.distributions import Gaussian
-from canter.nets.layers import cnn
 from canter.run.arena import Arena, Record
 from canter.sweeps.sweep import Outcome, Sweep
 from canter.sweeps.tune import Tuning

@@ -1,5 +1,7 @@
 """Random shifts, the encoder that actor and critics share, and IMPALA's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from probes import QUIET, Elsewhere, Spot, learn, small
 
 import canter
 from canter.buffers.gathering import gathered
-from canter.nets.impala import impala
+from canter.nets.convolutional import impala
 from canter.ops.images import shifted
 from canter.testing import checks
 
@@ -100,6 +102,15 @@ def test_networks_that_see_different_parts_share_nothing():
         canter.train(small("sac", share_encoder=True, **options), with_speed)
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_init_keeps_each_encoder_with_the_networks_that_learned_from_it(shared):
+    options = small("sac", buffer_size=99, batch_size=4)
+    first = canter.train(replace(options, share_encoder=shared), Spot, steps=68, **QUIET)
+    second, image = canter.train(options, Spot, steps=1, init=first, **QUIET), Spot().reset(seed=0)
+    assert second.learner.value(image[0]) == first.learner.value(image[0])
+    assert (second.learner.critics[0].encoding is second.policy.network.encoding) == shared
+
+
 def test_impala_has_the_papers_fifteen_convolutions():
     network = impala(3, 64, 64)
     assert sum(type(x) is torch.nn.Conv2d for x in network.modules()) == 15
@@ -112,7 +123,7 @@ def test_impala_has_the_papers_fifteen_convolutions():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("xqc", {"random_shift": 2, "hidden": (64,)}),
+        ("xqc", {"random_shift": 2, "hidden": (64, 64), "bottleneck": 50}),
         ("dqn", {"random_shift": 2, "cnn": "impala"}),
         ("ppo", {"cnn": "impala"}),
     ],
@@ -122,7 +133,9 @@ def test_it_learns_from_pixels_and_its_file_acts_alike(name, options, tmp_path):
         return Spot(name != "xqc")
 
     options |= {"lr": 1e-3, "gamma": 0, "batch_size": 16}
-    run = learn(name, env, 150, {"eval_episodes": 5, "out": tmp_path}, **options)
+    run = learn(
+        name, env, 600 if name == "xqc" else 150, {"eval_episodes": 5, "out": tmp_path}, **options
+    )
     assert run.score.mean > 6
     images = np.stack([env().reset(seed=seed)[0] for seed in range(6)])
     np.testing.assert_array_equal(canter.load(tmp_path).act(images), run.policy.act(images))

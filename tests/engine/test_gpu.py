@@ -11,7 +11,7 @@ from torch import nn
 import canter
 from canter.engine import Engine
 from canter.engine.cuda.convolutions import CONVOLUTIONS_AS_PRODUCTS
-from canter.nets.layers import cnn
+from canter.nets.convolutional import cnn
 
 aten = torch.ops.aten
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -6,8 +6,9 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.utils.flop_counter import FlopCounterMode
 
 from canter.core.gym_spaces import to_space
+from canter.nets.convolutional import cnn
 from canter.nets.distributions import Categoricals, Gaussian, Mixed
-from canter.nets.layers import BatchRenorm, cnn, mlp, multiply_adds
+from canter.nets.layers import BatchRenorm, mlp, multiply_adds
 
 
 def test_batch_renorm_is_batch_norm_at_first_and_then_its_running_statistics():

@@ -8,9 +8,9 @@ import canter
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.envs import to_space
+from canter.nets.convolutional import cnn
 from canter.nets.distributions import Categoricals, Gaussian, Mixed, squashed_sample
 from canter.nets.features import converter
-from canter.nets.layers import cnn
 
 
 def test_a_mixed_distribution_matches_torch_distributions():

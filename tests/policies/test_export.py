@@ -43,6 +43,7 @@ PIXELS = Dict(
 SHOWN_MASK = Dict(action_mask=MultiBinary(5), observation=VECTOR)
 KINDS = {
     "nested, mixed": ("ppo", NESTED, MIXED, "info", {}),
+    "mixed, off-policy": ("sac", NESTED, MIXED, "info", {}),
     "images": ("sac", PIXELS, Box(-1, 1, (2, 3), np.float64), None, {}),
     "stacked frames": ("dqn", Box(0, 255, (4, 84, 84), np.uint8), Discrete(4, start=10), None, {}),
     "tanh bound": ("ppo", Box(-1, 1, (5, 3), np.float64), TORQUES, None, {"action_bound": "tanh"}),

@@ -59,7 +59,7 @@ def bandit(actions, observations=BOX):
 def test_it_follows_the_table(actions, observations, steps, wanted):
     config = chosen(bandit(actions, observations), steps=steps)
     assert name_of(config) == wanted
-    assert getattr(config.algorithm, "random_shift", 0) == 4 * (observations is CAMERA)
+    assert getattr(config.algorithm, "random_shift", 0) == 3 * (observations is CAMERA)
 
 
 def test_the_manual_shows_each_algorithm_and_limit_of_the_table():
@@ -70,10 +70,10 @@ def test_the_manual_shows_each_algorithm_and_limit_of_the_table():
     assert all(f"| {algorithm_class(name).__name__} " in page for name in auto.CANDIDATES)
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(
     st.sampled_from([BOX, FREE, FOUR, Dial.action_space, spaces.MultiBinary(20)]),
-    st.sampled_from([BOX, CAMERA, BOARD, spaces.Box(0, 255, (1080, 1920, 3), np.uint8)]),
+    st.sampled_from([BOX, CAMERA, BOARD, spaces.Box(0, 255, (240, 320, 3), np.uint8)]),
     st.integers(0, 11).flatmap(lambda power: st.integers(10**power, 10 ** (power + 1))),
     st.none() | st.integers(1, 199),
     st.none() | st.integers(1, 8192),

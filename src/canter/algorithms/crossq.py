@@ -70,10 +70,10 @@ def both_steps(
 
     In one pass over both, replayed actions and the policy's share their batch statistics.
     """
-    with torch.no_grad():
-        next_obs = critics.encoded(policy.prepare(batch.next_obs))
-        with evaluating(policy):
-            next_action, log_prob = policy.rule.sample(policy.network(next_obs), noise)
+    # An encoder's gradient must pass through both, or it chases a shift that the norm takes out.
+    next_obs = critics.encoded(policy.prepare(batch.next_obs))
+    with torch.no_grad(), evaluating(policy):
+        next_action, log_prob = policy.rule.sample(policy.network(next_obs), noise)
     return joined(obs, next_obs), torch.cat([batch.action, next_action]), log_prob
 
 

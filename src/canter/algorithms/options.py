@@ -37,6 +37,10 @@ class NetworkOptions:
     cnn: Annotated[
         Literal["plain", "impala"], Option("The default encoder of images.", needs="no encoder")
     ] = "plain"
+    bottleneck: Annotated[
+        int | None,
+        Option("Cut each image to this many features, as in DrQ.", low=2, needs="no encoder"),
+    ] = None
     optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0
     max_grad_norm: hp.MaxGradNorm = None

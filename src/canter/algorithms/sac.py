@@ -113,22 +113,22 @@ def critic_loss(
 
 
 class SACLearner(nn.Module):
-    """A variant may bring its critics' loss, their ``head``, and the actor's ``pool`` of them."""
+    """A variant may bring its critics' loss, and for several ``outputs``, the ``pool`` of them."""
 
     def __init__(
         self,
         options: SAC,
         spec: EnvSpec,
         engine: Engine,
+        outputs: int = 1,
         critic_loss: Callable[..., dict[str, Tensor]] = critic_loss,
-        head: Scalar | None = None,
         pool: Reduction | None = None,
     ) -> None:
         super().__init__()
         self.options, self.engine, self._critic_loss = options, engine, critic_loss
         self._pool = pool or (least if options.actor_value == "min" else mean)
         self.policy = soft_actor.make_policy(options, spec, engine)
-        self.head = head or critic_head(options)
+        self.head = Scalar(outputs) if outputs > 1 else critic_head(options)
         style = options.critic_network or options.network
         critic = Architecture.of(options, "critic", style=style, dropout=options.critic_dropout)
         self.critics = self.policy.make_q_functions(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.critic_heads import Scalar
 from canter.algorithms.options import OffPolicyOptions
 from canter.algorithms.sac import SACLearner
 from canter.algorithms.values import critic_report, mean
@@ -67,7 +66,7 @@ class TQC(OffPolicyOptions):
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> SACLearner:
         loss = partial(critic_loss, self)
-        learner = partial(SACLearner, critic_loss=loss, head=Scalar(self.quantiles), pool=mean)
+        learner = partial(SACLearner, outputs=self.quantiles, critic_loss=loss, pool=mean)
         return Engine(seed, **setup).build(learner, self, spec)
 
 

@@ -57,7 +57,7 @@ def critic_loss(learner: SACLearner, obs: Leaves, batch: Batch, noise: Tensor) -
 
 class XQCLearner(SACLearner):
     def __init__(self, options: XQC, spec: EnvSpec, engine: Engine) -> None:
-        super().__init__(options, spec, engine, critic_loss)
+        super().__init__(options, spec, engine, critic_loss=critic_loss)
         if options.target_entropy is None:
             self.target_entropy /= 2
 

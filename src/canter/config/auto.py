@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from canter.config.registry import AUTO, algorithm_class
 from canter.core.actions import ActionLayout
 from canter.core.options import Declared, check_names, declared
@@ -135,16 +137,19 @@ def choices(problem: Problem) -> Iterator[Choice]:
 def _replay(problem: Problem, updates_per_step: float) -> dict[str, Any]:
     """What the off-policy choices share."""
     leaves = [leaf for each in problem.spec.agent_specs for leaf in each.obs.leaves]
-    pixels = sum(leaf.size // leaf.frames for leaf in leaves if leaf.is_image)
+    # A frame is stored once, and anything else as an observation and as the next one.
+    scalars = [leaf.size // leaf.frames if leaf.is_image else 2 * leaf.size for leaf in leaves]
+    size = sum(x * np.dtype(leaf.dtype).itemsize for x, leaf in zip(scalars, leaves, strict=True))
     warm_up = min(max(problem.budget // 10, 1), 1000)
     options = {
         "gamma": problem.gamma,
         "random_steps": warm_up,
         "learning_starts": warm_up,
-        "updates_per_step": min(updates_per_step, round(MOST_UPDATES / problem.budget, 4)),
-        "buffer_size": min(MOST_REPLAYED, REPLAY_BYTES // (pixels or 1)),
+        "updates_per_step": min(updates_per_step, MOST_UPDATES / problem.budget),
+        "buffer_size": min(MOST_REPLAYED, REPLAY_BYTES // max(size, 1)),
     }
-    return options | ({"random_shift": 4} if problem.image_side >= CAMERA_SIDE else {})
+    is_camera = problem.image_side >= CAMERA_SIDE
+    return options | ({"random_shift": problem.image_side // 20} if is_camera else {})
 
 
 def _xqc(problem: Problem) -> Choice:
@@ -153,9 +158,10 @@ def _xqc(problem: Problem) -> Choice:
         "critic_hidden": (128, 128, 128),
         "critic_network": "unit_norm",
         "lr": 1e-3,
-        "batch_size": 64 if problem.image_side else 128,
+        "batch_size": 128,
         "actor_delay": 2,
     }
+    options |= {"batch_size": 64, "bottleneck": 50} if problem.image_side else {}
     return Choice("xqc", options | _replay(problem, 1.0), problem.n_envs or 1)
 
 
@@ -166,8 +172,11 @@ def _dqn(problem: Problem) -> Choice:
         "batch_size": 32 if problem.image_side else 128,
         "dueling": True,
         "munchausen": 0.9,
+        # Where rewards are mostly noise, the network would otherwise learn the noise.
+        "optimizer": "adamw",
+        "weight_decay": 0.2,
     }
-    options |= _replay(problem, 0.25 if problem.image_side else 1.0)
+    options |= _replay(problem, 0.25 if problem.image_side else 0.5)
     return Choice("dqn", options, problem.n_envs or 1)
 
 
@@ -188,11 +197,11 @@ def _pqn(problem: Problem) -> Choice:
 def _ppo(problem: Problem) -> Choice:
     is_long = problem.budget > MOST_REPLAYED
     n_envs = problem.n_envs or (32 if is_long else 8)
-    rollout = max(4096 if is_long else 2048 if problem.budget > 100_000 else 512, 16 * n_envs)
+    rollout = max(4096 if is_long else 2048 if problem.budget > 100_000 else 1024, 16 * n_envs)
     options = {
         "gamma": problem.gamma,
         "hidden": (128, 128) if is_long else (64, 64),
-        "lr": Linear(3e-4 if problem.image_side else 1e-3, 0),
+        "lr": Linear(3e-4 if problem.image_side else 6e-4, 0),
         "rollout_steps": rollout,
         "batch_size": rollout // 8,
         "epochs": 4 if problem.image_side else 10,

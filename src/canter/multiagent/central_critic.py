@@ -14,7 +14,7 @@ from canter.core.names import resolve
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.engine.randomness import seeded
-from canter.nets.networks import Factory, LeafEncoder
+from canter.nets.networks import Architecture, Factory, LeafEncoder
 from canter.nets.preparation import Preprocessing, kind_of
 from canter.policies.policy import Policy
 
@@ -44,7 +44,7 @@ class OwnEncoder:
         if list(space.children) != [OWN]:
             raw = dict(self.raw.named_leaves)
             kinds = [kind_of(raw[path], self.preprocessing) for path, _ in space.named_leaves]
-            return LeafEncoder(space, kinds, False)
+            return LeafEncoder(space, kinds, Architecture("critic", (), "relu"))
         make: Any = resolve(self.factory) if isinstance(self.factory, str) else self.factory
         encoder = make(space[OWN])
         if isinstance(encoder, nn.Module):

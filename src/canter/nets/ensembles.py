@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.spaces import Leaves
-from canter.nets.networks import Encoded
+from canter.nets.networks import SHARED, Encoded
 
 
 class Ensemble(nn.ModuleList):
@@ -23,7 +23,7 @@ class Ensemble(nn.ModuleList):
     def encoded(self, prepared: Leaves) -> Leaves:
         """The same leaves. If the actor shares the members' encoder, with its features, once."""
         encoding: Any = self[0].encoding
-        return Encoded.of(prepared, encoding(prepared)) if encoding.is_shared else prepared
+        return Encoded.of(prepared, encoding(prepared)) if encoding.role == SHARED else prepared
 
     def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
         action = None if action is None else self._one_hot(action)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.spaces import Space
-from canter.nets import impala
+from canter.nets.convolutional import WORK_OF_A_PIXEL
 from canter.nets.features import one_hot_width
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -29,8 +29,6 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 Activation = Literal[*ACTIVATIONS]  # type: ignore[valid-type]
 Style = Literal["mlp", "layer_norm", "simba", "batch_norm", "unit_norm"]
 _WIDENING = 4
-_WORK_OF_A_PIXEL = 330
-"""The Nature CNN's multiply-adds on 4×84×84, over the size of that input."""
 
 
 def mlp(
@@ -75,8 +73,7 @@ def multiply_adds(obs: Space, hidden: Sequence[int], style: str, cnn: str = "pla
     pixels = sum(leaf.size for leaf in obs.leaves if leaf.is_image)
     widths = [obs.size - pixels + sum(map(one_hot_width, obs.choices)), *hidden]
     blocks = sum(2 * _WIDENING * width**2 for width in hidden) if style == "simba" else 0
-    of_a_pixel = impala.WORK_OF_A_PIXEL if cnn == "impala" else _WORK_OF_A_PIXEL
-    return of_a_pixel * pixels + sum(a * b for a, b in pairwise(widths)) + blocks
+    return WORK_OF_A_PIXEL[cnn] * pixels + sum(a * b for a, b in pairwise(widths)) + blocks
 
 
 class Dropout(nn.Dropout):
@@ -176,31 +173,6 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 def flatten(obs_spec: object) -> nn.Module:
     """An ``encoder=`` that hands an image to the body as a plain vector."""
     return nn.Flatten()
-
-
-def cnn(
-    channels: int, height: int, width: int, *, layer_norm: bool = False, padded: bool = False
-) -> nn.Sequential:
-    """The Nature CNN from 64 pixels up (Mnih et al., 2015), and fewer layers below.
-
-    At most sizes its strides miss the last few rows and columns. One that is ``padded`` sees all.
-    """
-    if min(height, width) >= 64 and not padded:
-        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
-    elif max(height, width) > 16:
-        plan, features = [(16, 3, 2, 1), (32, 3, 2, 1)], 256
-    else:
-        plan, features = [(16, 3, 1, 0)], 128
-    layers: list[nn.Module] = []
-    while plan or height * width > 256:
-        filters, kernel, stride, padding = plan.pop(0) if plan else (64, 3, 2, 1)
-        layers.append(nn.Conv2d(channels, filters, kernel, stride, padding))
-        layers += [nn.GroupNorm(1, filters), nn.ReLU()] if layer_norm else [nn.ReLU()]
-        height, width = ((size + 2 * padding - kernel) // stride + 1 for size in (height, width))
-        channels = filters
-    layers += [nn.Flatten(), nn.Linear(channels * height * width, features)]
-    layers += [nn.LayerNorm(features)] if layer_norm else []
-    return nn.Sequential(*layers, nn.ReLU())
 
 
 def initialize_orthogonally(network: nn.Module, last_gain: float = math.sqrt(2)) -> None:

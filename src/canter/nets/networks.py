@@ -16,12 +16,13 @@ from canter.core.spaces import Leaves, Space
 from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
-from canter.nets.impala import impala
-from canter.nets.layers import cnn, initialize_orthogonally, mlp
+from canter.nets.convolutional import cnn, impala
+from canter.nets.layers import initialize_orthogonally, mlp
 from canter.nets.preparation import Preparation
 from canter.nets.recurrent import RecurrentCell
 
 Factory = Callable[..., nn.Module] | str | None
+SHARED = "shared"
 ATTRIBUTES = "_attributes."
 """In a state dict, it comes before each number that has changed in a layer since it was made."""
 
@@ -49,6 +50,7 @@ class Architecture:
     implicit_quantiles: int = 0
     """With this, the body takes quantile levels, and by default that many even ones."""
     cnn: str = "plain"
+    bottleneck: int | None = None
 
     @classmethod
     def of(cls, options: Any, role: str, **more: Any) -> "Architecture":
@@ -61,7 +63,8 @@ class Architecture:
         else:
             raise unknown("role", role, ("actor", "critic"))
         shared = (hidden, options.activation, options.encoder, body, keys)
-        return cls(role, *shared, **{"style": options.network, "cnn": options.cnn, **more})
+        styles = {"style": options.network, "cnn": options.cnn, "bottleneck": options.bottleneck}
+        return cls(role, *shared, **styles | more)
 
     def replace(self, **changes: Any) -> "Architecture":
         return dataclasses.replace(self, **changes)
@@ -70,18 +73,18 @@ class Architecture:
 class LeafEncoder(nn.Module):
     """The default: a CNN for each image, and everything else flattened, side by side."""
 
-    def __init__(
-        self, space: Space, kinds: Sequence[str], layer_norm: bool, residual: bool = False
-    ) -> None:
+    def __init__(self, space: Space, kinds: Sequence[str], architecture: Architecture) -> None:
         super().__init__()
+        last: Any = {"layer_norm": architecture.style == "layer_norm"}
+        last["bottleneck"] = architecture.bottleneck
         self.space, self.parts = space, nn.ModuleList()
         for leaf, kind in zip(space.leaves, kinds, strict=True):
             if kind == "vector":
                 self.parts.append(nn.Flatten())
-            elif residual:
-                self.parts.append(impala(*leaf.shape, layer_norm=layer_norm))
+            elif architecture.cnn == "impala":
+                self.parts.append(impala(*leaf.shape, **last))
             else:
-                self.parts.append(cnn(*leaf.shape, layer_norm=layer_norm, padded=kind == "field"))
+                self.parts.append(cnn(*leaf.shape, padded=kind == "field", **last))
 
     def forward(self, obs: Any) -> Tensor:
         features = [part(x) for part, x in zip(self.parts, self.space.flatten(obs), strict=True)]
@@ -121,16 +124,15 @@ class Encoding(nn.Module):
         space = prepared.with_leaves(kept)
         assert space is not None
         self.space = space
-        self.is_shared = False
-        """Whether an actor has it in common with its critics."""
+        self.role = architecture.role
+        """Whose it is, or ``SHARED`` where an actor has it in common with its critics."""
         self._own_encoder = architecture.encoder is not None
         self._copies = self._own_encoder or architecture.body is not None
         if architecture.encoder is None:
             kinds = [prepare.kinds[i] for i in self.chosen]
-            layer_norm, residual = architecture.style == "layer_norm", architecture.cnn == "impala"
-            self.encoder: nn.Module = LeafEncoder(space, kinds, layer_norm, residual)
+            self.encoder: nn.Module = LeafEncoder(space, kinds, architecture)
             # Each residual block would double the variance.
-            if architecture.last_gain is not None and not residual:
+            if architecture.last_gain is not None and architecture.cnn != "impala":
                 initialize_orthogonally(self.encoder)
         else:
             try:
@@ -144,7 +146,7 @@ class Encoding(nn.Module):
         self.size = _output_size("encoder", self.encoder, example, f"a batch of {space}")
 
     def forward(self, prepared: Leaves) -> Tensor:
-        if self.is_shared and isinstance(prepared, Encoded):
+        if self.role == SHARED and isinstance(prepared, Encoded):
             return prepared.features.clone()  # a body may change its input in place
         leaves = [prepared[i] for i in self.chosen]
         if self._copies:  # the user's code may take views, or change what other networks read

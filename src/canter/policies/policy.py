@@ -21,7 +21,7 @@ from canter.engine import Engine
 from canter.engine.arguments import tensors_in
 from canter.nets.ensembles import Ensemble
 from canter.nets.layers import evaluating
-from canter.nets.networks import Architecture, Encoding, Network
+from canter.nets.networks import SHARED, Architecture, Encoding, Network
 from canter.nets.preparation import Preparation
 from canter.policies.description import Description
 from canter.policies.exploration import Exploration, NoiseAhead
@@ -94,7 +94,7 @@ class Policy(nn.Module):
         if share_encoder is None:
             share_encoder = alike and any(kind != "vector" for kind in self.prepare.kinds)
         encoding = self.network.encoding if share_encoder else Encoding(architecture, self.prepare)
-        encoding.is_shared = share_encoder
+        encoding.role = SHARED if share_encoder else encoding.role
         return Network(architecture, encoding, outputs, extra)
 
     def make_q_functions(

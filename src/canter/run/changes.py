@@ -34,8 +34,8 @@ RESUPPLIED = (
 FACTORIES = ("encoder", "actor", "critic")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
 FROM_INIT = (
-    *("hidden", "activation", "network", "cnn", "memory", "memory_size"),
-    *("normalize_obs", "preprocessing", "action_bound"),
+    *("hidden", "activation", "network", "cnn", "bottleneck", "memory", "memory_size"),
+    *("normalize_obs", "preprocessing", "action_bound", "share_encoder"),
 )
 """What a run takes from ``init``, which may be gone by the time that it goes on."""
 

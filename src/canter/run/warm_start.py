@@ -14,6 +14,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.options import declared
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
+from canter.nets.networks import Architecture
 from canter.policies.files import load_matching, read_policy
 from canter.policies.policy import Policy
 from canter.policies.protocols import Learner
@@ -22,6 +23,7 @@ from canter.tracking import Checkpoints, RunFolder
 from canter.training.results import Run
 
 _FIRST_LOG_STD = -1.0
+_SHARE = "share_encoder"
 
 
 def fitted_to_init(config: Config) -> Config:
@@ -74,13 +76,19 @@ class WarmStart:
             needed |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
             needed["network"] = network["style"]
         if network["encoder"] is None:
-            needed["cnn"] = network.get("cnn", "plain")
+            needed |= {x: network.get(x, getattr(Architecture, x)) for x in ("cnn", "bottleneck")}
         needed["memory"] = network["memory"]
         if network["memory"]:
             needed["memory_size"] = network["memory_size"]
         if self._action.size > len(self._action.choices):
             needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
         fields, name = declared(type(algorithm)), algorithm_name(algorithm)
+        if (
+            "n_critics" in fields
+            and self._has_own_encoder()
+            and vars(algorithm).get(_SHARE) is None
+        ):
+            needed[_SHARE] = False  # or the critics' loss would undo what it has learned
         usual = tuned(name, env) if name and ":" not in name else None
         changes = {k: x for k, x in needed.items() if k in fields and getattr(algorithm, k) != x}
         for key, value in changes.items():
@@ -93,6 +101,15 @@ class WarmStart:
         if changes:
             notice(f"taken from init: {', '.join(f'{k}={x}' for k, x in changes.items())}.")
         return dataclasses.replace(algorithm, **changes)
+
+    def _has_own_encoder(self) -> bool:
+        """Whether the policy has an encoder with weights, which no critic is known to share."""
+        for name, weight in self._weights.items():
+            if name.startswith("network.encoding."):
+                theirs = self._learner.get(name.replace("network", "critics.0", 1))
+                if theirs is None or not weight.equal(torch.as_tensor(theirs)):
+                    return True
+        return False
 
     def apply(self, learner: Learner) -> None:
         """Copy the policy, and each other network that has a twin. Optimisers start afresh."""

@@ -1,0 +1,74 @@
+"""The tables of auto, in docs/learning.md."""
+
+from collections.abc import Mapping, Sequence
+from statistics import mean
+from typing import Any
+
+from published_scores import CONTROL_SUITE, LOCOMOTION, MINATAR_DQN
+from published_tables import listed, number, table
+from records import Records
+
+
+def control(records: Records, cells: Sequence[Any]) -> str:
+    return _by_env(records, cells, ("XQC", "SAC"), CONTROL_SUITE, with_mean=True)
+
+
+def xqc(records: Records, cells: Sequence[Any]) -> str:
+    return _by_env(records, cells, ("XQC", "SAC"), CONTROL_SUITE)
+
+
+def locomotion(records: Records, cells: Sequence[Any]) -> str:
+    return _by_env(records, cells, ("XQC", "SAC"), LOCOMOTION)
+
+
+def minatar(records: Records, cells: Sequence[Any]) -> str:
+    return _by_env(records, cells, ("DQN",), {env: (x,) for env, x in MINATAR_DQN.items()})
+
+
+def pixels(records: Records, cells: Sequence[Any]) -> str:
+    return _by_env(records, cells)
+
+
+def own(records: Records, cells: Sequence[Any]) -> str:
+    return _by_env(records, cells)
+
+
+def _by_env(
+    records: Records,
+    cells: Sequence[Any],
+    others: Sequence[str] = (),
+    published: Mapping[str, Sequence[float]] | None = None,
+    with_mean: bool = False,
+) -> str:
+    """Each label's scores by seed, with their mean CPU seconds in brackets."""
+    envs, labels = ([*dict.fromkeys(getattr(x, key) for x in cells)] for key in ("env", "label"))
+    theirs = {env: (published or {}).get(env, ()) for env in envs}
+    lines = [
+        [_short(env), *(_cell(records.rows(x, env)) for x in labels), *map(number, theirs[env])]
+        for env in envs
+    ]
+    if with_mean:
+        means = [_mean([records.rows(label, env) for env in envs]) for label in labels]
+        columns = zip(*theirs.values(), strict=True)
+        lines.append(["mean", *means, *(number(mean(column)) for column in columns)])
+    return table(["env", *labels, *(f"{name}, published" for name in others)], lines)
+
+
+def _short(env: str) -> str:
+    return env.rpartition(":")[2].rpartition("/")[2].removesuffix("-v0")
+
+
+def _cell(rows: Sequence[Any]) -> str:
+    seconds = [row.seconds for row in rows if row.seconds is not None]
+    scores = listed([row.score for row in rows], 1)
+    return f"{scores} ({mean(seconds):,.0f} s)" if seconds else scores
+
+
+def _mean(by_env: Sequence[Sequence[Any]]) -> str:
+    if not all(by_env):
+        return ""
+    score, seconds = (
+        mean(mean(getattr(row, key) for row in rows) for rows in by_env)
+        for key in ("score", "seconds")
+    )
+    return f"{number(score)} ({seconds:,.0f} s)"
