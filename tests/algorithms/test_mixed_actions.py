@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from naive import B, batch_of, shaken
 from probes import QUIET, Bandit, Dial, Elsewhere, learn, small
+from torch_envs import Everything
 
 import canter
 from canter.core.gym_spaces import to_space
@@ -84,6 +85,17 @@ def test_each_weight_holds_its_own_parts_entropy():
 def test_the_contract_holds(name, check, libraries):
     checks.Check(check, Elsewhere(name, {"env": "probes:Dial"}))()
     assert not any(libraries)
+
+
+class Bounded(Everything):
+    action_space = spaces.Dict({**Everything.action_space, "free": spaces.Box(-3, 3, (1,), float)})
+
+
+@SLOW
+def test_an_env_in_pytorch_gets_only_legal_actions():
+    """An illegal gear would end its episode before the fifth step."""
+    run = canter.train(small("sac"), Bounded, steps=200, n_envs=2, log_every=20, **QUIET)
+    assert run.learner.engine.updates and {x for _, x in run.metrics["train/length"]} == {5}
 
 
 def test_a_clone_carries_over_to_the_first_step():

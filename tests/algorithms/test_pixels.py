@@ -166,3 +166,8 @@ def test_the_contract_holds(name, options, check):
 def test_a_shift_that_cannot_be_is_refused(env, pixels, reason):
     with pytest.raises(canter.UsageError, match=reason):
         canter.train(canter.SAC(random_shift=pixels), env)
+
+
+def test_options_for_images_say_when_there_are_none(notices):
+    canter.train(small("sac", cnn="impala", bottleneck=9), "Pendulum-v1", steps=1, **QUIET)
+    assert sum("does nothing without an image" in line for line in notices) == 2

@@ -2,11 +2,14 @@
 
 import copy
 import math
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from naive import CONTINUOUS, B, batch_of
-from probes import QUIET, small
+from probes import QUIET, Bandit, learn, small
 from torch.nn import functional as F
 
 import canter
@@ -121,3 +124,20 @@ def test_other_algorithms_keep_unit_weights_too(name, env):
 def test_on_policy_algorithms_refuse_them():
     with pytest.raises(canter.UsageError, match="network 'unit_norm'"):
         canter.PPO(network="unit_norm")
+
+
+def test_a_grid_that_no_scale_serves_is_pointed_out(notices):
+    small("xqc", normalize_reward=False, max_value=900).build(CONTINUOUS)
+    assert not notices
+    small("xqc", normalize_reward=False).build(CONTINUOUS)
+    assert "only returns within ±5" in notices[0]
+
+
+def test_categorical_critics_of_sac_learn_the_whole_distribution():
+    """A toss that pays 1 one time in four, and otherwise -2."""
+    rng = np.random.default_rng(0)
+    env = partial(Bandit, spaces.Box(-1, 1), lambda *_: 1 if rng.random() < 0.25 else -2)
+    options = {"atoms": 7, "max_value": 3, "normalize_reward": False, "lr": canter.Linear(2e-2, 0)}
+    learner = learn("sac", env, 500, **options).learner
+    probs = learner.critics(learner.policy.prepare((torch.zeros(1, 1),)), torch.zeros(1, 1))
+    assert probs.softmax(2)[0, 0].tolist() == pytest.approx([0, 0.75, 0, 0, 0.25, 0, 0], abs=0.08)

@@ -26,7 +26,7 @@ from canter.run.auto import decide
 
 BOX, FREE, FOUR = spaces.Box(0, 5, (2,)), spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(4)
 CAMERA, BOARD = spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.MultiBinary((10, 10, 4))
-TINY = {"hidden": (8,), "critic_hidden": (8,), "batch_size": 8}
+TINY = {"hidden": (8,), "batch_size": 8}
 
 
 def chosen(env, options=None, **settings):
@@ -161,15 +161,36 @@ def test_a_config_file_can_ask_for_it(tmp_path):
     assert tomllib.loads((tmp_path / "a/config.toml").read_text())["algorithm"]["lr"] == 0.1
 
 
-def test_an_option_steers_it_to_an_algorithm_that_has_it():
+def test_a_choice_lapses_with_the_one_that_it_went_with():
+    assert chosen("CartPole-v1").algorithm.weight_decay
+    assert not chosen("CartPole-v1", {"optimizer": "adam"}).algorithm.weight_decay
+
+
+@pytest.mark.parametrize("steps", [64, 1000])
+def test_ppo_learns_within_a_small_budget(steps, notices):
+    run = canter.train(canter.preset("auto", epochs=1), bandit(FREE), steps=steps, **QUIET)
+    assert run.status == "finished" and "PPO for unbounded actions" in notices[0]
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_q_values_carry_over_to_a_head_of_the_other_kind(dueling):
+    given = {"env": bandit(spaces.MultiDiscrete([2, 3])), "steps": 1, **QUIET}
+    first = canter.train(canter.DQN(dueling=dueling), **given)
+    second = canter.train(canter.preset("auto", dueling=not dueling), init=first, **given)
+    assert second.learner.value([1, 2]) == pytest.approx(first.learner.value([1, 2]), abs=1e-6)
+    assert (second.learner.options.epsilon, second.learner.options.random_steps) == (0.05, 0)
+
+
+def test_an_option_steers_it_to_an_algorithm_that_has_it(notices):
     assert name_of(chosen("Pendulum-v1", {"memory": "gru"})) == "PPO"
+    assert "since XQC has no memory" in notices[0]
     assert name_of(chosen("Pendulum-v1", {"prioritized": True}, steps=10**7)) == "XQC"
 
 
 @pytest.mark.parametrize(
     ("algorithm", "settings", "reason"),
     [
-        (("auto", {"dueling": True}), {}, "auto chose XQC, which has no option dueling"),
+        (("auto", {"dueling": True}), {}, "auto chose XQC for .* no option dueling"),
         (("auto", {"gama": 0.9}), {}, "Did you mean 'gamma'"),
         (("auto", {"gamma": 2}), {}, "gamma must be at most 1"),
         (("auto", {}), {"gamma": 0.9}, r"preset\('auto', gamma=...\)"),
@@ -194,7 +215,7 @@ def test_a_script_that_is_run_again_goes_on_with_the_first_choice(tmp_path, monk
     monkeypatch.setattr(auto, "MOST_REPLAYED", 10)  # as a later release's table might differ
     assert_same_bits(whole.learner, script("parts", **TINY).learner)
     assert script("parts", 50, **TINY).learner.options == whole.learner.options
-    for options in ({**TINY, "gamma": 0.5}, {"hidden": (8,), "critic_hidden": (8,)}):
+    for options in ({**TINY, "gamma": 0.5}, {"hidden": (8,)}):
         with pytest.raises(canter.UsageError, match="holds another experiment"):
             script("parts", 50, **options)
 
@@ -216,6 +237,7 @@ def test_it_can_be_swept_and_tuned(tmp_path):
     assert [x["name"] for x in stored] == ["xqc", "xqc", "dqn", "dqn"] * 2
     assert [x["gamma"] for x in stored] == [0.99] * 4 + [0.5] * 4
     assert {x["learning_starts"] for x in stored} == {1} and not more.failed
+    assert "chosen_by_auto" not in str(canter.report(tmp_path / "s"))
     for trials in (1, 2):
         given = {"trials": trials, "space": {"lr": (1e-4, 1e-3)}, "confirm_seeds": 0, **shared}
         tuned = canter.tune("auto", "CartPole-v1", out=tmp_path / "t", **given)

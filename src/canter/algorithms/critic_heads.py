@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from canter.algorithms.values import HasPolicy, critic_report, least
 from canter.core.batches import Batch
+from canter.core.errors import notice
 from canter.ops.atoms import project
 from canter.policies.normalizers import Normalization
 
@@ -68,6 +69,11 @@ class Categorical(nn.Module):
 def critic_head(options: Any, weight: float = 0.5) -> Scalar | Categorical:
     if options.atoms is None:
         return Scalar(weight=weight)
+    if not options.normalize_reward and options.max_value == type(options).max_value:
+        notice(
+            f"these critics know only returns within ±{options.max_value:g}, and rewards are not "
+            "scaled to fit. Set max_value to the largest, or leave normalize_reward on."
+        )
     return Categorical(options.atoms, options.max_value)
 
 

@@ -9,7 +9,7 @@ from canter.buffers.hindsight.goal_swapping import check_goal_env
 from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.errors import UsageError
-from canter.core.options import Option, options
+from canter.core.options import DEFAULT_CNN, Option, options
 from canter.core.protocols import Needs
 from canter.core.rhythms import EachRollout, EachStep, ReplayRatio, Rhythm
 from canter.core.schedules import Rate
@@ -35,11 +35,11 @@ class NetworkOptions:
     activation: Annotated[Activation, Option("Activation of the hidden layers.")] = "relu"
     network: Annotated[Style, _BODIES] = "mlp"
     cnn: Annotated[
-        Literal["plain", "impala"], Option("The default encoder of images.", needs="no encoder")
+        Literal["plain", "impala"], Option("The default encoder of images.", needs=DEFAULT_CNN)
     ] = "plain"
     bottleneck: Annotated[
         int | None,
-        Option("Cut each image to this many features, as in DrQ.", low=2, needs="no encoder"),
+        Option("Cut each image to this many features, as in DrQ.", low=2, needs=DEFAULT_CNN),
     ] = None
     optimizer: Annotated[Method, Option("The optimiser.")] = "adam"
     weight_decay: Annotated[float, Option("Weight decay; decoupled under adamw.", low=0)] = 0.0

@@ -32,7 +32,7 @@ _NOT_OPTIONS = frozenset(
         *("version", "env", "env_kwargs", "env_label", "seed", "label", "algorithm", "out"),
         *("workers", "eval_workers", "worker_timeout", "device", "compile", "threads"),
         *("loggers", "progress", "checkpoint_every", "keep_checkpoints", "log_every"),
-        "eval_transitions",
+        *("eval_transitions", "chosen_by_auto"),
     )
 )
 

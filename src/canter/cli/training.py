@@ -25,6 +25,10 @@ FORMS = (
     "Counts may be written 1e6, 1_000_000 or 1M. A schedule is START:END, or START:END:STEPS. "
     "--no-NAME turns a switch off."
 )
+_AUTO = (
+    "auto picks the algorithm and its options from the spaces, the episodes' length and --steps. "
+    "A flag that its first choice lacks leads to an algorithm that has it."
+)
 ALLOW_FLAG = flag("allow", tuple[str, ...], "Modules whose code a folder or policy file may name.")
 _FOLDER_FLAGS = {
     **ALLOW_FLAG,
@@ -78,7 +82,8 @@ def _train_help(usage: str, words: list[str]) -> NoReturn:
         names = f"ALGORITHM is auto, one of {', '.join(NAMES)}, or module:Class"
         show_help(usage, sections, f"{names}; canter train ppo --help adds its flags. {FORMS}")
     if is_auto(words[0]):
-        show_help(usage, sections | {"in place of auto's choices": options_of(words[0])}, FORMS)
+        sections["in place of auto's choices"] = options_of(words[0])
+        show_help(usage, sections, f"{_AUTO} {FORMS}")
     env = words[1] if words[1:] else None
     algorithm = tuned(words[0], env)
     sections["the run"] = _with_defaults(RUN_FLAGS, run_defaults(words[0], env))

@@ -31,6 +31,9 @@ CAMERA_SIDE = 48
 """From this size on, an image is taken to show the same when it is moved by a few pixels."""
 REPLAY_BYTES = 2 * 10**9
 
+FOLLOWS = {"weight_decay": "optimizer", "bottleneck": "encoder"}
+"""Choices that lapse when the user gives that other option."""
+
 Actions = Literal["continuous", "mixed", "discrete", "other"]
 
 
@@ -72,6 +75,7 @@ class Problem:
     """Where that is not for ``auto`` to choose."""
     logged: Literal["actions", "rewards"] | None = None
     """Offline, whether the data has rewards too."""
+    has_init: bool = False
 
     @property
     def actions(self) -> Actions:
@@ -89,9 +93,15 @@ class Problem:
         """It looks ahead for half an episode, and for 20 to 100 steps."""
         return round(1 - 1 / max((self.episode_length or LONG_EPISODE) / 2, 20), 3)
 
+    def _other(self) -> str:
+        layouts = [ActionLayout(each.action) for each in self.spec.agent_specs]
+        if not all(x.scaled[: x.continuous].all() for x in layouts):
+            return "unbounded"
+        return "many" if "other" in map(_kind_of, layouts) else "unlike"
+
     def __str__(self) -> str:
         facts = [f"{len(self.spec.game.agents)} agents"] if self.spec.game else []
-        facts += ["these actions" if self.actions == "other" else f"{self.actions} actions"]
+        facts += [f"{self._other() if self.actions == 'other' else self.actions} actions"]
         facts += ["images"] * bool(self.image_side)
         facts += [f"episodes of {self.episode_length} steps"] * bool(self.episode_length)
         if self.logged:
@@ -143,7 +153,7 @@ def _replay(problem: Problem, updates_per_step: float) -> dict[str, Any]:
     warm_up = min(max(problem.budget // 10, 1), 1000)
     options = {
         "gamma": problem.gamma,
-        "random_steps": warm_up,
+        "random_steps": 0 if problem.has_init else warm_up,
         "learning_starts": warm_up,
         "updates_per_step": min(updates_per_step, MOST_UPDATES / problem.budget),
         "buffer_size": min(MOST_REPLAYED, REPLAY_BYTES // max(size, 1)),
@@ -152,15 +162,19 @@ def _replay(problem: Problem, updates_per_step: float) -> dict[str, Any]:
     return options | ({"random_shift": problem.image_side // 20} if is_camera else {})
 
 
+def _epsilon(problem: Problem, steps: int) -> float | Linear:
+    return 0.05 if problem.has_init else Linear(1.0, 0.05, max(steps, 1))
+
+
 def _xqc(problem: Problem) -> Choice:
     options = {
         "hidden": (128, 128, 128),
-        "critic_hidden": (128, 128, 128),
-        "critic_network": "unit_norm",
+        "critic_hidden": None,
         "lr": 1e-3,
         "batch_size": 128,
         "actor_delay": 2,
     }
+    options |= {"critic_network": "unit_norm"} if problem.has_init else {}
     options |= {"batch_size": 64, "bottleneck": 50} if problem.image_side else {}
     return Choice("xqc", options | _replay(problem, 1.0), problem.n_envs or 1)
 
@@ -172,6 +186,7 @@ def _dqn(problem: Problem) -> Choice:
         "batch_size": 32 if problem.image_side else 128,
         "dueling": True,
         "munchausen": 0.9,
+        "epsilon": _epsilon(problem, min(problem.budget // 5, 10_000)),
         # Where rewards are mostly noise, the network would otherwise learn the noise.
         "optimizer": "adamw",
         "weight_decay": 0.2,
@@ -189,7 +204,7 @@ def _pqn(problem: Problem) -> Choice:
         "rollout_steps": 32 * n_envs,
         "batch_size": max(n_envs, 32),
         "epochs": 2,
-        "epsilon": Linear(1.0, 0.05, problem.budget // 10),
+        "epsilon": _epsilon(problem, problem.budget // 10),
     }
     return Choice("pqn", options, n_envs)
 
@@ -197,11 +212,13 @@ def _pqn(problem: Problem) -> Choice:
 def _ppo(problem: Problem) -> Choice:
     is_long = problem.budget > MOST_REPLAYED
     n_envs = problem.n_envs or (32 if is_long else 8)
-    rollout = max(4096 if is_long else 2048 if problem.budget > 100_000 else 1024, 16 * n_envs)
+    usual = 4096 if is_long else 2048 if problem.budget > 100_000 else 1024
+    rollout = max(min(usual, problem.budget // 16), 16 * n_envs)
+    lr = 3e-4 if problem.image_side else 6e-4
     options = {
         "gamma": problem.gamma,
         "hidden": (128, 128) if is_long else (64, 64),
-        "lr": Linear(3e-4 if problem.image_side else 6e-4, 0),
+        "lr": Linear(lr, 0) if problem.budget >= 4 * rollout else lr,  # the last round is at 0
         "rollout_steps": rollout,
         "batch_size": rollout // 8,
         "epochs": 4 if problem.image_side else 10,

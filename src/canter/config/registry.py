@@ -40,8 +40,8 @@ def check_algorithm(algorithm: Any) -> Any:
     sound = dataclasses.is_dataclass(algorithm) and hasattr(algorithm, "build")
     if not sound or getattr(algorithm, "family", None) not in FAMILIES:
         raise UsageError(
-            f"{algorithm!r:.80} is not an algorithm. Give a name such as 'ppo', an object such as "
-            "canter.PPO(), or your own dataclass with build() and a family."
+            f"{algorithm!r:.80} is not an algorithm. Give 'auto', a name such as 'ppo', an object "
+            "such as canter.PPO(), or your own dataclass with build() and a family."
         )
     return algorithm
 

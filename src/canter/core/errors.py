@@ -31,7 +31,11 @@ _ELSEWHERE = {
 """Other libraries' names for ours, where spelling would not lead from one to the other."""
 _ONLY = {
     **dict.fromkeys(("memory", "memory_size"), "PPO and DQN; frame_stack serves every algorithm"),
-    **dict.fromkeys(("hindsight", "prioritized"), "off-policy algorithms, such as DQN and SAC"),
+    **dict.fromkeys(
+        ("hindsight", "prioritized", "random_shift"), "off-policy algorithms, such as DQN and SAC"
+    ),
+    "atoms": "Rainbow, SAC, XQC, CrossQ and TD3",
+    "munchausen": "DQN, Rainbow, QRDQN and IQN",
 }
 
 

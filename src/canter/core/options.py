@@ -23,7 +23,7 @@ from canter.core.numbers import parse_count, parse_number
 from canter.core.schedules import Linear
 
 T = TypeVar("T")
-CONTINUOUS_ACTIONS = "continuous actions"
+CONTINUOUS_ACTIONS, DEFAULT_CNN = "continuous actions", "an image for the default encoder"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -37,7 +37,8 @@ class Option:
     above: float | None = None
     needs: str | None = None
     """What it takes for this one to do anything: ``"memory"``, an option that is on; ``"no tau"``,
-    one that is off; ``"noise_process=ou"``, one with that value; or ``"continuous actions"``."""
+    one that is off; ``"noise_process=ou"``, one with that value; or a fact of the run,
+    such as ``"continuous actions"``."""
 
 
 @dataclass(frozen=True)
@@ -123,23 +124,24 @@ def _declared(cls: type) -> dict[str, Declared]:
     return found
 
 
-def idle_options(given: Any, continuous: bool = True) -> list[str]:
+def idle_options(given: Any, continuous: bool = True, images: bool = True) -> list[str]:
     """A notice for each option that was changed, but that is left with no effect.
 
-    ``continuous`` is whether any part of the env's actions is.
+    ``continuous`` is whether any part of the env's actions is, and ``images`` whether it shows any.
     """
-    lines = []
+    has_cnn = images and getattr(given, "encoder", None) is None
+    lines, facts = [], {CONTINUOUS_ACTIONS: continuous, DEFAULT_CNN: has_cnn}
     for name, item in declared(type(given)).items():
         needs = item.option.needs
-        if needs and getattr(given, name) != item.default and not _holds(needs, given, continuous):
+        if needs and getattr(given, name) != item.default and not _holds(needs, given, facts):
             cause = f"with {needs[3:]}" if needs.startswith("no ") else f"without {needs}"
             lines.append(f"{name} does nothing {cause}.")
     return lines
 
 
-def _holds(needs: str, given: Any, continuous: bool) -> bool:
-    if needs == CONTINUOUS_ACTIONS:
-        return continuous
+def _holds(needs: str, given: Any, facts: Mapping[str, bool]) -> bool:
+    if needs in facts:
+        return facts[needs]
     if needs.startswith("no "):
         return not getattr(given, needs.removeprefix("no "), False)
     name, equals, value = needs.partition("=")

@@ -117,7 +117,7 @@ class Engine(nn.Module):
     def release(self) -> None:
         self._frozen.clear()
         self._resting.clear()
-        self._wiring = None
+        vars(self)["_wiring"] = None  # a module's own way needs PyTorch, which may be gone at exit
         self._passes.clear()
         for _, step in self._live_steps():
             step.release()

@@ -121,7 +121,9 @@ class Assembly:
         self.config = config.replace(threads=self.resources.threads)
         stack.enter_context(using_threads(self.resources.threads))
         continuous = any(leaf.kind == "box" for x in spec.agent_specs for leaf in x.action.leaves)
-        for line in () if past else (*idle_options(config), *idle_options(algorithm, continuous)):
+        images = any(leaf.is_grid for x in spec.agent_specs for leaf in x.obs.leaves)
+        idle = *idle_options(config), *idle_options(algorithm, continuous, images)
+        for line in () if past else idle:
             notice(line)
         self._spec, self._game = spec, spec.game
         self._opponent: Any = None

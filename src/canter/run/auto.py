@@ -1,9 +1,10 @@
 """``"auto"``: look the env or the data over, and put what the table gives into the config."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from canter.config.auto import LONG_EPISODE, Auto, Choice, Problem, choices
+from canter.config.auto import FOLLOWS, LONG_EPISODE, Auto, Choice, Problem, choices
 from canter.config.config import Config, completed
 from canter.config.reading import read_config
 from canter.config.registry import algorithm_class
@@ -34,16 +35,29 @@ def decide(config: Config, earlier: Mapping[str, Any] | None = None) -> Config:
     if earlier and earlier.get("chosen_by_auto"):
         return _with(config, _as_chosen(earlier), given)
     problem = _online(config) if config.data is None else _offline(config)
-    refusals = []
-    for choice in choices(problem):
-        try:
-            config = fitted_to_init(_with(config, choice, given))
-        except UsageError as error:
-            refusals.append(error)
-        else:
-            notice(_line(config, problem))
-            return config
-    raise refusals[0]
+    problem = replace(problem, has_init=config.init is not None)
+    every, refusals = list(choices(problem)), list[UsageError]()
+    for choice in every:
+        if not _lacking(choice, given):
+            try:
+                config = fitted_to_init(_with(config, choice, given))
+            except UsageError as error:
+                refusals.append(error)
+            else:
+                notice(_line(config, problem, every[0].algorithm, _lacking(every[0], given)))
+                return config
+    if refusals:
+        raise refusals[0]
+    offline = ", offline" if problem.logged else ""
+    raise UsageError(
+        f"auto chose {every[0].algorithm.upper()} for {problem}{offline}. "
+        f"It has no option {_lacking(every[0], given)[0]}: leave that out of the flags, the config "
+        "or the preset, or name an algorithm that has it."
+    )
+
+
+def _lacking(choice: Choice, given: Mapping[str, Any]) -> list[str]:
+    return [name for name in given if name not in declared(algorithm_class(choice.algorithm))]
 
 
 def stored_table(folder: RunFolder) -> dict[str, Any]:
@@ -58,17 +72,12 @@ def _as_chosen(table: Mapping[str, Any]) -> Choice:
 
 
 def _with(config: Config, choice: Choice, given: Mapping[str, Any]) -> Config:
-    kind = algorithm_class(choice.algorithm)
-    if lacking := [name for name in given if name not in declared(kind)]:
-        raise UsageError(
-            f"auto chose {kind.__name__}, which has no option {lacking[0]}. Leave that out, or "
-            "name an algorithm that has it."
-        )
-    chosen = [name for name in choice.options if name not in given]
+    options = {k: x for k, x in choice.options.items() if not {k, FOLLOWS.get(k)} & given.keys()}
+    chosen = ["algorithm", *options]
     if config.n_envs is None and choice.n_envs:
         config, chosen = config.replace(n_envs=choice.n_envs), [*chosen, "n_envs"]
-    algorithm = kind(**{**choice.options, **given})
-    return completed(config.replace(algorithm=algorithm, chosen_by_auto=("algorithm", *chosen)))
+    algorithm = algorithm_class(choice.algorithm)(**options, **given)
+    return completed(config.replace(algorithm=algorithm, chosen_by_auto=chosen))
 
 
 def _online(config: Config) -> Problem:
@@ -103,7 +112,7 @@ def _offline(config: Config) -> Problem:
     return Problem(spec, config.steps or 0, logged="actions" if data.reward is None else "rewards")
 
 
-def _line(config: Config, problem: Problem) -> str:
+def _line(config: Config, problem: Problem, first: str, lacking: list[str]) -> str:
     """What differs from the algorithm's defaults, and γ and ``n_envs`` in any case."""
     algorithm, fields = config.algorithm, declared(type(config.algorithm))
     values = {**vars(algorithm), "n_envs": config.n_envs}
@@ -112,4 +121,6 @@ def _line(config: Config, problem: Problem) -> str:
         for name in config.chosen_by_auto[1:]
         if name in ("gamma", "n_envs") or values[name] != fields[name].default
     ]
-    return f"auto chose {type(algorithm).__name__} for {problem}: {' '.join(listed)}"
+    line = f"auto chose {type(algorithm).__name__} for {problem}"
+    line += f", since {first.upper()} has no {lacking[0]}" if lacking else ""
+    return f"{line}: {' '.join(listed)}" if listed else f"{line}."

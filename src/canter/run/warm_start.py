@@ -14,6 +14,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.options import declared
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
+from canter.nets.layers import dueling
 from canter.nets.networks import Architecture
 from canter.policies.files import load_matching, read_policy
 from canter.policies.policy import Policy
@@ -157,19 +158,24 @@ class WarmStart:
             raise UsageError(f"init acts in {theirs}, but this env in {layout.space}.")
         if {policy.description.rule, self._description["rule"]} & {"Quantiles", "Atoms"}:
             return weights  # their rows are not one for each action
+        are_q = policy.description.rule == self._description["rule"] == "Greedy"
         for name in [name for name in ours if name.startswith("network.body.")][-2:]:
             given, wanted = weights.get(name), ours[name]
             if given is None or len(given) == len(wanted) or given.shape[1:] != wanted.shape[1:]:
                 continue
             weights[name] = converted = torch.zeros_like(wanted)
-            shared = min(len(given), len(wanted))
             if means := layout.continuous:  # any log deviations lie between them and the logits
                 logits = sum(layout.choices)
                 converted[:] = _FIRST_LOG_STD if converted.ndim == 1 else 0.0
                 converted[:means] = given[:means]
                 converted[len(wanted) - logits :] = given[len(given) - logits :]
-            elif len(layout.choices) == 1:  # a duelling head has its state value first
-                converted[-shared:] = given[-shared:]
+            elif abs(len(given) - len(wanted)) == 1 and (are_q or len(layout.choices) == 1):
+                weights[name] = _with_or_without_dueling(given, len(wanted) > len(given))
             else:
                 weights[name] = given
         return weights
+
+
+def _with_or_without_dueling(rows: torch.Tensor, adds: bool) -> torch.Tensor:
+    """A last layer's weights or biases, for the same Q-values. A state value's row comes first."""
+    return torch.cat([rows.mean(0, keepdim=True), rows]) if adds else dueling(rows[None])[0]
