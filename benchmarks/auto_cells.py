@@ -19,7 +19,7 @@ CONTROL = {"steps": 50_000, "action_repeat": 2, **TEN_EPISODES}
 OWN = {"steps": 50_000, **ONCE}
 FIRST = THREE[:1]
 FRESH = range(200, 203)
-"""On the own envs, the seeds from 100 showed that DQN needs weight decay."""
+"""For the own envs and for pixels, where seeds from 100 had a part in choosing the settings."""
 
 
 def control() -> Iterator[Cell]:
@@ -44,8 +44,8 @@ def minatar() -> Iterator[Cell]:
 
 def pixels() -> Iterator[Cell]:
     env, settings = "tasks:control_from_pixels", {"steps": 12_500, "frame_stack": 3, **TEN_EPISODES}
-    yield Cell("auto", "auto", env, THREE, settings, ours)
-    yield Cell("no-shift", ("auto", {"random_shift": 0}), env, THREE, settings, ours)
+    yield Cell("auto", "auto", env, FRESH, settings, ours)
+    yield Cell("no-shift", ("auto", {"random_shift": 0}), env, FRESH, settings, ours)
     yield Cell("random", None, env, range(1), settings, at_random)
 
 

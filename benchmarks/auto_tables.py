@@ -43,10 +43,10 @@ def _by_env(
     """Each label's scores by seed, with their mean CPU seconds in brackets."""
     envs, labels = ([*dict.fromkeys(getattr(x, key) for x in cells)] for key in ("env", "label"))
     theirs = {env: (published or {}).get(env, ()) for env in envs}
-    lines = [
-        [_short(env), *(_cell(records.rows(x, env)) for x in labels), *map(number, theirs[env])]
-        for env in envs
-    ]
+    planned, lines = {(cell.label, cell.env) for cell in cells}, []
+    for env in envs:
+        ours = [_cell(records.rows(x, env)) if (x, env) in planned else "" for x in labels]
+        lines.append([_short(env), *ours, *map(number, theirs[env])])
     if with_mean:
         means = [_mean([records.rows(label, env) for env in envs]) for label in labels]
         columns = zip(*theirs.values(), strict=True)

@@ -119,7 +119,7 @@ def test_unbounded_and_mixed_actions(name):
         ("sac", spaces.Box(-np.inf, np.inf, (1,)), "finite bounds"),
         ("td3", spaces.Box(0, np.inf, (1,)), "finite bounds"),
         ("sac", spaces.Discrete(2), "Use DQN or PPO"),
-        ("td3", spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (1,))]), "Use PPO"),
+        ("td3", spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (1,))]), "Use SAC or PPO"),
         ("dqn", spaces.Box(-1, 1, (1,)), "Use SAC"),
         ("dqn", spaces.MultiBinary(40), "Use PPO"),
         ("ppo", spaces.Text(5), "Text"),

@@ -46,7 +46,7 @@ def bandit(actions, observations=BOX):
     [
         (BOX, BOX, 1_000_000, "XQC"),
         (BOX, BOX, 1_000_001, "PPO"),
-        (BOX, CAMERA, 100_000, "XQC"),
+        (BOX, CAMERA, 100_000, "SAC"),
         (Dial.action_space, BOX, 100_000, "XQC"),
         (spaces.Tuple([BOX, spaces.Discrete(33)]), BOX, 100_000, "PPO"),
         (FREE, BOX, 100_000, "PPO"),

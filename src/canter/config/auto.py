@@ -16,7 +16,7 @@ from canter.core.options import Declared, check_names, declared
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 
-CANDIDATES = ("dqn", "xqc", "ppo", "pqn", "mappo", "iql", "cql", "bc")
+CANDIDATES = ("dqn", "xqc", "sac", "ppo", "pqn", "mappo", "iql", "cql", "bc")
 """Where several have one option, the first has its widest range."""
 LONG_EPISODE = 200
 """From this length on, γ no longer grows."""
@@ -24,7 +24,7 @@ MOST_REPLAYED = 1_000_000
 """The largest budget at which steps are taken to cost more than updates."""
 MOST_UPDATES = 200_000
 FEW_VALUES = 32
-"""Of all the choices in a mixed action, for each of which XQC asks its critics."""
+"""Of all the choices in a mixed action, for each of which the critics are asked."""
 FEW_ACTIONS = 256
 """Combinations of choices, for each of which DQN and PQN learn a value."""
 CAMERA_SIDE = 48
@@ -131,7 +131,8 @@ def choices(problem: Problem) -> Iterator[Choice]:
             yield Choice("iql" if actions == "continuous" else "cql", {"gamma": problem.gamma})
         yield Choice("bc", {"lr": Linear(1e-3, 0)})
         return
-    replaying = {"continuous": _xqc, "mixed": _xqc, "discrete": _dqn}.get(actions)
+    soft = _sac if problem.image_side else _xqc
+    replaying = {"continuous": soft, "mixed": soft, "discrete": _dqn}.get(actions)
     if game:
         is_central = not (game.turn_based or problem.image_side)
         yield _ppo(problem)._replace(algorithm="mappo" if is_central else "ppo")
@@ -167,7 +168,7 @@ def _epsilon(problem: Problem, steps: int) -> float | Linear:
 
 
 def _xqc(problem: Problem) -> Choice:
-    options = {
+    options: dict[str, Any] = {
         "hidden": (128, 128, 128),
         "critic_hidden": None,
         "lr": 1e-3,
@@ -175,8 +176,21 @@ def _xqc(problem: Problem) -> Choice:
         "actor_delay": 2,
     }
     options |= {"critic_network": "unit_norm"} if problem.has_init else {}
-    options |= {"batch_size": 64, "bottleneck": 50} if problem.image_side else {}
     return Choice("xqc", options | _replay(problem, 1.0), problem.n_envs or 1)
+
+
+def _sac(problem: Problem) -> Choice:
+    """For images, where XQC's gradient would pass through the encoder twice."""
+    options = {
+        "bottleneck": 50,
+        "lr": 1e-3,
+        "batch_size": 64,
+        "tau": 0.01,
+        "n_step": 3,
+        "initial_entropy_coef": 0.1,
+        "actor_delay": 2,
+    }
+    return Choice("sac", options | _replay(problem, 1.0), problem.n_envs or 1)
 
 
 def _dqn(problem: Problem) -> Choice:
