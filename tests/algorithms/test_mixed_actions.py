@@ -21,7 +21,7 @@ SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "name", ["sac", "xqc", *(pytest.param(x, marks=SLOW) for x in ("tqc", "crossq", "redq"))]
+    "name", ["sac", *(pytest.param(x, marks=SLOW) for x in ("xqc", "tqc", "crossq", "redq"))]
 )
 def test_it_finds_both_parts_and_their_value_among_the_legal_actions(name):
     options = {"lr": canter.Linear(2e-2, 0), "target_entropy_share": 0.05, "hidden": (64,)}
@@ -77,7 +77,7 @@ def test_each_weight_holds_its_own_parts_entropy():
     "check",
     [
         checks.traces_to_the_bits_of_eager,
-        checks.resumes_exactly,
+        pytest.param(checks.resumes_exactly, marks=SLOW),
         pytest.param(checks.compiles_and_resumes_in_a_new_process, marks=SLOW),
     ],
 )

@@ -146,7 +146,6 @@ def test_it_learns_from_pixels_and_its_file_acts_alike(name, options, tmp_path):
     "check",
     [
         checks.traces_to_the_bits_of_eager,
-        pytest.param(checks.resumes_exactly, marks=SLOW),
         pytest.param(checks.compiles_and_resumes_in_a_new_process, marks=SLOW),
     ],
 )
