@@ -22,10 +22,13 @@ def began_in(folder: RunFolder) -> int:
     return read_config(folder.config).version
 
 
-def with_defaults_of(config: Config, folder: RunFolder) -> Config:
+def stored_table(folder: RunFolder) -> dict[str, Any]:
     file = read_config(folder.config)
-    stored = {**file.settings, "algorithm": file.options}
-    return with_stored_defaults(config, stored, began_in(folder))
+    return {**file.settings, "algorithm": {"name": file.algorithm, **file.options}}
+
+
+def with_defaults_of(config: Config, folder: RunFolder) -> Config:
+    return with_stored_defaults(config, stored_table(folder), began_in(folder))
 
 
 def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int) -> Config:

@@ -6,7 +6,6 @@ from typing import Any
 
 from canter.config.auto import FOLLOWS, LONG_EPISODE, Auto, Choice, Problem, choices
 from canter.config.config import Config, completed
-from canter.config.reading import read_config
 from canter.config.registry import algorithm_class
 from canter.config.writing import written
 from canter.core.errors import UsageError, notice
@@ -17,7 +16,6 @@ from canter.envs.kinds import is_batchable
 from canter.run.inputs import env_source, open_dataset, spec_of
 from canter.run.warm_start import fitted_to_init
 from canter.storage.migrations import CONFIG_VERSION
-from canter.tracking import RunFolder
 from canter.usercode.generators import own_generators
 
 EPISODES = 3
@@ -58,11 +56,6 @@ def decide(config: Config, earlier: Mapping[str, Any] | None = None) -> Config:
 
 def _lacking(choice: Choice, given: Mapping[str, Any]) -> list[str]:
     return [name for name in given if name not in declared(algorithm_class(choice.algorithm))]
-
-
-def stored_table(folder: RunFolder) -> dict[str, Any]:
-    file = read_config(folder.config)
-    return {**file.settings, "algorithm": {"name": file.algorithm, **file.options}}
 
 
 def _as_chosen(table: Mapping[str, Any]) -> Choice:

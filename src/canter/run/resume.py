@@ -9,12 +9,13 @@ from typing import Any
 from canter import storage
 from canter.config.config import Config
 from canter.config.reading import read_config
+from canter.config.stored_defaults import stored_table
 from canter.config.writing import Lost, to_text, unnamed_in
 from canter.core.errors import StorageError, UsageError, keeping_notices
 from canter.core.options import declared
 from canter.engine.distributed.ranks import Ranks
 from canter.run.assembly import Assembly
-from canter.run.auto import decide, stored_table
+from canter.run.auto import decide
 from canter.run.changes import (
     FACTORIES,
     check_callbacks_left_out,

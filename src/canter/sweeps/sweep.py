@@ -13,10 +13,10 @@ from typing import Any
 from canter.config.auto import Auto
 from canter.config.config import Config, make_config
 from canter.config.registry import AUTO, algorithm_name
-from canter.config.stored_defaults import began_in, with_defaults_of
+from canter.config.stored_defaults import began_in, stored_table, with_defaults_of
 from canter.core.errors import CanterError, StorageError, UsageError, notice
 from canter.envs import EnvSource
-from canter.run.auto import decide, stored_table
+from canter.run.auto import decide
 from canter.run.changes import callback_objects, check_same_experiment
 from canter.run.identity import check_folders
 from canter.sweeps.executors import check_launch, run_jobs
