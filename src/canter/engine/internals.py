@@ -55,6 +55,11 @@ def direct_call(operator: Any) -> Callable[..., Any]:
     return operator._op
 
 
+def unrecorded() -> Any:
+    """Inside, calls pass an ``OperatorMode`` by."""
+    return torch._C._DisableTorchDispatch()
+
+
 def inference_guard() -> Any:
     """``torch.inference_mode()``, at a fifth of its cost."""
     return torch._C._InferenceMode(True)

@@ -16,7 +16,7 @@ from canter.core.schedules import Clock
 from canter.engine.arguments import Arguments, describe
 from canter.engine.cuda.graphs import as_cuda_graph
 from canter.engine.diagnostics import Diagnostics
-from canter.engine.distributed.ranks import AVERAGE, Ranks
+from canter.engine.distributed.ranks import Ranks
 from canter.engine.native.compiler import compile_program
 from canter.engine.native.executable import Executable
 from canter.engine.native.libraries import CompilerError
@@ -24,7 +24,7 @@ from canter.engine.precision import Precision
 from canter.engine.spinning import SPINNING
 from canter.engine.trace.capture import Captured, capture
 from canter.engine.trace.guards import REMEDY, Guards
-from canter.engine.trace.program import Program
+from canter.engine.trace.program import Program, Run, one_by_one
 from canter.engine.trace.recording import UntraceableError
 from canter.engine.undisturbed import current_stretch
 
@@ -243,22 +243,20 @@ class Step:
             except UntraceableError as error:
                 engine.say(f"{self.name} runs without a CUDA graph, since {error}.")
 
-    def _lower(
-        self, captured: Captured, make: Callable[[Program], Callable[[], Any]]
-    ) -> Callable[[], Any]:
-        """Each part through ``make``, and on a GPU into a CUDA graph. Ranks meet between them."""
-        runs = []
-        for part, averaged in captured.program.parts():
-            runs.append(make(part))
+    def _lower(self, captured: Captured, make: Callable[[Program], Run]) -> Run:
+        """Each part through ``make``, and on a GPU into a CUDA graph."""
+
+        def lowered(part: Program) -> Run:
+            run = make(part)
             if self.engine.device.type == "cuda":
                 try:
                     with self.engine.own_randomness(advance=False):
-                        runs[-1] = as_cuda_graph(runs[-1], captured.undo, self.engine.device)
+                        return as_cuda_graph(run, captured.undo, self.engine.device)
                 except Exception as error:
                     self.engine.say(f"{self.name} runs without a CUDA graph ({first_line(error)}).")
-            if averaged is not None:
-                runs.append(partial(AVERAGE, averaged))
-        return runs[0] if len(runs) == 1 else lambda: [run() for run in runs]
+            return run
+
+        return captured.program.in_parts(lowered, _repeat)
 
     def _give_up(self, reason: str) -> None:
         self.engine.step_backends[self._number] = "eager"
@@ -266,6 +264,14 @@ class Step:
             variant.run, variant.program, variant.guards = None, None, Guards()
             variant.checked_in = _UNCHECKED
         self.engine.say_eager(self.name, reason)
+
+
+def _repeat(run: Run, times: int) -> None:
+    if isinstance(run, Executable) and not run.foreign:
+        run.follow_inputs()
+        run.repeat(times)
+    else:
+        one_by_one(run, times)
 
 
 def _cause(error: Exception) -> str:

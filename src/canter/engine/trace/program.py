@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from canter.engine import internals
 from canter.engine.distributed.ranks import AVERAGE
-from canter.engine.distributed.splitting import split
 from canter.engine.trace.planning import WRITERS, Allocation, allocate, last_uses
 from canter.engine.trace.recording import (
     Call,
@@ -21,6 +21,8 @@ from canter.engine.trace.recording import (
     tags,
     values_in,
 )
+from canter.engine.trace.repeats import END
+from canter.engine.trace.splitting import CUTS, split
 
 # Tensor methods that take the same arguments as the operator of that name, and parse them in half
 # the time that the generic operator call does.
@@ -32,6 +34,8 @@ _METHODS = frozenset(
 )
 _RENAMING = aten.detach.default, aten.alias.default
 _PLAIN = bool | int | float | complex | str | torch.dtype | torch.layout | torch.memory_format
+
+Run = Callable[[], Any]
 
 
 class Program:
@@ -56,20 +60,30 @@ class Program:
             for name, ours, theirs in zip(self.names, self.inputs, other.inputs, strict=True)
         )
 
-    def parts(self) -> list[tuple["Program", Tensor | None]]:
-        """Programs that never talk to another rank, each with the tensor to average after it."""
-        if not any(call.operator is AVERAGE for call in self.calls):
-            return [(self, None)]
+    def in_parts(
+        self, make: Callable[["Program"], Run], repeat: Callable[[Run, int], None] | None = None
+    ) -> Run:
+        """``make`` of each part that has no loop and never talks to another rank, run in turn."""
+        if not any(call.operator in CUTS for call in self.calls):
+            return make(self)
         if not self._shapes_fixed:
             raise UntraceableError("it reshapes a tensor in place")
-        return [(Program(graph), after) for graph, after in split(self._graph, self.calls)]
+        runs = []
+        for graph, times, averaged in split(self._graph, self.calls):
+            run = make(Program(graph))
+            runs.append(run if times == 1 else partial(repeat or one_by_one, run, times))
+            if averaged is not None:
+                runs.append(partial(AVERAGE, averaged))
+        return partial(_in_turn, runs)
 
     def as_function(self) -> Callable[..., Any]:
         """A function of the inputs, for a compiler."""
         return _define(self.source, {})
 
-    def bind(self) -> Callable[[], None]:
+    def bind(self) -> Run:
         """The traced back end."""
+        if any(call.operator is END for call in self.calls):
+            return self.in_parts(Program.bind)
         with internals.inference_guard():  # writing to such buffers counts no versions
             calls = self.calls
             made = allocate(calls, self.names) if self._shapes_fixed else Allocation({}, [], calls)
@@ -90,6 +104,16 @@ class Program:
             each_time[number] += f"; del {', '.join(value.name for value in values)}"
         body = _function("step", [], ["with guard():", *(f"    {x}" for x in [*each_time, "pass"])])
         return _define("\n".join([*once, body]), scope)
+
+
+def one_by_one(run: Run, times: int) -> None:
+    for _ in range(times):
+        run()
+
+
+def _in_turn(runs: Sequence[Run]) -> None:
+    for run in runs:
+        run()
 
 
 def _fastest(call: Call) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
-"""Cut a graph where its ranks average a gradient, so that each part can be compiled."""
+"""Cut a graph around its loops and where its ranks meet, so that each part runs straight through."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +17,27 @@ from canter.engine.trace.recording import (
     values_in,
     view_calls,
 )
+from canter.engine.trace.repeats import BEGIN, END
+
+CUTS = AVERAGE, BEGIN, END
 
 
-def split(whole: Graph, calls: Sequence[Call]) -> list[tuple[Graph, Tensor | None]]:
-    """Parts to run in turn, each with the tensor to average after it.
+class Part(NamedTuple):
+    graph: Graph
+    times: int = 1
+    averaged: Tensor | None = None
+    """By the ranks, after it."""
+
+
+def split(whole: Graph, calls: Sequence[Call]) -> list[Part]:
+    """Parts to run in turn.
 
     What one part makes and a later one reads is copied into a tensor that both have as an input.
     """
     inputs = dict(whole.inputs)
     by_address = {address(tensor): value for value, tensor in inputs.items()}
-    parts = [Graph(inputs, whole.constants)]
+    parts: list[Part] = []
+    graph = Graph(inputs, whole.constants)
     made: dict[int, tuple[Graph, Value]] = {}  # by whom, and as what, each storage was first made
     known: set[Value] = set(inputs)
 
@@ -41,21 +53,22 @@ def split(whole: Graph, calls: Sequence[Call]) -> list[tuple[Graph, Tensor | Non
             ]
         return by_address[place.address]
 
-    averaged: list[Tensor | None] = []
     for call in calls:
-        if call.operator is AVERAGE:
-            place = call.args[0].place
-            averaged.append(inputs[kept(place)].as_strided(place.shape, place.stride, place.offset))
-            parts.append(Graph(inputs, whole.constants))
-            known = set(inputs)
+        if call.operator in CUTS:
+            averaged, times = None, call.args[1] if call.operator is END else 1
+            if call.operator is AVERAGE:
+                place = call.args[0].place
+                averaged = inputs[kept(place)].as_strided(place.shape, place.stride, place.offset)
+            parts.append(Part(graph, times, averaged))
+            graph, known = Graph(inputs, whole.constants), set(inputs)
             continue
         for value in call.reads:
             if value not in known:
-                parts[-1].calls += view_calls(kept(value.place), value)
+                graph.calls += view_calls(kept(value.place), value)
                 known.add(value)
-        parts[-1].calls.append(call)
+        graph.calls.append(call)
         for value in values_in(call.result):
             known.add(value)
             if value.place:
-                made.setdefault(value.place.address, (parts[-1], value))
-    return list(zip(parts, [*averaged, None], strict=True))
+                made.setdefault(value.place.address, (graph, value))
+    return [*parts, Part(graph)]
