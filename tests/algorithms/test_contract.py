@@ -22,6 +22,10 @@ SUBJECTS = {
     "dqn-munchausen": ("dqn", {"munchausen": 0.9}),
     "ppo-gru": ("ppo", {"memory": "gru"}),
     "dqn-lstm-prioritized": ("dqn", {"memory": "lstm", "prioritized": True}),
+    "sac-mingru": ("sac", {"memory": "mingru", "memory_inputs": ("action", "reward")}),
+    "a2c-transformer": ("a2c", {"memory": "transformer"}),
+    "trpo-own-cell": ("trpo", {"memory": torch.nn.GRUCell}),
+    "iql-gru": ("iql", {"memory": "gru", "memory_inputs": ("reward",), "prioritized": True}),
     "sac-simba-prioritized-pink": (
         "sac",
         {"network": "simba", "prioritized": True, "noise_process": "pink"},
@@ -36,7 +40,9 @@ CHECKS = {
 
 def marks(name):
     """The quick tests take one algorithm of each family."""
-    is_quick = name.rpartition("-")[0] in ("ppo", "dqn", "sac", "iql") and not CHECKS[name].slow
+    label, _, check = name.rpartition("-")
+    is_quick = label in (["dqn"] if check == "remembers_a_cue" else ["ppo", "dqn", "sac", "iql"])
+    is_quick = is_quick and not CHECKS[name].slow
     return [] if is_quick else [pytest.mark.slow]
 
 

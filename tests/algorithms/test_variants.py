@@ -405,8 +405,8 @@ def test_an_option_of_another_algorithm_or_of_an_undecorated_class_says_so():
     class Mine(canter.SAC):
         coef: float = 1.0
 
-    with pytest.raises(canter.UsageError, match="option of PPO and DQN"):
-        canter.SAC(memory="gru")
+    with pytest.raises(canter.UsageError, match="option of off-policy and offline"):
+        canter.PPO(burn_in=2)
     with pytest.raises(canter.UsageError, match="Put @parts.options above it"):
         Mine(coef=2)
 

@@ -182,8 +182,9 @@ def test_q_values_carry_over_to_a_head_of_the_other_kind(dueling):
 
 
 def test_an_option_steers_it_to_an_algorithm_that_has_it(notices):
-    assert name_of(chosen("Pendulum-v1", {"memory": "gru"})) == "PPO"
-    assert "since XQC has no memory" in notices[0]
+    assert name_of(chosen("Pendulum-v1", {"clip": 0.1})) == "PPO"
+    assert "since XQC has no clip" in notices[0]
+    assert name_of(chosen("Pendulum-v1", {"memory": "gru"})) == "XQC"
     assert name_of(chosen("Pendulum-v1", {"prioritized": True}, steps=10**7)) == "XQC"
 
 

@@ -138,7 +138,7 @@ def test_parts_in_the_wrong_places_are_named():
         (lambda: data.sample(4, np.random, layout=layout), "default_rng"),
         (lambda: data.split(0.5, 0), "default_rng"),
         (lambda: canter.OfflineTrainer(bc, data, steps=1, holdout=data), "between 0 and 1"),
-        (lambda: parts.Sampler(bc), "data.sample"),
+        (lambda: parts.Sampler(canter.PPO().build(data.spec)), "use Minibatches"),
     ]:
         with pytest.raises(canter.UsageError, match=remedy):
             mistake()

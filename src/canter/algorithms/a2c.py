@@ -68,7 +68,7 @@ class A2CLearner(nn.Module):
         self.step = engine.update(self._step)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        output, value = outputs(self, self.policy.prepare(batch.obs), batch.window)
+        output, value = outputs(self, self.policy.prepare(batch.obs))
         distribution = self.policy.rule.distribution(output, batch.mask)
         advantage = batch_advantage(batch, self.options.normalize_advantage)
         by_sample = {
@@ -90,7 +90,7 @@ class A2CLearner(nn.Module):
             critic = value_pass(self, self.critic)
             columns = gae(self, rollout, critic, rollout.reward, options.gamma, options.gae_lambda)
         self.batches.load(**rollout.columns, **columns)
-        self.step(self.batches.whole(rollout.alive))
+        self.step(self.batches.whole(rollout.alive, options.unrolled))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return state_value(self, self.critic, obs, mask)

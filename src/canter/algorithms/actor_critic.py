@@ -13,7 +13,6 @@ from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.values import HasPolicy, critic_value
 from canter.buffers.rounds import Rollout
 from canter.core.actions import Bound
-from canter.core.batches import Window
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -36,8 +35,8 @@ class ActorCritic(HasPolicy, Protocol):
     critic: Network
 
 
-def make_policy(options: GaussianOptions, spec: EnvSpec, engine: Engine, **more: Any) -> Policy:
-    actor = Architecture.of(options, "actor", last_gain=0.01, **more)
+def make_policy(options: GaussianOptions, spec: EnvSpec, engine: Engine) -> Policy:
+    actor = Architecture.of(options, "actor", last_gain=0.01)
     noise = {"process": options.noise_process, "theta": options.noise_theta}
     bound, log_std = options.action_bound, options.log_std
     return Policy.for_learner(
@@ -47,22 +46,17 @@ def make_policy(options: GaussianOptions, spec: EnvSpec, engine: Engine, **more:
 
 def make_critic(options: OnPolicyOptions, policy: Policy, share: bool | None) -> Network:
     """It reads the policy's memory, if there is one, and with ``share`` its encoder too."""
-    recalled = policy.network.memory.width if policy.network.memory else 0
     critic = Architecture.of(options, "critic", last_gain=1.0)
-    return policy.make_network(critic, 1, recalled, share_encoder=share)
+    return policy.make_network(critic, 1, share_encoder=share, _recalled=policy.network.recalled)
 
 
-def outputs(
-    learner: ActorCritic, obs: Leaves, past: Tensor | Window | None
-) -> tuple[Tensor, Tensor]:
+def outputs(learner: ActorCritic, obs: Leaves) -> tuple[Tensor, Tensor]:
     """The actor's output and the critic's value [B] at prepared observations, from one torso."""
-    return _outputs(learner.policy.network, learner.critic, obs, past)
+    return _outputs(learner.policy.network, learner.critic, obs)
 
 
-def _outputs(
-    actor: Network, critic: Network, obs: Leaves, past: Tensor | Window | None
-) -> tuple[Tensor, Tensor]:
-    features, recalled = actor.torso(obs, past)
+def _outputs(actor: Network, critic: Network, obs: Leaves) -> tuple[Tensor, Tensor]:
+    features, recalled, _ = actor.torso(obs)
     output = actor.from_features(features, recalled)
     if critic.encoding is not actor.encoding:
         features = critic.encoding(obs)
@@ -70,12 +64,12 @@ def _outputs(
 
 
 def _value(policy: Policy, critic: Network, obs: Leaves, _: Any, state: Tensor | None) -> Tensor:
-    return critic_value(policy, critic, policy.prepare(obs), state)
+    return critic_value(policy, critic, policy.prepare(obs, state))
 
 
 def _both(policy: Policy, critic: Network, obs: Leaves, _: Any, state: Tensor | None) -> Tensor:
     """The actor's output, and then the value as one more column."""
-    output, value = _outputs(policy.network, critic, policy.prepare(obs), state)
+    output, value = _outputs(policy.network, critic, policy.prepare(obs, state))
     return torch.cat([output, value[:, None]], 1)
 
 

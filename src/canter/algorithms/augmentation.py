@@ -38,9 +38,8 @@ class RandomShift:
         batch = source.read(tables, *arguments)
         now, later = offsets[0], offsets[0 if batch.window else 1]
         moved = {"obs": self._moved(batch.obs, now), "next_obs": self._moved(batch.next_obs, later)}
-        if window := batch.window:
-            moved["window"] = window._replace(obs=self._moved(window.obs, now))
-        return batch.replace(**moved)
+        batch, window = batch.replace(**moved), batch.window
+        return batch.within(window._replace(obs=self._moved(window.obs, now))) if window else batch
 
     def _moved(self, obs: Leaves, offsets: Tensor) -> Leaves:
         offsets = offsets.repeat(len(obs[0]) // len(offsets), 1)

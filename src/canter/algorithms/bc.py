@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from canter.algorithms.options import OfflineOptions
+from canter.algorithms.sampling import Sampler
 from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
@@ -44,8 +45,8 @@ class BCLearner(nn.Module):
         self.policy = Policy.for_learner(
             options, spec, engine, Stochastic, bound="tanh", log_std=-0.5
         )
-        self.layout = ActionLayout(spec.action)
         self.normalization = Normalization.of(self.policy, options)
+        self.replay = Sampler(self, ActionLayout(spec.action))  # actions as they are, with no tanh
         self.optimizer = engine.optimizer(self.policy, **options.optimizer_settings)
         self.step = engine.update(self._step)
 
@@ -71,9 +72,7 @@ class BCLearner(nn.Module):
         return {**losses, "grad_norm/actor": self.optimizer.minimize(loss)}
 
     def update(self, data: Dataset) -> None:
-        self.normalization.fit(data)
-        rng = self.engine.stream("dataset")
-        self.step(data.sample(self.options.batch_size, rng, layout=self.layout))
+        self.step(self.replay.draw(data))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         raise UsageError("BC has no critic, so it has no value to give.")

@@ -114,7 +114,7 @@ class CQLLearner(nn.Module):
 
     def update(self, data: Dataset) -> None:
         engine, samples, batch = self.engine, self.options.action_samples, self.replay.draw(data)
-        shape = (self.options.batch_size, self.policy.layout.size)
+        shape = (self.replay.rows, self.policy.layout.size)
         uniform = 2 * engine.stream("noise").random((samples, *shape), np.float32) - 1
         self.step(batch, engine.noise(2 + 2 * samples, *shape), uniform)
 

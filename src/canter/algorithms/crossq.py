@@ -20,7 +20,8 @@ from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.ensembles import Ensemble
 from canter.nets.layers import evaluating
-from canter.nets.networks import Architecture, joined
+from canter.nets.networks import Architecture
+from canter.nets.prepared import joined
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
 
@@ -120,7 +121,7 @@ class CrossQLearner(nn.Module):
 
     def update(self, buffer: ReplayBuffer) -> None:
         options, engine, batch = self.options, self.engine, self.replay.draw(buffer)
-        noise = self.policy.rule.draw(engine.stream("noise"), 2, options.batch_size)
+        noise = self.policy.rule.draw(engine.stream("noise"), 2, self.replay.rows)
         self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:

@@ -21,8 +21,8 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.nets.combinations import Combinations
-from canter.nets.ensembles import Ensemble
 from canter.nets.networks import Architecture
+from canter.nets.prepared import live_mean
 from canter.policies.heads import Greedy, Stochastic, check_fit
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
@@ -66,8 +66,8 @@ class DiscreteSACLearner(nn.Module):
         check_fit(options, Greedy, policy.layout)  # the critics have an output for each action
         self.actions = Combinations(policy.layout.choices)
         critic = Architecture.of(options, "critic")
-        given = critic, len(self.actions.table), 0, options.share_encoder
-        self.critics = Ensemble(policy.make_network(*given) for _ in range(options.n_critics))
+        given = critic, options.n_critics, len(self.actions.table), options.share_encoder
+        self.critics = policy.make_q_functions(*given, _take_actions=False)
         self.normalization = Normalization.of(policy, options)
         self.replay = Sampler(self)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)
@@ -109,8 +109,9 @@ class DiscreteSACLearner(nn.Module):
         report["grad_norm/critic"] = self.critic_optimizer.minimize(report["loss/critic"])
         value, entropy = self.soft_value(self.critics, obs, batch.mask)
         count = torch.full_like(value, len(self.actions.table)) if legal is None else legal.sum(1)
-        target = self.options.target_entropy_share * count.log().mean()
-        losses = {"loss/actor": -value.mean(), "policy/entropy": entropy.detach().mean()}
+        target = self.options.target_entropy_share * live_mean(obs, count.log())
+        losses = {"loss/actor": -live_mean(obs, value)}
+        losses["policy/entropy"] = live_mean(obs, entropy.detach())
         report |= improve_actor(self.actor_optimizer, self.entropy_coef, losses, target)
         self.target_critics.follow(self.options.tau)
         return report

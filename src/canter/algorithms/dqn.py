@@ -1,4 +1,4 @@
-"""Deep Q-learning (Mnih et al., 2015), with double targets, a duelling head and a memory.
+"""Deep Q-learning (Mnih et al., 2015), with double targets and a duelling head.
 
 Its variants bring a policy and a loss to the same learner. Legend: B batch, J actions,
 K numbers for each action.
@@ -6,7 +6,7 @@ K numbers for each action.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, NamedTuple, Protocol, cast
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,13 +24,12 @@ from canter.engine import Engine
 from canter.engine.optimizers import Optimizer
 from canter.engine.targets import Target
 from canter.nets.distributions import masked
-from canter.nets.networks import Architecture, Network
+from canter.nets.networks import Architecture
 from canter.ops.losses import huber
 from canter.ops.munchausen import munchausen, under_policy
 from canter.policies.heads import Atoms, Greedy, of_action
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
-from canter.policies.sequences import Unrolled
 
 EPSILON = Linear(1.0, 0.05, steps=10_000)
 Noise = Tensor | Sequence[Tensor | None]
@@ -45,6 +44,7 @@ class QOptions(OffPolicyOptions):
     lr = 5e-4
     hidden = (128, 128)
     batch_size = 64
+    burn_in = 4
     double: hp.Double = True
     dueling: hp.Dueling = False
     target_every: hp.TargetEvery = 250
@@ -83,18 +83,6 @@ class DQN(QOptions):
     target_every = 125
     epsilon = EPSILON
     loss: hp.TDLoss = "squared"
-    memory: hp.MemoryCell = None
-    memory_size: hp.MemorySize = 64
-    sequence_length: hp.SequenceLength = 8
-    burn_in: Annotated[
-        int,
-        Option(
-            "Steps before a sequence that only warm its memory up.",
-            low=0,
-            high=1000,
-            needs="memory",
-        ),
-    ] = 4
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "DQNLearner":
         return Engine(seed, **setup).build(DQNLearner, self, spec)
@@ -134,19 +122,19 @@ def td_outputs(
 ) -> tuple[Tensor, Backup]:
     """The network's output at obs, and what it is to learn from."""
     policy, options, head = learner.policy, learner.options, learner.policy.rule
-    online = Unrolled(policy.network, policy.prepare, batch)
+    obs = policy.prepare(batch.obs)
     with torch.no_grad():
-        older = Unrolled(cast(Network, learner.target.network), policy.prepare, batch)
-        later, reward = older.at_next_obs(noise[1]), learner.normalization.scale(batch.reward)
-        ranking = head.q_values(online.at_next_obs(noise[2]) if double else later)
+        next_obs, reward = policy.prepare(batch.next_obs), learner.normalization.scale(batch.reward)
+        later = learner.target(next_obs, noise=noise[1])
+        ranking = head.q_values(policy.network(next_obs, noise=noise[2]) if double else later)
         at_next_action = partial(of_action, index=head.best(ranking, batch.next_mask))
         if isinstance(options, QOptions) and options.munchausen:
-            q = masked(head.q_values(older.at_obs(noise[1])), head.legal(batch.mask))
+            q = masked(head.q_values(learner.target(obs, noise=noise[1])), head.legal(batch.mask))
             next_q = masked(ranking, head.legal(batch.next_mask))
             weights = options.munchausen, options.munchausen_temperature
             bonus, probs = munchausen(q, head.index(batch.action), next_q, batch.discount, *weights)
             reward, at_next_action = reward + bonus, partial(under_policy, probs=probs)
-    return online.at_obs(noise[0]), Backup(reward, later, at_next_action)
+    return policy.network(obs, noise=noise[0]), Backup(reward, later, at_next_action)
 
 
 def td_errors(
@@ -221,6 +209,5 @@ class QLearner(nn.Module):
 
 class DQNLearner(QLearner):
     def __init__(self, options: DQN, spec: EnvSpec, engine: Engine) -> None:
-        memory = {"memory": options.memory, "memory_size": options.memory_size}
-        policy = make_q_policy(options, spec, engine, network=memory)
+        policy = make_q_policy(options, spec, engine)
         super().__init__(options, policy, engine, partial(losses, loss=options.loss))

@@ -1,12 +1,13 @@
 """The options that algorithms share, so that one idea has one name, one range and one help text."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from canter.core.actions import Bound
-from canter.core.options import CONTINUOUS_ACTIONS, Option
+from canter.core.options import CONTINUOUS_ACTIONS, ImportName, Option
 from canter.core.schedules import Rate
+from canter.nets.cells import Kind
 from canter.nets.layers import Style
-from canter.nets.recurrent import Cell
 from canter.policies.exploration import Process
 
 Gamma = Annotated[float, Option("Discount factor.", low=0, high=1)]
@@ -83,8 +84,25 @@ PriorityExponent = Annotated[
 ImportanceExponent = Annotated[
     Rate, Option("How far weights undo the priorities: β.", low=0, high=1, needs="prioritized")
 ]
-MemoryCell = Annotated[Cell | None, Option("A recurrent cell, for envs that hide their state.")]
+Memory = Annotated[
+    Kind | Callable[..., Any] | ImportName | None,
+    Option("For envs that hide their state: a kind of cell, or memory(inputs, size) -> Module."),
+]
 MemorySize = Annotated[int, Option("Width of the memory's cell.", low=1, needs="memory")]
+MemoryWindow = Annotated[
+    int,
+    Option("Steps that a transformer attends to.", low=2, high=1024, needs="memory=transformer"),
+]
+MemoryInputs = Annotated[
+    tuple[Literal["action", "reward"], ...],
+    Option("What else of the last step the memory sees: action, reward.", needs="memory"),
+]
+BurnIn = Annotated[
+    int,
+    Option(
+        "Steps before a sequence that only warm its memory up.", low=0, high=1000, needs="memory"
+    ),
+]
 SequenceLength = Annotated[
     int,
     Option(

@@ -55,7 +55,7 @@ class IQLLearner(nn.Module):
         self.policy = Policy.for_learner(options, spec, engine, Stochastic, bound="tanh")
         critic = Architecture.of(options, "critic")
         self.critics = self.policy.make_q_functions(critic, 2)
-        self.critic = self.policy.make_network(critic, 1)  # V
+        self.critic = self.policy.make_network(critic.with_memory_of(options), 1)  # V
         self.normalization = Normalization.of(self.policy, options)
         self.replay = Sampler(self, layout)
         self.critic_optimizer = engine.optimizer(self.critics, **options.optimizer_settings)

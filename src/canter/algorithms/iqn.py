@@ -8,6 +8,7 @@ import numpy as np
 from canter.algorithms import hyperparameters as hp
 from canter.algorithms.dqn import EPSILON, QLearner, QOptions, make_q_policy
 from canter.algorithms.qrdqn import losses
+from canter.algorithms.sampling import batch_rows
 from canter.core.options import Option, options
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -53,7 +54,7 @@ def _learner(options: IQN, spec: EnvSpec, engine: Engine) -> QLearner:
 
     def draw_levels() -> tuple[Any, ...]:
         count = options.quantile_samples
-        levels = engine.stream("noise").random((2, options.batch_size, count), np.float32)
+        levels = engine.stream("noise").random((2, batch_rows(options), count), np.float32)
         if options.match_mean:  # one from each equal part, so that their mean varies little
             levels[:] = (levels + np.arange(count)) / count
         return (levels,)

@@ -59,6 +59,16 @@ class NetworkOptions:
         None
     )
     critic_keys: Annotated[Keys, Option("The parts of a Dict observation that critics see.")] = None
+    memory: hp.Memory = None
+    memory_size: hp.MemorySize = 64
+    memory_window: hp.MemoryWindow = 16
+    memory_inputs: hp.MemoryInputs = ()
+    sequence_length: hp.SequenceLength = 16
+
+    @property
+    def unrolled(self) -> int:
+        """The steps in each sequence of a batch: without a memory, one."""
+        return self.sequence_length if self.memory else 1
 
     @property
     def optimizer_settings(self) -> dict[str, Any]:
@@ -103,6 +113,8 @@ class OffPolicyOptions(NetworkOptions):
 
     gamma: hp.Gamma = 0.99
     batch_size: hp.BatchSize = 256
+    sequence_length = 8
+    burn_in: hp.BurnIn = 8
     normalize_reward: hp.NormalizeReward = True
     reward_scaling: Annotated[
         Literal["step", "return"],
@@ -141,9 +153,15 @@ class OffPolicyOptions(NetworkOptions):
             source = as_source(env)
             source.release(goals := source.make())  # its rewards are a function of goals alone
             check_goal_env(goals)
-        size, compact = self.buffer_size, self.compact_replay
         return ReplayBuffer(
-            spec, size, device=device, compact=compact, _spacing=_spacing, _goals=goals
+            spec,
+            self.buffer_size,
+            device=device,
+            compact=self.compact_replay,
+            _spacing=_spacing,
+            _goals=goals,
+            # A transformer's state is large, and a burn-in finds it again. A team has one for each.
+            _keeps_state=self.memory != "transformer" and spec.game is None,
         )
 
     def rhythm(self, n_envs: int, ranks: int) -> Rhythm:
@@ -160,6 +178,7 @@ class OfflineOptions(NetworkOptions):
     needs: ClassVar[Needs] = Needs(n_envs=0, takes_data=True, transitions=False)
 
     batch_size: hp.BatchSize = 256
+    burn_in: hp.BurnIn = 16
 
     def rhythm(self, n_envs: int, ranks: int) -> Rhythm:
         return EachStep()

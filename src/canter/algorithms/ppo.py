@@ -74,9 +74,6 @@ class PPO(OnPolicyOptions):
         float | None, Option("End a round's updates once the KL passes 1.5 times this.", above=0)
     ] = None
     share_encoder: hp.ShareEncoder = None
-    memory: hp.MemoryCell = None
-    memory_size: hp.MemorySize = 64
-    sequence_length: hp.SequenceLength = 16
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "PPOLearner":
         return Engine(seed, **setup).build(PPOLearner, self, spec)
@@ -90,8 +87,7 @@ class PPOLearner(nn.Module):
     ) -> None:
         super().__init__()
         self.options, self.engine = options, engine
-        memory = {"memory": options.memory, "memory_size": options.memory_size}
-        self.policy = actor_critic.make_policy(options, spec, engine, **memory)
+        self.policy = actor_critic.make_policy(options, spec, engine)
         new_critic = partial(actor_critic.make_critic, options, self.policy, options.share_encoder)
         self.critic = new_critic()
         self.extra_critics = nn.ModuleDict({name: new_critic() for name in extra_critics})
@@ -118,7 +114,7 @@ class PPOLearner(nn.Module):
 
     def losses(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         batch = Batch(batch)
-        output, value = actor_critic.outputs(self, self.policy.prepare(batch.obs), batch.window)
+        output, value = actor_critic.outputs(self, self.policy.prepare(batch.obs))
         distribution = self.policy.rule.distribution(output, batch.mask)
         log_ratio = distribution.log_prob(batch.action) - batch["log_prob"]
         log_ratio = log_ratio.where(batch.weight > 0, 0)
@@ -150,8 +146,7 @@ class PPOLearner(nn.Module):
 
     def predict(self, critic: Network, batch: dict[str, Any]) -> Tensor:
         """That critic's value [B] of each row."""
-        obs = self.policy.prepare(batch["obs"])
-        return critic_value(self.policy, critic, obs, batch.get("window"))
+        return critic_value(self.policy, critic, self.policy.prepare(batch["obs"]))
 
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
@@ -159,13 +154,12 @@ class PPOLearner(nn.Module):
             columns = actor_critic.assess(self, rollout, options.gamma, options.gae_lambda)
             columns["value"] = columns["target"] - columns["advantage"]
             self.minibatches.load(**rollout.columns, **self._estimated(rollout, columns))
-        length = options.sequence_length if options.memory else 1
         for epoch in range(options.epochs):
             if epoch and options.recompute_advantage:
                 with self.engine.inference():
                     columns |= self.gae(self.critic, rollout, rollout.reward)
                     self.minibatches.load(**self._estimated(rollout, columns))
-            batches = self.minibatches.epoch(rollout.alive, length)
+            batches = self.minibatches.epoch(rollout.alive, options.unrolled)
             if self.step.over(batches, until=self._moved_too_far if options.target_kl else None):
                 return
 

@@ -49,8 +49,8 @@ class PQN(OnPolicyOptions):
         return Engine(seed, **setup).build(PQNLearner, self, spec)
 
 
-def _best_value(policy: Policy, obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
-    q = policy.rule.q_values(policy.output(obs)[0])
+def _best_value(policy: Policy, obs: Leaves, mask: Tensor | None, state: Tensor | None) -> Tensor:
+    q = policy.rule.q_values(policy.output(obs, state)[0])
     return q.gather(1, policy.rule.best(q, mask)).squeeze(1)
 
 
@@ -88,7 +88,7 @@ class PQNLearner(nn.Module):
             self.normalization.follow(rollout)
             self.minibatches.load(**rollout.columns, target=self.targets(rollout).flatten())
         for _ in range(self.options.epochs):
-            self.step.over(self.minibatches.epoch(rollout.alive))
+            self.step.over(self.minibatches.epoch(rollout.alive, self.options.unrolled))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return best_q_value(self, obs, mask)

@@ -23,6 +23,7 @@ from canter.core.protocols import Needs
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec, Game, Scene
 from canter.engine import Engine
+from canter.multiagent.team_rows import by_group
 from canter.nets.layers import mlp
 from canter.nets.networks import Architecture, Encoding
 from canter.nets.preparation import Preparation
@@ -65,6 +66,11 @@ class VDN(OffPolicyOptions):
 
     def __post_init__(self) -> None:
         refuse_actor(self)
+        if self.memory and "reward" in self.memory_inputs:
+            raise UsageError(
+                f"{type(self).__name__}'s replay holds the team's reward, which no agent sees. "
+                "Take reward out of memory_inputs."
+            )
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "TeamLearner":
         if spec.game is None or spec.game.turn_based:
@@ -117,16 +123,18 @@ class Mixer(nn.Module):
 class JointPreparation(nn.Module):
     """Prepares each group's observations, as [B * G, ...], and the state."""
 
+    feedback = None  # of the team as a whole
+
     def __init__(self, game: Game, policies: Sequence[Policy], options: VDN) -> None:
         super().__init__()
         self.game, self.normalized = game, options.normalize_obs
         self._own = [policy.prepare for policy in policies]
         self.state = game.state and Preparation(game.state, self.normalized, options.preprocessing)
 
-    def forward(self, scene: Scene) -> tuple[list[Leaves], Leaves]:
-        pairs = zip(self._own, scene.obs, strict=True)
-        own = [prepare(tuple(x.flatten(0, 1) for x in obs)) for prepare, obs in pairs]
-        return own, self.state(scene.state) if self.state else ()
+    def forward(self, joint: Leaves) -> tuple[Scene, list[Leaves], Leaves]:
+        pairs = zip(self._own, by_group(self.game, joint), strict=True)
+        scene, own = self.game.split(joint), [prepare(obs) for prepare, obs in pairs]
+        return scene, own, self.state(scene.state) if self.state else ()
 
     def scalers(self) -> list[Scaler]:
         return [x for each in (*self._own, self.state) if each for x in each.scalers()]
@@ -170,9 +178,9 @@ class TeamLearner(nn.Module):
         """That of the first group."""
         return self.policies[0]
 
-    def taken_value(self, scene: Scene, action: Tensor) -> Tensor:
+    def taken_value(self, joint: Leaves, action: Tensor) -> Tensor:
         """The team's value [B] of the joint action, to which an absent agent adds nothing."""
-        obs, state = self.prepare(scene)
+        scene, obs, state = self.prepare(joint)
         sizes = [len(group.agents) * group.spec.action.size for group in self.game.groups]
         own = []
         for policy, seen, taken in zip(self.policies, obs, action.split(sizes, 1), strict=True):
@@ -181,9 +189,9 @@ class TeamLearner(nn.Module):
             own.append(q.gather(1, index).view(len(action), -1))
         return self.mixer(torch.cat(own, 1) * scene.acting, state)
 
-    def best_value(self, scene: Scene, networks: Sequence[nn.Module], double: bool) -> Tensor:
+    def best_value(self, joint: Leaves, networks: Sequence[nn.Module], double: bool) -> Tensor:
         """Each agent's best legal action is the team's, since the mixer is monotonic."""
-        (obs, state), (*agents, mixer) = self.prepare(scene), networks
+        (scene, obs, state), (*agents, mixer) = self.prepare(joint), networks
         own = []
         for policy, network, seen, mask in zip(self.policies, agents, obs, scene.mask, strict=True):
             q = policy.rule.q_values(network(seen))
@@ -195,10 +203,9 @@ class TeamLearner(nn.Module):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
-            after = self.game.split(batch.next_obs)
-            next_value = self.best_value(after, self.target.network, self.options.double)
+            next_value = self.best_value(batch.next_obs, self.target.network, self.options.double)
             target = self.normalization.scale(batch.reward) + batch.discount * next_value
-        value = self.taken_value(self.game.split(batch.obs), batch.action)
+        value = self.taken_value(batch.obs, batch.action)
         error = value - target
         loss = huber(error) if self.options.loss == "huber" else error.square()
         return critic_report(self, batch, loss, error, value)
@@ -218,5 +225,5 @@ class TeamLearner(nn.Module):
         networks = [*(policy.network for policy in self.policies), self.mixer]
         self.engine.settle()
         with torch.no_grad():
-            value = self.best_value(self.game.split(leaves), networks, double=False)
+            value = self.best_value(leaves, networks, double=False)
         return self.normalization.in_env_units(value)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.actor_critic import make_policy, total_loss
+from canter.algorithms.actor_critic import make_critic, make_policy, total_loss
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
-from canter.algorithms.values import state_value
+from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch
@@ -18,7 +18,6 @@ from canter.core.options import Option, options
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.nets.networks import Architecture
 from canter.ops.losses import standardize
 from canter.policies.normalizers import Normalization
 
@@ -56,8 +55,7 @@ class REINFORCELearner(nn.Module):
         super().__init__()
         self.options, self.engine = options, engine
         self.policy = make_policy(options, spec, engine)
-        critic = Architecture.of(options, "critic", last_gain=1.0)
-        self.critic = self.policy.make_network(critic, 1) if options.baseline else None
+        self.critic = make_critic(options, self.policy, share=False) if options.baseline else None
         # With no critic, the last round's mean return stands in for the rest of a cut episode.
         self.register_buffer("mean_return", torch.zeros(()))
         self.normalization = Normalization.of(self.policy, options)
@@ -71,10 +69,12 @@ class REINFORCELearner(nn.Module):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         obs = self.policy.prepare(batch.obs)
-        distribution = self.policy.rule.distribution(self.policy.network(obs), batch.mask)
+        features, recalled, _ = self.policy.network.torso(obs)
+        output = self.policy.network.from_features(features, recalled)
+        distribution = self.policy.rule.distribution(output, batch.mask)
         by_sample, advantage = {}, batch["returns"]
         if self.critic is not None:
-            error = batch["returns"] - self.critic(obs).squeeze(1)
+            error = batch["returns"] - self.critic(obs, recalled).squeeze(1)
             by_sample["loss/critic"], advantage = error.square(), error.detach()
         if self.options.normalize_advantage:
             advantage = standardize(advantage, batch.weight)
@@ -97,14 +97,14 @@ class REINFORCELearner(nn.Module):
             returns = value + rollout.advantages(reward, value, next_value, self.options.gamma, 1)
             self.mean_return.copy_(returns[rollout.alive].mean())
         self.batches.load(**rollout.columns, returns=returns.flatten())
-        self.step(self.batches.whole(rollout.alive))
+        self.step(self.batches.whole(rollout.alive, self.options.unrolled))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         if self.critic is None:
             raise UsageError("REINFORCE has no critic without its baseline. Set baseline=True.")
         return state_value(self, self.critic, obs, mask)
 
-    def _value(self, obs: Leaves, mask: Tensor | None, state: None) -> Tensor:
+    def _value(self, obs: Leaves, mask: Tensor | None, state: Tensor | None) -> Tensor:
         if self.critic is None:
             return self.mean_return.expand(len(obs[0]))
-        return self.critic(self.policy.prepare(obs)).squeeze(1)
+        return critic_value(self.policy, self.critic, self.policy.prepare(obs, state))

@@ -172,7 +172,7 @@ class SACLearner(nn.Module):
 
     def update(self, buffer: ReplayBuffer) -> None:
         options, engine, batch = self.options, self.engine, self.replay.draw(buffer)
-        noise, subset = self.policy.rule.draw(engine.stream("noise"), 2, options.batch_size), None
+        noise, subset = self.policy.rule.draw(engine.stream("noise"), 2, self.replay.rows), None
         if options.critic_subset:
             subset = engine.stream("noise").permutation(options.n_critics)[: options.critic_subset]
         self.step(batch, noise, subset, with_actor=engine.is_turn(options.actor_delay))

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
-from weakref import WeakMethod, WeakValueDictionary
+from typing import Any
+from weakref import WeakMethod, WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -18,25 +18,17 @@ from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rollout import RolloutBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.actions import ActionLayout
-from canter.core.batches import Batch, Draw, Source
+from canter.core.batches import Batch, Draw, Source, Window
 from canter.core.errors import UsageError
 from canter.core.schedules import Linear
 from canter.datasets.dataset import Dataset
+from canter.datasets.windows import require_order, window_columns, window_rows
 from canter.policies.protocols import Learner
 from canter.storage.migrations import with_sampler_state
 
 SWAPPED_IN_STATISTICS = 256
 """Transitions with hindsight goals that join the statistics at each refresh."""
 _AS_GIVEN = Source({}, lambda tables, batch: batch)
-
-
-@runtime_checkable
-class Replays(Protocol):
-    """The options that a ``Sampler`` cannot do without."""
-
-    batch_size: int
-    prioritized: bool
-    priority_exponent: float
 
 
 def _require(options: Any, data: object, kind: type) -> None:
@@ -66,11 +58,16 @@ def critic_mean(batch: Batch, loss: Tensor, error: Tensor) -> Tensor:
     return batch.mean(loss).sum()
 
 
+def batch_rows(options: Any) -> int:
+    """The transitions in a batch. With a memory, that is a whole number of sequences."""
+    return max(options.batch_size // options.unrolled, 1) * options.unrolled
+
+
 class Sampler(nn.Module):
     """Draws the batches that a learner's options ask for, and keeps its normalisation current.
 
-    They come from a replay or a dataset, and are uniform or prioritised. A replay's are single
-    steps, sequences, or steps with hindsight goals, and their images may be shifted.
+    They come from a replay or a dataset, are uniform or prioritised, and hold single steps or
+    sequences. A replay's may have hindsight goals, and their images may be shifted.
     """
 
     error: Tensor
@@ -79,16 +76,19 @@ class Sampler(nn.Module):
     def __init__(self, learner: Any, _layout: ActionLayout | None = None) -> None:
         super().__init__()
         options, policy = learner.options, learner.policy
-        if not isinstance(options, Replays):
+        if not options.needs.takes_data:
             raise UsageError(
-                "a Sampler draws transitions for a critic, off-policy or offline. To clone, use "
-                "data.sample, and on-policy, Minibatches."
+                "a Sampler draws from a replay or a dataset. On-policy, use Minibatches."
             )
         self._parts = (learner.options, learner.engine, learner.normalization)  # not submodules
         self._relabel = WeakMethod(learner.relabel) if isinstance(learner, Relabels) else None
-        self._layout = _layout or policy.layout
-        self._length = learner.options.sequence_length if policy.state_size else 0
-        self._count = max(options.batch_size // (self._length or 1), 1)
+        self._layout, self._own_layout = _layout or policy.layout, policy.layout
+        self.rows = batch_rows(options)
+        self._length = options.sequence_length if options.memory else 0
+        self._count = self.rows // options.unrolled
+        # A transformer's burn-in is the whole of its state.
+        self._looks_back = options.memory_window if options.memory == "transformer" else 0
+        self._checked: WeakSet[Dataset] = WeakSet()
         if not learner.options.needs.offline and learner.options.hindsight:
             check_goal_spaces(policy.spec)
             if self._length:
@@ -101,12 +101,14 @@ class Sampler(nn.Module):
         if pixels and learner.options.needs.view == "team":
             raise UsageError("random_shift is for one agent's images, not a team's. Use DQN.")
         self._shift = RandomShift(policy.prepare, pixels) if pixels else None
-        self._priorities = Priorities(options.priority_exponent) if options.prioritized else None
+        self._priorities = None
+        if getattr(options, "prioritized", False):
+            self._priorities = Priorities(options.priority_exponent)
         self._drawn: Any = None  # the positions whose errors the last update has left
         # Each refers back to this, so the step that reads it is left to keep it.
         self._derived: WeakValueDictionary[Any, Source] = WeakValueDictionary()
         if self._priorities:
-            self.register_buffer("error", torch.full((self._count * (self._length or 1),), -1.0))
+            self.register_buffer("error", torch.full((self.rows,), -1.0))
         self.register_load_state_dict_pre_hook(with_sampler_state)
 
     def draw(self, data: ReplayBuffer | Dataset) -> Draw | Batch:
@@ -133,12 +135,33 @@ class Sampler(nn.Module):
     def _from_dataset(self, data: Dataset) -> Draw | Batch:
         options, engine, normalization = self._parts
         normalization.fit(data)
-        rng = engine.stream("dataset")
-        if self._priorities is None or engine.is_rehearsing:  # a held-out loss is a plain mean
-            return data.sample(self._count, rng, options.gamma, layout=self._layout)
-        importance = self._draw_by_priority(self._priorities, FixedRows(len(data.complete)), rng)
-        batch = data.complete.batch(self._drawn, self._layout, options.gamma)
-        return self._then(self._weigh, importance, Draw(_AS_GIVEN, (batch,)))
+        rng, gamma = engine.stream("dataset"), getattr(options, "gamma", None)
+        is_uniform = self._priorities is None or engine.is_rehearsing  # as a held-out loss is
+        if is_uniform and not self._length:
+            return data.sample(self._count, rng, gamma, layout=self._layout)
+        data = data.in_order if gamma is None else data.complete
+        if is_uniform or self._priorities is None:
+            return self._logged(data, rng.integers(len(data), size=self._count), gamma)
+        importance = self._draw_by_priority(self._priorities, FixedRows(len(data)), rng)
+        return self._then(self._weigh, importance, self._logged(data, self._drawn, gamma))
+
+    def _logged(self, data: Dataset, starts: Any, gamma: float | None) -> Draw:
+        """Those rows of a dataset, or with a memory the sequences that begin there."""
+        if not self._length:
+            return Draw(_AS_GIVEN, (data.batch(starts, self._layout, gamma),))
+        if data not in self._checked:
+            require_order(data)
+            self._checked.add(data)
+        burn_in = max(self._parts[0].burn_in, self._looks_back)
+        rows = window_rows(data, starts, self._length, burn_in)
+        draw = Draw(_AS_GIVEN, (data.batch(rows[burn_in:].ravel(), self._layout, gamma),))
+        return self._then(self._place, window_columns(data, rows, self._own_layout), draw)
+
+    def _place(self, source: Source, tables: Any, columns: tuple[Any, ...], batch: Batch) -> Batch:
+        obs, action, reward, first = columns
+        live, last = torch.ones_like(first), torch.arange(self.rows, device=first.device)
+        burn_in = len(first) - self._length
+        return batch.within(Window(obs, action, reward, first, live, None, burn_in, last))
 
     def _draw_by_priority(
         self, priorities: Priorities, rows: Rows, rng: np.random.Generator
@@ -185,7 +208,8 @@ class Sampler(nn.Module):
         options = self._parts[0]
         returns = options.gamma, options.n_step
         if self._length:
-            return buffer.sequences(positions, *returns, self._length, options.burn_in)
+            burn_in = max(options.burn_in, buffer.reader.reach(self._looks_back + 1) - 1)
+            return buffer.sequences(positions, *returns, self._length, burn_in)
         if not options.hindsight:
             return buffer.at(positions, *returns)
         if self._hindsight is None or self._hindsight.replay is not buffer:
@@ -195,5 +219,6 @@ class Sampler(nn.Module):
     def _weigh(self, source: Source, tables: Any, weight: Tensor, *arguments: Any) -> Batch:
         batch = source.read(tables, *arguments)
         if self._length:
-            weight = batch.importance * weight.repeat(self._length)
+            weight = weight.repeat(self._length)
+            weight = weight if batch.importance is None else batch.importance * weight
         return batch.replace(importance=weight, error=self.error)

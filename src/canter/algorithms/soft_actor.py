@@ -7,6 +7,7 @@ each (Delalleau et al., 2019).
 Legend: B batch, A action scalars, M values of all the choices.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.optimizers import Optimizer
 from canter.nets.ensembles import Ensemble
+from canter.nets.prepared import live_mean
 from canter.policies.heads import Hybrid, Squashed
 from canter.policies.policy import Policy
 
@@ -44,21 +46,21 @@ def actor_loss(
     reduce: Reduction = least,
 ) -> dict[str, Tensor]:
     """``α log π(a | s) - min Q(s, a)``, at the action that ``noise`` draws from π."""
-    head, output = policy.rule, policy.network(obs)
+    head, output, mean = policy.rule, policy.network(obs), partial(live_mean, obs)
     action, log_prob = head.sample(output, noise)
     loss = alpha.weigh(log_prob) - reduce(critics(obs, action))
     if not policy.layout.choices:
-        return {"loss/actor": loss.mean(), "policy/entropy": -log_prob.detach().mean()}
+        return {"loss/actor": mean(loss), "policy/entropy": -mean(log_prob.detach())}
     with torch.no_grad():
         q = reduce(critics.at_many(obs, head.alternatives(action)).flatten(1, 2))
     probs, most_entropy = head.choice_probs(output, noise)  # [B, M] and [B]
     expected = (probs * q.view(-1, len(probs)).T).sum(1)
-    entropy, of_choices = -log_prob.detach().mean(0)
+    entropy, of_choices = map(mean, -log_prob.detach().T)
     return {
-        "loss/actor": (loss - (expected - expected.detach())).mean(),
+        "loss/actor": mean(loss - (expected - expected.detach())),
         "policy/entropy": entropy,
         "policy/choice_entropy": of_choices,
-        "policy/most_choice_entropy": most_entropy.mean(),
+        "policy/most_choice_entropy": mean(most_entropy),
     }
 
 

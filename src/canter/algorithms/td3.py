@@ -19,6 +19,7 @@ from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine import Engine
 from canter.nets.networks import Architecture
+from canter.nets.prepared import live_mean
 from canter.policies.heads import Deterministic
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
@@ -104,7 +105,7 @@ class TD3Learner(nn.Module):
 
     def actor_loss(self, obs: Leaves, batch: Batch) -> dict[str, Tensor]:
         q = self.critics[0](obs, self.policy.network(obs).tanh())
-        return {"loss/actor": -self.head.values(q).mean()}
+        return {"loss/actor": -live_mean(obs, self.head.values(q))}
 
     def _step(self, batch: Batch, noise: Tensor, *, with_actor: bool) -> dict[str, Tensor]:
         obs = self.critics.encoded(self.policy.prepare(batch.obs))
@@ -120,7 +121,7 @@ class TD3Learner(nn.Module):
     def update(self, data: ReplayBuffer | Dataset) -> None:
         options, engine = self.options, self.engine
         batch = self.replay.draw(data)
-        noise = engine.noise(options.batch_size, self.policy.layout.size)
+        noise = engine.noise(self.replay.rows, self.policy.layout.size)
         self.step(batch, noise, with_actor=engine.is_turn(options.actor_delay))
 
     def value(self, obs: Any, mask: Any = None) -> float:

@@ -1,5 +1,6 @@
 """Trust region policy optimisation (Schulman et al., 2015). Legend: B batch, P actor weights."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -16,7 +17,6 @@ from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch, Draw
 from canter.core.options import Option, options
 from canter.core.schedules import Rate
-from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.ops.solvers import conjugate_gradient
@@ -75,39 +75,43 @@ class TRPOLearner(nn.Module):
         self.gradient = engine.estimate(self._gradient)
         self.fisher_product = engine.estimate(self._fisher_product)
         self.critic_step = engine.update(self._critic_step)
+        self.outputs = engine.function(self._outputs)
 
-    def _output(self, obs: Leaves) -> Tensor:
-        return self.policy.rule.frozen(self.policy.output(obs)[0])
+    def _outputs(self, batch: Batch) -> Tensor:
+        return self.policy.rule.frozen(self.policy.output(batch.obs)[0])
 
-    def _measure(self, batch: Batch) -> Tensor:
-        """The surrogate loss, the KL from the round's first policy, and the entropy."""
+    def _measure(self, batch: Batch, old: Tensor) -> Tensor:
+        """The surrogate loss, the KL from the round's first outputs, and the entropy."""
         head, advantage = self.policy.rule, batch_advantage(batch, self.options.normalize_advantage)
         new = head.distribution(self.policy.output(batch.obs)[0], batch.mask)
         ratio = (new.log_prob(batch.action) - batch["log_prob"]).where(batch.weight > 0, 0).exp()
-        entropy, kl = new.entropy(), head.distribution(batch["old"], batch.mask).kl(new)
+        entropy, kl = new.entropy(), head.distribution(old, batch.mask).kl(new)
         loss = -ratio * advantage - self.entropy_coef * entropy
         return torch.stack([batch.mean(values) for values in (loss, kl, entropy)])
 
-    def _gradient(self, batch: Batch) -> Tensor:
-        return self.actor_weights.gradient(self._measure(batch)[0])
+    def _gradient(self, batch: Batch, old: Tensor) -> Tensor:
+        return self.actor_weights.gradient(self._measure(batch, old)[0])
 
-    def _fisher_product(self, batch: Batch, vector: Tensor) -> Tensor:
+    def _fisher_product(self, batch: Batch, old: Tensor, vector: Tensor) -> Tensor:
         """(F + damping) vector, [P]. F is the KL's Hessian at the round's first policy."""
-        slope = self.actor_weights.gradient(self._measure(batch)[1], create_graph=True)
+        slope = self.actor_weights.gradient(self._measure(batch, old)[1], create_graph=True)
         return self.actor_weights.gradient(slope @ vector) + self.options.damping * vector
 
     def move_actor(self, batch: Draw) -> dict[str, Tensor]:
-        weights, before = self.actor_weights.flat, self.measure(batch)
-        downhill, start = -self.gradient(batch), weights.clone()
-        direction = conjugate_gradient(
-            lambda vector: self.fisher_product(batch, vector), downhill, self.options.cg_iterations
+        weights, old = self.actor_weights.flat, self.outputs(batch)
+        before, downhill, start = (
+            self.measure(batch, old),
+            -self.gradient(batch, old),
+            weights.clone(),
         )
+        fisher_product = partial(self.fisher_product, batch, old)
+        direction = conjugate_gradient(fisher_product, downhill, self.options.cg_iterations)
         # As far as takes the KL's quadratic model, s F s / 2, to the target.
-        curvature = direction @ self.fisher_product(batch, direction)
+        curvature = direction @ fisher_product(direction)
         step = direction * (2 * self.target_kl / curvature.clamp(min=1e-20)).sqrt()
         for share in [SHRINK**tries for tries in range(BACKTRACKS)] + [0.0]:
             weights.copy_(start + share * step)
-            loss, kl, entropy = self.measure(batch)
+            loss, kl, entropy = self.measure(batch, old)
             if not self.options.line_search or (kl <= self.target_kl and loss < before[0]):
                 break
         report = {"loss/actor": loss, "policy/kl": kl, "policy/entropy": entropy}
@@ -115,21 +119,21 @@ class TRPOLearner(nn.Module):
         return {**report, "grad_norm/actor": downhill.norm()}
 
     def _critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        obs = self.policy.prepare(batch.obs)
-        with torch.no_grad():
-            self.policy.network(obs)  # any batch statistics of the actor move here alone
-        loss = batch.mean((self.critic(obs).squeeze(1) - batch["target"]).square())
+        obs, actor = self.policy.prepare(batch.obs), self.policy.network
+        with torch.no_grad():  # any batch statistics of the actor move here alone
+            features, recalled, _ = actor.torso(obs)
+            actor.from_features(features, recalled)
+        loss = batch.mean((self.critic(obs, recalled).squeeze(1) - batch["target"]).square())
         return {"loss/critic": loss, "grad_norm/critic": self.critic_optimizer.minimize(loss)}
 
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
             columns = assess(self, rollout, options.gamma, options.gae_lambda)
-            columns["old"] = rollout.map(self._output, rollout.obs)
         self.minibatches.load(**rollout.columns, **columns)
-        self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive)))
+        self.engine.log(self.move_actor(self.minibatches.whole(rollout.alive, options.unrolled)))
         for _ in range(options.epochs):
-            self.critic_step.over(self.minibatches.epoch(rollout.alive))
+            self.critic_step.over(self.minibatches.epoch(rollout.alive, options.unrolled))
 
     def value(self, obs: Any, mask: Any = None) -> float:
         return state_value(self, self.critic, obs, mask)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from canter.algorithms.sampling import critic_mean
-from canter.core.batches import Batch, Window
+from canter.core.batches import Batch
 from canter.core.spaces import Leaves
 from canter.engine import Engine
 from canter.nets.ensembles import Ensemble
@@ -61,12 +61,10 @@ def state_value(learner: HasPolicy, critic: Network, obs: Any, mask: Any) -> flo
         return learner.normalization.in_env_units(critic_value(learner.policy, critic, prepared))
 
 
-def critic_value(
-    policy: Policy, critic: Network, obs: Leaves, past: Tensor | Window | None = None
-) -> Tensor:
-    """V(s) [B] at prepared observations. The critic reads the policy's memory, if it has one."""
-    recalled = policy.network.torso(obs, past)[1] if policy.state_size else None
-    return critic(obs, recalled).squeeze(1)
+def critic_value(policy: Policy, critic: Network, obs: Leaves) -> Tensor:
+    """V(s) [B] at prepared observations, for a critic that may read the policy's memory."""
+    reads = critic.recalled and critic.memory is None
+    return critic(obs, policy.network.torso(obs).recalled if reads else None).squeeze(1)
 
 
 def best_q_value(learner: HasPolicy, obs: Any, mask: Any) -> float:

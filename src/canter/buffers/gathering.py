@@ -76,16 +76,22 @@ class Reader:
         slots, trained = rows % self._rows, slice(burn_in, burn_in + length)
         live = held & ~tables["idle"][slots]
         batch, ahead = self._returns(gamma, n_step, tables, rows[trained].flatten(), stop)
+        state = None
+        if "state" in tables:
+            earliest = slots.gather(0, live.float().argmax(0, True))[0]
+            state = tables["state"].index_select(0, earliest)
         window = Window(
-            state=tables["state"][slots],
-            first=tables["first"][slots],
-            live=live,
             obs=self.obs(tables, "obs", slots.flatten()),
+            action=tables["action"].index_select(0, slots.flatten()),
+            reward=tables["env_reward"].index_select(0, slots.flatten()),
+            first=tables["first"][slots] & held,
+            live=live,
+            state=state,
             burn_in=burn_in,
-            last=torch.arange(length * count, device=device) + (burn_in + ahead) * count,
+            last=torch.arange(length * count, device=device) + ahead * count,
         )
         weight = live[trained].flatten().float()
-        return batch.replace(window=window, importance=weight / weight.mean())
+        return batch.replace(importance=weight / weight.mean()).within(window)
 
     def _returns(
         self,

@@ -71,12 +71,15 @@ class Minibatches:
         )
         return Draws(self._source(length), (rows, weights / weights.sum(1, keepdims=True)))
 
-    def whole(self, alive: Tensor) -> Draw:
-        """All the rows as one batch, in their order."""
-        weight = np.zeros(self._capacity, np.float32)
+    def whole(self, alive: Tensor, length: int = 1) -> Draw:
+        """All the rows as one batch: in their order, or with a ``length`` as sequences."""
+        n_envs = alive.shape[1] if length > 1 else 1
+        length = min(length, self._capacity // n_envs)
+        size = -(-self._capacity // (length * n_envs)) * length * n_envs
+        weight = np.zeros(size, np.float32)
         weight[: self._count] = alive.flatten().cpu().numpy()
-        rows = np.arange(self._capacity) % self._count
-        return Draw(self._source(1), (rows, weight / weight.sum()))
+        rows = np.arange(size).reshape(-1, length, n_envs).swapaxes(0, 1).ravel()
+        return Draw(self._source(length), (rows % self._count, weight[rows] / weight.sum()))
 
     def _source(self, length: int) -> Source:
         if length not in self._sources:
@@ -101,7 +104,8 @@ def _sequences(alive: bytes, steps: int, length: int, count: int) -> tuple[np.nd
 
 def _read(length: int, tables: dict[str, Any], rows: Tensor, weight: Tensor) -> Batch:
     batch = Batch(each_array(lambda x: x.index_select(0, rows), tables), weight=weight)
-    if "state" in batch:
-        columns = batch["state"], batch["first"], weight > 0
-        batch["window"] = Window(*(x.unflatten(0, (length, -1)) for x in columns))
-    return batch
+    if "state" not in batch:
+        return batch
+    first, live, rows = (x.view(length, -1) for x in (batch["first"], weight > 0, rows))
+    state = tables["state"].index_select(0, rows.gather(0, live.float().argmax(0, True))[0])
+    return batch.within(Window(batch.obs, batch.action, batch["env_reward"], first, live, state))

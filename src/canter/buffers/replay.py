@@ -42,6 +42,7 @@ class Chunk(NamedTuple):
     first: Tensor
     alive: Tensor
     terminated: Tensor
+    env_reward: Tensor
 
 
 def _row_shapes(rows: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -54,6 +55,7 @@ class ReplayBuffer:
     With ``compact``, each observation or stacked frame is stored once; by default images are.
     ``_spacing`` says that only about one row in that many is alive, as where agents take turns.
     ``_goals`` is an env whose ``compute_reward`` hindsight replay may call.
+    Without ``_keeps_state``, it holds no recurrent state, and each sequence starts from zero.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class ReplayBuffer:
         compact: bool | None = None,
         _spacing: int = 1,
         _goals: Any = None,
+        _keeps_state: bool = True,
     ) -> None:
         if size < 1:
             raise UsageError(f"a replay buffer's size must be at least 1, not {size}.")
@@ -73,7 +76,7 @@ class ReplayBuffer:
         """What hindsight has found out about the env, also from rows that are gone by now."""
         self.withheld: list[str] = []
         """Step keys or patterns that some rows lack, as after prefilling, so that no batch has."""
-        self._size = size
+        self._size, self._keeps_state = size, _keeps_state
         self.rows = math.ceil(size * _spacing / spec.n_envs) * spec.n_envs
         self._frames = {
             i: Frames(leaf, spec.n_envs, self.rows)
@@ -119,7 +122,7 @@ class ReplayBuffer:
 
     def reserve_state(self, size: int) -> None:
         """Keep a recurrent policy's state with each step. A collector calls this."""
-        if size and self._layout.get("state") != ((size,), "float32"):
+        if size and self._keeps_state and self._layout.get("state") != ((size,), "float32"):
             if self.added:
                 raise UsageError(
                     "this replay holds steps without this policy's state. Use a new one."
@@ -254,8 +257,6 @@ class ReplayBuffer:
         self, positions: Positions, gamma: float, n_step: int, length: int, burn_in: int
     ) -> Draw:
         """``length`` transitions from each position on, with ``burn_in`` steps before them."""
-        if "state" not in self._layout:
-            raise UsageError("this replay holds no recurrent state. Fill it with this policy.")
         source = self.source(self.reader.sequences, gamma, n_step, length, burn_in)
         return Draw(source, (positions, *self.span))
 
@@ -276,11 +277,11 @@ class ReplayBuffer:
         """The steps from ``position`` on."""
         tables = self.tables()
         for slots in self._slots_from(position):
-            reward, first, idle, terminated = (
+            reward, first, idle, *rest = (
                 tables[name][slots].view(-1, self.spec.n_envs)
-                for name in ("reward", "first", "idle", "terminated")
+                for name in ("reward", "first", "idle", "terminated", "env_reward")
             )
-            yield Chunk(self.reader.obs(tables, "obs", slots), reward, first, ~idle, terminated)
+            yield Chunk(self.reader.obs(tables, "obs", slots), reward, first, ~idle, *rest)
 
     def label(self, gamma: float, labeler: Callable[[Batch], Mapping[str, Tensor]]) -> None:
         """Keep the columns that ``labeler`` gives for the rows that it has not yet seen.
@@ -330,6 +331,7 @@ class ReplayBuffer:
             x for key in self.withheld for x in fnmatch.filter(self._ring.layout, EXTRA + key)
         }
         known = {name: x for name, x in self._ring.tensors.items() if name not in hidden}
+        known["env_reward"] = known["reward"]
         return {**known, **pools, **(self._labels.tensors if labeled else {})}
 
     @property

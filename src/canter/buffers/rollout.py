@@ -181,6 +181,7 @@ class RolloutBuffer:
             action=steps["action"],
             mask=steps.get("mask"),
             **{name: steps[name].view(-1, len(self._first)) for name in by_time},
+            env_reward=steps["reward"].view(-1, len(self._first)),
             state=steps.get("state"),
             final_obs=tuple(finals[name] for name in self._obs_layout),
             final_mask=finals.get("mask"),

@@ -24,6 +24,7 @@ class Rollout:
     action: Tensor  # [T * N, A]
     mask: Tensor | None  # [T * N, M]
     reward: Tensor  # [T, N]
+    env_reward: Tensor  # [T, N] the same, unless a learner has relabeled that
     terminated: Tensor  # [T, N]
     truncated: Tensor  # [T, N]
     first: Tensor  # [T, N] whether the step began an episode
@@ -40,8 +41,10 @@ class Rollout:
     def columns(self) -> dict[str, Any]:
         """What losses read, for ``Minibatches.load``."""
         columns = {"obs": self.obs, "action": self.action, "mask": self.mask}
-        memory = {} if self.state is None else {"state": self.state, "first": self.first.flatten()}
-        return {**columns, **memory, "extras": {k: x.flatten() for k, x in self.extras.items()}}
+        if self.state is not None:
+            by_time = {"first": self.first, "env_reward": self.env_reward}
+            columns |= {"state": self.state, **{k: x.flatten() for k, x in by_time.items()}}
+        return {**columns, "extras": {k: x.flatten() for k, x in self.extras.items()}}
 
     def transitions(self, gamma: float) -> Batch:
         """Every row, also where nothing acted."""

@@ -71,7 +71,7 @@ def resume_command(arguments: list[str]) -> int:
     usage = "canter resume FOLDER [flags]"
     flags = {**{name: RUN_FLAGS[name] for name in FREE}, **ALLOW_FLAG}
     line = parse(arguments, usage, (1, 1), {"what may change": flags}, "--steps is the new total.")
-    check_changes(name.removeprefix("no_") for name in line.given if name != "allow")
+    check_changes({name.removeprefix("no_"): None for name in line.given if name != "allow"})
     (changes,) = line.read(flags)
     return _finish(result_of(lambda: canter.resume(line.words[0], **changes)))
 

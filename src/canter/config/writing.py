@@ -21,7 +21,7 @@ from canter.storage.migrations import CONFIG_VERSION
 from canter.tracking import describe_logger
 
 UNNAMED = "<unnamed"
-_CODE = ("env", "eval_env", "encoder", "actor", "critic")
+_CODE = ("env", "eval_env", "encoder", "actor", "critic", "memory")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The records that pass between envs, buffers and learners.
 
 Legend: N envs, B batch, A action scalars, M mask entries, S recurrent state, W steps of a window,
-K steps of a block.
+Q its sequences, K steps of a block.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -101,14 +101,29 @@ def _row_of(column: Any, row: int) -> Any:
 
 
 class Window(NamedTuple):
-    """Consecutive steps of several envs, for a recurrent network to run through."""
+    """Q sequences of consecutive steps, for a memory to run through."""
 
-    state: Any  # [W, sequences, S] as it was while acting, before each step
-    first: Any  # [W, sequences] whether the step began an episode
-    live: Any  # [W, sequences] false for padding, and where nothing acted
-    obs: Leaves = ()  # [W * sequences, ...]
+    obs: Leaves  # [W * Q, ...]
+    action: Any  # [W * Q, A] in the policy's units
+    reward: Any  # [W * Q] the env's own
+    first: Any  # [W, Q] whether an episode begins at that step, or at the next live one
+    live: Any  # [W, Q] false for padding, and where nothing acted
+    state: Any = None  # [Q, S] the policy's before the first live step, where that was kept
     burn_in: int = 0  # the steps at the start that only warm the state up
-    last: Any = None  # [B] the step, in W * sequences, that each transition's next_obs follows
+    last: Any = None  # [B] among the rows after those, the one that each next_obs follows
+
+
+class InWindow(tuple[Any, ...]):
+    """The leaves of a batch's obs or next_obs, which take their window along to the networks."""
+
+    window: Window
+    is_next: bool
+
+    @classmethod
+    def of(cls, leaves: Leaves, window: Window, is_next: bool = False) -> "InWindow":
+        placed = cls(leaves)
+        placed.window, placed.is_next = window, is_next
+        return placed
 
 
 class Extras(dict[str, Any]):
@@ -161,6 +176,13 @@ class Batch(dict[str, Any]):
 
     def replace(self, **columns: Any) -> "Batch":
         return Batch(self, **columns)
+
+    def within(self, window: Window) -> "Batch":
+        """The same rows, as the steps of that window that follow its burn-in."""
+        placed = self.replace(window=window, obs=InWindow.of(self.obs, window))
+        if self.next_obs is not None:
+            placed["next_obs"] = InWindow.of(self.next_obs, window, is_next=True)
+        return placed
 
     def mean(self, values: Any) -> Any:
         """Of ``values`` [..., B] over the rows, each as much as it counts."""

@@ -30,7 +30,7 @@ _ELSEWHERE = {
 }
 """Other libraries' names for ours, where spelling would not lead from one to the other."""
 _ONLY = {
-    **dict.fromkeys(("memory", "memory_size"), "PPO and DQN; frame_stack serves every algorithm"),
+    "burn_in": "off-policy and offline algorithms, such as DQN and SAC",
     **dict.fromkeys(
         ("hindsight", "prioritized", "random_shift"), "off-policy algorithms, such as DQN and SAC"
     ),

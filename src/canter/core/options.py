@@ -14,7 +14,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
+from typing import Annotated, Any, Literal, NewType, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from canter.core.numbers import parse_count, parse_number
 from canter.core.schedules import Linear
 
 T = TypeVar("T")
+ImportName = NewType("ImportName", str)
+"""``module:name``, for an option whose other words must not pass for one."""
 CONTINUOUS_ACTIONS, DEFAULT_CNN = "continuous actions", "an image for the default encoder"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -226,6 +228,7 @@ def _in_words(kind: Any) -> str:
         int: "a whole number",
         float: "a number",
         str: "text",
+        ImportName: "an import name",
         Linear: "a schedule (start:end[:steps])",
         tuple: "a list",
         dict: "a table",
@@ -267,6 +270,8 @@ def _convert_one(kind: Any, value: Any) -> Any:
         return parse_number(value)
     if origin is str:
         return _only(os.fspath(v) for v in [value] if isinstance(v, str | os.PathLike))
+    if origin is ImportName:
+        return _only(v for v in [value] if text and ":" in text)
     if origin is Linear:
         if isinstance(value, Mapping):
             check_names("schedule key", value, ("start", "end", "steps"))

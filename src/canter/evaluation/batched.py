@@ -47,7 +47,7 @@ class BatchedPlay:
         tests = [is_finite(action)] if policy.layout.continuous else []
         tests += dynamics.usable(scene.obs, scene.mask)
         outcome = dynamics.step(scene, dynamics.typed(self._decode(action)), self._key, self._steps)
-        return outcome, memory, tests
+        return outcome, policy.paid(memory, outcome.reward), tests
 
     def _take_step(self) -> None:
         (after, reward, terminated, truncated, numbers), memory, tests = self._next()

@@ -69,7 +69,7 @@ def play(
             seeds = request.seeds[start : start + rows]
             played = _in_one_graph(runner, request, seeds, captured) if captured else None
             if played is None:
-                act = _policy_actor(request.policy, seeds, rows, request.deterministic, captured)
+                act = _policy_actor(request.policy, runner, seeds, request.deterministic, captured)
                 played = runner.play(seeds, act, **settings)
             episodes += played
             settings |= {"render": None, "first": request.first + start + rows}
@@ -89,19 +89,22 @@ def _in_one_graph(
 
 def _policy_actor(
     policy: Policy,
+    runner: EpisodeRunner,
     seeds: Sequence[int],
-    rows: int,
     deterministic: bool,
     captured: CapturedPolicy | None,
 ) -> Callable[[Leaves, Any, Any], Leaves]:
     # Never compiled, so that a stored policy scores the same anywhere and waits for nothing.
     backend = "eager" if policy.backend == "eager" else "traced"
     seed = derive(0, "evaluation", *seeds)
-    behaviour = Behaviour(policy, rows, seed, not deterministic, backend)
+    behaviour = Behaviour(policy, runner.spec.n_envs, seed, not deterministic, backend)
     behaviour = captured.like(behaviour) if captured else behaviour
-    return lambda obs, mask, active: policy.layout.decode(
-        behaviour.choose(obs, mask, acting=active)
-    )
+
+    def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
+        behaviour.pay(np.where(active, runner.reward, 0))
+        return policy.layout.decode(behaviour.choose(obs, mask, acting=active))
+
+    return act
 
 
 def _callable_actor(request: Request, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:

@@ -56,6 +56,9 @@ class MultiAgentActor:
         if lineup.self_play:
             seed = derive(lineup.seed, "self_play")
             self._self_play = SelfPlay([*learned.values()], game, n_envs, seed, **lineup.self_play)
+        self._paid: list[Any] = []  # as a rule, no memory sees rewards
+        if any(isinstance(x.player, Policy) and x.player.sees_reward for x in policy.roles):
+            self._paid = [*self._learning, *self._opponents, *filter(None, [self._self_play])]
         self._game, self._n_envs = game, n_envs
         self._learns = np.isin(game.agents, [x for role in learned.values() for x in role.agents])
         self._joint = JointAction(game, n_envs)
@@ -89,6 +92,8 @@ class MultiAgentActor:
         after, over = self._game.split(step.next_obs), step.terminated | step.truncated
         if step.alive is not None:
             over = over | ~step.alive
+        for player in self._paid:
+            player.pay(after.reward)
         self._restart(after.terminated | after.truncated | over[:, None])
         step.episodes = [self._scored(episode) for episode in step.episodes]
         if self._self_play:

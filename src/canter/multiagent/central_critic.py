@@ -68,4 +68,5 @@ def narrowed(wide: Policy, spec: EnvSpec, encoder: Factory, keys: tuple[str, ...
         policy = Policy(description, wide.seed, wide.clock)
     policy.network, policy.rule, policy.backend = wide.network, wide.rule, wide.backend
     policy.prepare.leaves = wide.prepare.leaves[: len(spec.obs.leaves)]
+    policy.prepare.feedback = wide.prepare.feedback
     return policy

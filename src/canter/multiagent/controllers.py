@@ -58,6 +58,11 @@ class Controller:
             action = self._layout.decode(self._layout.random(self._rng, rows.count, mask))
         rows.put(joint, action, acting)
 
+    def pay(self, reward: Any) -> None:
+        """What each agent was paid [N, K] at the last step."""
+        if self._behaviour and self._behaviour.sees_reward:
+            self._behaviour.pay(self.rows.of(reward))
+
     def restart(self, ended: Any) -> None:
         """The episodes of the agents that have ``ended`` [N, K] are over."""
         if self._behaviour:
@@ -107,6 +112,10 @@ class LearningController:
 
     def decision(self) -> Decision:
         return Decision(self._action, self.behaviour.recurrent_states(), None, self._acting)
+
+    def pay(self, reward: Any) -> None:
+        if self.behaviour.sees_reward:
+            self.behaviour.pay(self.rows.of(reward))
 
     def restart(self, ended: Any) -> None:
         for row in np.flatnonzero(self.rows.of(ended)).tolist():

@@ -147,6 +147,7 @@ def _play(
         scene = game.split(obs)
         ended = scene.terminated | scene.truncated
         for controller, played in controllers:
+            controller.pay(scene.reward)
             controller.restart(ended)
             controller.move(scene, scene.acting & played, joint)
         return joint.leaves

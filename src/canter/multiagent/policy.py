@@ -133,11 +133,12 @@ class MultiAgentPolicy(nn.Module):
         mask: Any = None,
         *,
         agent: Any = None,
+        reward: Any = None,
     ) -> tuple[Any, Any]:
         """As ``Policy.step``. Each agent needs a state of its own."""
         role = self._role_to_act(obs, agent)
         if isinstance(role.player, Policy):
-            return role.player.step(obs, state, deterministic, mask)
+            return role.player.step(obs, state, deterministic, mask, reward=reward)
         if mask is None and (not callable(role.player) or "mask" in argument_names(role.player)):
             mask = shown_mask(role.spec, obs)
         if callable(role.player):

@@ -99,6 +99,11 @@ class SelfPlay:
             for controller in self._controllers[slot]:
                 controller.move(scene, moving & (self._slots == slot)[:, None], joint)
 
+    def pay(self, reward: Any) -> None:
+        for controllers in self._controllers:
+            for controller in controllers:
+                controller.pay(reward)
+
     def restart(self, ended: Any) -> None:
         ended = ended & self.past
         for slot in np.unique(self._slots[ended.any(1)]).tolist():

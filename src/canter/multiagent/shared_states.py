@@ -156,8 +156,8 @@ class SharedMinibatches(Minibatches):
         draws = super().epoch(alive, length)
         return Draws(self._with_states(draws.source), draws.arguments)
 
-    def whole(self, alive: Tensor) -> Draw:
-        draw = super().whole(alive)
+    def whole(self, alive: Tensor, length: int = 1) -> Draw:
+        draw = super().whole(alive, length)
         return Draw(self._with_states(draw.source), draw.arguments)
 
     def _hold(self, place: int, states: Tensor) -> None:
@@ -181,4 +181,5 @@ def _read(source: Source, places: list[int], tables: Any, *arguments: Tensor) ->
     obs = list(batch["obs"])
     for place, table in zip(places, tables["states"], strict=True):
         obs[place] = table.index_select(0, obs[place])
-    return batch.replace(obs=tuple(obs))
+    batch = batch.replace(obs=tuple(obs))
+    return batch.within(batch.window._replace(obs=batch.obs)) if batch.window else batch

@@ -16,6 +16,7 @@ from canter.core.specs import Game, Scene, listed
 from canter.multiagent.agent_rows import AgentRows, TeamView
 from canter.multiagent.rivalry import Usual
 from canter.multiagent.shared_states import SharedStateBuffer
+from canter.policies.policy import Policy
 from canter.policies.protocols import Buffer
 from canter.storage.migrations import with_shared_states
 
@@ -30,8 +31,9 @@ class AgentTransitions:
     between. Until then it is held here, and its column's rows are idle.
     """
 
-    def __init__(self, game: Game, rows: AgentRows, buffer: Buffer, state_size: int) -> None:
+    def __init__(self, game: Game, rows: AgentRows, buffer: Buffer, policy: Policy) -> None:
         self._game, self._rows, self._buffer = game, rows, buffer
+        state_size, self._sees_reward = policy.state_size, policy.sees_reward
         self._shared = buffer if isinstance(buffer, SharedStateBuffer) else None
         count, spec = rows.count, buffer.spec
         self._which = np.arange(count) % len(rows.agents)
@@ -54,6 +56,8 @@ class AgentTransitions:
         terminated = rows.of(after.terminated)
         ended = terminated | rows.of(after.truncated)
         held["reward"] += rows.of(after.reward)
+        if self._sees_reward:
+            held["memory"][1][:, -1] = held["reward"]
         for name, by_agent in step.extras.items():
             held["extras"][name] = held["extras"].get(name, 0.0) + rows.of(by_agent)
         done = held["open"] & (ended | rows.of(after.acting))

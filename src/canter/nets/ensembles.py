@@ -1,19 +1,20 @@
 """Several Q-functions as one module. Legend: E members, B batch, S actions for each row."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from canter.core.spaces import Leaves
-from canter.nets.networks import SHARED, Encoded
+from canter.nets.networks import SHARED, Network, beside
 
 
 class Ensemble(nn.ModuleList):
     """Gives [E, B], or with several outputs [E, B, outputs].
 
-    An action's last scalars may be indices among ``choices``, which members see one-hot.
+    An action's last scalars may be indices among ``choices``, which members see one-hot. If the
+    first member has a memory, the others read it too.
     """
 
     def __init__(self, members: Iterable[nn.Module], choices: Sequence[int] = ()) -> None:
@@ -23,19 +24,26 @@ class Ensemble(nn.ModuleList):
     def encoded(self, prepared: Leaves) -> Leaves:
         """The same leaves. If the actor shares the members' encoder, with its features, once."""
         encoding: Any = self[0].encoding
-        return Encoded.of(prepared, encoding(prepared)) if encoding.role == SHARED else prepared
+        return encoding.attached(prepared) if encoding.role == SHARED else prepared
 
     def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
+        first, *others = cast(list[Network], [*self])
         action = None if action is None else self._one_hot(action)
-        return torch.stack([member(prepared, action).squeeze(1) for member in self])
+        if first.memory is None:
+            return torch.stack([member(prepared, action).squeeze(1) for member in self])
+        features, recalled, _ = first.torso(prepared)
+        extra = beside(recalled, action)
+        values = [first.from_features(features, extra), *(x(prepared, extra) for x in others)]
+        return torch.stack(values).squeeze(2)
 
     def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
         """[E, S, B, ...] for actions [S, B, A], encoding each observation only once."""
-        values, actions = [], self._one_hot(actions)
-        member: Any
-        for member in self:
-            features = member.encoding(prepared).expand(len(actions), -1, -1)
-            values.append(member.from_features(torch.cat([features, actions], 2).flatten(0, 1)))
+        first, *others = members = cast(list[Network], [*self])
+        (own, recalled, _), values, actions = first.torso(prepared), [], self._one_hot(actions)
+        encoded = [own, *(member.encoding(prepared) for member in others)]
+        for member, features in zip(members, encoded, strict=True):
+            seen = cast(Tensor, beside(features, recalled)).expand(len(actions), -1, -1)
+            values.append(member.from_features(torch.cat([seen, actions], 2).flatten(0, 1)))
         return torch.stack(values).view(len(self), *actions.shape[:2], -1).squeeze(3)
 
     def _one_hot(self, action: Tensor) -> Tensor:

@@ -3,26 +3,28 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter.core.batches import Window
 from canter.core.errors import UsageError, first_line, unknown
 from canter.core.names import resolve
 from canter.core.spaces import Leaves, Space
 from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
+from canter.nets.cells import Cell, Kind, OwnCell, built_in
 from canter.nets.convolutional import cnn, impala
 from canter.nets.layers import initialize_orthogonally, mlp
+from canter.nets.memory import states_after
 from canter.nets.preparation import Preparation
-from canter.nets.recurrent import RecurrentCell
+from canter.nets.prepared import Prepared, features_of, history_of
 
 Factory = Callable[..., nn.Module] | str | None
 SHARED = "shared"
+MEMORY = ("memory", "memory_size", "memory_window", "memory_inputs")
 ATTRIBUTES = "_attributes."
 """In a state dict, it comes before each number that has changed in a layer since it was made."""
 
@@ -42,9 +44,11 @@ class Architecture:
     """With this, default layers start orthogonal, and the last is scaled by it."""
     style: str = "mlp"
     dropout: float = 0.0
-    memory: str | None = None
-    """``gru`` or ``lstm``: a cell whose output the body sees beside the encoder's."""
+    memory: Factory = None
+    """A kind of cell, or a factory of one, whose output the body sees beside the encoder's."""
     memory_size: int = 0
+    memory_window: int = 0
+    memory_inputs: tuple[str, ...] = ()
     weight_noise: float = 0.0
     """The first deviation of learned noise on the body's weights, if it has any."""
     implicit_quantiles: int = 0
@@ -69,6 +73,16 @@ class Architecture:
     def replace(self, **changes: Any) -> "Architecture":
         return dataclasses.replace(self, **changes)
 
+    def with_memory_of(self, other: Any) -> "Architecture":
+        """That of an algorithm's options or of another architecture, if it has one."""
+        if other.memory is None:
+            return self
+        return self.replace(**{name: getattr(other, name) for name in MEMORY})
+
+    @property
+    def has_own_cell(self) -> bool:
+        return self.memory not in (None, *get_args(Kind))
+
 
 class LeafEncoder(nn.Module):
     """The default: a CNN for each image, and everything else flattened, side by side."""
@@ -89,29 +103,6 @@ class LeafEncoder(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         features = [part(x) for part, x in zip(self.parts, self.space.flatten(obs), strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
-
-
-class Encoded(tuple[Tensor, ...]):
-    """Prepared leaves, with the ``features`` of a shared encoder, which then need not run again.
-
-    A target network takes those too, in place of its own encoder's (Yarats et al., 2022).
-    """
-
-    features: Tensor
-
-    @classmethod
-    def of(cls, prepared: Leaves, features: Tensor) -> "Encoded":
-        encoded = cls(prepared)
-        encoded.features = features
-        return encoded
-
-
-def joined(first: Leaves, second: Leaves) -> Leaves:
-    """Two batches of prepared leaves as one."""
-    both = tuple(torch.cat(pair) for pair in zip(first, second, strict=True))
-    if isinstance(first, Encoded) and isinstance(second, Encoded):
-        return Encoded.of(both, torch.cat([first.features, second.features]))
-    return both
 
 
 class Encoding(nn.Module):
@@ -146,28 +137,61 @@ class Encoding(nn.Module):
         self.size = _output_size("encoder", self.encoder, example, f"a batch of {space}")
 
     def forward(self, prepared: Leaves) -> Tensor:
-        if self.role == SHARED and isinstance(prepared, Encoded):
-            return prepared.features.clone()  # a body may change its input in place
+        if self.role == SHARED and (features := features_of(prepared)) is not None:
+            return features.clone()  # a body may change its input in place
         leaves = [prepared[i] for i in self.chosen]
         if self._copies:  # the user's code may take views, or change what other networks read
             layout = torch.contiguous_format if self._own_encoder else torch.preserve_format
             leaves = [x.clone(memory_format=layout) for x in leaves]
         return reduced(self.encoder, self.space.unflatten(leaves))
 
+    def with_window(self, prepared: Leaves) -> tuple[Tensor, Tensor | None]:
+        """The features of a batch's rows, and those of the window that they lie in, if any."""
+        window, steps = (history := history_of(prepared)).window, history.steps
+        if window is None:
+            return self(prepared), None
+        seen, start = self(window.obs), window.burn_in * window.live.shape[1]
+        return seen[start : start + steps] if steps == len(prepared[0]) else self(prepared), seen
+
+    def attached(self, prepared: Leaves) -> Prepared:
+        """The same leaves, with their features."""
+        history, (features, seen) = history_of(prepared), self.with_window(prepared)
+        if window := history.window:
+            obs = Prepared.of(window.obs, Prepared.history, seen)
+            history = history._replace(window=window._replace(obs=obs))
+        return Prepared.of(prepared, history, features)
+
+
+class Torso(NamedTuple):
+    features: Tensor  # [B, F] the encoder's
+    recalled: Any = None  # [B, H] what a memory adds to them
+    state: Any = None  # [B, S] that memory's, after each row
+
 
 class Network(nn.Module):
-    """Prepared leaves, and ``extra`` inputs such as a Q-function's action, to [B, outputs]."""
+    """Prepared leaves, and ``extra`` inputs such as a Q-function's action, to [B, outputs].
+
+    Its body sees the features, then what a memory has recalled, and then those. Without a memory of
+    its own, it may be given another's output, ``recalled`` wide, as the first of its extra inputs.
+    """
 
     def __init__(
-        self, architecture: Architecture, encoding: Encoding, outputs: int, extra: int = 0
+        self,
+        architecture: Architecture,
+        encoding: Encoding,
+        outputs: int,
+        extra: int = 0,
+        *,
+        feedback: int = 0,
+        recalled: int = 0,
     ) -> None:
         super().__init__()
         self.encoding = encoding
-        self.memory: RecurrentCell | None = None
-        if cell := architecture.memory:
-            self.memory = RecurrentCell(cell, encoding.size, architecture.memory_size)
-            extra += architecture.memory_size
-        inputs = encoding.size + extra
+        self.memory = _cell(architecture, encoding.size + feedback)
+        self.recalled = self.memory.width if self.memory else recalled
+        self.acts = False
+        """Whether it is a policy's, whose states are stored. Others start each window from zero."""
+        self.inputs = inputs = encoding.size + self.recalled + extra
         if count := architecture.implicit_quantiles:
             stem = architecture.hidden[:1]
             rest = architecture.replace(hidden=architecture.hidden[1:])
@@ -207,22 +231,23 @@ class Network(nn.Module):
     def forward(
         self, prepared: Leaves, extra: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
-        """With a memory, as at an episode's first step."""
-        features, recalled = self.torso(prepared)
-        return self.from_features(features, extra if recalled is None else recalled, noise)
+        features, recalled, _ = self.torso(prepared)
+        return self.from_features(features, beside(recalled, extra), noise)
 
-    def torso(
-        self, prepared: Leaves, past: Tensor | Window | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The encoder's features, and what a memory adds to them.
-
-        ``past`` is the memory's state [B, S] before each row, or the window that the rows fill.
-        """
-        features = self.encoding(prepared)
-        if not isinstance(past, Window):
-            return features, self.recall(features, past)[0]
-        assert self.memory is not None
-        return features, self.memory.read(self.memory.unroll(features, past))
+    def torso(self, prepared: Leaves) -> Torso:
+        """Rows that come with no history are taken to begin their episodes."""
+        if self.memory is None:
+            return Torso(self.encoding(prepared))
+        history = history_of(prepared)
+        if self.training and history.window is None and history.state is None:
+            raise UsageError(
+                "a network with a memory was given single steps to learn from. Draw its batches "
+                "with Sampler or Minibatches, and pass batch.obs to policy.prepare as it is."
+            )
+        history = history if self.acts else history._replace(state=None)
+        features, seen = self.encoding.with_window(prepared)
+        state = states_after(self.memory, features, seen, history)
+        return Torso(features, self.memory.read(state), state)
 
     def from_features(
         self, features: Tensor, extra: Tensor | None = None, noise: Tensor | None = None
@@ -231,12 +256,19 @@ class Network(nn.Module):
         inputs = features if extra is None else torch.cat([features, extra], 1)
         return reduced(self.body, inputs) if noise is None else reduced(self.body, inputs, noise)
 
-    def recall(self, features: Tensor, state: Tensor | None = None) -> tuple[Any, Any]:
-        """What the memory adds to the features, and its next state. Both ``None`` without one."""
-        if self.memory is None:
-            return None, None
-        state = self.memory(features, state)
-        return self.memory.read(state), state
+
+def beside(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The columns of both, or of whichever is there."""
+    if first is None or second is None:
+        return second if first is None else first
+    return torch.cat([first, second], -1)
+
+
+def _cell(architecture: Architecture, inputs: int) -> Cell | None:
+    kind, width = architecture.memory, architecture.memory_size
+    if architecture.has_own_cell:
+        return OwnCell(_make("memory", kind, "inputs, size", inputs, width), inputs, width)
+    return built_in(str(kind), inputs, width, architecture.memory_window) if kind else None
 
 
 def _body(architecture: Architecture, inputs: int, outputs: int) -> tuple[nn.Module, Any]:

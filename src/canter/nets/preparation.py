@@ -4,10 +4,14 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from canter.core.batches import InWindow
 from canter.core.spaces import LARGE_GRID, Leaves, Space
 from canter.nets.features import Cast, Image, converter, exact_dtype
+from canter.nets.feedback import Feedback
+from canter.nets.memory import history_at, history_in
+from canter.nets.prepared import Prepared
 from canter.nets.statistics import PixelRange, Scaler, Standardizer
 
 Preprocessing = Literal["auto", "basic"]
@@ -19,6 +23,7 @@ class Preparation(nn.Module):
     """The env's leaves [B, ...] to the leaves that encoders receive.
 
     With ``whole_codes``, as for an encoder of the user's, no code is split into digits.
+    ``feedback`` is what a memory sees beside them.
     """
 
     def __init__(
@@ -27,8 +32,10 @@ class Preparation(nn.Module):
         normalize: bool,
         preprocessing: Preprocessing = "auto",
         whole_codes: bool = False,
+        feedback: Feedback | None = None,
     ) -> None:
         super().__init__()
+        self.feedback = feedback
         basic = preprocessing == "basic"
         self.leaves = nn.ModuleList(
             (normalize and _scaled(leaf, basic)) or converter(leaf, not (basic or whole_codes))
@@ -42,7 +49,18 @@ class Preparation(nn.Module):
         self.kinds = tuple(kind_of(leaf, preprocessing) for leaf in space.leaves)
         """For each leaf, what the default encoder takes it for."""
 
-    def forward(self, obs: Leaves) -> Leaves:
+    def forward(self, obs: Leaves, state: Tensor | None = None) -> Leaves:
+        """What a memory needs goes along: the policy's ``state`` [B, S], or a batch's window."""
+        leaves = self._converted(obs)
+        if isinstance(obs, InWindow):
+            is_whole = not obs.is_next and len(obs[0]) == len(obs.window.obs[0])
+            seen = leaves if is_whole else self._converted(obs.window.obs)
+            return Prepared.of(leaves, history_in(self.feedback, obs, seen))
+        if state is None and self.feedback is None:
+            return leaves
+        return Prepared.of(leaves, history_at(self.feedback, state, leaves[0]))
+
+    def _converted(self, obs: Leaves) -> Leaves:
         return tuple(prepare(x) for prepare, x in zip(self.leaves, obs, strict=True))
 
     def scalers(self) -> list[Scaler]:

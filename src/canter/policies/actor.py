@@ -41,6 +41,8 @@ class PolicyActor:
 
     def observe(self, step: Transition) -> Sequence[Decision]:
         behaviour, chosen, self._chosen = self.behaviour, self._chosen, None
+        if behaviour.sees_reward:
+            behaviour.pay(step.reward)
         if chosen is not self._decided[0].action or behaviour.seen_with:  # mostly the same array
             self._decided = (Decision(chosen, behaviour.recurrent_states()),)
         for episode in step.episodes:

@@ -73,6 +73,7 @@ class Behaviour:
         self._array: Any = None
         self.seen_with: Leaves = ()
         """With a memory, its state [N, S] before the last choice, and after."""
+        self.sees_reward = policy.sees_reward
         if size := policy.state_size:
             both = torch.zeros(2, rows, size, device=policy.device if on_device else "cpu")
             self.seen_with = tuple(both if on_device else both.numpy())
@@ -90,10 +91,7 @@ class Behaviour:
     def choose(self, obs: Leaves, mask: Any, random: bool = False, acting: Any = None) -> Any:
         """Actions [N, A] in the policy's units. Only the rows that are ``acting`` remember it."""
         if random:
-            if self.seen_with:  # so that the states that are stored mean something
-                self._act(obs, mask, acting)
-            mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
-            return self.policy.layout.random(self._rewound(), self.rows, mask)
+            return self._at_random(obs, mask, acting)
         if self._shortcut_in is current_stretch() and mask is None:
             given_obs, given_noise, draw, clock, forward, floats = self._shortcut
             given_obs[...], given_noise[...] = obs[0], draw(self._rng, clock)
@@ -106,6 +104,12 @@ class Behaviour:
         if self._is_checked and not isfinite(action.sum()):
             raise DivergedError("the policy's action is not finite. Lower the learning rate.")
         return action
+
+    def pay(self, reward: Any) -> None:
+        """Add [N] to what each row's last action was paid. One that has yet to act gets none."""
+        if self.sees_reward:
+            after = self.seen_with[1]
+            after[:, -1] += reward * after.any(1)
 
     def recurrent_states(self) -> Leaves:
         """A copy of ``seen_with``."""
@@ -142,6 +146,19 @@ class Behaviour:
         if isinstance(self._noise, NoiseAhead):
             self._noise.rewind(self._rng)
         return self._rng
+
+    def _at_random(self, obs: Leaves, mask: Any, acting: Any) -> Any:
+        if self.seen_with:  # so that the states that are stored mean something
+            self._act(obs, mask, acting)
+        mask = mask.cpu().numpy() if isinstance(mask, Tensor) else mask
+        action = self.policy.layout.random(self._rewound(), self.rows, mask)
+        if self.seen_with:
+            after, rows = (
+                torch.as_tensor(self.seen_with[1]),
+                slice(None) if acting is None else acting,
+            )
+            after[rows] = self.policy.noting(after, after.new_tensor(action))[rows]
+        return action
 
     def _act(self, obs: Leaves, mask: Any, acting: Any) -> Any:
         noise: tuple[Any, ...] = ()

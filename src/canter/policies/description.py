@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
 from canter.core.names import import_name, is_allowed
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
+from canter.nets.cells import Kind
 from canter.nets.networks import Architecture, Factory
 from canter.nets.preparation import Preprocessing
 
@@ -30,7 +31,7 @@ class Description:
 
     def to_json(self) -> dict[str, Any]:
         architecture = dict(vars(self.architecture))
-        for part in ("encoder", "body"):
+        for part in ("encoder", "body", *["memory"] * self.architecture.has_own_cell):
             if architecture[part] is not None:
                 architecture[part] = import_name(architecture[part]) or UNNAMED
         settings = {
@@ -49,12 +50,14 @@ class Description:
         allow: Iterable[str],
     ) -> "Description":
         architecture = dict(stored["architecture"])
-        for part, option in (("encoder", "encoder"), ("body", architecture["role"])):
+        options = {"encoder": "encoder", "body": architecture["role"]}
+        if architecture["memory"] not in get_args(Kind):
+            options["memory"] = "memory"
+        for part, option in options.items():
             if architecture[part] is not None:
                 given = factories.get(option)
                 architecture[part] = given or _allowed(path, option, architecture[part], allow)
-        for name in ("hidden", "keys"):
-            architecture[name] = architecture[name] and tuple(architecture[name])
+        architecture = {k: tuple(x) if isinstance(x, list) else x for k, x in architecture.items()}
         settings = {
             name: Linear(**value) if isinstance(value, dict) else value
             for name, value in stored["settings"].items()

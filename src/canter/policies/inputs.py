@@ -136,3 +136,18 @@ def batch_state(size: int, state: Any, count: int, device: torch.device) -> Tens
     if not tensor.isfinite().all():
         raise UsageError("the state holds NaN or infinity, so no action follows from it.")
     return tensor.view(count, size)
+
+
+def batch_reward(reward: Any, count: int, device: torch.device) -> Tensor | None:
+    """[B] float32."""
+    if reward is None:
+        return None
+    try:
+        tensor = _tensor(reward, device).float()
+    except (TypeError, ValueError):
+        tensor = torch.empty(0)
+    if tensor.numel() != count or not tensor.isfinite().all():
+        raise UsageError(
+            f"the reward is {reward!r:.40}. Give a finite number for each observation."
+        )
+    return tensor.view(count)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from canter.buffers.replay import Chunk, ReplayBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
+from canter.core.errors import UsageError
 from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
 from canter.nets.preparation import Preparation
@@ -38,7 +39,7 @@ class Normalization(nn.Module):
         self._scales = getattr(options, "normalize_reward", False)
         self._by_return = getattr(options, "reward_scaling", "step") == "return"
         self._gamma = getattr(options, "gamma", 0.0)
-        self._in_use, self._ranks = bool(self._scales or prepare.normalized), Ranks.current()
+        self._in_use, self._ranks = bool(self._scales or prepare.scalers()), Ranks.current()
         self._limits: tuple[float, float] | None = None
         self._valued: list[Any] = []
         self.returns = Moments()
@@ -99,7 +100,8 @@ class Normalization(nn.Module):
     def follow(self, data: Rollout | ReplayBuffer) -> None:
         """Take in a round, or what a replay buffer has gained since the last time."""
         if isinstance(data, Rollout):
-            self._take([Chunk(data.obs, data.reward, data.first, data.alive, data.terminated)])
+            flags = data.first, data.alive, data.terminated
+            self._take([Chunk(data.obs, data.reward, *flags, data.env_reward)])
         elif self.is_due(data):
             self._take(data.since(self._progress["position"]))
             self._progress["position"] = data.added
@@ -115,6 +117,13 @@ class Normalization(nn.Module):
         device, (prepare,) = self.reward_scale.device, self._prepare
         for obs in dataset.obs_chunks() if prepare.normalized else ():
             prepare.observe(tuple(torch.tensor(x, device=device) for x in obs))
+        if prepare.feedback and prepare.feedback.has_reward:
+            if dataset.reward is None:
+                raise UsageError(
+                    "the memory is to see rewards, and the data has none. Add them, or take reward "
+                    "out of memory_inputs."
+                )
+            prepare.feedback.observe(torch.tensor(dataset.reward, device=device))
         if self._scales:
             dataset.require_transitions()
             had_size = self._has_unit()
@@ -126,9 +135,8 @@ class Normalization(nn.Module):
     def include(self, batch: Batch) -> None:
         """Take in transitions that no env gave, such as relabelled ones, each as an episode."""
         each = torch.ones_like(batch.reward[None], dtype=torch.bool)
-        self._take(
-            [Chunk(batch.obs, batch.reward[None], each, each, batch.discount[None] == 0)], False
-        )
+        reward, terminated = batch.reward[None], batch.discount[None] == 0
+        self._take([Chunk(batch.obs, reward, each, each, terminated, reward)], False)
 
     def _take(self, chunks: Iterable[Chunk], consecutive: bool = True) -> None:
         if not self._in_use:
@@ -147,6 +155,8 @@ class Normalization(nn.Module):
                     returns = self._returns(steps)
                 if alive.any():
                     prepare.observe(tuple(leaf[rows] for leaf in steps.obs), self.pace or 1.0)
+                    if prepare.feedback:
+                        prepare.feedback.observe(steps.env_reward.flatten()[rows])
                     if self._scales:
                         self.returns.observe(returns.flatten()[rows])
                     if self._scales and self._limits:

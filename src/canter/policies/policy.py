@@ -20,6 +20,7 @@ from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
 from canter.nets.ensembles import Ensemble
+from canter.nets.feedback import Feedback
 from canter.nets.layers import evaluating
 from canter.nets.networks import SHARED, Architecture, Encoding, Network
 from canter.nets.preparation import Preparation
@@ -27,7 +28,14 @@ from canter.policies.description import Description
 from canter.policies.exploration import Exploration, NoiseAhead
 from canter.policies.export.exporting import export_policy
 from canter.policies.heads import HEADS, check_fit
-from canter.policies.inputs import batch_mask, batch_obs, batch_state, misscaled_image, shown_mask
+from canter.policies.inputs import (
+    batch_mask,
+    batch_obs,
+    batch_reward,
+    batch_state,
+    misscaled_image,
+    shown_mask,
+)
 from canter.storage.migrations import POLICY_VERSION
 
 
@@ -43,14 +51,19 @@ class Policy(nn.Module):
         self.backend = "traced"
         """What a collector runs it on. ``act`` is always eager."""
         self.layout = ActionLayout(self.spec.action, description.bound)
+        feedback = None
+        if inputs := description.architecture.memory_inputs:
+            feedback = Feedback(inputs, self.spec, description.bound, description.normalize_obs)
         self.prepare = Preparation(
             self.spec.obs,
             description.normalize_obs,
             description.preprocessing,
             whole_codes=description.architecture.encoder is not None,
+            feedback=feedback,
         )
         self.rule = HEADS[description.rule](self.layout, **description.settings)
         self.network = self.make_network(description.architecture, self.rule.outputs)
+        self.network.acts = True
         self._noise_size = self.network.noise_size
         self._rng = stream(seed, "act")
         self._said_scale = False
@@ -70,7 +83,7 @@ class Policy(nn.Module):
     ) -> "Policy":
         """The policy that an algorithm's ``options`` describe. ``settings`` go to its head."""
         check_fit(options, rule, ActionLayout(spec.action))
-        architecture = architecture or Architecture.of(options, "actor")
+        architecture = (architecture or Architecture.of(options, "actor")).with_memory_of(options)
         inputs = options.normalize_obs, bound, options.preprocessing
         description = Description(spec, architecture, rule.__name__, settings, *inputs)
         policy = cls(description, engine.seed, engine.clock)
@@ -83,6 +96,7 @@ class Policy(nn.Module):
         outputs: int,
         extra: int = 0,
         share_encoder: bool | None = False,
+        _recalled: int = 0,
     ) -> Network:
         """A network over this policy's prepared observations, such as its critic.
 
@@ -95,7 +109,9 @@ class Policy(nn.Module):
             share_encoder = alike and any(kind != "vector" for kind in self.prepare.kinds)
         encoding = self.network.encoding if share_encoder else Encoding(architecture, self.prepare)
         encoding.role = SHARED if share_encoder else encoding.role
-        return Network(architecture, encoding, outputs, extra)
+        feedback = self.prepare.feedback.width if self.prepare.feedback else 0
+        widths = {"feedback": feedback, "recalled": _recalled}
+        return Network(architecture, encoding, outputs, extra, **widths)
 
     def make_q_functions(
         self,
@@ -103,15 +119,43 @@ class Policy(nn.Module):
         count: int,
         outputs: int = 1,
         share_encoder: bool | None = False,
+        _take_actions: bool = True,
     ) -> Ensemble:
-        choices = self.layout.choices
-        given = architecture, outputs, self.layout.continuous + sum(choices), share_encoder
-        return Ensemble((self.make_network(*given) for _ in range(count)), choices)
+        """If this policy has a memory, they have one like it between them."""
+        choices, own = self.layout.choices, self.description.architecture
+        extra = (self.layout.continuous + sum(choices)) * _take_actions
+        first = self.make_network(architecture.with_memory_of(own), outputs, extra, share_encoder)
+        given = architecture, outputs, extra, share_encoder, first.recalled
+        return Ensemble([first, *(self.make_network(*given) for _ in range(count - 1))], choices)
 
     @property
     def state_size(self) -> int:
         """The length of a recurrent policy's state, and otherwise 0."""
-        return self.network.memory.state_size if self.network.memory else 0
+        parts = self.network.memory, self.prepare.feedback
+        return (parts[0].state_size if parts[0] else 0) + (parts[1].size if parts[1] else 0)
+
+    @property
+    def sees_reward(self) -> bool:
+        """Whether its memory does. The last number of its state then holds the last reward."""
+        return "reward" in self.description.architecture.memory_inputs
+
+    def noting(self, state: Any, action: Tensor, reward: Tensor | None = None) -> Any:
+        """The state [B, S] with these as the last action and reward, if the memory sees them."""
+        if (feedback := self.prepare.feedback) is None:
+            return state
+        kept = state[:, : self.state_size - feedback.size]
+        return torch.cat([kept, feedback.of(action, reward)], 1)
+
+    def paid(self, state: Any, reward: Tensor | None) -> Any:
+        """The same for the reward [B] alone, which comes later."""
+        if state is None or not self.sees_reward:
+            return state
+        if reward is None:
+            raise UsageError(
+                "this policy's memory sees the last reward. After an episode's first step, pass "
+                "what the env paid for the last action, as reward=."
+            )
+        return torch.cat([state[:, :-1], reward.float()[:, None]], 1)
 
     @property
     def device(self) -> torch.device:
@@ -128,9 +172,8 @@ class Policy(nn.Module):
     def output(
         self, obs: Leaves, state: Tensor | None = None, weight_noise: Tensor | None = None
     ) -> tuple[Tensor, Any]:
-        """The network's output for the env's leaves [B, ...], and its memory's next state."""
-        features = self.network.encoding(self.prepare(obs))
-        recalled, state = self.network.recall(features, state)
+        """The network's output for the env's leaves [B, ...], and its cell's next state."""
+        features, recalled, state = self.network.torso(self.prepare(obs, state))
         return self.network.from_features(features, recalled, weight_noise), state
 
     def choose(
@@ -143,7 +186,8 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Any]:
         """Actions [B, A] in the policy's units, and the next state. Greedy without noise."""
         output, state = self.output(obs, state, weight_noise)
-        return self.rule(output, mask, noise), state
+        action = self.rule(output, mask, noise)
+        return action, self.noting(state, action)
 
     def log_prob(
         self, obs: Leaves, action: Tensor, mask: Tensor | None, state: Tensor | None
@@ -151,7 +195,13 @@ class Policy(nn.Module):
         """Of actions [B, A] in the policy's units, for a head that has a ``distribution``."""
         return self.rule.distribution(self.output(obs, state)[0], mask).log_prob(action)
 
-    def forward(self, obs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        obs: Any,
+        mask: Tensor | None = None,
+        state: Tensor | None = None,
+        reward: Tensor | None = None,
+    ) -> Any:
         """Greedy actions for a batch of tensors, both in the env's layout and units.
 
         A recurrent policy returns its next state as well.
@@ -159,7 +209,7 @@ class Policy(nn.Module):
         if mask is None and self.spec.mask:
             mask = shown_mask(self.spec, obs).flatten(1)
         legal = None if mask is None else mask.bool()
-        chosen, state = self.choose(self.spec.obs.flatten(obs), legal, state)
+        chosen, state = self.choose(self.spec.obs.flatten(obs), legal, self.paid(state, reward))
         action = self.spec.action.unflatten(self.layout.decode(chosen))
         return action if state is None else (action, state)
 
@@ -193,12 +243,19 @@ class Policy(nn.Module):
         return self.step(obs, None, deterministic, mask)[0]
 
     def step(
-        self, obs: Any, state: Any = None, deterministic: bool = True, mask: Any = None
+        self,
+        obs: Any,
+        state: Any = None,
+        deterministic: bool = True,
+        mask: Any = None,
+        *,
+        reward: Any = None,
     ) -> tuple[Any, Any]:
         """``act`` with memory: the action, and the state to pass next. Start with ``None``.
 
         A state is ``state_size`` numbers for each observation, and zeros are a fresh one. A policy
-        with no memory returns ``None`` for it.
+        with no memory returns ``None`` for it. ``reward`` is what the last action was paid, which
+        only a memory that sees it needs.
         """
         if not isinstance(deterministic, int | np.bool_):
             raise UsageError(
@@ -214,6 +271,7 @@ class Policy(nn.Module):
             self._said_scale = True
             notice(f"{found} Pass it as the env gives it.")
         state = batch_state(self.state_size, state, count, self.device)
+        state = self.paid(state, batch_reward(reward, count, self.device))
         drawn = () if deterministic else self.draw_noise(self.rule.exploration(count), self._rng)
         noise = [None if x is None else torch.tensor(x, device=self.device) for x in drawn]
         with torch.no_grad(), evaluating(self) if self.training else nullcontext():

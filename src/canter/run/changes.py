@@ -3,9 +3,9 @@
 import dataclasses
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from canter.config.config import Config
 from canter.config.paths import without_paths
@@ -18,6 +18,8 @@ from canter.core.errors import StorageError, UsageError, notice, unknown
 from canter.core.names import package_of
 from canter.core.options import declared
 from canter.core.schedules import Linear
+from canter.nets.cells import Kind
+from canter.nets.networks import MEMORY
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.tracking import RunFolder
 
@@ -31,19 +33,22 @@ RESUPPLIED = (
     *("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init"),
     *("policies", "eval_opponent"),
 )
-FACTORIES = ("encoder", "actor", "critic")
+FACTORIES = ("encoder", "actor", "critic", "memory")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
 FROM_INIT = (
-    *("hidden", "activation", "network", "cnn", "bottleneck", "memory", "memory_size"),
+    *("hidden", "activation", "network", "cnn", "bottleneck", *MEMORY),
     *("normalize_obs", "preprocessing", "action_bound", "share_encoder"),
 )
 """What a run takes from ``init``, which may be gone by the time that it goes on."""
 
 
-def check_changes(names: Iterable[str]) -> None:
-    allowed = FACTORIES + FREE + RESUPPLIED
-    for name in (name for name in names if name not in allowed):
-        if not difflib.get_close_matches(name, allowed, cutoff=0.8) or name in declared(Config):
+def check_changes(changes: Mapping[str, Any]) -> None:
+    allowed = [*FACTORIES, *FREE, *RESUPPLIED]
+    if changes.get("memory") in (None, *get_args(Kind)):  # only a factory is passed again
+        allowed.remove("memory")
+    for name in (name for name in changes if name not in allowed):
+        is_known = name in declared(Config) or name in MEMORY
+        if is_known or not difflib.get_close_matches(name, allowed, cutoff=0.8):
             raise UsageError(
                 f"{name} cannot change on resume. For that, start a new run with init."
             )
@@ -61,6 +66,9 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     if config.init is not None and algorithm_name(config.algorithm) == file.algorithm:
         fields = declared(type(config.algorithm))
         taken = {k: file.options[k] for k in FROM_INIT if k in file.options and k in fields}
+        for name in taken.keys() & MEMORY:  # which a run may have added to init's policy
+            if getattr(config.algorithm, name) != fields[name].default:
+                del taken[name]
         config = config.replace(algorithm=dataclasses.replace(config.algorithm, **taken))
     has_digests = folder.record.exists() and "inputs" in folder.read_record()
     tables = without_paths([_as_table(file), to_table(config)], keep_names=not has_digests)

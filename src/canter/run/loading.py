@@ -39,6 +39,7 @@ def load(
     encoder: Factory = None,
     actor: Factory = None,
     critic: Factory = None,
+    memory: Factory = None,
 ) -> Any:
     """The policy in a run folder or a policy file. It needs no env and no compiler.
 
@@ -47,7 +48,7 @@ def load(
     A policy that has the user's own networks needs their factories again, or ``allow``, which
     names the modules that may be imported to find them.
     """
-    factories = {"encoder": encoder, "actor": actor, "critic": critic}
+    factories = {"encoder": encoder, "actor": actor, "critic": critic, "memory": memory}
     tree = read_policy(file := policy_file(path, best))
     build = build_policies if "roles" in tree else build_policy
     return build(tree, file, factories, [allow] if isinstance(allow, str) else list(allow))

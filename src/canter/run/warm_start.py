@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -14,8 +14,9 @@ from canter.core.errors import UsageError, notice
 from canter.core.options import declared
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
+from canter.nets.cells import Kind
 from canter.nets.layers import dueling
-from canter.nets.networks import Architecture
+from canter.nets.networks import Architecture, Network
 from canter.policies.files import load_matching, read_policy
 from canter.policies.policy import Policy
 from canter.policies.protocols import Learner
@@ -78,9 +79,11 @@ class WarmStart:
             needed["network"] = network["style"]
         if network["encoder"] is None:
             needed |= {x: network.get(x, getattr(Architecture, x)) for x in ("cnn", "bottleneck")}
-        needed["memory"] = network["memory"]
-        if network["memory"]:
+        if kind := network["memory"]:
             needed["memory_size"] = network["memory_size"]
+            needed["memory_inputs"] = tuple(network.get("memory_inputs", ()))
+            needed |= {"memory": kind} if kind in get_args(Kind) else {}
+            needed |= {"memory_window": network["memory_window"]} if kind == "transformer" else {}
         if self._action.size > len(self._action.choices):
             needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
         fields, name = declared(type(algorithm)), algorithm_name(algorithm)
@@ -115,6 +118,7 @@ class WarmStart:
     def apply(self, learner: Learner) -> None:
         """Copy the policy, and each other network that has a twin. Optimisers start afresh."""
         ours, optimizers = learner.state_dict(), learner.engine.optimizer_names()
+        theirs = self._with_room_for_memory(learner, self._learner)
         parts: dict[str, list[str]] = {}
         for name, value in ours.items():
             if isinstance(value, torch.Tensor) and name.split(".")[0] not in optimizers:
@@ -122,10 +126,10 @@ class WarmStart:
         twins = [
             part
             for part, names in parts.items()
-            if all(n in self._learner and self._learner[n].shape == ours[n].shape for n in names)
+            if all(n in theirs and theirs[n].shape == ours[n].shape for n in names)
         ]
         for name in (name for part in twins for name in parts[part]):
-            ours[name].copy_(torch.as_tensor(self._learner[name]))
+            ours[name].copy_(torch.as_tensor(theirs[name]))
         self.apply_to_policy(learner.policy)
         if "normalization" in twins and {"critic", "critics", "target"} & {*twins}:
             learner.normalization.take_over_values()  # type: ignore[attr-defined]
@@ -147,9 +151,28 @@ class WarmStart:
     def _squashes(description: Mapping[str, Any]) -> bool:
         return description["rule"] != "Stochastic" or description["bound"] == "tanh"
 
+    def _with_room_for_memory(self, root: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Where init had no memory, its weights with a fresh one, which changes no output yet."""
+        ours, weights = root.state_dict(), dict(given)
+        if self._description["architecture"]["memory"]:
+            return weights
+        weights |= {name: x for name, x in ours.items() if "prepare.feedback." in name}
+        for path, network in root.named_modules(remove_duplicate=False):
+            if not (isinstance(network, Network) and (width := network.recalled)):
+                continue
+            weights |= {name: x for name, x in ours.items() if name.startswith(f"{path}.memory.")}
+            for name in (name for name in given if name in ours and f"{path}.body." in name):
+                old, new, at = torch.as_tensor(given[name]), ours[name].cpu(), network.encoding.size
+                # Learned noise has a column more, for the bias.
+                reads_inputs = old.ndim and new.shape[-1] - network.inputs in (0, 1)
+                if reads_inputs and old.shape[-1] + width == new.shape[-1]:
+                    added = old.new_zeros(len(old), width) if old.ndim > 1 else new[at : at + width]
+                    weights[name] = torch.cat([old[..., :at], added.to(old), old[..., at:]], -1)
+        return weights
+
     def _converted(self, policy: Policy) -> dict[str, torch.Tensor]:
         """The weights for ``policy``'s rule, which may read more or fewer outputs than init's."""
-        ours, weights = policy.state_dict(), dict(self._weights)
+        ours, weights = policy.state_dict(), self._with_room_for_memory(policy, self._weights)
         weights.pop("rule.log_std", None)
         if "rule.log_std" in ours:
             weights["rule.log_std"] = self._weights.get("rule.log_std", ours["rule.log_std"])

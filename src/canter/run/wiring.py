@@ -39,16 +39,16 @@ def online_loop(
 
 
 def _trainee(member: Member, envs: Any, device: str) -> Trainee:
-    game, n_envs, state_size = envs.spec.game, envs.spec.n_envs, member.learner.policy.state_size
+    game, n_envs, policy = envs.spec.game, envs.spec.n_envs, member.learner.policy
     spacing = len(game.agents) if game and game.turn_based else 1
     buffer = member.algorithm.make_buffer(member.spec, device, envs.source, spacing)
-    buffer.reserve_state(state_size)
+    buffer.reserve_state(policy.state_size)
     writer: Writer = buffer
     if member.team:
         name = type(member.algorithm).__name__.lower()
         writer = TeamTransitions(game, member.team, buffer, member.usual, name)
     elif game:
-        writer = AgentTransitions(game, AgentRows(game, member.agents, n_envs), buffer, state_size)
+        writer = AgentTransitions(game, AgentRows(game, member.agents, n_envs), buffer, policy)
     return Trainee(member.learner, buffer, writer, n_envs, member.name)
 
 

@@ -18,7 +18,7 @@ import torch
 from gymnasium import spaces
 
 from canter.core.errors import UsageError
-from canter.core.names import import_name
+from canter.core.names import import_name, package_of
 from canter.core.schedules import Linear
 from canter.engine.threads import using_threads
 from canter.envs import make_envs
@@ -30,6 +30,7 @@ from canter.testing.comparing import assert_same_bits, assert_same_files, differ
 from canter.testing.probes import (
     Bandit,
     Chain,
+    Cue,
     Drift,
     Encoder,
     InUnits,
@@ -173,6 +174,33 @@ def bootstraps_through_a_time_limit(subject: Subject, folder: Path) -> None:
         expect(abs(value - wanted) < slack, f"it values a state worth {wanted} at {value:.2f}")
 
 
+def remembers_a_cue(subject: Subject, folder: Path) -> None:
+    """It pays 1 after three steps, which at γ = 0.9 is worth 0.73. A guess gets half."""
+    env = partial(Cue, actions := subject.action_spaces[0])
+    settings: dict[str, Any] = {"eval_episodes": 32}
+    if subject.offline:
+        settings["data"] = record(_Recalling(actions), env, steps=2000)
+    options = {"memory": "gru", "burn_in": 3, "lr": Linear(1e-2, 0), "entropy_coef": 0.01}
+    run = subject.learn(env, 700, settings, **options, target_noise=0)
+    expect(run.score and run.score.mean > 0.85, f"it scores {run.score} where 1 is best")
+    with suppress(UsageError):  # it has no critic
+        for value in (run.learner.value([sign, 0]) for sign in (-1, 1)):
+            expect(abs(value - 0.73) < 0.18, f"it values a cue worth 0.73 at {value:.2f}")
+
+
+class _Recalling:
+    """Answers a ``Cue`` rightly nine times in ten, and acts at random until it is asked."""
+
+    def __init__(self, actions: Any) -> None:
+        self._is_discrete, self._rng, self._sign = actions is DISCRETE, np.random.default_rng(0), 0
+
+    def __call__(self, obs: Any) -> Any:
+        self._sign, push = obs[0] or self._sign, self._rng.uniform(-1, 1)
+        if obs[1] and self._rng.random() < 0.9:
+            push = self._sign / 2
+        return int(push > 0) if self._is_discrete else np.array([push], np.float32)
+
+
 def obeys_masks(subject: Subject, folder: Path) -> None:
     """The env refuses an illegal action: in warm-up, in exploration and in evaluation."""
     env = partial(Masked, "info", 40)
@@ -197,6 +225,7 @@ def exports(subject: Subject, folder: Path) -> None:
     batch = np.random.default_rng(0).normal(size=(5, *policy.spec.obs.shape)).astype(np.float32)
     copy.deepcopy(policy).export(folder / "policy.pt2")
     state = {"state": torch.zeros(5, policy.state_size)} if policy.state_size else {}
+    state |= {"reward": torch.zeros(5)} if policy.sees_reward else {}
     found = torch.export.load(folder / "policy.pt2").module()(torch.tensor(batch), **state)
     np.testing.assert_allclose(found[0] if state else found, policy.step(batch)[0], atol=1e-5)
 
@@ -281,5 +310,8 @@ def contract(algorithm: Any, **options: Any) -> list[Check]:
         checks += (
             [takes_images, obeys_masks] if DISCRETE in subject.action_spaces else [takes_images]
         )
+    # A learner of the user's need not allow for a memory.
+    if package_of(subject.small()) == "canter" or "memory" in options:
+        checks.append(remembers_a_cue)
     compiled = Check(compiles_and_resumes_in_a_new_process, subject, slow=True)
     return [*(Check(function, subject) for function in checks), compiled]

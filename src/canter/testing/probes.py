@@ -85,6 +85,27 @@ class UnevenChain(Chain):
         return super().begin()
 
 
+class Cue(Probe):
+    """Shows a sign, and after ``delay`` steps asks for half of it. That answer pays 1.
+
+    With no memory, no answer can expect more than 0.5.
+    """
+
+    observation_space: Any = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, actions: spaces.Space, delay: int = 3) -> None:
+        self.action_space, self.delay = actions, delay
+
+    def begin(self) -> tuple[Any, dict[str, Any]]:
+        self.sign = int(self.np_random.choice([-1, 1]))
+        return np.array([self.sign, 0], np.float32), {}
+
+    def move(self, action: Any) -> Step:
+        answer = action - 0.5 if isinstance(self.action_space, spaces.Discrete) else action[0]
+        over, obs = self.t > self.delay, np.array([0, self.t == self.delay], np.float32)
+        return obs, over * float(1 - abs(answer - self.sign / 2)), over, False, {}
+
+
 class Masked(Probe):
     """Three of many actions are legal in each of two states. The middle one pays."""
 

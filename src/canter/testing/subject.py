@@ -35,6 +35,7 @@ SMALL = {
     "noise": 0.3,
     "initial_entropy_coef": 0.01,
     "memory_size": 8,
+    "memory_window": 4,
     "sequence_length": 4,
     "burn_in": 2,
 }

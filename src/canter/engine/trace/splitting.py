@@ -1,4 +1,4 @@
-"""Cut a graph around its loops and where its ranks meet, so that each part runs straight through."""
+"""Cut a graph around its loops and where its ranks meet, into parts that run straight through."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

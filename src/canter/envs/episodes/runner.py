@@ -58,6 +58,11 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
                 if path.partition(".")[0] == MASK_KEY:
                     row[...] = 1
 
+    @property
+    def reward(self) -> Any:
+        """[N] What the last step paid in each row that took it."""
+        return self.envs.arrays.reward
+
     def starts(self, max_steps: int) -> Starts:
         if self._starts is None:
             with own_generators("rehearsals"):

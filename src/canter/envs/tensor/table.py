@@ -63,9 +63,10 @@ class StepTable:
     def shown(self, columns: Any) -> Any:
         return each_array(Tensor.numpy, columns) if self._counts.is_cpu else columns
 
-    def put(self, columns: Any, values: Any) -> None:
-        """In a graph: write [N, ...] to the row at the cursor, for each column of a tree."""
-        each_array(lambda column, x: column.index_copy_(0, self.cursor, x[None]), columns, values)
+    def put(self, columns: Any, values: Any, row: Tensor | None = None) -> None:
+        """In a graph: write [N, ...] to that row or the cursor's, for each column of a tree."""
+        at = self.cursor if row is None else row
+        each_array(lambda column, x: column.index_copy_(0, at, x[None]), columns, values)
 
     def write(
         self, step: tuple[Any, ...], totals: tuple[Any, ...], done: Tensor, ok: Tensor

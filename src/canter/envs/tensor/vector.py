@@ -134,8 +134,8 @@ class TensorEnvs(contextlib.AbstractContextManager["TensorEnvs"]):
 
     def advance(
         self, action: Leaves, table: StepTable, tests: Sequence[Tensor] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """Step, and write that to ``table``. Returns whose episodes ended, and whether all is well.
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Step, and write that to ``table``. Returns the rewards, the ends, and if all is well.
 
         If it is not, as where one of ``tests`` fails, nothing moves on, and ``fault`` says why.
         """
@@ -158,7 +158,7 @@ class TensorEnvs(contextlib.AbstractContextManager["TensorEnvs"]):
         each_array(
             lambda old, new: old.copy_(where(ok, new, old)), self._held(), (*following, *counted)
         )
-        return done, ok
+        return reward, done, ok
 
     def _held(self) -> tuple[Any, ...]:
         return (*self._scene, *self._tally)

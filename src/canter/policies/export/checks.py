@@ -16,6 +16,7 @@ BATCHES = (1, 1, 5, 64)
 ROUNDING = 1e-4
 """How far another runtime's sums may move a network's outputs, as a share of the largest."""
 NUDGES = 256
+_CARRIED = "state", "reward"
 
 
 def check(
@@ -26,8 +27,8 @@ def check(
     for count in BATCHES:
         inputs, mask = examples(policy, signature, count, rng)
         obs = inputs[: len(spec.obs.leaves)]
-        found, state = run(inputs), inputs[-1] if policy.state_size else None
-        action, next_state = policy.step(spec.obs.unflatten(obs), state, mask=mask)
+        found, (state, reward) = run(inputs), map(signature.arguments(inputs)[1].get, _CARRIED)
+        action, next_state = policy.step(spec.obs.unflatten(obs), state, mask=mask, reward=reward)
         wanted = signature.results(action if state is None else (action, next_state))
         for name, theirs, ours in zip(signature.outputs, found, wanted, strict=True):
             if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
@@ -36,7 +37,9 @@ def check(
                     f"{ours.dtype} {ours.shape}"
                 )
         if state is not None:
-            if not np.allclose(found[-1], next_state, rtol=ROUNDING, atol=ROUNDING):
+            # Its last action may differ as the action itself may, at a tie.
+            cell = slice(-feedback.size if (feedback := policy.prepare.feedback) else None)
+            if not np.allclose(found[-1][:, cell], next_state[:, cell], ROUNDING, ROUNDING):
                 return f"gives another next state than the policy, in a batch of {count}"
             found, wanted = found[:-1], wanted[:-1]
         for row in range(count):
@@ -44,8 +47,8 @@ def check(
             if _outside(spec.action, theirs, ours) is None:
                 continue
             legal = None if mask is None else mask[row, None]
-            before = None if state is None else torch.tensor(state[row, None])
-            output = policy.output(tuple(torch.tensor(x) for x in one), before)[0]
+            before = (None if x is None else torch.tensor(x[row, None]) for x in (state, reward))
+            output = policy.output(tuple(torch.tensor(x) for x in one), policy.paid(*before))[0]
             near = _nearby_actions(policy, output, legal, theirs, ours, rng)
             if place := _outside(spec.action, theirs, near):
                 leaf, index = place
@@ -113,6 +116,7 @@ def examples(
             leaves[index] = values.clip(leaf.low, leaf.high).astype(leaf.dtype)
     shape = (count, policy.state_size)
     state = [rng.uniform(-1, 1, shape).astype(np.float32)] if policy.state_size else []
+    state += [rng.standard_normal(count, np.float32)] if policy.sees_reward else []
     if not spec.mask:
         return (*leaves, *state), None
     mask = np.concatenate([_mask(choices, count, rng) for choices in spec.action.choices], 1)

@@ -37,7 +37,8 @@ def export_policy(policy: Exportable, path: str | os.PathLike[str]) -> Signature
         )
     if not all(weight.isfinite().all() for weight in policy.parameters()):
         raise DivergedError("the policy has weights that are not finite. Export an earlier one.")
-    signature, rng = Signature(policy.spec, policy.state_size), np.random.default_rng(0)
+    signature = Signature(policy.spec, policy.state_size, policy.sees_reward)
+    rng = np.random.default_rng(0)
     with _quiet(), seeded(0, policy.device), evaluating(policy), torch.no_grad():
         try:
             graph = Graph(policy, signature)

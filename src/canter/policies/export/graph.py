@@ -27,16 +27,22 @@ class Exportable(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def sees_reward(self) -> bool: ...
+
+    def paid(self, state: Any, reward: Tensor | None) -> Any: ...
+
     def output(self, obs: Leaves, state: Tensor | None) -> tuple[Tensor, Any]: ...
 
-    def step(self, obs: Any, state: Any, *, mask: Any) -> tuple[Any, Any]: ...
+    def step(self, obs: Any, state: Any, *, mask: Any, reward: Any) -> tuple[Any, Any]: ...
 
 
 class Signature:
     """The names and spaces of a file's inputs and outputs. Each has a leading batch axis."""
 
-    def __init__(self, spec: EnvSpec, state_size: int = 0) -> None:
+    def __init__(self, spec: EnvSpec, state_size: int = 0, sees_reward: bool = False) -> None:
         self.spec, self.state_size = spec, state_size
+        self._by_name = ["state"] * bool(state_size) + ["reward"] * sees_reward
         self.inputs: dict[str, Space] = {}
         self.outputs: dict[str, Space] = {}
         for path, leaf in spec.obs.named_leaves:
@@ -53,6 +59,8 @@ class Signature:
         if state_size:
             self.inputs[self._free("state")] = state = Space("box", (state_size,))
             self.outputs[self._free("next_state")] = state
+        if sees_reward:
+            self.inputs[self._free("reward")] = Space("box", ())
 
     def _free(self, name: str) -> str:
         """ONNX has one namespace, and an observation may well have a key called ``action``."""
@@ -61,10 +69,10 @@ class Signature:
         return name
 
     def arguments(self, inputs: Leaves) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A value for each input, as ``obs`` in the env's layout, any mask, and any ``state=``."""
+        """A value for each input: ``obs`` in the env's layout, any mask, and the rest by name."""
         count = len(self.spec.obs.leaves)
         by_position = self.spec.obs.unflatten(inputs[:count]), *inputs[count:][: self.mask_apart]
-        return by_position, {"state": inputs[-1]} if self.state_size else {}
+        return by_position, dict(zip(self._by_name, inputs[count + self.mask_apart :], strict=True))
 
     def results(self, returned: Any) -> Leaves:
         """What the module returned, as a value for each output."""
@@ -85,14 +93,18 @@ class Graph(nn.Module):
         self.eval()
 
     def forward(
-        self, obs: Any, action_mask: Tensor | None = None, state: Tensor | None = None
+        self,
+        obs: Any,
+        action_mask: Tensor | None = None,
+        state: Tensor | None = None,
+        reward: Tensor | None = None,
     ) -> Any:
         policy, spec = self.policy, self.signature.spec
         if self.signature.mask_in_obs:
             # A cast, since runtimes lack comparisons for some of the narrow integer types.
             parts = spec.obs[MASK_KEY].flatten(obs[MASK_KEY])
             action_mask = torch.cat([x.bool().reshape(x.shape[0], -1) for x in parts], 1)
-        return policy(obs, action_mask, state)
+        return policy(obs, action_mask, state, reward)
 
     def trace(self, inputs: Leaves) -> torch.export.ExportedProgram:
         """The program for any batch size, from NumPy inputs with a batch of at least 2."""

@@ -93,11 +93,14 @@ class NativeCollector(Collector):
         action, recalled = policy.choose(obs, mask, memory, noise, weights)
         if self._warms_up:
             action = where(self._is_random, self._random.draw(rng, mask), action)
-        table.put(self._decided, Decision(action, () if memory is None else (memory, recalled)))
+        table.put(self._decided.action, action)
+        row = table.cursor.clone()
         tests = [is_finite(action)] if policy.layout.continuous else []
-        done, ok = envs.advance(envs.dynamics.typed(self._decode(action)), table, tests)
+        reward, done, ok = envs.advance(envs.dynamics.typed(self._decode(action)), table, tests)
         new["tick"] = old["tick"] + 1
         if memory is not None:
+            recalled = policy.noting(recalled, action, reward)
+            table.put(self._decided.state, (memory, recalled), row)
             new["memory"] = where(done, memory.new_zeros(()), recalled)
         if "running" in old:
             new["running"] = (~done).float()
