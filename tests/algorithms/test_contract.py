@@ -22,7 +22,7 @@ SUBJECTS = {
     "dqn-munchausen": ("dqn", {"munchausen": 0.9}),
     "ppo-gru": ("ppo", {"memory": "gru"}),
     "dqn-lstm-prioritized": ("dqn", {"memory": "lstm", "prioritized": True}),
-    "sac-mingru": ("sac", {"memory": "mingru", "memory_inputs": ("action", "reward")}),
+    "sac-mingru": ("sac", {"memory": "mingru", "memory_inputs": "action,reward", "hidden": (32,)}),
     "a2c-transformer": ("a2c", {"memory": "transformer"}),
     "trpo-own-cell": ("trpo", {"memory": torch.nn.GRUCell}),
     "iql-gru": ("iql", {"memory": "gru", "memory_inputs": ("reward",), "prioritized": True}),

@@ -135,7 +135,8 @@ def takes_the_users_networks(subject: Subject, folder: Path) -> None:
     eager = subject.short_run(options, compile=False, steps=subject.warm_up + 16)
     assert_same_bits(run.learner, eager.learner, "an eager run and a traced one")
     obs = np.ones(run.policy.spec.obs.shape, np.float32)
-    loaded = load(folder, allow=[Encoder.__module__, subject.cls.__module__]).to(subject.device)
+    allow, memory = [Encoder.__module__, subject.cls.__module__], subject.options.get("memory")
+    loaded = load(folder, allow=allow, memory=memory).to(subject.device)
     actions = [policy.step(obs)[0].tolist() for policy in (run.policy, run.policy, loaded)]
     expect(actions.count(actions[0]) == 3, f"greedy actions do not repeat: {actions}")
     means = {k: x for k, x in tensors(run.learner).items() if k.endswith("running_mean")}

@@ -46,7 +46,9 @@ DISCRETE, CONTINUOUS = spaces.Discrete(2), spaces.Box(-1, 1, (1,))
 
 def logged_pendulum() -> Dataset:
     obs = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
-    return Dataset.from_arrays(obs, np.tanh(obs[:, :1]), obs[:, 1], obs[::-1], obs[:, 2] > 1)
+    return Dataset.from_arrays(
+        obs, np.tanh(obs[:, :1]), obs[:, 1], np.roll(obs, -1, 0), obs[:, 2] > 1
+    )
 
 
 class Subject:
@@ -98,7 +100,7 @@ class Subject:
             return {"env": "Pendulum-v1", "data": logged_pendulum()}
         if self.offline:
             obs = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
-            columns = obs, (obs[:, 0] > 0) * 1, obs[:, 1], obs[::-1], obs[:, 2] > 1
+            columns = obs, (obs[:, 0] > 0) * 1, obs[:, 1], np.roll(obs, -1, 0), obs[:, 2] > 1
             return {"env": "CartPole-v1", "data": Dataset.from_arrays(*columns)}
         return {"env": "CartPole-v1" if DISCRETE in self.action_spaces else "Pendulum-v1"}
 
