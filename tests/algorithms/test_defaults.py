@@ -8,7 +8,7 @@ from canter.config.registry import NAMES, algorithm_class
 from canter.core.options import declared, idle_options
 
 CLASSES = [algorithm_class(name) for name in NAMES]
-OFF = {"cnn": "plain", "network": "mlp", "preprocessing": "auto", "n_step": 1}
+OFF = {"cnn": "plain", "network": "mlp", "preprocessing": "auto", "n_step": 1, "memory_window": 16}
 
 
 @pytest.mark.parametrize("cls", CLASSES, ids=NAMES)

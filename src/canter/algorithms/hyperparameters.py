@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from canter.core.actions import Bound
+from canter.core.memories import Kind
 from canter.core.options import CONTINUOUS_ACTIONS, ImportName, Option
 from canter.core.schedules import Rate
-from canter.nets.cells import Kind
 from canter.nets.layers import Style
 from canter.policies.exploration import Process
 

@@ -4,15 +4,13 @@ Legend: B batch, F inputs, H a cell's width, S its state, W steps of a transform
 """
 
 import math
-from typing import Literal, Protocol, Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError, first_line
 from canter.nets.distributions import masked
-
-Kind = Literal["gru", "lstm", "mingru", "transformer"]
 
 
 class Cell(Protocol):

@@ -3,19 +3,20 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError, first_line, unknown
+from canter.core.memories import KINDS, MEMORY
 from canter.core.names import resolve
 from canter.core.spaces import Leaves, Space
 from canter.engine.attributes import Attributes
 from canter.engine.precision import reduced
 from canter.nets.bodies import ImplicitQuantiles, Noisy
-from canter.nets.cells import Cell, Kind, OwnCell, built_in
+from canter.nets.cells import Cell, OwnCell, built_in
 from canter.nets.convolutional import cnn, impala
 from canter.nets.layers import initialize_orthogonally, mlp
 from canter.nets.memory import states_after
@@ -24,7 +25,6 @@ from canter.nets.prepared import Prepared, features_of, history_of
 
 Factory = Callable[..., nn.Module] | str | None
 SHARED = "shared"
-MEMORY = ("memory", "memory_size", "memory_window", "memory_inputs")
 ATTRIBUTES = "_attributes."
 """In a state dict, it comes before each number that has changed in a layer since it was made."""
 
@@ -81,7 +81,7 @@ class Architecture:
 
     @property
     def has_own_cell(self) -> bool:
-        return self.memory not in (None, *get_args(Kind))
+        return self.memory not in (None, *KINDS)
 
 
 class LeafEncoder(nn.Module):

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from canter.core.actions import Bound
 from canter.core.errors import UsageError
+from canter.core.memories import KINDS
 from canter.core.names import import_name, is_allowed
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
-from canter.nets.cells import Kind
 from canter.nets.networks import Architecture, Factory
 from canter.nets.preparation import Preprocessing
 
@@ -51,7 +51,7 @@ class Description:
     ) -> "Description":
         architecture = dict(stored["architecture"])
         options = {"encoder": "encoder", "body": architecture["role"]}
-        if architecture["memory"] not in get_args(Kind):
+        if architecture["memory"] not in KINDS:
             options["memory"] = "memory"
         for part, option in options.items():
             if architecture[part] is not None:

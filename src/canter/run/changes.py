@@ -5,7 +5,7 @@ import difflib
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from canter.config.config import Config
 from canter.config.paths import without_paths
@@ -15,11 +15,10 @@ from canter.config.stored_defaults import with_defaults_of
 from canter.config.trainer_settings import default_intervals
 from canter.config.writing import UNNAMED, to_table, unnamed_in, written
 from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.memories import KINDS, MEMORY
 from canter.core.names import package_of
 from canter.core.options import declared
 from canter.core.schedules import Linear
-from canter.nets.cells import Kind
-from canter.nets.networks import MEMORY
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.tracking import RunFolder
 
@@ -44,7 +43,7 @@ FROM_INIT = (
 
 def check_changes(changes: Mapping[str, Any]) -> None:
     allowed = [*FACTORIES, *FREE, *RESUPPLIED]
-    if changes.get("memory") in (None, *get_args(Kind)):  # only a factory is passed again
+    if changes.get("memory") in (None, *KINDS):  # only a factory is passed again
         allowed.remove("memory")
     for name in (name for name in changes if name not in allowed):
         is_known = name in declared(Config) or name in MEMORY

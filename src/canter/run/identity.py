@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any
 
 from canter import tracking
 from canter.config.config import Config, all_algorithms
 from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
 from canter.core.launch import program_began
+from canter.core.memories import KINDS
 from canter.core.names import package_of, resolve_call
 from canter.envs.kinds import code_behind, display_name
-from canter.nets.cells import Kind
 from canter.run.changes import FACTORIES, used_once
 from canter.tracking import RunFolder, content_digest
 from canter.tracking.code import MAX_ENTRIES
@@ -40,7 +40,7 @@ def reaches(config: Config) -> dict[str, Reach]:
     opponents = [x for x in (*named, config.eval_opponent) if not is_algorithm(x)]
     factories = [getattr(each, name, None) for each in algorithms for name in FACTORIES]
     parts: dict[str, list[Any]] = {
-        "networks": [None if x in get_args(Kind) else x for x in factories],
+        "networks": [None if x in KINDS else x for x in factories],
         "algorithm": [type(each) for each in algorithms],
         "opponents": [x for x in opponents if _is_import_name(x) or _is_function(x)],
     }

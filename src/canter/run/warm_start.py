@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
@@ -11,10 +11,10 @@ from canter.config.config import Config
 from canter.config.presets import tuned
 from canter.config.registry import algorithm_name
 from canter.core.errors import UsageError, notice
+from canter.core.memories import KINDS
 from canter.core.options import declared
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
-from canter.nets.cells import Kind
 from canter.nets.layers import dueling
 from canter.nets.networks import Architecture, Network
 from canter.policies.files import load_matching, read_policy
@@ -82,7 +82,7 @@ class WarmStart:
         if kind := network["memory"]:
             needed["memory_size"] = network["memory_size"]
             needed["memory_inputs"] = tuple(network.get("memory_inputs", ()))
-            needed |= {"memory": kind} if kind in get_args(Kind) else {}
+            needed |= {"memory": kind} if kind in KINDS else {}
             needed |= {"memory_window": network["memory_window"]} if kind == "transformer" else {}
         if self._action.size > len(self._action.choices):
             needed["action_bound"] = "tanh" if self._squashes(description) else "clip"
