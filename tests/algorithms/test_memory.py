@@ -52,7 +52,7 @@ class Turns(TurnBased):
         self.shown = self.rng.standard_normal((8, 2, 2), np.float32)
 
     def observe(self, agent):
-        return self.shown[self.t, int(agent == "b")]
+        return self.shown[self.t, self.possible_agents.index(agent)]
 
     def move(self, agent, action):
         return {each: self.rng.random() for each in self.agents}, self.t == 7
@@ -61,7 +61,7 @@ class Turns(TurnBased):
 class Shifts(Parallel):
     """The same for a team, one of whom leaves early."""
 
-    possible_agents, observations = ["a", "b"], Noise.observation_space
+    possible_agents, observations = ["crew_0", "crew_1"], Noise.observation_space
     begin = Turns.begin
 
     def observe(self, agent):
@@ -70,8 +70,8 @@ class Shifts(Parallel):
     def move(self, actions):
         return (
             dict.fromkeys(actions, self.rng.random()),
-            ["b"] * (self.t == 3),
-            ["a"] * (self.t == 5),
+            ["crew_1"] * (self.t == 3),
+            ["crew_0"] * (self.t == 5),
         )
 
 
@@ -227,7 +227,7 @@ def test_the_contracts_cue_is_lost_with_the_memory_off(name):
 class Cues(Parallel):
     """Each agent is in a ``Cue`` of its own."""
 
-    possible_agents, observations = ["a", "b"], Cue.observation_space
+    possible_agents, observations = ["crew_0", "crew_1"], Cue.observation_space
 
     def begin(self):
         self.cues = {agent: Cue(TWO) for agent in self.agents}
@@ -239,7 +239,7 @@ class Cues(Parallel):
     def move(self, actions):
         steps = {agent: self.cues[agent].step(action) for agent, action in actions.items()}
         self.shown = {agent: step[0] for agent, step in steps.items()}
-        return {agent: step[1] for agent, step in steps.items()}, self.agents * (self.t == 4), ()
+        return {agent: step[1] for agent, step in steps.items()}, self.agents * (self.t == 3), ()
 
 
 @pytest.mark.slow
@@ -249,8 +249,8 @@ def test_a_team_recalls_its_cues_only_with_a_memory(name, memory):
     options = small(name, memory=memory, lr=Linear(1e-2, 0))
     run = canter.train(options, Cues, **{**QUIET, "eval_episodes": 32}, steps=800)
     if memory:
-        value = run.learner.value({"a": [1, 0], "b": [-1, 0]})
-        assert (run.score.mean, value) == (1, pytest.approx(0.73, abs=0.1))
+        value = run.learner.value({"crew_0": [1, 0], "crew_1": [-1, 0]})
+        assert (run.score.mean, value) == (1, pytest.approx(0.81, abs=0.1))
     else:
         assert run.score.mean < 0.7
 

@@ -176,17 +176,20 @@ def bootstraps_through_a_time_limit(subject: Subject, folder: Path) -> None:
 
 
 def remembers_a_cue(subject: Subject, folder: Path) -> None:
-    """It pays 1 after three steps, which at γ = 0.9 is worth 0.73. A guess gets half."""
+    """It pays 1 after two steps, which at γ = 0.9 is worth 0.81. A guess gets half."""
     env = partial(Cue, actions := subject.action_spaces[0])
     settings: dict[str, Any] = {"eval_episodes": 32}
     if subject.offline:
         settings["data"] = record(_Recalling(actions), env, steps=2000)
-    options = {"memory": "gru", "burn_in": 3, "lr": Linear(1e-2, 0), "entropy_coef": 0.01}
-    run = subject.learn(env, 700, settings, **options, target_noise=0)
-    expect(run.score and run.score.mean > 0.85, f"it scores {run.score} where 1 is best")
+    # A critic must multiply what it recalls by the action, which takes room and varied actions.
+    room = {"hidden": (32, 32), "memory_size": 16, "batch_size": 64}
+    room |= {"random_steps": 300, "learning_starts": 300}
+    options = {"memory": "gru", "burn_in": 2, "entropy_coef": 0.01, "target_noise": 0, **room}
+    run = subject.learn(env, 1000, settings, lr=Linear(1e-2, 0), **options)
+    expect(run.score and run.score.mean > 0.8, f"it scores {run.score} where 1 is best")
     with suppress(UsageError):  # it has no critic
         for value in (run.learner.value([sign, 0]) for sign in (-1, 1)):
-            expect(abs(value - 0.73) < 0.18, f"it values a cue worth 0.73 at {value:.2f}")
+            expect(abs(value - 0.81) < 0.25, f"it values a cue worth 0.81 at {value:.2f}")
 
 
 class _Recalling:

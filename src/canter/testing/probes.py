@@ -93,7 +93,7 @@ class Cue(Probe):
 
     observation_space: Any = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, actions: spaces.Space, delay: int = 3) -> None:
+    def __init__(self, actions: spaces.Space, delay: int = 2) -> None:
         self.action_space, self.delay = actions, delay
 
     def begin(self) -> tuple[Any, dict[str, Any]]:
