@@ -119,7 +119,8 @@ def main(folder):
     observed = torch.tensor(np.random.default_rng(rank).normal(rank, 2, (10 + 20 * rank, 3)))
     learner = canter.PPO().build(CONTINUOUS)
     flags = torch.ones(len(observed), 1, dtype=torch.bool)
-    learner.normalization._take([Chunk((observed,), observed[:, :1], flags, flags, flags)])
+    reward = observed[:, :1]
+    learner.normalization._take([Chunk((observed,), reward, flags, flags, flags, reward)])
     seen["moments"] = observed, tensors(learner.policy.prepare)
     for overlap in (False, True):
         algorithm = small("dqn", prioritized=True, buffer_size=50, normalize_obs=True)

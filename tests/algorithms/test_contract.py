@@ -18,7 +18,7 @@ SUBJECTS = {
     # Sixteen inputs, under weights of length 1, cannot give a sharp distribution over 101 atoms.
     "xqc": ("xqc", {"hidden": (64,)}),
     "sac-categorical": ("sac", {"atoms": 51, "max_value": 20}),
-    "td3-categorical": ("td3", {"atoms": 51, "max_value": 20, "hidden": (64,)}),
+    "td3-categorical": ("td3", {"atoms": 51, "max_value": 20, "hidden": (64, 64)}),
     "dqn-munchausen": ("dqn", {"munchausen": 0.9}),
     "ppo-gru": ("ppo", {"memory": "gru"}),
     "dqn-lstm-prioritized": ("dqn", {"memory": "lstm", "prioritized": True}),

@@ -178,7 +178,7 @@ def bootstraps_through_a_time_limit(subject: Subject, folder: Path) -> None:
 def remembers_a_cue(subject: Subject, folder: Path) -> None:
     """It pays 1 after two steps, which at γ = 0.9 is worth 0.81. A guess gets half."""
     env = partial(Cue, actions := subject.action_spaces[0])
-    settings: dict[str, Any] = {"eval_episodes": 32}
+    settings: dict[str, Any] = {"eval_episodes": 32, "compile": "traced"}
     if subject.offline:
         settings["data"] = record(_Recalling(actions), env, steps=2000)
     # A critic must multiply what it recalls by the action, which takes room and varied actions.
