@@ -17,7 +17,7 @@ from tasks import cartpole_without_velocities as env
 
 import canter
 
-N_ENVS, ROUNDS = 8, 4
+N_ENVS, ROUNDS = 8, 2
 SETTINGS = {"n_envs": N_ENVS, "eval_every": 0, "eval_episodes": 0, "workers": 0, "threads": 1}
 
 
