@@ -120,7 +120,7 @@ def unmoved(name, **changes):
         ("ppo", partial(Noise, MIXED), {"memory_inputs": BOTH, "action_bound": "tanh"}),
         ("a2c", partial(Noise, TWO), {"memory": "mingru", "rollout_steps": 14}),
         ("sac", partial(Noise, MIXED), {"memory_inputs": BOTH, "n_step": 2, "batch_size": 30}),
-        ("xqc", Boat, {"memory": "lstm", "memory_inputs": BOTH}),
+        ("xqc", Boat, {"memory": "lstm", "memory_inputs": BOTH, "share_encoder": True}),
         ("iqn", partial(Noise, TWO), {"memory": "transformer", "memory_inputs": BOTH}),
         ("pqn", Turns, {"memory_inputs": BOTH}),
         ("discretesac", Turns, {"memory": "transformer", "memory_inputs": BOTH}),
