@@ -120,14 +120,19 @@ def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Ten
     return tensor
 
 
+def _floats(value: Any, device: torch.device) -> Tensor:
+    """float32, or empty if ``value`` is not numbers, so that the caller's size check refuses it."""
+    try:
+        return _tensor(value, device).float()
+    except (TypeError, ValueError):
+        return torch.empty(0)
+
+
 def batch_state(size: int, state: Any, count: int, device: torch.device) -> Tensor | None:
     """[B, S] float32, or ``None`` for a fresh one."""
     if state is None:
         return None
-    try:
-        tensor = _tensor(state, device).float()
-    except (TypeError, ValueError):
-        tensor = torch.empty(0)
+    tensor = _floats(state, device)
     if not size or tensor.shape[-1:] != (size,) or tensor.numel() != count * size:
         raise UsageError(
             f"the state must be {size} numbers for each observation. Pass what step returned last, "
@@ -142,10 +147,7 @@ def batch_reward(reward: Any, count: int, device: torch.device) -> Tensor | None
     """[B] float32."""
     if reward is None:
         return None
-    try:
-        tensor = _tensor(reward, device).float()
-    except (TypeError, ValueError):
-        tensor = torch.empty(0)
+    tensor = _floats(reward, device)
     if tensor.numel() != count or not tensor.isfinite().all():
         raise UsageError(
             f"the reward is {reward!r:.40}. Give a finite number for each observation."
