@@ -67,3 +67,30 @@ def control_from_pixels(task: str = "cartpole-swingup", repeat: int = 8) -> gym.
     model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
     env = gym.wrappers.AddRenderObservation(gym.wrappers.RepeatAction(env, repeat))
     return gym.wrappers.GrayscaleObservation(env)
+
+
+def pendulum_without_velocity() -> gym.Env:
+    space = spaces.Box(-1, 1, (2,))
+    return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda obs: obs[:2], space)
+
+
+class LateQuestion(gym.Env):
+    """A cue, ``delay`` steps of noise, and then a question: 1 for naming the cue, or else -1."""
+
+    observation_space, action_space = spaces.Box(-5, 5, (3,)), spaces.Discrete(2)
+
+    def __init__(self, delay: int = 200) -> None:
+        self.delay = delay
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self.cue, self.steps = int(self.np_random.integers(2)), 0
+        return self._obs(), {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
+        asked, self.steps = self.steps == self.delay, self.steps + 1
+        return self._obs(), asked * (2.0 * (action == self.cue) - 1), asked, False, {}
+
+    def _obs(self) -> Any:
+        cue, noise = (2 * self.cue - 1) * (self.steps == 0), self.np_random.uniform(-1, 1)
+        return np.float32([cue, self.steps == self.delay, noise])

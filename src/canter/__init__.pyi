@@ -27,6 +27,7 @@ from .analysis import report as report
 from .buffers.replay import ReplayBuffer as ReplayBuffer
 from .buffers.rollout import RolloutBuffer as RolloutBuffer
 from .config.presets import preset as preset
+from .core.entities import Entities as Entities
 from .core.errors import CanterError as CanterError
 from .core.errors import DivergedError as DivergedError
 from .core.errors import EnvError as EnvError

@@ -8,7 +8,7 @@ from canter.algorithms.sampling import Sampler, critic_mean
 from canter.buffers.minibatches import Minibatches
 from canter.core.options import Option, options
 from canter.engine import Engine
-from canter.nets.networks import Architecture
+from canter.nets.architecture import Architecture
 from canter.policies.heads import Deterministic, Greedy, Squashed, Stochastic
 from canter.policies.normalizers import Normalization
 

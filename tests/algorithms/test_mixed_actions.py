@@ -49,7 +49,8 @@ def test_the_actors_gradient_is_on_average_that_of_the_exact_expectation():
         exact = exact + p * (alpha.of_choices() * p.log() - q)
     noise = torch.tensor(policy.rule.draw(np.random.default_rng(0), copies))
     noise[:, 0] = normal[0]
-    drawn = learner.actor_loss((obs.expand(copies, -1),), policy.rule.obeying(noise, mask))
+    noise = policy.rule.obeying(noise, mask.expand(copies, -1))
+    drawn = learner.actor_loss((obs.expand(copies, -1),), noise)
     assert drawn["policy/most_choice_entropy"].item() == pytest.approx(math.log(4))
     assert drawn["loss/actor"].item() == pytest.approx(exact.item(), abs=0.02)
     found, wanted = map(learner.actor_optimizer.gradient, (drawn["loss/actor"], exact))

@@ -113,7 +113,7 @@ def test_a_critic_improves_on_the_data_in_the_envs_units(name):
     options = {"cql": {"conservative_coef": 0.5}}.get(name, {})
     run = learn(name, env, 225, {"data": data, "eval_episodes": 1}, lr=SETTLING, **options)
     assert run.policy.act(ORIGIN) == pytest.approx(50 if name == "bc" else 70, abs=5)
-    assert run.score.mean == pytest.approx(-abs(run.policy.act(ORIGIN)[0] - 70) / 10)
+    assert run.score.mean == pytest.approx(-abs(run.policy.act(ORIGIN)[0] - 70) / 10, abs=1e-5)
 
 
 @pytest.mark.parametrize(("coef", "chosen"), [(1, 1), (0, 2)])

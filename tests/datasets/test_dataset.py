@@ -222,7 +222,7 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path):
     with pytest.raises(StorageError, match="reward.npy is damaged"):
         Dataset.load(tmp_path)
     index = tmp_path / "dataset.json"
-    index.write_text(json.dumps({**json.loads(index.read_text()), "version": 4}))
+    index.write_text(json.dumps({**json.loads(index.read_text()), "version": 99}))
     with pytest.raises(StorageError, match="newer Canter"):
         Dataset.load(tmp_path)
 

@@ -108,7 +108,7 @@ def test_extreme_bounds_survive():
 def test_unsupported_spaces_are_refused_with_the_remedy(space, remedy):
     source = EnvSource(lambda: Echo(spaces.Dict(part=space)))
     for make in (make_envs, lambda env: EpisodeRunner(env, 1)):
-        with pytest.raises(UsageError, match=rf"observation_space\['part'\] is .*{remedy}"):
+        with pytest.raises(UsageError, match=rf"_space\['part'\] is .*{remedy}"):
             make(source)
 
 

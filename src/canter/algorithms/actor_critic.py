@@ -16,7 +16,8 @@ from canter.core.actions import Bound
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.nets.networks import Architecture, Network
+from canter.nets.architecture import Architecture
+from canter.nets.networks import Network
 from canter.policies.exploration import Process
 from canter.policies.heads import Stochastic
 from canter.policies.policy import Policy

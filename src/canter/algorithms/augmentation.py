@@ -9,7 +9,7 @@ from canter.core.batches import Batch, Source
 from canter.core.errors import UsageError
 from canter.core.spaces import Leaves
 from canter.nets.features import channel_first_axes
-from canter.nets.preparation import Preparation
+from canter.nets.preparation import IMAGES, Preparation
 from canter.ops.images import shifted
 
 
@@ -20,7 +20,7 @@ class RandomShift:
         self._pixels = pixels
         self._axes: dict[int, Any] = {}
         for index, (leaf, kind) in enumerate(zip(prepare.raw.leaves, prepare.kinds, strict=True)):
-            if kind != "vector":
+            if kind in IMAGES:
                 axes = channel_first_axes(leaf)[-2:]
                 if pixels >= (side := min(leaf.shape[axis] for axis in axes)):
                     raise UsageError(f"random_shift must be below an image's side, {side} pixels.")

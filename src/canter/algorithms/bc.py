@@ -13,7 +13,7 @@ from canter.core.options import options
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine import Engine
-from canter.nets.distributions import Categoricals, Gaussian
+from canter.nets.distributions import Gaussian, categoricals
 from canter.policies.heads import Stochastic
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy
@@ -61,7 +61,7 @@ class BCLearner(nn.Module):
             spread = Gaussian(mean.detach(), policy.rule.log_std.clamp(min=-5))
             losses["loss/deviation"] = -spread.log_prob(action).mean()
         if policy.layout.choices:
-            choices = Categoricals(output[:, split:], policy.layout.choices, batch.mask)
+            choices = categoricals(output[:, split:], policy.layout.choices, batch.mask)
             error = -choices.log_prob(batch.action[:, split:]).mean()
             losses["loss/actor"] = error + losses.get("loss/actor", 0)
         return losses

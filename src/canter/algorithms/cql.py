@@ -22,8 +22,8 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine import Engine
+from canter.nets.architecture import Architecture
 from canter.nets.distributions import masked
-from canter.nets.networks import Architecture
 from canter.policies.heads import Greedy, Squashed
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy

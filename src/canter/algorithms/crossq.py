@@ -18,9 +18,9 @@ from canter.core.options import options
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
+from canter.nets.architecture import Architecture
 from canter.nets.ensembles import Ensemble
 from canter.nets.layers import evaluating
-from canter.nets.networks import Architecture
 from canter.nets.prepared import joined
 from canter.policies.normalizers import Normalization
 from canter.policies.policy import Policy

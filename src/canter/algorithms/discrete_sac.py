@@ -20,8 +20,8 @@ from canter.core.options import options
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
+from canter.nets.architecture import Architecture
 from canter.nets.combinations import Combinations
-from canter.nets.networks import Architecture
 from canter.nets.prepared import live_mean
 from canter.policies.heads import Greedy, Stochastic, check_fit
 from canter.policies.normalizers import Normalization
@@ -88,7 +88,7 @@ class DiscreteSACLearner(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The policy's expected Q-value plus its entropy bonus, and its entropy, both [B]."""
         distribution = self.policy.rule.distribution(self.policy.network(obs), mask)
-        probs, entropy = self.actions.joint(distribution.log_probs).exp(), distribution.entropy()
+        probs, entropy = distribution.joint_log_probs.exp(), distribution.entropy()
         with torch.no_grad():
             q = least(self._q(critics, obs))
         return (probs * q).sum(1) + self.entropy_coef() * entropy, entropy

@@ -23,8 +23,8 @@ from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.optimizers import Optimizer
 from canter.engine.targets import Target
+from canter.nets.architecture import Architecture
 from canter.nets.distributions import masked
-from canter.nets.networks import Architecture
 from canter.ops.losses import huber
 from canter.ops.munchausen import munchausen, under_policy
 from canter.policies.heads import Atoms, Greedy, of_action

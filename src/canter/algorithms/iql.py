@@ -15,8 +15,8 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine import Engine
+from canter.nets.architecture import Architecture
 from canter.nets.distributions import Gaussian
-from canter.nets.networks import Architecture
 from canter.ops.losses import expectile
 from canter.policies.heads import Squashed, Stochastic, check_fit
 from canter.policies.normalizers import Normalization

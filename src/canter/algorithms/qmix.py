@@ -24,8 +24,9 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec, Game, Scene
 from canter.engine import Engine
 from canter.multiagent.team_rows import by_group
+from canter.nets.architecture import Architecture
+from canter.nets.encoding import Encoding
 from canter.nets.layers import mlp
-from canter.nets.networks import Architecture, Encoding
 from canter.nets.preparation import Preparation
 from canter.nets.statistics import Scaler
 from canter.ops.losses import huber

@@ -23,7 +23,7 @@ from canter.core.options import Option, options
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
-from canter.nets.networks import Architecture
+from canter.nets.architecture import Architecture
 from canter.policies.normalizers import Normalization
 
 

@@ -27,8 +27,9 @@ from canter.policies.policy import Policy
 
 def make_policy(options: Any, spec: EnvSpec, engine: Engine) -> Policy:
     head = Hybrid if spec.action.choices else Squashed
-    noise = {"process": options.noise_process, "theta": options.noise_theta}
-    return Policy.for_learner(options, spec, engine, head, **noise)
+    settings = {"process": options.noise_process, "theta": options.noise_theta}
+    settings |= {"dependent": True} if spec.dependent_mask else {}
+    return Policy.for_learner(options, spec, engine, head, **settings)
 
 
 def make_temperature(options: Any, policy: Policy, engine: Engine) -> Temperature:

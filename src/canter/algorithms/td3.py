@@ -18,7 +18,7 @@ from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine import Engine
-from canter.nets.networks import Architecture
+from canter.nets.architecture import Architecture
 from canter.nets.prepared import live_mean
 from canter.policies.heads import Deterministic
 from canter.policies.normalizers import Normalization

@@ -37,6 +37,10 @@ class Config(TrainerSettings):
         tuple[str, ...],
         Option("Numbers in each step's info to keep and sum. / reaches into dicts, * matches."),
     ] = ()
+    entities: Annotated[
+        tuple[Any, ...],
+        Option("Tables of like things in the observation: KEY [present=KEY] [picked_by=ACTION]."),
+    ] = ()
     seed: Annotated[int, Option("The one seed of the run.", low=0, high=2**63 - 1)] = 0
     n_envs: Annotated[
         int | None, Option("Envs stepped together. By default 8 on-policy, otherwise 1.", low=1)
@@ -52,6 +56,9 @@ class Config(TrainerSettings):
         Literal["shared", "team", "separate"] | dict[str, Any],
         Option("In a game, which agents share a policy; or AGENTS=PLAYER, for those that differ."),
     ] = "shared"
+    agent_id: Annotated[
+        bool, Option("In a game, tell a policy that agents share which of them it plays.")
+    ] = False
     self_play: Annotated[bool, Option("In a game, also play against past snapshots.")] = False
     snapshot_every: Annotated[
         int, Option("Steps between self-play's snapshots.", low=1, needs="self_play")

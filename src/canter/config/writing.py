@@ -13,6 +13,7 @@ import tomli_w
 from canter.config.config import Config
 from canter.config.players import is_algorithm
 from canter.config.registry import algorithm_name
+from canter.core.entities import as_entities
 from canter.core.names import call_name, import_name
 from canter.core.options import declared
 from canter.core.schedules import Linear
@@ -90,6 +91,8 @@ def written(name: str, value: Any) -> Any:
         return value.text
     if name == "env_kwargs" and value is not None:
         return {key: _argument(part) for key, part in value.items()}
+    if name == "entities":
+        return [each.to_json() for each in as_entities(value)]
     if name == "policies" and isinstance(value, dict):
         return {str(key): _player(player) for key, player in value.items()}
     if name == "eval_opponent" and value is not None:

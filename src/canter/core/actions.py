@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from canter.core.masks import combinations_in, unravelled
 from canter.core.spaces import Leaves, Space
 
 Bound = Literal["clip", "tanh"]
@@ -129,6 +130,10 @@ class ActionLayout:
         action = rng.uniform(-1, 1, (count, self.size))
         if not self.scaled[: self.continuous].all():
             action = np.where(self.scaled, action, rng.standard_normal(action.shape))
+        if (legal := combinations_in(mask, self.choices)) is not None:
+            drawn = np.where(legal, rng.random(legal.shape), -1).argmax(1)
+            action[:, self.continuous :] = unravelled(drawn, self.choices)
+            return self._unbound(action)
         start = 0
         for column, choices in enumerate(self.choices, self.continuous):
             if mask is None:

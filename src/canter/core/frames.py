@@ -8,9 +8,11 @@ from canter.core.spaces import MASK_KEY, Space
 
 
 def stacked_space(space: Space, frames: int) -> Space:
-    """Every leaf but the action mask gains a first axis of that many frames."""
+    """Every leaf but the action mask and any text gains a first axis of that many frames."""
     leaves = [
-        leaf if is_mask(path) else dataclasses.replace(_frame(leaf).repeated(frames), frames=frames)
+        dataclasses.replace(_frame(leaf).repeated(frames), frames=frames, form=leaf.form)
+        if is_stacked(path, leaf)
+        else leaf
         for path, leaf in space.named_leaves
     ]
     stacked = space.with_leaves(leaves)
@@ -27,10 +29,14 @@ def _frame(leaf: Space) -> Space:
 
 
 def has_channels_first(leaf: Space) -> bool:
-    if not leaf.is_grid or len(leaf.shape) != 3:
+    if not (leaf.is_grid or leaf.is_grid_of_codes) or len(leaf.shape) != 3:
         return False
     first, middle, last = leaf.shape
     return first != middle and (middle == last or first < last)
+
+
+def is_stacked(path: str, leaf: Space) -> bool:
+    return not (is_mask(path) or leaf.is_text)
 
 
 def is_mask(path: str) -> bool:

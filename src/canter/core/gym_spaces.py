@@ -7,18 +7,28 @@ from gymnasium import spaces
 
 from canter.core.errors import UsageError
 from canter.core.names import package_of
-from canter.core.spaces import Space
+from canter.core.ragged import EDGE_PRESENT, EDGES, LINKS, NODES, PRESENT, ROWS
+from canter.core.spaces import Form, Space
 
+ROOM_FOR_ROWS, ROOM_FOR_EDGES = 64, 256
+"""What a ``Sequence`` or a ``Graph`` is padded to, unless ``Entities`` says otherwise."""
+MAX_TEXT_BYTES = 4096
+_BABYAI_BYTES = 384
 _REMEDIES = {
     "Text": "Encode the text as a fixed-length MultiDiscrete or Box",
     "Graph": "Pad the nodes and edges to a fixed size in a Dict of Box spaces",
-    "Sequence": "Pad it to a fixed length in a Box, with a second leaf for the length",
+    "Sequence": "Pad it to a fixed length in a Box, with flags for the rows in use",
     "OneOf": "Use a Dict that holds a Discrete selector and every alternative",
 }
 
 
-def to_space(space: Any, where: str = "the space", frames: int = 1) -> Space:
-    """Canter's form of a Gymnasium space. ``frames`` marks each Box as a stack of frames."""
+def to_space(space: Any, where: str = "the space", frames: int = 1, pads: bool = False) -> Space:
+    """Canter's form of a Gymnasium space. ``frames`` marks each Box as a stack of frames.
+
+    Only one that ``pads``, as an observation does, may hold text, a ``Sequence`` or a ``Graph``.
+    """
+    if pads and (padded := _padded(space, where)):
+        return padded
     if isinstance(space, spaces.Box):
         return Space("box", space.shape, str(space.dtype), space.low, space.high, frames=frames)
     if isinstance(space, spaces.Discrete):
@@ -37,7 +47,7 @@ def to_space(space: Any, where: str = "the space", frames: int = 1) -> Space:
         for key in parts:
             if not isinstance(key, str | int):
                 raise UsageError(f"{where} has the key {key!r}. Use strings as keys.")
-        children = {key: to_space(part, f"{where}[{key!r}]", frames) for key, part in parts.items()}
+        children = {key: to_space(x, f"{where}[{key!r}]", frames, pads) for key, x in parts.items()}
         return Space("dict" if keyed else "tuple", children=children)
     kind = type(space).__name__
     if package_of(space) == "mjlab" and kind == "Box":
@@ -51,8 +61,53 @@ def to_space(space: Any, where: str = "the space", frames: int = 1) -> Space:
         kind, "Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
     )
     raise UsageError(
-        f"{where} is a {kind}, which is not supported. {remedy}, in the env or with a wrapper."
+        f"{where} is a {kind}, which is not supported there. {remedy}, in the env or a wrapper."
     )
+
+
+def _padded(space: Any, where: str) -> Space | None:
+    def table(row: Any, count: int) -> Space:
+        one = to_space(row, f"each row of {where}")
+        return one.with_leaves([leaf.repeated(count) for leaf in one.leaves]) or one
+
+    def flags(count: int) -> Space:
+        return Space("multi_binary", (count,), "bool", 0, 1)
+
+    if isinstance(space, spaces.Sequence):
+        parts = {ROWS: table(space.feature_space, ROOM_FOR_ROWS), PRESENT: flags(ROOM_FOR_ROWS)}
+        return Space("dict", children=parts, form="stacked" if space.stack else "sequence")
+    if isinstance(space, spaces.Graph):
+        parts = {NODES: table(space.node_space, ROOM_FOR_ROWS), PRESENT: flags(ROOM_FOR_ROWS)}
+        if space.edge_space is not None:
+            parts[EDGES] = table(space.edge_space, ROOM_FOR_EDGES)
+        parts[LINKS] = Space("box", (ROOM_FOR_EDGES, 2), "int32", 0, ROOM_FOR_ROWS - 1)
+        return Space("dict", children={**parts, EDGE_PRESENT: flags(ROOM_FOR_EDGES)}, form="graph")
+    if isinstance(space, spaces.Text):
+        characters = space.character_set
+        # Gymnasium's default has no space, but those who leave it so write sentences all the same.
+        has_words = characters == spaces.Text(1).character_set or " " in characters
+        size = space.max_length * max((len(each.encode()) for each in characters), default=1)
+        return _text(size, "words" if has_words else "characters", where)
+    if any(kind.__name__ == "MissionSpace" for kind in type(space).__mro__):
+        return _text(_mission_bytes(space), "words", where)
+    return None
+
+
+def _mission_bytes(space: Any) -> int:
+    """MiniGrid's space has a template. BabyAI's missions come from a grammar, and it knows none."""
+    if type(space).__name__ == "BabyAIMissionSpace":
+        return _BABYAI_BYTES
+    longest = [max(map(str, words), key=len) for words in space.ordered_placeholders or ()]
+    return len(space.mission_func(*longest).encode()) + 16  # some envs add to their template
+
+
+def _text(size: int, form: Form, where: str) -> Space:
+    if not 0 < size <= MAX_TEXT_BYTES:
+        raise UsageError(
+            f"{where} is a text of up to {size:,} bytes. Give it a max_length that takes from 1 to "
+            f"{MAX_TEXT_BYTES:,}, or observe its embedding as a Box."
+        )
+    return Space("box", (size,), "uint8", 0, 255, form=form)
 
 
 def to_gymnasium(space: Space) -> spaces.Space[Any]:

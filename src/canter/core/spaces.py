@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from canter.core import ragged
+
 Leaves = tuple[Any, ...]
 """NumPy arrays or tensors, one for each leaf of a space, with the same leading axes."""
 
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
+Form = Literal["", "codes", "words", "characters", "sequence", "stacked", "graph"]
 MASK_KEY = "action_mask"
 LARGE_GRID = 16
+MAX_CODES = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +40,8 @@ class Space:
     """By key for a dict, by position for a tuple."""
     frames: int = 1
     """Above 1, the first axis is a sliding stack of that many frames, oldest first."""
+    form: Form = ""
+    """What a Box of ``codes`` or of text holds, or what the env gives in a padded dict's place."""
 
     def __post_init__(self) -> None:
         if self.is_leaf:
@@ -48,6 +54,15 @@ class Space:
     @property
     def is_leaf(self) -> bool:
         return self.kind not in ("dict", "tuple")
+
+    @property
+    def is_text(self) -> bool:
+        return self.form in ("words", "characters")
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether it stands for a ``Sequence``, which may be ``stacked``, or for a ``Graph``."""
+        return self.form in ("sequence", "stacked", "graph")
 
     @cached_property
     def named_leaves(self) -> tuple[tuple[str, Space], ...]:
@@ -103,6 +118,15 @@ class Space:
         return any((self.low == low).all() and (self.high == high).all() for low, high in ranges)
 
     @property
+    def is_grid_of_codes(self) -> bool:
+        """Whether each cell of a board names what lies there, in one channel or in several."""
+        cells = self.shape[self.frames > 1 :]
+        if self.kind != "multi_discrete" or len(cells) not in (2, 3) or sorted(cells)[-2] < 5:
+            return self.form == "codes"
+        channels = min(cells) if len(cells) == 3 else 1
+        return len(set(self.choices)) <= channels and self.high.max() - self.low.min() < MAX_CODES
+
+    @property
     def is_grid(self) -> bool:
         """Whether this leaf has the shape of an image, in either channel order."""
         if self.kind not in ("box", "multi_binary"):
@@ -119,17 +143,27 @@ class Space:
     def __getitem__(self, key: Any) -> Space:
         return self.children[key]
 
-    def flatten(self, value: Any) -> Leaves:
-        """The leaves of a value laid out as the env lays it out."""
+    def flatten(self, value: Any, batched: bool = False) -> Leaves:
+        """The leaves of a value laid out as the env lays it out, or as ``unflatten`` does.
+
+        Where it is ``batched``, whatever changes in size comes as a list with one for each env.
+        """
+        if self.form and self.form != "codes" and not ragged.is_padded(self, value):
+            if batched:
+                return tuple(map(np.stack, zip(*map(self.flatten, value), strict=True)))
+            return ragged.padded(self, value)
         if self.is_leaf:
             return (value,)
-        return tuple(
-            leaf for key, child in self.children.items() for leaf in child.flatten(value[key])
-        )
+        parts = self.children.items()
+        return tuple(leaf for key, child in parts for leaf in child.flatten(value[key], batched))
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        """The env's layout of these leaves."""
+        """The env's layout of these leaves, with whatever changes in size left padded."""
         return leaves[0] if self.is_leaf else self._assemble(iter(leaves))
+
+    def as_given(self, leaves: Sequence[Any]) -> Any:
+        """One value as the env gave it."""
+        return ragged.unpadded(self, self.unflatten(leaves))
 
     def _assemble(self, leaves: Iterator[Any]) -> Any:
         if self.is_leaf:
@@ -148,7 +182,7 @@ class Space:
         kept = {key: child for key, child in rebuilt.items() if child is not None}
         if self.kind == "tuple":
             kept = dict(enumerate(kept.values()))
-        return Space(self.kind, children=kept) if kept else None
+        return replace(self, children=kept) if kept else None
 
     def repeated(self, count: int) -> Space:
         """This leaf with a new first axis of ``count`` values."""
@@ -160,9 +194,10 @@ class Space:
         return tuple(np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.leaves)
 
     def to_json(self) -> dict[str, Any]:
+        form = {"form": self.form} if self.form else {}
         if not self.is_leaf:
             children = [[key, child.to_json()] for key, child in self.children.items()]
-            return {"kind": self.kind, "children": children}
+            return {"kind": self.kind, "children": children, **form}
         return {
             "kind": self.kind,
             "shape": list(self.shape),
@@ -170,13 +205,14 @@ class Space:
             "low": _compact(self.low),
             "high": _compact(self.high),
             "frames": self.frames,
+            **form,
         }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Space:
         if "children" in stored:
             children = {key: cls.from_json(child) for key, child in stored["children"]}
-            return cls(stored["kind"], children=children)
+            return cls(**{**stored, "children": children})
         return cls(**stored)
 
     def __eq__(self, other: object) -> bool:
@@ -186,6 +222,11 @@ class Space:
         return hash((self.kind, self.size))
 
     def __repr__(self) -> str:
+        if self.is_text:
+            return f"Text({self.shape[0]} bytes)"
+        if self.is_ragged:
+            parts = [f"{key}: {x!r}" for key, x in self.children.items() if "present" not in key]
+            return f"{'Graph' if self.form == 'graph' else 'Sequence'}({', '.join(parts)})"
         if self.kind == "dict":
             return f"Dict({', '.join(f'{k}: {v!r}' for k, v in self.children.items())})"
         if self.kind == "tuple":

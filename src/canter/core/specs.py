@@ -13,9 +13,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from canter.core.entities import Entities
+from canter.core.entity_tables import EntityTable, find_tables, padded_for
+from canter.core.masks import MaskLayout
 from canter.core.spaces import Leaves, Space
 
-MaskSource = Literal["method", "info", "obs"]
+MaskSource = Literal["method", "info", "obs", "present"]
+"""With ``present`` the env has none, but rows that it lacks cannot be picked."""
 RANDOM = "random"
 """The player that picks uniformly among the legal actions."""
 SELF = "self"
@@ -43,10 +47,34 @@ class EnvSpec:
     """Whether the env has a wrapper to normalise observations, which Canter has switched off."""
     action_repeat: int = 1
     """For how many of the env's own steps each action is held."""
+    dependent_mask: bool = False
+    """Whether the values that one choice may take depend on another's."""
+    entities: tuple[Entities, ...] = ()
+    told_agents: tuple[str, ...] = ()
+    """The agents of a policy that is told which of them it plays, in its last leaf."""
+
+    @cached_property
+    def tables(self) -> list[EntityTable]:
+        """Those that ``entities`` name, and every ``Sequence`` and ``Graph``."""
+        return [] if self.game else find_tables(self.obs, self.action, self.entities)
+
+    @cached_property
+    def mask_layout(self) -> MaskLayout:
+        return MaskLayout(self.action, self.dependent_mask, self.tables)
 
     @property
     def mask_size(self) -> int:
-        return sum(self.action.choices) if self.mask else 0
+        return self.mask_layout.size if self.mask else 0
+
+    def with_entities(self, entities: Sequence[Entities]) -> EnvSpec:
+        """In place of its own, and with the room and the masks that they need."""
+        obs = padded_for(self.obs, self.action, entities)
+        found = tuple(x.entities for x in find_tables(obs, self.action, entities)[: len(entities)])
+        spec = dataclasses.replace(self, obs=obs, entities=found)
+        of_rows: MaskSource | None = "present" if spec.mask_layout.reads_obs else None
+        return dataclasses.replace(
+            spec, mask=of_rows if self.mask in (None, "present") else self.mask
+        )
 
     @property
     def agent_specs(self) -> list[EnvSpec]:
@@ -56,17 +84,21 @@ class EnvSpec:
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         del plain["game"]  # a policy stores each agent's own spec, and a dataset the game apart
-        for name in ("raw_obs", "action_repeat"):
+        for name in ("raw_obs", "action_repeat", "dependent_mask", "entities", "told_agents"):
             # So that a dataset's file and fingerprint stay those of format 1.
             if plain[name] == getattr(EnvSpec, name):
                 del plain[name]
+        if self.entities:
+            plain["entities"] = [each.to_json() for each in self.entities]
         spaces = {"obs": self.obs.to_json(), "action": self.action.to_json()}
         return {**plain, **spaces, "agents": list(self.agents)}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> EnvSpec:
         spaces = {name: Space.from_json(stored[name]) for name in ("obs", "action")}
-        return cls(**{**stored, **spaces, "agents": tuple(stored["agents"])})
+        lists = {name: tuple(stored.get(name, ())) for name in ("agents", "told_agents")}
+        entities = tuple(Entities(**each) for each in stored.get("entities", ()))
+        return cls(**{**stored, **spaces, **lists, "entities": entities})
 
 
 class Scene(NamedTuple):

@@ -8,8 +8,9 @@ import numpy as np
 
 from canter.core.actions import UNBOUNDED
 from canter.core.errors import UsageError, notice
+from canter.core.masks import axes_of_parts
 from canter.core.spaces import MASK_KEY, Leaves, Space
-from canter.core.specs import EnvSpec, Game
+from canter.core.specs import EnvSpec, Game, MaskSource
 from canter.datasets import validation
 from canter.datasets.columns import chunks, piled
 from canter.datasets.games import check_game
@@ -121,9 +122,11 @@ def _clipped(dataset: Transitions, leaf: Space, array: Any, name: str) -> Any:
 def spec_for(dataset: Transitions, given: EnvSpec | None) -> EnvSpec:
     """The spaces that were given, or else those that the rows imply, with any masks."""
     spec = given or _widened_spec(dataset)
-    if dataset.mask is None or spec.mask:
+    if dataset.mask is None or spec.mask not in (None, "present"):
         return spec
-    return replace(spec, mask="obs" if MASK_KEY in spec.obs.children else "info")
+    is_dependent = bool(axes_of_parts([dataset.mask.shape[1:]], spec.action))
+    source: MaskSource = "obs" if MASK_KEY in spec.obs.children else "info"
+    return replace(spec, mask=source, dependent_mask=is_dependent)
 
 
 def _widened_spec(dataset: Transitions) -> EnvSpec:

@@ -20,9 +20,12 @@ def with_masks(dataset: Transitions, mask: Any, next_mask: Any) -> Transitions:
         mask = _mask_in(dataset, dataset.obs) if mask is None else mask
         if next_mask is None and dataset.next_obs is not None:
             next_mask = _mask_in(dataset, dataset.next_obs)
-    if mask is None:
+    if mask is None and spec.mask != "present":
         return _without_masks(dataset)
-    validation.check_mask(spec.action, dataset.action, mask, dataset.origin)
+    if has_next and (next_mask is not None or mask is None):
+        next_mask = _flat(dataset, next_mask, dataset.next_obs)
+    mask = _flat(dataset, mask, dataset.obs)
+    validation.check_mask(spec, dataset.action, mask, dataset.origin)
     if next_mask is None and has_next:
         next_mask = _following(with_order(dataset), mask)
     if next_mask is None:
@@ -32,10 +35,26 @@ def with_masks(dataset: Transitions, mask: Any, next_mask: Any) -> Transitions:
     return _with_known(replace(dataset, mask=mask, next_mask=next_mask))
 
 
+def _flat(dataset: Transitions, mask: Any, obs: Any) -> Any:
+    """As ``MaskLayout`` has it. One that does not fit is left for the checks to refuse."""
+    layout = dataset.spec.mask_layout
+    if not (layout.dependent or layout.reads_obs):
+        return mask
+    if mask is not None and layout.flat([np.asarray(mask[:1])]) is None:
+        return mask
+
+    def of(rows: slice) -> Any:
+        given = None if mask is None else layout.flat([np.asarray(mask[rows])])
+        return layout.among_present(given, tuple(np.asarray(x[rows]) for x in obs))
+
+    return piled(map(of, spans(*obs)))
+
+
 def _without_masks(dataset: Transitions) -> Transitions:
     """Cloning does without them. A value would count on actions that are not there to take."""
     legal = np.ones((len(dataset), dataset.spec.mask_size), bool)
-    dataset = replace(dataset, mask=legal, next_mask=None if dataset.next_obs is None else legal)
+    later = dataset.next_obs and _flat(dataset, legal, dataset.next_obs)
+    dataset = replace(dataset, mask=_flat(dataset, legal, dataset.obs), next_mask=later)
     if dataset.all_legal or dataset.flag("terminated").all():
         return dataset
     return dataset.doubting(
@@ -76,7 +95,10 @@ def _with_known(dataset: Transitions) -> Transitions:
 def _mask_in(dataset: Transitions, obs: Leaves) -> Any:
     named = zip(dataset.spec.obs.named_leaves, obs, strict=True)
     parts = [x for (path, _), x in named if is_mask(path)]
-    return piled(
-        np.hstack([x[span].reshape(span.stop - span.start, -1) != 0 for x in parts])
-        for span in spans(*parts)
-    )
+
+    def of(rows: slice) -> Any:
+        given = [np.asarray(x[rows]) != 0 for x in parts]
+        flat = dataset.spec.mask_layout.flat(given)
+        return np.hstack([x.reshape(len(x), -1) for x in given]) if flat is None else flat
+
+    return piled(map(of, spans(*parts)))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.core.errors import UsageError
-from canter.core.frames import has_channels_first, is_mask, stacked_space
+from canter.core.frames import has_channels_first, is_stacked, stacked_space
 from canter.core.spaces import Leaves, Space
 from canter.core.specs import EnvSpec
 from canter.datasets.columns import Picked, by_agent
@@ -160,7 +160,7 @@ def _leaves(
         ):
             shape = (len(rows), *whole.shape)
             column = _Stacks(x, own, older, links[0], frames, has_channels_first(leaf), shape)
-            leaves.append(x if is_mask(path) else Picked(column, rows))
+            leaves.append(Picked(column, rows) if is_stacked(path, leaf) else x)
         return tuple(leaves)
 
     return stacks(obs, links[0]), next_obs and stacks(next_obs, links[1])

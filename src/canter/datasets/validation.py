@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from canter.core.errors import UsageError, first_line
 from canter.core.spaces import Leaves, Space
+from canter.core.specs import EnvSpec
 from canter.datasets.columns import Picked, spans
 
 _LARGEST = np.finfo(np.float32).max
@@ -166,9 +167,10 @@ def _fit_leaf(leaf: Space, array: Any, name: str, is_action: bool, origin: Origi
     return array
 
 
-def check_mask(space: Space, action: Leaves, mask: Any, origin: Origin) -> None:
+def check_mask(spec: EnvSpec, action: Leaves, mask: Any, origin: Origin) -> None:
     """The mask has an entry for every choice, and allows the action that was taken."""
-    if mask.shape[1:] != (sum(space.choices),):
+    space = spec.action
+    if mask.shape[1:] != (spec.mask_size,):
         raise UsageError(
             f"the mask has rows of shape {mask.shape[1:]}, but {space} has {sum(space.choices)} "
             "choices. Give one entry for each, or pass spec= if some were never taken."
@@ -178,7 +180,11 @@ def check_mask(space: Space, action: Leaves, mask: Any, origin: Origin) -> None:
     for span in spans(mask):
         legal = mask[span]
         chosen = np.hstack([(x[span] - leaf.low).reshape(len(legal), -1) for leaf, x in discrete])
-        allowed = np.take_along_axis(legal, chosen.astype(np.intp) + firsts, 1).all(1)
+        columns = chosen.astype(np.intp) + firsts
+        if spec.dependent_mask:
+            combination = np.ravel_multi_index(tuple(chosen.astype(np.intp).T), space.choices)
+            columns = sum(space.choices) + combination[:, None]
+        allowed = np.take_along_axis(legal, columns, 1).all(1)
         if not allowed.all():
             where = origin.of_cell("the action", span.start + int(allowed.argmin()))
             raise UsageError(

@@ -1,6 +1,7 @@
 """Looking through an env's wrappers."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -92,7 +93,27 @@ def keeps_observations(wrapper: Any) -> bool:
 def observation_space(env: Any) -> Space:
     """The env's space, with the leaves that are sliding stacks of frames marked as such."""
     marked = getattr(env, "__dict__", {}).get("stacked_space")
-    return marked or to_space(env.observation_space, "observation_space", stacked_frames(env))
+    space = to_space(env.observation_space, "observation_space", stacked_frames(env), pads=True)
+    return marked or with_minigrid_codes(space, env)
+
+
+def with_minigrid_codes(space: Space, env: Any) -> Space:
+    """MiniGrid declares its codes as bytes. Only its wrappers that draw tiles make pixels."""
+    *wrappers, core = layer_stacks(env)[0]
+    if "minigrid" not in package(core) or any("tile_size" in vars(each) for each in wrappers):
+        return space
+    shown = core.observation_space["image"].shape, (core.width, core.height, 3)
+    leaves = [
+        replace(x, form="codes") if x.dtype == "uint8" and x.shape[x.frames > 1 :] in shown else x
+        for x in space.leaves
+    ]
+    return space.with_leaves(leaves) or space
+
+
+def vector_observation_space(env: Any, frames: int = 1) -> Space:
+    """The same for one env of a vector env."""
+    single = single_space(env, "observation_space")
+    return with_minigrid_codes(to_space(single, "single_observation_space", frames, True), env)
 
 
 def single_space(env: Any, name: str) -> Any:

@@ -37,6 +37,7 @@ def make_envs(
     frame_stack: int = 1,
     action_repeat: int | None = None,
     step_keys: Sequence[str] = (),
+    entities: Any = (),
     env_seeding: str = "independent",
     info_keys: Sequence[str] = (),
     worker_timeout: float = WORKER_TIMEOUT,
@@ -50,6 +51,7 @@ def make_envs(
     ``frame_stack`` shows that many of the latest observations at once, along a new first axis.
     ``action_repeat`` holds each action for that many of the env's steps, and sums their rewards.
     ``step_keys`` names numbers in each step's ``info``, which become ``Transition.extras``.
+    ``entities`` names the tables of like things in an observation.
     ``workers`` is how many processes step the envs, 0 for this one, and changes no result.
     ``"auto"`` weighs the time to start them against ``steps``, the steps that are to be taken.
     """
@@ -63,7 +65,7 @@ def make_envs(
         raise UsageError(f"worker_timeout is {worker_timeout!r}. Give a time in seconds above 0.")
     if env_seeding not in SEEDINGS:
         raise unknown("env_seeding", env_seeding, SEEDINGS)
-    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
+    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat, entities)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
     source = source.sized(count)

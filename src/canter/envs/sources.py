@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 import gymnasium as gym
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
+from canter.core.entities import as_entities, with_room_of
 from canter.core.errors import CanterError, EnvError, UsageError, first_line
 from canter.core.frames import stacked_space
-from canter.core.gym_spaces import to_space
 from canter.core.names import resolve, resolve_call
 from canter.core.options import Declared, Option
 from canter.core.seeds import derive
@@ -33,7 +33,7 @@ from canter.envs.layers import (
     is_torch_env,
     layers,
     observation_space,
-    single_space,
+    vector_observation_space,
 )
 from canter.envs.quirks import is_plain, is_readable
 from canter.envs.restore.copies import as_first_given, differs_from_copy, duplicate, note_use
@@ -67,7 +67,9 @@ class EnvSource:
         frame_stack: int = 1,
         step_keys: Sequence[str] = (),
         action_repeat: int | None = None,
+        entities: Any = (),
     ) -> None:
+        self.entities = as_entities(entities)
         self.frame_stack: int = _FRAME_STACK.convert(frame_stack)
         self.action_repeat: int | None = _ACTION_REPEAT.convert(action_repeat)
         """``None`` is 1, or that of the policy that plays."""
@@ -187,7 +189,9 @@ class EnvSource:
             if (times := self.action_repeat or 1) > 1:
                 env = repeat_actions(env, times, self.step_keys, self.name, is_vector(env))
             if is_game(env):
-                return JointEnv(env, self.with_state, self.step_keys, self.frame_stack)
+                return JointEnv(
+                    env, self.with_state, self.step_keys, self.frame_stack, self.entities
+                )
             if self.frame_stack == 1 or is_vector(env):  # whose frames are stacked as it is stepped
                 return env
             return stack_frames(env, self.frame_stack, self.name)
@@ -258,16 +262,17 @@ class EnvSource:
         return self.changed(scoring=True, lender=Lender(), _reach=None, given_keys=None)
 
     def seen_by(self, policy: Any) -> "EnvSource":
-        """With ``NormalizeObservation`` and actions held as they were when ``policy`` learned."""
+        """With ``NormalizeObservation``, held actions and entities as when ``policy`` learned."""
+        known = [each for spec in _specs_of(policy) for each in spec.entities]
+        entities = with_room_of(self.entities, known)
         if not isinstance(spec := getattr(policy, "spec", None), EnvSpec):
-            return self.changed(raw_obs=None)
+            return self.changed(raw_obs=None, entities=entities)
         times = self.action_repeat or spec.action_repeat
-        return self.changed(raw_obs=spec.raw_obs, action_repeat=times)
+        return self.changed(raw_obs=spec.raw_obs, action_repeat=times, entities=entities)
 
     def stacked_for(self, policy: Any) -> "EnvSource":
         """This source, with its frames stacked if that is all it lacks to suit ``policy``."""
-        specs = [getattr(each, "spec", None) for each in getattr(policy, "roles", [policy])]
-        wanted = [spec.obs for spec in specs if isinstance(spec, EnvSpec)]
+        wanted = [spec.obs for spec in _specs_of(policy)]
         frames = max((leaf.frames for space in wanted for leaf in space.leaves), default=1)
         if frames == 1 or self.frame_stack > 1:
             return self
@@ -276,7 +281,7 @@ class EnvSource:
             if isinstance(env, JointEnv):
                 spaces = [group.spec.obs for group in env.game.groups]
             elif is_vector(env):
-                spaces = [to_space(single_space(env, "observation_space"))]
+                spaces = [vector_observation_space(env)]
             elif getattr(env, "observation_space", None) is not None:
                 spaces = [observation_space(env)]
             else:
@@ -360,7 +365,19 @@ class EnvSource:
         return f"EnvSource({self.name})"
 
 
-SOURCE_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "step_keys", "action_repeat")
+def _specs_of(policy: Any) -> list[EnvSpec]:
+    specs = [getattr(each, "spec", None) for each in getattr(policy, "roles", [policy])]
+    return [spec for spec in specs if isinstance(spec, EnvSpec)]
+
+
+SOURCE_SETTINGS = (
+    "env_kwargs",
+    "wrappers",
+    "frame_stack",
+    "step_keys",
+    "action_repeat",
+    "entities",
+)
 """The arguments of ``as_source``, for those who take them among other settings."""
 
 
@@ -371,9 +388,10 @@ def as_source(
     frame_stack: int = 1,
     step_keys: Sequence[str] = (),
     action_repeat: int | None = None,
+    entities: Any = (),
 ) -> EnvSource:
     if not isinstance(env, EnvSource):
-        return EnvSource(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
-    if env_kwargs or wrappers or frame_stack != 1 or step_keys or action_repeat:
+        return EnvSource(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat, entities)
+    if env_kwargs or wrappers or frame_stack != 1 or step_keys or action_repeat or entities:
         raise UsageError(f"give {', '.join(SOURCE_SETTINGS)} to the EnvSource, not beside it.")
     return env

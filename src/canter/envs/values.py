@@ -84,10 +84,12 @@ def conform(env: int | None, name: str, value: Any, shape: tuple[int, ...], dtyp
     return cast
 
 
-def split(env: int | None, space: Space, obs: Any) -> Leaves:
+def split(env: int | None, space: Space, obs: Any, batched: bool = False) -> Leaves:
     """The leaves of an observation."""
     try:
-        return space.flatten(obs)
+        return space.flatten(obs, batched)
+    except UsageError as error:
+        raise Fault(env, str(error), usage=True) from None
     except (KeyError, IndexError, TypeError) as error:
         found = f"lacks the key {error}" if isinstance(error, KeyError) else f"is {brief(obs)}"
         raise Fault(env, f"observation {found}, but its space is {space}.") from None

@@ -1,7 +1,7 @@
 """One part of an evaluation: a policy, or any callable, plays a few seeds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from canter.envs.tensor.rows import TensorRows
 from canter.evaluation.captured import CapturedPolicy
 from canter.multiagent.matches import Match, play_match
 from canter.multiagent.policy import MultiAgentPolicy
-from canter.policies.acting import as_action, check_spaces
+from canter.policies.acting import as_action
 from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy
 
@@ -62,7 +62,7 @@ def play(
             )[0]
             for index in range(len(request.seeds))
         ]
-    check_spaces(request.policy, runner.spec)
+    request = replace(request, policy=request.policy.fitted_to(runner.spec))
     rows, episodes = runner.spec.n_envs, []
     with using_threads(1):
         for start in range(0, len(request.seeds), rows):  # so that no row keeps a recurrent state
@@ -118,8 +118,10 @@ def _callable_actor(request: Request, spec: EnvSpec) -> Callable[[Leaves, Any, A
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
         row = int(active.argmax())
-        masks = {mask_name: mask[row]} if mask_name and mask is not None else {}
-        action = function(spec.obs.unflatten([leaf[row] for leaf in obs]), **masks)
+        masks = {}
+        if mask_name and mask is not None:
+            masks[mask_name] = spec.mask_layout.for_users(mask[row])
+        action = function(spec.obs.as_given([leaf[row] for leaf in obs]), **masks)
         parts = as_action(spec.action, action, request.said)
         return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
 

@@ -77,6 +77,7 @@ class Evaluator:
         frame_stack: int = 1,
         action_repeat: int | None = None,
         step_keys: Sequence[str] = (),
+        entities: Any = (),
         opponent: Any = None,
         side: str | None = None,
         worker_timeout: float | None = None,
@@ -86,7 +87,9 @@ class Evaluator:
             raise UsageError(
                 "an evaluation takes workers of at least 0, and max_steps of at least 1."
             )
-        source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
+        source = as_source(
+            env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat, entities
+        )
         self._source = source.changed(with_state=False)
         self._facing = None if opponent is None and side is None else (snapshot(opponent), side)
         self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
@@ -207,8 +210,8 @@ def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any
     """The score of a policy, or of any callable, on seeds that training never sees.
 
     ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,
-    transitions, env_kwargs, wrappers, frame_stack, action_repeat, step_keys, opponent, side and
-    worker_timeout. A policy gets the stacked frames and the repeat that it was trained with.
+    transitions, env_kwargs, wrappers, frame_stack, action_repeat, step_keys, entities, opponent,
+    side and worker_timeout. A policy gets the frames, repeat and entities that it was trained with.
     """
     valid, known = inspect.signature(Evaluator).parameters, set(settings.pop("_known_keys", ()))
     check_names("argument of evaluate:", settings, valid)

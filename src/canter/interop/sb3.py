@@ -22,9 +22,9 @@ from canter.envs.sources import as_source
 from canter.interop import sb3_inputs
 from canter.interop.sb3_files import Weights, read_zip
 from canter.interop.sb3_inputs import Statistics
+from canter.nets.architecture import Architecture
 from canter.nets.features import Image, OneHot, converter
 from canter.nets.layers import ACTIVATIONS, flatten
-from canter.nets.networks import Architecture
 from canter.policies.policy import Description, Policy
 
 _INSTEAD = "canter.evaluate(model, env) takes the loaded model as it is."

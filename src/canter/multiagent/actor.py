@@ -15,7 +15,7 @@ from canter.multiagent.agent_rows import AgentRows, JointAction
 from canter.multiagent.controllers import Controller, LearningController, Opponent
 from canter.multiagent.learner import by_learner
 from canter.multiagent.matches import scored_by
-from canter.multiagent.policy import MultiAgentPolicy
+from canter.multiagent.policy import MultiAgentPolicy, Role
 from canter.multiagent.self_play import SelfPlay
 from canter.policies.policy import Policy
 
@@ -36,11 +36,13 @@ class MultiAgentActor:
         assert spec.game is not None
         game, n_envs, self.clock = spec.game, spec.n_envs, policy.clock
         learned = {role.name: role for role in policy.roles if role.learned}
+
+        def rows_of(role: Role) -> AgentRows:
+            return AgentRows(game, role.agents, n_envs, role.player)
+
         self._learners = {
             name: [
-                LearningController(
-                    learned[role].player, AgentRows(game, learned[role].agents, n_envs), seed
-                )
+                LearningController(learned[role].player, rows_of(learned[role]), seed)
                 for role, seed in roles.items()
             ]
             for name, roles in lineup.learners.items()
@@ -48,7 +50,7 @@ class MultiAgentActor:
         self._learning = [each for own in self._learners.values() for each in own]
         seed = derive(lineup.seed, "opponents")
         self._opponents = [
-            Opponent(role.player, AgentRows(game, role.agents, n_envs), derive(seed, role.name))
+            Opponent(role.player, rows_of(role), derive(seed, role.name))
             for role in policy.roles
             if not role.learned
         ]

@@ -10,15 +10,22 @@ import numpy as np
 
 from canter.core.actions import ActionLayout
 from canter.core.spaces import Leaves
-from canter.core.specs import Game, Scene
+from canter.core.specs import EnvSpec, Game, Scene
 from canter.envs.values import filler
+from canter.multiagent.agent_ids import agent_number
 
 
 class AgentRows:
-    """Agents with the same spaces. Row ``n * G + g`` is agent ``g`` in env ``n``."""
+    """Agents with the same spaces. Row ``n * G + g`` is agent ``g`` in env ``n``.
 
-    def __init__(self, game: Game, agents: Sequence[str], n_envs: int) -> None:
+    Where their ``player``'s spec is told its agents, each observation ends in that agent's number.
+    """
+
+    def __init__(self, game: Game, agents: Sequence[str], n_envs: int, player: Any = None) -> None:
         self.agents = tuple(agents)
+        spec = getattr(player, "spec", None)
+        told = spec.told_agents if isinstance(spec, EnvSpec) else ()
+        self._numbers = np.array([agent_number(told, x) for x in agents]) if told else None
         self.count = n_envs * len(agents)
         self._group = next(i for i, group in enumerate(game.groups) if agents[0] in group.agents)
         group = game.groups[self._group]
@@ -28,7 +35,8 @@ class AgentRows:
         """Selects these agents on the agent axis."""
 
     def obs(self, scene: Scene) -> Leaves:
-        return tuple(self._flat(leaf) for leaf in scene.obs[self._group])
+        own = tuple(self._flat(leaf) for leaf in scene.obs[self._group])
+        return own if self._numbers is None else (*own, np.tile(self._numbers, len(scene.acting)))
 
     def mask(self, scene: Scene) -> Any:
         mask = scene.mask[self._group]
@@ -72,7 +80,7 @@ class TeamView:
 
     def __init__(self, game: Game, team: Game) -> None:
         self._game, self._has_state = game, team.state is not None
-        self._groups = [AgentRows(game, group.agents, 1) for group in team.groups]
+        self._groups = [AgentRows(game, group.agents, 1, group) for group in team.groups]
         self._layouts = [ActionLayout(group.spec.action) for group in team.groups]
         self.places = [game.agents.index(agent) for agent in team.agents]
 

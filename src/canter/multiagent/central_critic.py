@@ -14,7 +14,8 @@ from canter.core.names import resolve
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.engine.randomness import seeded
-from canter.nets.networks import Architecture, Factory, LeafEncoder
+from canter.nets.architecture import Architecture, Factory
+from canter.nets.encoding import LeafEncoder
 from canter.nets.preparation import Preprocessing, kind_of
 from canter.policies.policy import Policy
 
@@ -24,7 +25,8 @@ OWN, STATE, AGENT = "obs", "state", "agent"
 def widened(spec: EnvSpec, state: Space, agents: int) -> EnvSpec:
     which = Space("discrete", (), "int64", 0, agents - 1)
     obs = Space("dict", children={OWN: spec.obs, STATE: state, AGENT: which})
-    return dataclasses.replace(spec, obs=obs, mask=spec.mask and "info")
+    entities = tuple(each.under(OWN) for each in spec.entities)
+    return dataclasses.replace(spec, obs=obs, mask=spec.mask and "info", entities=entities)
 
 
 def own_keys(keys: tuple[str, ...] | None) -> tuple[str, ...]:
@@ -43,8 +45,9 @@ class OwnEncoder:
     def __call__(self, space: Space) -> nn.Module:
         if list(space.children) != [OWN]:
             raw = dict(self.raw.named_leaves)
-            kinds = [kind_of(raw[path], self.preprocessing) for path, _ in space.named_leaves]
-            return LeafEncoder(space, kinds, Architecture("critic", (), "relu"))
+            leaves = [raw[path] for path, _ in space.named_leaves]
+            kinds = [kind_of(leaf, self.preprocessing, whole_codes=True) for leaf in leaves]
+            return LeafEncoder(space, leaves, kinds, Architecture("critic", (), "relu"))
         make: Any = resolve(self.factory) if isinstance(self.factory, str) else self.factory
         encoder = make(space[OWN])
         if isinstance(encoder, nn.Module):

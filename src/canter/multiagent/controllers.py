@@ -12,10 +12,11 @@ from canter.core.protocols import State
 from canter.core.seeds import stream
 from canter.core.spaces import Leaves
 from canter.core.specs import RANDOM, EnvSpec, Game, Scene, listed, team_of
+from canter.multiagent.agent_ids import telling
 from canter.multiagent.agent_rows import AgentRows, JointAction
 from canter.multiagent.policy import MultiAgentPolicy, Role, with_keywords
 from canter.multiagent.private_state import PrivateState
-from canter.policies.acting import as_action, check_spaces
+from canter.policies.acting import as_action
 from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy
 from canter.storage.trees import check_storable
@@ -82,8 +83,8 @@ class Controller:
         spec, agents = self.rows.spec, self.rows.agents
         action = spec.action.zeros(len(acting))
         for row in np.flatnonzero(acting).tolist():
-            seen = spec.obs.unflatten([leaf[row].copy() for leaf in obs])
-            legal = None if mask is None else mask[row].copy()
+            seen = spec.obs.as_given([leaf[row].copy() for leaf in obs])
+            legal = None if mask is None else spec.mask_layout.for_users(mask[row].copy())
             answer = function(seen, agent := agents[row % len(agents)], legal)
             try:
                 parts = as_action(spec.action, answer, self._said)
@@ -180,7 +181,7 @@ def roles_for(
         for own, names in by_player.values():
             if misfit := _misfit(own, group.spec):
                 raise UsageError(f"for {listed(names)}, {misfit}")
-            roles.append(Role(names[0], tuple(names), group.spec, own))
+            roles.append(Role(names[0], tuple(names), group.spec, _fitted(own, group.spec)))
     return roles
 
 
@@ -204,12 +205,20 @@ def _member(policy: MultiAgentPolicy, agent: str, spec: EnvSpec, prefer_learned:
     return role.player
 
 
+def _fitted(player: Any, spec: EnvSpec) -> Any:
+    if not isinstance(player, Policy):
+        return player
+    fitted = player.fitted_to(telling(spec, player.spec.told_agents))
+    if fitted.spec.action.choices != spec.action.choices:
+        raise UsageError(
+            f"the policy acts in {player.spec.action}, not in {spec.action}. Use its own game."
+        )
+    return fitted
+
+
 def _misfit(player: Any, spec: EnvSpec) -> str | None:
     try:
-        if isinstance(player, Policy):
-            check_spaces(player, spec)
+        _fitted(player, spec)
     except UsageError as error:
         return str(error)
-    if isinstance(player, Policy) and player.spec.action.choices != spec.action.choices:
-        return f"the policy acts in {player.spec.action}, not in {spec.action}. Use its own game."
     return None

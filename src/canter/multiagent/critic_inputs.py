@@ -10,7 +10,7 @@ from canter.core.errors import UsageError
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import Game, Scene
 from canter.envs.values import brief, filler
-from canter.policies.inputs import batch_mask, batch_obs
+from canter.policies.inputs import batch_obs, host_mask
 
 _CPU = torch.device("cpu")
 
@@ -53,9 +53,8 @@ class CriticInputs:
                 for leaf, part in zip(leaves, _arrays(group.spec.obs, obs), strict=True):
                     leaf[:, row] = part
                 if masks is not None:
-                    mask = self.mask_of(agent, obs)
-                    legal = True if mask is None else batch_mask(group.spec.action, mask, 1, _CPU)
-                    masks[:, row] = legal
+                    legal = host_mask(group.spec, self.mask_of(agent, obs), obs)
+                    masks[:, row] = True if legal is None else legal
         return scene
 
     def _by_agent(self, given: Any) -> dict[str, Any]:

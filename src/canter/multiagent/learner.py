@@ -123,6 +123,7 @@ class MultiAgentLearner(nn.Module):
                 raise UsageError(f"pass agent=, one of {listed(list(given.by_agent))}.")
             obs = given.by_agent[name]
         mask = given.mask_of(name or member.agents[0], obs)
+        obs = member.roles[0].seen(obs, name)
         if member.algorithm.needs.view == "central":
             which = member.agents.index(name) if name else 0
             obs = {OWN: obs, STATE: given.overview(), AGENT: which}

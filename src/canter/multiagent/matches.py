@@ -102,7 +102,8 @@ def controllers_for(
     for number, (who, played) in enumerate([(match.policy, ours), (match.opponent, ~ours)]):
         agents = [agent for k, agent in enumerate(game.agents) if played[: len(seeds), k].any()]
         for role in roles_for(who, agents, game, prefer_learned=stands_in) if agents else ():
-            rows, seed = AgentRows(game, role.agents, n_envs), derive(number, role.name, *seeds)
+            rows = AgentRows(game, role.agents, n_envs, role.player)
+            seed = derive(number, role.name, *seeds)
             controllers.append((Controller(role.player, rows, seed, not deterministic), played))
     return controllers
 

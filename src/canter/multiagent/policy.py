@@ -19,8 +19,9 @@ from canter.core.schedules import Clock
 from canter.core.seeds import stream
 from canter.core.signatures import argument_names
 from canter.core.specs import EnvSpec, listed
+from canter.multiagent.agent_ids import with_agent_id
 from canter.policies.description import UNNAMED
-from canter.policies.inputs import batch_mask, shown_mask
+from canter.policies.inputs import host_mask, shown_mask
 from canter.policies.policy import Policy
 from canter.storage.migrations import POLICY_VERSION
 
@@ -55,6 +56,10 @@ class Role:
     """A ``Policy``, a function or ``RANDOM``."""
     learned: bool = False
     """False for a fixed opponent."""
+
+    def seen(self, obs: Any, agent: Any) -> Any:
+        """That agent's observation, as a ``Policy`` that plays this role takes it."""
+        return with_agent_id(self.player.spec, self.spec, obs, agent)
 
     def contents(self) -> dict[str, Any]:
         """What a policy file holds of it."""
@@ -122,7 +127,7 @@ class MultiAgentPolicy(nn.Module):
         """As ``Policy.act``, for one agent's own observation."""
         role = self._role_to_act(obs, agent)
         if isinstance(role.player, Policy):
-            return role.player.act(obs, deterministic, mask)
+            return role.player.act(role.seen(obs, agent), deterministic, mask)
         return self.step(obs, None, deterministic, mask, agent=agent)[0]
 
     def step(
@@ -138,16 +143,16 @@ class MultiAgentPolicy(nn.Module):
         """As ``Policy.step``. Each agent needs a state of its own."""
         role = self._role_to_act(obs, agent)
         if isinstance(role.player, Policy):
-            return role.player.step(obs, state, deterministic, mask, reward=reward)
+            seen = role.seen(obs, agent)
+            return role.player.step(seen, state, deterministic, mask, reward=reward)
         if mask is None and (not callable(role.player) or "mask" in argument_names(role.player)):
             mask = shown_mask(role.spec, obs)
         if callable(role.player):
             return with_keywords(role.player)(obs, str(agent), mask), None
-        if mask is None and role.spec.mask:
+        if mask is None and role.spec.mask not in (None, "present"):
             raise UsageError(f"{agent!r} picks among its legal actions. Pass mask=.")
         space, layout = role.spec.action, ActionLayout(role.spec.action)
-        legal = None if mask is None else batch_mask(space, mask, 1, torch.device("cpu")).numpy()
-        leaves = layout.decode(layout.random(self._rng, 1, legal))
+        leaves = layout.decode(layout.random(self._rng, 1, host_mask(role.spec, mask, obs)))
         return space.unflatten([leaf[0] for leaf in leaves]), None
 
     def save(self, path: str | os.PathLike[str]) -> None:

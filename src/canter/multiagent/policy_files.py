@@ -9,7 +9,7 @@ from canter.core.names import is_allowed, resolve
 from canter.core.schedules import Clock
 from canter.core.specs import RANDOM, EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy, Role, Unopened
-from canter.nets.networks import Factory
+from canter.nets.architecture import Factory
 from canter.policies.files import build_policy
 
 

@@ -51,7 +51,7 @@ class SelfPlay:
             [
                 Controller(
                     policy,
-                    AgentRows(game, role.agents, n_envs),
+                    AgentRows(game, role.agents, n_envs, policy),
                     derive(seed, slot, role.name),
                     True,
                 )

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from canter.core.masks import combinations_in
+
 
 class Combinations(nn.Module):
     table: Tensor  # [J, G]
@@ -26,7 +28,9 @@ class Combinations(nn.Module):
             self.register_buffer(name, values, persistent=False)
 
     def legal(self, mask: Tensor | None) -> Tensor | None:
-        """[B, M] to [B, J]."""
+        """A flat mask to [B, J]."""
+        if (given := combinations_in(mask, self.choices)) is not None:
+            return given
         return mask[:, self.columns].all(2) if mask is not None and self.choices[1:] else mask
 
     def index(self, action: Tensor) -> Tensor:
@@ -37,10 +41,3 @@ class Combinations(nn.Module):
     def action(self, index: Tensor) -> Tensor:
         """[B, 1] to [B, G]."""
         return self.table[index[:, 0]] if self.choices[1:] else index.float()
-
-    def joint(self, log_probs: Tensor) -> Tensor:
-        """Independent choices' log-probabilities [B, G, most choices] to [B, J]."""
-        total = log_probs[:, 0, : self.choices[0]]
-        for group, count in enumerate(self.choices[1:], 1):
-            total = (total[:, :, None] + log_probs[:, group, None, :count]).flatten(1)
-        return total

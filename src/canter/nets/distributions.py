@@ -1,6 +1,7 @@
 """Action distributions as plain tensor code. Noise is always passed in.
 
-Legend: B batch, C continuous scalars, G discrete scalars, M mask entries (all the choices).
+Legend: B batch, C continuous scalars, G discrete scalars, M values of all the choices, J
+combinations of them.
 """
 
 import functools
@@ -10,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from canter.core.masks import combinations_in
 
 ILLEGAL = -1e30
 """Finite, so that an illegal action's zero probability times its logarithm is still zero."""
@@ -70,6 +73,14 @@ class Categoricals:
     def log_probs(self) -> Tensor:
         return self._by_group(self.logits).log_softmax(2)
 
+    @functools.cached_property
+    def joint_log_probs(self) -> Tensor:
+        """[B, J]."""
+        total = self.log_probs[:, 0, : self.choices[0]]
+        for group, count in enumerate(self.choices[1:], 1):
+            total = (total[:, :, None] + self.log_probs[:, group, None, :count]).flatten(1)
+        return total
+
     def log_prob(self, action: Tensor) -> Tensor:
         return self.log_probs.gather(2, action.long()[:, :, None]).sum((1, 2))
 
@@ -78,6 +89,52 @@ class Categoricals:
 
     def kl(self, other: "Categoricals") -> Tensor:
         return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum((1, 2))
+
+
+class Ordered(Categoricals):
+    """G choices made in turn, each among the values that still lead to a ``legal`` combination.
+
+    ``legal`` is [B, J].
+    """
+
+    def __init__(self, logits: Tensor, choices: Sequence[int], legal: Tensor) -> None:
+        self.logits, self.choices, self._legal = logits, choices, legal
+
+    def choose(self, noise: Tensor | None = None) -> Tensor:
+        scores = self.logits if noise is None else self.logits + noise
+        left, values = self._legal, []
+        for count, own in zip(self.choices, scores.split(list(self.choices), 1), strict=True):
+            left = left.unflatten(1, (count, -1))
+            value = masked(own, left.any(2)).argmax(1, keepdim=True)
+            is_chosen = value == torch.arange(count, device=value.device)
+            left = (left & is_chosen[:, :, None]).any(1)
+            values.append(value)
+        return torch.cat(values, 1).float()
+
+    @functools.cached_property
+    def joint_log_probs(self) -> Tensor:
+        total = torch.zeros_like(self.logits[:, :1])
+        for count, own in zip(self.choices, self.logits.split(list(self.choices), 1), strict=True):
+            allowed = self._legal.unflatten(1, (total.shape[1], count, -1)).any(3)
+            total = (total[:, :, None] + masked(own[:, None], allowed).log_softmax(2)).flatten(1)
+        return total
+
+    @functools.cached_property
+    def log_probs(self) -> Tensor:
+        """[B, 1, J]: as of one choice among all the combinations."""
+        return self.joint_log_probs[:, None]
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        index = action[:, :1]
+        for column, count in enumerate(self.choices[1:], 1):
+            index = index * count + action[:, column, None]
+        return super().log_prob(index)
+
+
+def categoricals(logits: Tensor, choices: Sequence[int], mask: Tensor | None) -> Categoricals:
+    """Under a flat mask of either kind."""
+    legal = combinations_in(mask, choices)
+    return Categoricals(logits, choices, mask) if legal is None else Ordered(logits, choices, legal)
 
 
 class Mixed:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.spaces import Leaves
-from canter.nets.networks import SHARED, Network, beside
+from canter.nets.encoding import SHARED
+from canter.nets.layers import beside
+from canter.nets.networks import Network
 
 
 class Ensemble(nn.ModuleList):
@@ -41,9 +43,10 @@ class Ensemble(nn.ModuleList):
         first, *others = members = cast(list[Network], [*self])
         (own, recalled, _), values, actions = first.torso(prepared), [], self._one_hot(actions)
         encoded = [own, *(member.encoding(prepared) for member in others)]
+        extra = beside(None if recalled is None else recalled.expand(len(actions), -1, -1), actions)
         for member, features in zip(members, encoded, strict=True):
-            seen = cast(Tensor, beside(features, recalled)).expand(len(actions), -1, -1)
-            values.append(member.from_features(torch.cat([seen, actions], 2).flatten(0, 1)))
+            seen = features.expand(len(actions), -1, -1).flatten(0, 1)
+            values.append(member.from_features(seen, extra.flatten(0, 1)))
         return torch.stack(values).view(len(self), *actions.shape[:2], -1).squeeze(3)
 
     def _one_hot(self, action: Tensor) -> Tensor:

@@ -121,6 +121,18 @@ def channel_first_axes(leaf: Space) -> tuple[int, ...]:
     return (2, 0, 1) if channels_last and leaf.frames == 1 else (0, 1, 2)
 
 
+class Rows(nn.Module):
+    """A table [B, R, ...] to [B, R, F], where every row is converted as ``one`` converts it."""
+
+    def __init__(self, one: Cast | OneHot, rows: int) -> None:
+        super().__init__()
+        self.one, self.divisors = one, getattr(one, "divisors", ())
+        self.output = Space("box", (rows, one.output.size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.one(x.flatten(0, 1)).reshape(-1, *self.output.shape)
+
+
 def converter(leaf: Space, digits: bool = False) -> Cast | OneHot | Image:
     """For a leaf that no statistics scale."""
     if leaf.is_grid:

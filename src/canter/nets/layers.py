@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -168,6 +168,13 @@ def evaluating(network: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def beside(first: Tensor | None, second: Tensor | None) -> Any:
+    """The columns of both, or of whichever is there."""
+    if first is None or second is None:
+        return second if first is None else first
+    return torch.cat([first, second], -1)
 
 
 def flatten(obs_spec: object) -> nn.Module:

@@ -13,6 +13,7 @@ from canter.core.spaces import Leaves
 from canter.engine.scan import scan
 from canter.nets.cells import Cell
 from canter.nets.feedback import Feedback
+from canter.nets.layers import beside
 from canter.nets.prepared import History
 
 
@@ -62,7 +63,7 @@ def states_after(cell: Cell, features: Tensor, seen: Tensor | None, history: His
 
 
 def _drive(cell: Cell, features: Tensor, feedback: Tensor | None) -> Tensor:
-    return cell.drive(features if feedback is None else torch.cat([features, feedback], 1))
+    return cell.drive(beside(features, feedback))
 
 
 def _through(

@@ -7,14 +7,13 @@ import numpy as np
 from canter.core.errors import UsageError, notice
 from canter.core.spaces import Leaves, Space
 from canter.core.specs import EnvSpec
-from canter.policies.policy import Policy
 
 
-def check_spaces(policy: Policy, spec: EnvSpec) -> None:
-    """Refuse an env whose observations the policy cannot read, or that cannot take its actions."""
+def check_spaces(own: EnvSpec, spec: EnvSpec) -> None:
+    """Refuse an env that a policy with that ``own`` spec cannot read, or cannot act in."""
     for what, inner, outer in (
-        ("observations", spec.obs, policy.spec.obs),
-        ("actions", policy.spec.action, spec.action),
+        ("observations", spec.obs, own.obs),
+        ("actions", own.action, spec.action),
     ):
         if not _fits(inner, outer, box_bounds=what == "actions"):
             ours, theirs = (inner, outer) if what == "actions" else (outer, inner)
@@ -22,10 +21,17 @@ def check_spaces(policy: Policy, spec: EnvSpec) -> None:
                 f"the policy's {what} are {ours}, but the env's are {theirs}. Use the env, "
                 "env_kwargs, wrappers and frame_stack that it was trained with."
             )
-    if policy.spec.mask and not spec.mask:
+    if own.mask not in (None, "present") and spec.mask in (None, "present"):
         raise UsageError(
             "the policy was trained with action masks, but this env gives none. Use the wrappers "
             "that it was trained with, or give the env an action_masks()."
+        )
+    if own.mask_layout.reads_obs and not spec.mask_layout.reads_obs:
+        raise UsageError("the policy picks among entities. Make its envs with its entities= too.")
+    if own.dependent_mask and not spec.dependent_mask:
+        raise UsageError(
+            "the policy was trained where one choice's mask depends on another, and this env's "
+            "does not. Give its mask as a table with an axis for each choice."
         )
 
 

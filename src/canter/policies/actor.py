@@ -17,7 +17,7 @@ from canter.policies.policy import Policy
 
 class PolicyActor:
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
-        check_spaces(policy, spec)
+        check_spaces(policy.spec, spec)
         self.policy, self.clock, self._device = policy, policy.clock, spec.tensor_device
         layout, on_device = policy.layout, bool(self._device)
         decodes = spec.action == layout.space

@@ -12,7 +12,7 @@ from canter.core.memories import KINDS
 from canter.core.names import import_name, is_allowed
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
-from canter.nets.networks import Architecture, Factory
+from canter.nets.architecture import Architecture, Factory
 from canter.nets.preparation import Preprocessing
 
 UNNAMED = "<unnamed>"

@@ -10,7 +10,8 @@ from canter import storage
 from canter.core.errors import CanterError, StorageError, UsageError, first_line
 from canter.core.schedules import Clock
 from canter.engine.randomness import seeded
-from canter.nets.networks import ATTRIBUTES, Factory
+from canter.nets.architecture import Factory
+from canter.nets.networks import ATTRIBUTES
 from canter.policies.description import Description
 from canter.policies.policy import Policy
 from canter.storage.migrations import POLICY_VERSION

@@ -16,20 +16,21 @@ from torch import Tensor, nn
 
 from canter.core.actions import ActionLayout
 from canter.core.errors import UsageError
+from canter.core.masks import MAX_COMBINATIONS
 from canter.core.schedules import Rate
 from canter.nets.combinations import Combinations
 from canter.nets.distributions import (
-    ILLEGAL,
     Categoricals,
     Gaussian,
     Mixed,
+    categoricals,
     masked,
     squashed_sample,
 )
 from canter.nets.layers import dueling
+from canter.nets.pointer import ActionUse
 from canter.policies.exploration import ActionNoise, EpsilonGreedy, Exploration, Process, Sampling
 
-MAX_COMBINATIONS = 100_000
 MAX_ALTERNATIVES = 1000
 Misfit = tuple[str, str] | None
 """What a head needs that a space lacks, and what to do, up to the name of another algorithm."""
@@ -65,14 +66,14 @@ class Stochastic(nn.Module):
         """A ``Gaussian``, ``Categoricals`` or ``Mixed``, from an output or from its ``frozen``."""
         continuous, choices = self.layout.continuous, self.layout.choices
         if not continuous:
-            return Categoricals(output, choices, mask)
+            return categoricals(output, choices, mask)
         log_std: Tensor = self.log_std
         if output.shape[1] > self.outputs:
             output, log_std = output.tensor_split([self.outputs], 1)
         if not choices:
             return Gaussian(output, log_std)
         mean, logits = output.tensor_split([continuous], 1)
-        return Mixed(Gaussian(mean, log_std), Categoricals(logits, choices, mask))
+        return Mixed(Gaussian(mean, log_std), categoricals(logits, choices, mask))
 
     def frozen(self, output: Tensor) -> Tensor:
         """The output with today's deviations after it: all of a distribution, to keep."""
@@ -149,54 +150,73 @@ class Squashed(nn.Module):
 class Hybrid(Squashed):
     """Mixed actions: ``Squashed``'s outputs, and then the logits of each choice.
 
-    Its noise is the normals, and then a Gumbel for each value, or ``ILLEGAL``.
+    Its noise is the normals, and then a Gumbel for each value. Once it is ``obeying``, the mask
+    follows. Choices that are ``dependent`` have their combinations for alternatives, so M is J.
     """
 
     misfit = staticmethod(_needs_a_bounded_part)
-    columns: Tensor  # [M, 1, A] true at the choice that each value belongs to
-    values: Tensor  # [M, 1, 1]
+    columns: Tensor  # [M, 1, A] true at the choices that each alternative sets
+    values: Tensor  # [M, 1, 1 or A]
 
     def __init__(
-        self, layout: ActionLayout, process: Process = "gaussian", theta: float = 0.15
+        self,
+        layout: ActionLayout,
+        process: Process = "gaussian",
+        theta: float = 0.15,
+        dependent: bool = False,
     ) -> None:
         super().__init__(layout, process, theta)
-        self._choices = layout.choices
+        self._choices, self._dependent = layout.choices, dependent
         self.outputs = 2 * self._size + sum(layout.choices)
         pairs = [(i, k) for i, count in enumerate(layout.choices, self._size) for k in range(count)]
-        column, value = torch.tensor(pairs).T[:, :, None, None]
-        self.register_buffer("columns", column == torch.arange(layout.size), persistent=False)
-        self.register_buffer("values", value.float(), persistent=False)
+        column, values = torch.tensor(pairs).T[:, :, None, None]
+        columns = column == torch.arange(layout.size)
+        if dependent:
+            if math.prod(layout.choices) > MAX_ALTERNATIVES:
+                raise UsageError(
+                    f"where one choice depends on another, SAC takes at most {MAX_ALTERNATIVES:,} "
+                    f"combinations, and {layout.space} has more. Use PPO."
+                )
+            values = nn.functional.pad(Combinations(layout.choices).table, (self._size, 0))[:, None]
+            columns = (torch.arange(layout.size) >= self._size).expand_as(values).clone()
+        self.register_buffer("columns", columns, persistent=False)
+        self.register_buffer("values", values.float(), persistent=False)
 
     def draw(self, rng: np.random.Generator, *shape: int) -> Any:
         gumbels = rng.gumbel(size=(*shape, sum(self._choices))).astype(np.float32)
         return np.concatenate([super().draw(rng, *shape), gumbels], -1)
 
     def obeying(self, noise: Tensor, mask: Tensor | None) -> Tensor:
-        return torch.cat([noise[:, : self._size], masked(noise[:, self._size :], mask)], 1)
+        return noise if mask is None else torch.cat([noise, mask.float()], 1)
+
+    def _parts(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        normals, gumbels, mask = noise.tensor_split([self._size, self.outputs - self._size], 1)
+        return normals, gumbels, mask > 0 if mask.shape[1] else None
 
     def gaussian(self, output: Tensor) -> Gaussian:
         return super().gaussian(output[:, : 2 * self._size])
 
     def _categoricals(self, output: Tensor, mask: Tensor | None) -> Categoricals:
-        return Categoricals(output[:, 2 * self._size :], self._choices, mask)
+        return categoricals(output[:, 2 * self._size :], self._choices, mask)
 
     def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """An action [B, A], and [B, 2]: the continuous log-density, and the choices' mean one."""
-        normals, gumbels = noise.tensor_split([self._size], 1)
+        normals, gumbels, mask = self._parts(noise)
         continuous, log_prob = super().sample(output, normals)
-        choices = self._categoricals(output, gumbels > ILLEGAL)
+        choices = self._categoricals(output, mask)
         action = torch.cat([continuous, choices.choose(gumbels)], 1)
         return action, torch.stack([log_prob, -choices.entropy()], 1)
 
     def choice_probs(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The chance [B, M] of each value, and the most entropy [B] that the legal ones allow."""
-        legal = noise[:, self._size :] > ILLEGAL
-        probs = self._categoricals(output, legal).log_probs.exp()
-        flat = torch.cat([probs[:, group, :count] for group, count in enumerate(self._choices)], 1)
-        return flat, self._categoricals(torch.zeros_like(output), legal).entropy()
+        """The chance [B, M] of each alternative, and the entropy [B] of a policy with no liking."""
+        mask = self._parts(noise)[2]
+        probs = self._categoricals(output, mask).log_probs.exp()
+        counts = [len(self.values)] if self._dependent else self._choices
+        flat = torch.cat([probs[:, group, :count] for group, count in enumerate(counts)], 1)
+        return flat, self._categoricals(torch.zeros_like(output), mask).entropy()
 
     def alternatives(self, action: Tensor) -> Tensor:
-        """[M, B, A] The action with each value in turn in its choice's place."""
+        """[M, B, A] The action with each alternative in turn in its place."""
         return torch.where(self.columns, self.values, action)
 
     def forward(self, output: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
@@ -241,6 +261,11 @@ class Greedy(Combinations):
         self.actions = len(self.table)
         self.outputs = self.actions + dueling
         self._settings = (epsilon, dueling)
+
+    @property
+    def use(self) -> ActionUse:
+        each = self.outputs // (self.actions + self._settings[1])
+        return ActionUse("combinations", self.choices, each)
 
     def q_values(self, output: Tensor) -> Tensor:
         """[B, J]."""
@@ -290,6 +315,11 @@ class Atoms(Greedy):
 
     def q_values(self, output: Tensor) -> Tensor:
         return (self.by_action(output).softmax(2) * self.support).sum(2)
+
+
+def use_of(head: Any, layout: ActionLayout) -> ActionUse:
+    """How its outputs follow the action's choices."""
+    return head.use if isinstance(head, Greedy) else ActionUse("values", layout.choices)
 
 
 def of_action(numbers: Tensor, index: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from canter.core.errors import UsageError, first_line
+from canter.core.masks import parts_of
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import EnvSpec
 
@@ -22,8 +23,11 @@ def _tensor(value: Any, device: torch.device) -> Tensor:
 
 def _given(space: Space, value: Any) -> list[Any]:
     """The leaves of ``value``, with ``None`` for those under a key that it lacks."""
+    if value is not None and (space.is_leaf or space.is_ragged):
+        is_list = space.is_text and isinstance(value, list | tuple)
+        return list(space.flatten(value, batched=is_list))
     if space.is_leaf:
-        return [value]
+        return [None]
     leaves = []
     for key, child in space.children.items():
         lacks = value is None or (isinstance(value, dict) and key not in value)
@@ -32,11 +36,18 @@ def _given(space: Space, value: Any) -> list[Any]:
 
 
 def batch_obs(
-    space: Space, obs: Any, device: torch.device, needed: Collection[int] | None = None
+    space: Space,
+    obs: Any,
+    device: torch.device,
+    needed: Collection[int] | None = None,
+    is_told: bool = False,
 ) -> tuple[Leaves, bool]:
-    """Leaves [B, ...], and whether ``obs`` had a batch axis. Only the ``needed`` must be there."""
+    """Leaves [B, ...], and whether ``obs`` had a batch axis. Only the ``needed`` must be there.
+
+    Where the last leaf ``is_told`` the agent, one number serves a whole batch.
+    """
     has_info = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
-    if has_info and space.kind != "tuple":
+    if has_info and space.kind != "tuple" and space.form != "sequence":
         raise UsageError("this looks like reset()'s (obs, info). Pass the observation alone.")
     try:
         given = {i: _tensor(x, device) for i, x in enumerate(_given(space, obs)) if x is not None}
@@ -46,6 +57,8 @@ def batch_obs(
         raise UsageError(f"the observation lacks {space.named_leaves[missing[0]][0]!r} of {space}.")
     first = min(given)
     leading = given[first].shape[: max(given[first].ndim - len(space.leaves[first].shape), 0)][:1]
+    if is_told and (last := len(space.leaves) - 1) in given and not given[last].ndim:
+        given[last] = given[last].expand(leading).contiguous()
     for index, x in given.items():
         path, leaf = space.named_leaves[index]
         name = f"the observation's {path!r}" if path else "the observation"
@@ -83,13 +96,18 @@ def misscaled_image(space: Space, leaves: Leaves) -> str | None:
     return None
 
 
+def shows_mask(spec: EnvSpec) -> bool:
+    """Whether the observation holds the mask, wherever else the env has it."""
+    shown = spec.obs.children.get(MASK_KEY)
+    is_alike = shown is not None and shown.size == spec.mask_size
+    return spec.mask == "obs" or (is_alike and spec.mask in ("method", "info"))
+
+
 def shown_mask(spec: EnvSpec, obs: Any) -> Any:
     """For a caller who gave no mask: that in ``obs``, or ``None`` where the env has none."""
-    if not spec.mask:
+    if spec.mask in (None, "present"):
         return None
-    shown = spec.obs.children.get(MASK_KEY)
-    fits = shown is not None and shown.size == spec.mask_size
-    if fits and isinstance(obs, Mapping) and MASK_KEY in obs:
+    if shows_mask(spec) and isinstance(obs, Mapping) and MASK_KEY in obs:
         return obs[MASK_KEY]
     if spec.mask == "obs":
         raise UsageError(f"the observation lacks {MASK_KEY!r}. Give it there, or as mask=.")
@@ -100,24 +118,49 @@ def shown_mask(spec: EnvSpec, obs: Any) -> Any:
     )
 
 
-def batch_mask(space: Space, mask: Any, count: int, device: torch.device) -> Tensor:
-    """[B, M] bool. A mask for several choices may come flat, or as one array for each."""
+def batch_mask(spec: EnvSpec, mask: Any, obs: Leaves, batched: bool = False) -> Tensor | None:
+    """Flat and boolean, from any form that an env may give, and among the rows that ``obs`` has."""
+    layout = spec.mask_layout
+    flat = None if mask is None else _flat_mask(spec, mask, obs[0], batched)
+    flat = layout.among_present(flat, obs)
+    if flat is not None and not all(some.all() for some in layout.possible(flat)):
+        among = " among the rows that are present" * layout.reads_obs
+        raise UsageError(f"the mask allows no action{among}. At least one entry must be true.")
+    return flat
+
+
+def host_mask(spec: EnvSpec, mask: Any, obs: Any) -> Any:
+    """The same in NumPy, for one observation as the env gives it."""
+    cpu = torch.device("cpu")
+    leaves = batch_obs(spec.obs, obs, cpu)[0] if spec.mask_layout.reads_obs else (torch.zeros(1),)
+    flat = batch_mask(spec, mask, leaves)
+    return None if flat is None else flat.numpy()
+
+
+def _flat_mask(spec: EnvSpec, mask: Any, like: Tensor, batched: bool) -> Tensor:
+    count, layout = len(like), spec.mask_layout
     try:
-        if isinstance(mask, tuple | list) and np.ndim(mask[0]) == 1:
-            mask = np.concatenate([np.asarray(part) for part in mask])
-        tensor, size = _tensor(mask, device), sum(space.choices)
+        parts = [_tensor(part, like.device) for part in parts_of(mask, spec.action)]
+        is_sound = all(x.dtype == torch.bool or (x.double() >= 0).all() for x in (parts[0], *parts))
     except (IndexError, TypeError, ValueError):
         remedy = "Call it" if callable(mask) else "Give 1 for each legal choice, and 0 for the rest"
         raise UsageError(f"the mask is {mask!r:.60}, not an array. {remedy}.") from None
-    if tensor.dtype != torch.bool and not (tensor.double() >= 0).all():
+    if not is_sound:
         raise UsageError("the mask has negative entries or NaN. Use 1 for legal and 0 for not.")
-    if tensor.numel() != count * size or (count > 1 < tensor.ndim and len(tensor) != count):
-        wanted = f"[{count}, {size}] for this batch" if count > 1 else f"{size} entries"
-        raise UsageError(f"the mask has shape {list(tensor.shape)}, but {space} takes {wanted}.")
-    tensor = tensor.reshape(count, size) != 0
-    if not all(group.any(1).all() for group in tensor.split(list(space.choices), 1)):
-        raise UsageError("the mask allows no action. At least one entry must be true.")
-    return tensor
+    rows = [x if batched and x.shape[:1] == (count,) else x[None] for x in parts]
+    if count > 1 and parts[0].shape == (count * layout.values,):
+        rows = [parts[0].view(count, -1)]
+    flat = layout.flat([x != 0 for x in rows]) if all(len(x) == count for x in rows) else None
+    if flat is None:
+        shapes = " and ".join(str(list(part.shape)) for part in parts)
+        wanted = (
+            f"[{count}, {layout.values}] for this batch"
+            if count > 1
+            else f"{layout.values} entries"
+        )
+        wanted += f", or a table of {list(layout.choices)}" * layout.dependent
+        raise UsageError(f"the mask has shape {shapes}, but {spec.action} takes {wanted}.")
+    return flat
 
 
 def _floats(value: Any, device: torch.device) -> Tensor:

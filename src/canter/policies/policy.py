@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,21 +15,29 @@ from torch import Tensor, nn
 from canter import storage
 from canter.core.actions import ActionLayout, Bound
 from canter.core.errors import UsageError, notice
+from canter.core.masks import parts_of
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
+from canter.engine.randomness import seeded
+from canter.envs import EpisodeRunner
+from canter.envs.sources import as_source
+from canter.nets.architecture import Architecture
+from canter.nets.encoding import SHARED, Encoding
 from canter.nets.ensembles import Ensemble
 from canter.nets.feedback import Feedback
 from canter.nets.layers import evaluating
-from canter.nets.networks import SHARED, Architecture, Encoding, Network
-from canter.nets.preparation import Preparation
+from canter.nets.networks import Network
+from canter.nets.pointer import ActionUse
+from canter.nets.preparation import IMAGES, Preparation
+from canter.policies.acting import check_spaces
 from canter.policies.description import Description
 from canter.policies.exploration import Exploration, NoiseAhead
 from canter.policies.export.exporting import export_policy
-from canter.policies.heads import HEADS, check_fit
+from canter.policies.heads import HEADS, check_fit, use_of
 from canter.policies.inputs import (
     batch_mask,
     batch_obs,
@@ -36,7 +46,11 @@ from canter.policies.inputs import (
     misscaled_image,
     shown_mask,
 )
+from canter.policies.resizing import share_weights, spec_to_read, with_shapes_of
 from canter.storage.migrations import POLICY_VERSION
+
+_KEPT_TWINS = 64
+_TWINS: WeakKeyDictionary["Policy", dict[Any, "Policy"]] = WeakKeyDictionary()
 
 
 class Policy(nn.Module):
@@ -53,6 +67,11 @@ class Policy(nn.Module):
         self.layout = ActionLayout(self.spec.action, description.bound)
         feedback = None
         if inputs := description.architecture.memory_inputs:
+            if "action" in inputs and any(x.choice is not None for x in self.spec.tables):
+                raise UsageError(
+                    "the action picks a row, whose number means nothing to a memory. Take action "
+                    "out of memory_inputs, and flag the row that was picked in the observation."
+                )
             feedback = Feedback(inputs, self.spec, description.bound, description.normalize_obs)
         self.prepare = Preparation(
             self.spec.obs,
@@ -60,9 +79,11 @@ class Policy(nn.Module):
             description.preprocessing,
             whole_codes=description.architecture.encoder is not None,
             feedback=feedback,
+            tables=self.spec.tables,
         )
         self.rule = HEADS[description.rule](self.layout, **description.settings)
-        self.network = self.make_network(description.architecture, self.rule.outputs)
+        use = use_of(self.rule, self.layout)
+        self.network = self.make_network(description.architecture, self.rule.outputs, _use=use)
         self.network.acts = True
         self._noise_size = self.network.noise_size
         self._rng = stream(seed, "act")
@@ -97,6 +118,7 @@ class Policy(nn.Module):
         extra: int = 0,
         share_encoder: bool | None = False,
         _recalled: int = 0,
+        _use: ActionUse | None = None,
     ) -> Network:
         """A network over this policy's prepared observations, such as its critic.
 
@@ -106,12 +128,18 @@ class Policy(nn.Module):
         if share_encoder and not alike:
             raise UsageError("share_encoder needs equal actor_keys and critic_keys. Turn it off.")
         if share_encoder is None:
-            share_encoder = alike and any(kind != "vector" for kind in self.prepare.kinds)
+            share_encoder = alike and any(kind in IMAGES for kind in self.prepare.kinds)
         encoding = self.network.encoding if share_encoder else Encoding(architecture, self.prepare)
         encoding.role = SHARED if share_encoder else encoding.role
         feedback = self.prepare.feedback.width if self.prepare.feedback else 0
-        widths = {"feedback": feedback, "recalled": _recalled}
-        return Network(architecture, encoding, outputs, extra, **widths)
+        for table in self.spec.tables if _use else ():
+            if table.choice is not None and table not in encoding.picked:
+                raise UsageError(
+                    f"the action picks a row of {table.entities.key!r}, which the "
+                    f"{architecture.role} does not see. Add it to {architecture.role}_keys."
+                )
+        given = architecture, encoding, outputs, extra
+        return Network(*given, feedback=feedback, recalled=_recalled, use=_use)
 
     def make_q_functions(
         self,
@@ -124,8 +152,11 @@ class Policy(nn.Module):
         """If this policy has a memory, they have one like it between them."""
         choices, own = self.layout.choices, self.description.architecture
         extra = (self.layout.continuous + sum(choices)) * _take_actions
-        first = self.make_network(architecture.with_memory_of(own), outputs, extra, share_encoder)
-        given = architecture, outputs, extra, share_encoder, first.recalled
+        use = ActionUse("input" if _take_actions else "combinations", choices)
+        first = self.make_network(
+            architecture.with_memory_of(own), outputs, extra, share_encoder, _use=use
+        )
+        given = architecture, outputs, extra, share_encoder, first.recalled, use
         return Ensemble([first, *(self.make_network(*given) for _ in range(count - 1))], choices)
 
     @property
@@ -206,10 +237,13 @@ class Policy(nn.Module):
 
         A recurrent policy returns its next state as well.
         """
-        if mask is None and self.spec.mask:
-            mask = shown_mask(self.spec, obs).flatten(1)
-        legal = None if mask is None else mask.bool()
-        chosen, state = self.choose(self.spec.obs.flatten(obs), legal, self.paid(state, reward))
+        leaves, layout = self.spec.obs.flatten(obs), self.spec.mask_layout
+        mask = shown_mask(self.spec, obs) if mask is None else mask
+        if mask is not None:
+            # A cast, since runtimes lack comparisons for some of the narrow integer types.
+            mask = layout.flat([part.bool() for part in parts_of(mask, self.spec.action)])
+        legal = layout.among_present(mask, leaves)
+        chosen, state = self.choose(leaves, legal, self.paid(state, reward))
         action = self.spec.action.unflatten(self.layout.decode(chosen))
         return action if state is None else (action, state)
 
@@ -220,9 +254,7 @@ class Policy(nn.Module):
         leaves, batched = batch_obs(self.spec.obs, obs, self.device, needed)
         if mask is None and self.spec.mask == "obs":
             mask = shown_mask(self.spec, obs)
-        if mask is not None:
-            mask = batch_mask(self.spec.action, mask, len(leaves[0]), self.device)
-        return leaves, mask, batched
+        return leaves, batch_mask(self.spec, mask, leaves, batched), batched
 
     @contextmanager
     def looking_at(self, obs: Any, mask: Any = None) -> Iterator[tuple[Leaves, Tensor | None]]:
@@ -262,10 +294,12 @@ class Policy(nn.Module):
                 f"deterministic is true or false, not {deterministic!r:.40}. A mask goes by name: "
                 "mask=..."
             )
-        leaves, mask, batched = self.as_batch(obs, mask, self.network.encoding.chosen)
-        count = len(leaves[0])
-        if mask is None and self.spec.mask:
-            mask = batch_mask(self.spec.action, shown_mask(self.spec, obs), count, self.device)
+        if self.spec.tables and (twin := self.fitted(spec_to_read(self.spec, obs))) is not self:
+            return twin.step(obs, state, deterministic, mask, reward=reward)
+        needed, is_told = self.network.encoding.chosen, bool(self.spec.told_agents)
+        leaves, batched = batch_obs(self.spec.obs, obs, self.device, needed, is_told)
+        mask = shown_mask(self.spec, obs) if mask is None else mask
+        mask, count = batch_mask(self.spec, mask, leaves, batched), len(leaves[0])
         # No error, since an env may exceed its own bounds, and a policy has then learned so.
         if not self._said_scale and (found := misscaled_image(self.spec.obs, leaves)):
             self._said_scale = True
@@ -284,6 +318,36 @@ class Policy(nn.Module):
             parts = tuple(x[0] if leaf.kind == "discrete" else x[0, ...] for x, leaf in pairs)
             state = None if state is None else state[0]
         return self.spec.action.unflatten(parts), state
+
+    def resized(self, env: Any, **settings: Any) -> "Policy":
+        """This policy for an env with more or fewer entities. The two share their weights.
+
+        ``settings`` are those of ``make_envs``. ``act`` and ``evaluate`` resize by themselves.
+        """
+        source = as_source(env, **settings).seen_by(self).stacked_for(self)
+        with EpisodeRunner(source, 1) as runner:
+            return self.fitted_to(runner.spec)
+
+    def fitted_to(self, spec: EnvSpec) -> "Policy":
+        """Itself, or a twin with as many rows as those envs have. A misfit is refused."""
+        fitted = self.fitted(with_shapes_of(self.spec, spec))
+        check_spaces(fitted.spec, spec)
+        return fitted
+
+    def fitted(self, spec: EnvSpec) -> "Policy":
+        """The same for its own spec with other numbers of rows."""
+        if spec is self.spec:
+            return self
+        twins = _TWINS.setdefault(self, {})
+        if (key := (spec, self.device)) not in twins:
+            with seeded(0, torch.device("cpu")):
+                twin = Policy(replace(self.description, spec=spec), self.seed, self.clock)
+            share_weights(self, twin.to(self.device))
+            twin.backend, twin._rng = self.backend, self._rng
+            twins[key] = twin
+            for oldest in [*twins][:-_KEPT_TWINS]:
+                del twins[oldest]
+        return twins[key]
 
     def _layers(self) -> list[tuple[str, str]]:
         layers = self.network.named_modules(remove_duplicate=False)

@@ -22,7 +22,6 @@ from canter.multiagent.actor import MultiAgentActor
 from canter.multiagent.findings import Findings
 from canter.multiagent.learner import Member
 from canter.multiagent.matches import Match, controllers_for
-from canter.policies.acting import check_spaces
 from canter.policies.actor import PolicyActor
 from canter.run import multiagent
 from canter.run.changes import callback_objects, stretches, way_on
@@ -181,7 +180,7 @@ class Assembly:
         if self._eval_source is not None:
             # So that a misfit is found now.
             with self._watching(), EpisodeRunner(self._eval_source, 1) as runner:
-                check_spaces(self.learner.policy, runner.spec)
+                self.learner.policy.fitted_to(runner.spec)
                 self._check_scores(runner)
         return PolicyActor
 

@@ -62,6 +62,8 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     unchosen += ["action_repeat"] * (config.init is not None and config.action_repeat is None)
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})
+    if config.init is not None and not config.entities:
+        config = config.replace(entities=file.settings.get("entities", ()))
     if config.init is not None and algorithm_name(config.algorithm) == file.algorithm:
         fields = declared(type(config.algorithm))
         taken = {k: file.options[k] for k in FROM_INIT if k in file.options and k in fields}

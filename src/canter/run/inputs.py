@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.config.config import Config
+from canter.core.entities import as_entities
 from canter.core.errors import UsageError, notice
 from canter.core.seeds import rank_seed
 from canter.core.specs import EnvSpec
@@ -22,7 +23,7 @@ def env_source(config: Config, env: Any, env_kwargs: Mapping[str, Any] | None = 
     if score_by not in ("return", *keys, *config.recorded_keys) and "*" not in keys:
         keys += (score_by,)  # a pattern matches it, and it needs a sum before it first occurs
     stack, repeat = config.frame_stack, config.action_repeat or 1
-    return EnvSource(env, env_kwargs, config.wrappers, stack, keys, repeat)
+    return EnvSource(env, env_kwargs, config.wrappers, stack, keys, repeat, config.entities)
 
 
 def open_envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
@@ -69,6 +70,8 @@ def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: 
         is_stacked = any(leaf.frames > 1 for x in data.spec.agent_specs for leaf in x.obs.leaves)
         data = data if is_stacked or config.frame_stack == 1 else data.stacked(config.frame_stack)
         require_repeat(data, config.action_repeat or data.spec.action_repeat)
+        if config.entities:
+            data = data.for_spec(data.spec.with_entities(as_entities(config.entities)))
     elif data.spec.game or not spec.game:  # one agent's data is fitted to each learner of a game
         data = data.for_spec(spec)
     for key in config.step_keys if spec is None else ():

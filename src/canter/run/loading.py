@@ -9,7 +9,7 @@ from canter.config.reading import read_config
 from canter.config.trust import is_trusted, names_in
 from canter.core.errors import StorageError, UsageError
 from canter.multiagent.policy_files import build_policies
-from canter.nets.networks import Factory
+from canter.nets.architecture import Factory
 from canter.policies.files import build_policy, read_policy
 from canter.tracking import RunFolder
 

@@ -13,6 +13,7 @@ from canter.core.seeds import derive, rank_seed
 from canter.core.specs import AgentGroup, EnvSpec, Game, listed
 from canter.engine.distributed.ranks import Ranks
 from canter.multiagent.actor import Lineup
+from canter.multiagent.agent_ids import as_learned
 from canter.multiagent.central_critic import narrowed, widened
 from canter.multiagent.controllers import roles_for
 from canter.multiagent.findings import Findings
@@ -47,6 +48,7 @@ def check_one_agent(config: Config) -> None:
     asked = {
         type(config.algorithm).__name__: config.algorithm.needs.view != "own",
         "policies": config.policies != "shared",
+        "agent_id": config.agent_id,
         "self_play": config.self_play,
         "eval_opponent": config.eval_opponent is not None,
     }
@@ -147,7 +149,9 @@ def build_learners(
 def _agents(
     config: Config, algorithm: Any, name: str, group: AgentGroup, envs: Any, setup: Any
 ) -> Member:
-    spec = own = replace(group.spec, n_envs=envs.n_envs * len(group.agents))
+    spec = own = replace(
+        as_learned(group, config.agent_id).spec, n_envs=envs.n_envs * len(group.agents)
+    )
     if is_central := algorithm.needs.view == "central":
         spec = widened(own, envs.game.overview, len(group.agents))
     try:
@@ -181,7 +185,8 @@ def _team(
             "goal accounts for. For hindsight, use DQN."
         )
     state = game.overview if algorithm.needs.state else None
-    team = Game(tuple(groups.values()), game.turn_based, state)
+    learned = tuple(as_learned(group, config.agent_id) for group in groups.values())
+    team = Game(learned, game.turn_based, state)
     spec = team.spec(envs.n_envs)
     learner = algorithm.build(spec, derive(config.seed, "learner", name), **setup)
     roles = [

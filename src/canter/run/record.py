@@ -44,6 +44,7 @@ def record(
     frame_stack: int = 1,
     action_repeat: int | None = None,
     step_keys: Sequence[str] = (),
+    entities: Any = (),
     max_steps: int = MAX_STEPS,
 ) -> Dataset:
     """Exactly ``steps`` transitions, or ``episodes`` episodes, of a policy or any callable.
@@ -59,7 +60,7 @@ def record(
     # From the range of training's seeds, so that no evaluation plays an episode in the data.
     seeds = (episode_seed(derive(seed, "record"), 0, i) for i in itertools.count())
     policy, capped, said = snapshot(policy), 0, set[str]()
-    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat)
+    source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat, entities)
     source, played = source.seen_by(policy).stacked_for(policy), []
     with EpisodeRunner(source, SLOTS, same_episodes=False, keep_masks=True) as runner:
         if runner.spec.game:

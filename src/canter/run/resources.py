@@ -13,6 +13,7 @@ from canter.core.limits import cores
 from canter.core.specs import EnvSpec
 from canter.engine.backends import check_device, choose_backend
 from canter.engine.distributed.ranks import Ranks
+from canter.nets.entities import multiply_adds_of
 from canter.nets.layers import multiply_adds
 
 THREADS_FROM = 8e6
@@ -40,7 +41,7 @@ def work_of_a_batch(algorithm: Any, spec: EnvSpec) -> float:
     """A rough count of the multiply-adds in one forward pass, for the default networks."""
     hidden = getattr(algorithm, "critic_hidden", None) or getattr(algorithm, "hidden", ())
     styles = getattr(algorithm, "network", "mlp"), getattr(algorithm, "cnn", "plain")
-    one = multiply_adds(spec.obs, hidden, *styles)
+    one = multiply_adds(spec.obs, hidden, *styles) + multiply_adds_of(spec.tables, hidden)
     return one * getattr(algorithm, "batch_size", getattr(algorithm, "rollout_steps", 256))
 
 

@@ -13,10 +13,12 @@ from canter.config.registry import algorithm_name
 from canter.core.errors import UsageError, notice
 from canter.core.memories import KINDS
 from canter.core.options import declared
+from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
+from canter.nets.architecture import Architecture
 from canter.nets.layers import dueling
-from canter.nets.networks import Architecture, Network
+from canter.nets.networks import Network
 from canter.policies.files import load_matching, read_policy
 from canter.policies.policy import Policy
 from canter.policies.protocols import Learner
@@ -40,6 +42,9 @@ def fitted_to_init(config: Config) -> Config:
     if config.action_repeat is None and start.action_repeat > 1:
         notice(f"taken from init: action_repeat={start.action_repeat}.")
         config = config.replace(action_repeat=start.action_repeat)
+    if not config.entities and (entities := start.spec.entities):
+        notice(f"taken from init: entities {', '.join(repr(x.key or 'obs') for x in entities)}.")
+        config = config.replace(entities=entities)
     return config.replace(algorithm=start.adapt(config))
 
 
@@ -65,7 +70,7 @@ class WarmStart:
         else:
             raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
         self._description = stored["description"]
-        spec = EnvSpec.from_json(self._description["spec"])
+        self.spec = spec = EnvSpec.from_json(self._description["spec"])
         self._action, self.action_repeat = spec.action, spec.action_repeat
         self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
 
@@ -140,7 +145,7 @@ class WarmStart:
         description = policy.contents()["description"]
         if policy.layout.continuous and (
             self._squashes(description) != self._squashes(self._description)
-            or description["spec"]["action"] != self._description["spec"]["action"]
+            or _boxes(policy.spec.action) != _boxes(self._action)
         ):
             notice(
                 "init bounds or scales its actions in another way, so they start out "
@@ -176,8 +181,8 @@ class WarmStart:
         weights.pop("rule.log_std", None)
         if "rule.log_std" in ours:
             weights["rule.log_std"] = self._weights.get("rule.log_std", ours["rule.log_std"])
-        layout, theirs = policy.layout, self._action
-        if (theirs.size, theirs.choices) != (layout.size, layout.choices):
+        layout, theirs, choices = policy.layout, self._action, _unlike_values(policy.spec)
+        if (theirs.size, _unlike_values(self.spec)) != (layout.size, choices):
             raise UsageError(f"init acts in {theirs}, but this env in {layout.space}.")
         if {policy.description.rule, self._description["rule"]} & {"Quantiles", "Atoms"}:
             return weights  # their rows are not one for each action
@@ -188,7 +193,7 @@ class WarmStart:
                 continue
             weights[name] = converted = torch.zeros_like(wanted)
             if means := layout.continuous:  # any log deviations lie between them and the logits
-                logits = sum(layout.choices)
+                logits = sum(choices)
                 converted[:] = _FIRST_LOG_STD if converted.ndim == 1 else 0.0
                 converted[:means] = given[:means]
                 converted[len(wanted) - logits :] = given[len(given) - logits :]
@@ -197,6 +202,16 @@ class WarmStart:
             else:
                 weights[name] = given
         return weights
+
+
+def _boxes(action: Space) -> list[Space]:
+    return [leaf for leaf in action.leaves if leaf.kind == "box"]
+
+
+def _unlike_values(spec: EnvSpec) -> list[int]:
+    """For each choice, how many values have weights of their own. All rows of a table are one."""
+    rows = {table.choice: table.rows for table in spec.tables}
+    return [count - rows.get(choice, 1) + 1 for choice, count in enumerate(spec.action.choices)]
 
 
 def _with_or_without_dueling(rows: torch.Tensor, adds: bool) -> torch.Tensor:

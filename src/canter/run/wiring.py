@@ -48,7 +48,8 @@ def _trainee(member: Member, envs: Any, device: str) -> Trainee:
         name = type(member.algorithm).__name__.lower()
         writer = TeamTransitions(game, member.team, buffer, member.usual, name)
     elif game:
-        writer = AgentTransitions(game, AgentRows(game, member.agents, n_envs), buffer, policy)
+        rows = AgentRows(game, member.agents, n_envs, member.roles[0].player)
+        writer = AgentTransitions(game, rows, buffer, policy)
     return Trainee(member.learner, buffer, writer, n_envs, member.name)
 
 
@@ -84,6 +85,8 @@ def _own_part(data: Dataset, member: Member) -> Dataset:
         return data
     try:
         own = data.for_agents(*member.agents) if data.spec.game else data
+        if member.roles[0].player.spec.told_agents:
+            raise UsageError("a dataset's rows do not say whose they are. Leave agent_id out.")
         return own.for_spec(member.roles[0].spec)
     except UsageError as error:
         raise UsageError(f"for {listed(member.agents)}, {error}") from None

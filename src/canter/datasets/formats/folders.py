@@ -20,8 +20,11 @@ from canter.storage.files import FilePath, make_folder, temporary_in, write_erro
 from canter.storage.formats import damaged
 
 INDEX = "dataset.json"
-VERSION = 3
-"""2 adds doubts, and 3 extras and games. A dataset is written in the oldest that can hold it."""
+VERSION = 4
+"""2 adds doubts, 3 extras and games, and 4 entities, text and masks that depend on a choice.
+
+A dataset is written in the oldest that can hold it.
+"""
 _SETTINGS = ("clip_actions", "all_legal")
 
 
@@ -48,9 +51,15 @@ def write_folder(dataset: Transitions, folder: FilePath) -> None:
             index["extras"], version = list(dataset.extras), 3
         if dataset.spec.game:
             index["game"], version = dataset.spec.game.to_json(), 3
+        if not all(map(_is_of_plain_spaces, dataset.spec.agent_specs)):
+            version = 4
         save_json(staging / INDEX, index, kind="dataset", version=version)
         # A rename replaces an empty folder and refuses any other, so two writers cannot mix.
         staging.rename(Path(folder).expanduser().resolve())
+
+
+def _is_of_plain_spaces(spec: EnvSpec) -> bool:
+    return not (spec.tables or spec.dependent_mask or any(x.form for x in spec.obs.leaves))
 
 
 def read_folder(folder: FilePath) -> Transitions:

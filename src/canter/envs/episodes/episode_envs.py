@@ -36,7 +36,7 @@ class _SingleRows:
         self._source, self._keys = source, keys
         with opening(lambda: source.release(first), "at its first reset for evaluation"):
             self._slots = {0: Slot(first, 0, source, keys)}
-            self.spec = self._slots[0].describe(self._slots[0].reset(0)[1], slots)
+            self.spec = self._slots[0].describe(*self._slots[0].reset(0), slots)
         self.arrays = StepArrays(self.spec)
         self.width = slots if source.repeatable else 1
         self._slots[0].attach(self.arrays)
@@ -63,7 +63,7 @@ class _SingleRows:
             slot = self._slot(row)
             obs, info = slot.reset(seed)
             if row in self._unchecked:
-                require_alike(row, slot.describe(info, self.spec.n_envs), self.spec)
+                require_alike(row, slot.describe(obs, info, self.spec.n_envs), self.spec)
                 self._unchecked.remove(row)
             slot.show(obs, info, 0)
 

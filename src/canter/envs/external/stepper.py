@@ -1,16 +1,18 @@
 """Stepping a vector env that the user made, in Canter's one transition format."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from canter.core.batches import Transition
+from canter.core.entity_tables import padded_for
 from canter.core.errors import CanterError, UsageError, notice
 from canter.core.gym_spaces import to_space
 from canter.core.seeds import stream
-from canter.core.spaces import MASK_KEY, Leaves
+from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import EnvSpec
 from canter.envs import masks, values
 from canter.envs.config import EnvConfig
@@ -18,7 +20,7 @@ from canter.envs.external import autoreset, infos
 from canter.envs.external.adapters import ROW_ARGUMENTS, Seeds, adapter_of
 from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
 from canter.envs.faults import Fault, old_api, raised
-from canter.envs.layers import single_space
+from canter.envs.layers import single_space, vector_observation_space
 from canter.envs.restore.journal import Begun, Call
 from canter.envs.wrappers.normalizing import passes_observations
 
@@ -52,15 +54,15 @@ class VectorStepper:
                 f"n_envs is {n_envs}, but {self._config.source.name} is a vector env of {size}. "
                 "Leave n_envs out."
             )
-        frames = adapter.frames
-        obs = to_space(single_space(env, "observation_space"), "single_observation_space", frames)
         action = to_space(single_space(env, "action_space"), "single_action_space")
+        entities = config.source.entities
+        obs = padded_for(vector_observation_space(env, adapter.frames), action, entities)
         if adapter.resets_rows and adapter.seeds_each and env is not adapter.core:
-            adapter.resets_rows = adapter.seeds_each = self._wrappers_pass_masks(obs.flatten)
+            adapter.resets_rows = adapter.seeds_each = self._wrappers_pass_masks(obs)
             adapter.resets_rows |= adapter.mode is AutoresetMode.DISABLED
         self.first_seeds = [config.seed_of(row, 0) for row in range(size)]
         first, info = self._reset(self.first_seeds)
-        sample = values.split(None, obs, first)[0]
+        sample = values.split(None, obs, first, batched=True)[0]
         self.arrays = HostArrays(obs, action)
         if is_tensor(sample):
             self.arrays = DeviceArrays(obs, action, sample.device)
@@ -69,7 +71,11 @@ class VectorStepper:
         self.spec = EnvSpec(
             obs, action, size, source, adapter.is_atari, self.arrays.device, raw_obs=raw_obs
         )
-        self._reader = masks.MaskReader(action)
+        if source and action.choices[1:]:
+            given = infos.entry(self._given_masks(first, info), MASK_KEY, 0)
+            self.spec = replace(self.spec, dependent_mask=masks.is_dependent(given, action))
+        self.spec = self.spec.with_entities(entities)
+        self._reader = masks.MaskReader(self.spec)
         self._arrive(first, info)
         if adapter.is_doubtful:
             self._find_mode()
@@ -112,7 +118,8 @@ class VectorStepper:
             raw, reward, terminated, truncated, info = self._take_step(
                 self.arrays.clean(action, self.size)
             )
-            self.stand_at(self._leaves(raw), self._read_masks(raw, info, np.ones(self.size, bool)))
+            obs = self._leaves(raw)
+            self.stand_at(obs, self._read_masks(obs, raw, info, np.ones(self.size, bool)))
             ended = terminated | truncated
             return autoreset.Outcome(flat(self.obs), reward, ended, infos.finals(info) is not None)
 
@@ -138,15 +145,15 @@ class VectorStepper:
                 if adapter.resets_rows:
                     break
 
-    def _wrappers_pass_masks(self, flatten: Callable[[Any], Leaves]) -> bool:
+    def _wrappers_pass_masks(self, space: Space) -> bool:
         """Whether a partial reset with a seed for each env gets through the wrappers."""
         first_only = np.arange(self.size) == 0
         seed = self._config.seed_of(0, 0) or 0
         try:
-            before = flatten(self._reset([seed] * self.size)[0])
+            before = space.flatten(self._reset([seed] * self.size)[0], batched=True)
             others = [values.as_array(batch)[1:].copy() for batch in before]
             after = self.streams.run(self.adapter.reset_rows, first_only, [seed + 1] * self.size)
-            after = flatten(after[0])
+            after = space.flatten(after[0], batched=True)
         except Exception:
             return False
         pairs = zip(others, after, strict=True)
@@ -163,13 +170,13 @@ class VectorStepper:
         return self._call(repr(call.name), self.adapter.apply, call)
 
     def refresh_masks(self) -> None:
-        self.stand_at(self.obs, self._read_masks(None, None, self.pending))
+        self.stand_at(self.obs, self._read_masks(self.obs, None, None, self.pending))
 
     def _arrive(self, raw: Any, info: Any) -> None:
         """Take in what a full reset returned."""
         obs = self._leaves(raw)
         self.arrays.check(obs)
-        self.stand_at(obs, self._read_masks(raw, info))
+        self.stand_at(obs, self._read_masks(obs, raw, info))
         self.pending = np.zeros(self.size, bool)
 
     def stand_at(self, obs: Leaves, mask: Any) -> None:
@@ -178,27 +185,39 @@ class VectorStepper:
 
     def _leaves(self, raw: Any, *, batched: bool = True) -> Leaves:
         space, leading = self.spec.obs, (self.size,) if batched else ()
-        pairs = zip(space.named_leaves, values.split(None, space, raw), strict=True)
+        pairs = zip(space.named_leaves, values.split(None, space, raw, batched), strict=True)
         return tuple(
             self.arrays.own(values.field("observation", path), x, leading + leaf.shape, leaf.dtype)
             for (path, leaf), x in pairs
         )
 
-    def _read_masks(self, raw: Any, info: Any, ended: Any = None, rows: Any = None) -> Any:
-        """[N, M] or ``None``. With ``rows`` [N], the others allow everything."""
-        if not self.spec.mask:
-            return None
+    def _given_masks(self, raw: Any, info: Any) -> Any:
+        """An info that holds them, wherever the env has them."""
         if self.spec.mask == "method":
             info = {MASK_KEY: attempt("action_masks()", self.adapter.masks)}
         elif self.spec.mask == "obs":
             info = {MASK_KEY: raw[MASK_KEY]}
         if info and is_tensor(info.get(MASK_KEY)):
             info = {MASK_KEY: values.as_array(info[MASK_KEY])}
+        return info
+
+    def _read_masks(
+        self, obs: Leaves, raw: Any, info: Any, ended: Any = None, rows: Any = None
+    ) -> Any:
+        """[N, M] or ``None``. With ``rows`` [N], the others allow everything."""
+        if not self.spec.mask:
+            return None
+        info, shown = self._given_masks(raw, info), self._presence(obs)
         mask = np.ones((self.size, self.spec.mask_size), bool)
         for row in range(self.size) if rows is None else np.flatnonzero(rows).tolist():
             live = ended is None or not ended[row]
-            self._reader.write(row, infos.entry(info, MASK_KEY, row), mask[row], live)
+            given = infos.entry(info, MASK_KEY, row)
+            self._reader.write(row, given, mask[row], live, tuple(x[row] for x in shown))
         return mask
+
+    def _presence(self, obs: Leaves) -> Leaves:
+        """The leaves on the host, if they bear on the masks."""
+        return tuple(map(self.arrays.host, obs)) if self.spec.mask_layout.reads_obs else ()
 
     def step(
         self, action: Leaves, seed_of: Callable[[int], int | None]
@@ -223,7 +242,7 @@ class VectorStepper:
         obs = next_obs = self._leaves(raw)
         self._stand_in(obs, idle if same_step else idle | terminated)
         arrays.check(obs)
-        mask = next_mask = self._read_masks(raw, info, None if same_step else ended | idle)
+        mask = next_mask = self._read_masks(obs, raw, info, None if same_step else ended | idle)
         self._info, self._ended_at_once = info, ended & same_step
         summaries = [self.summary(row) for row in rows]
         if self._config.source.step_keys:
@@ -315,9 +334,10 @@ class VectorStepper:
         next_mask, last = mask.copy(), info.get("final_info") if info else None
         if self.spec.mask == "obs":
             last = {MASK_KEY: self.spec.obs.unflatten(next_obs)[MASK_KEY]}
+        shown = self._presence(next_obs)
         for row in rows:
             found = None if self.spec.mask == "method" else infos.entry(last, MASK_KEY, row)
-            self._reader.write(row, found, next_mask[row], live=False)
+            self._reader.write(row, found, next_mask[row], False, tuple(x[row] for x in shown))
         return next_obs, next_mask
 
     def _reset_rows(self, obs: Leaves, mask: Any, rows: Any, seeds: Seeds) -> tuple[Leaves, Any]:
@@ -336,5 +356,5 @@ class VectorStepper:
             new[others] = old[others]
         arrays.check(fresh)
         if mask is not None:
-            mask = np.where(rows[:, None], self._read_masks(raw, info, rows=rows), mask)
+            mask = np.where(rows[:, None], self._read_masks(fresh, raw, info, rows=rows), mask)
         return fresh, mask

@@ -69,7 +69,7 @@ class LocalEnvs:
                 raise FoundVector(f"{config.source.name} makes both single and vector envs.")
             slot = Slot(env, index, config.source, config.info_keys)
             obs, info = slot.reset(config.seed_of(index, 0))
-            specs.append(slot.describe(info, config.n_envs))
+            specs.append(slot.describe(obs, info, config.n_envs))
             require_alike(index, specs[-1], specs[0])
             self._slots.append(slot)
             # Envs may share one observation array, which the next reset would overwrite.

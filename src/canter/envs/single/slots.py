@@ -12,7 +12,7 @@ from numpy import ndarray
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
 from canter.core.spaces import MASK_KEY
-from canter.core.specs import EnvSpec
+from canter.core.specs import EnvSpec, MaskSource
 from canter.envs import masks, values
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import layers, observation_space, owner
@@ -66,6 +66,7 @@ class Slot:
         self._before_reset = quirks_of(self._core).before_reset
         self._obs_space = observation_space(env)
         self._action_space = to_space(env.action_space, "action_space")
+        self._mask_owner = owner(env, masks.METHOD)
         self.streams = source.streams_for(env)
         self._borrows = not isinstance(self.streams, Unlent)
         self._inner, self._limit = _past_defaults(env)
@@ -84,28 +85,33 @@ class Slot:
             raise raised(self.index, "reset()", error) from error
         return values.split_reset(self.index, result)
 
-    def describe(self, info: Any, n_envs: int) -> EnvSpec:
+    def describe(self, obs: Any, info: Any, n_envs: int) -> EnvSpec:
         if isinstance(self.env, JointEnv):
             return self.env.game.spec(n_envs)
-        has_method = owner(self.env, masks.METHOD) is not None
-        mask = masks.find_source(self._action_space, self._obs_space, has_method, info)
+        has_method, action = self._mask_owner is not None, self._action_space
+        mask = masks.find_source(action, self._obs_space, has_method, info)
+        is_dependent = False
+        if mask and action.choices[1:] and (mask != "obs" or MASK_KEY in obs):
+            is_dependent = masks.is_dependent(self._read_mask(mask, obs, info, True), action)
         clips = self._source.clip_reward or is_preprocessed_atari(self.env)
-        spaces = self._obs_space, self._action_space
-        spec = EnvSpec(*spaces, n_envs, mask, clips, raw_obs=passes_observations(self.env))
-        return with_repeat(spec, self._source.action_repeat)
+        facts = {"raw_obs": passes_observations(self.env), "dependent_mask": is_dependent}
+        spec = EnvSpec(self._obs_space, action, n_envs, mask, clips, **facts)  # type: ignore[arg-type]
+        return with_repeat(spec.with_entities(self._source.entities), self._source.action_repeat)
 
     def attach(self, arrays: StepArrays) -> None:
         index, space = self.index, arrays.spec.obs
+        self._obs_space = space  # with the room that entities ask for
         self._rows = [[leaf[index, ...] for leaf in side] for side in arrays.obs]
         self._names = [values.field("observation", path) for path, _ in space.named_leaves]
         self._shape = space.shape if space.is_leaf else None
         self._dtype = np.dtype(space.dtype)
         self._mask_source = arrays.spec.mask
-        self._lacks_masks = not self._mask_source and bool(arrays.spec.action.choices)
+        self._lacks_masks = self._mask_source in (None, "present") and bool(
+            arrays.spec.action.choices
+        )
         if self._mask_source:
             self._mask_rows = [side[index] for side in arrays.mask]
-            self._mask_reader = masks.MaskReader(arrays.spec.action)
-            self._mask_owner = owner(self.env, masks.METHOD)
+            self._mask_reader = masks.MaskReader(arrays.spec)
         # Writing to a memoryview takes half the time that NumPy takes.
         is_vector = space.is_leaf and len(space.shape) == 1 and not self._mask_source
         self._vectors = [rows[0].view("B").data for rows in self._rows] if is_vector else []
@@ -202,13 +208,13 @@ class Slot:
 
     def show_mask(self, obs: Any, info: Any, side: int) -> None:
         live = side != FINAL
-        mask = self._read_mask(obs, info, live)
-        self._mask_reader.write(self.index, mask, self._mask_rows[side], live)
+        mask, shown = self._read_mask(self._mask_source, obs, info, live), tuple(self._rows[side])
+        self._mask_reader.write(self.index, mask, self._mask_rows[side], live, shown)
 
-    def _read_mask(self, obs: Any, info: Any, live: bool) -> Any:
-        if self._mask_source == "obs":
+    def _read_mask(self, source: MaskSource | None, obs: Any, info: Any, live: bool) -> Any:
+        if source == "obs":
             return obs[MASK_KEY]
-        if self._mask_source == "info":
+        if source != "method":
             return info.get(MASK_KEY) if isinstance(info, Mapping) else None
         try:
             found = getattr(self._mask_owner, masks.METHOD)
@@ -220,7 +226,7 @@ class Slot:
 
 
 def require_alike(index: int, spec: EnvSpec, first: EnvSpec) -> None:
-    for name in ("game", "obs", "action", "mask"):
+    for name in ("game", "obs", "action", "mask", "dependent_mask"):
         if getattr(spec, name) != getattr(first, name):
             raise Fault(
                 index,

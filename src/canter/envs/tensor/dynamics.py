@@ -25,7 +25,7 @@ from canter.core.specs import EnvSpec
 from canter.engine.trace.globals import is_library
 from canter.envs.faults import Fault
 from canter.envs.layers import layers
-from canter.envs.masks import MaskReader, random_legal
+from canter.envs.masks import no_legal_action, random_legal
 from canter.envs.sources import EnvSource
 from canter.envs.step_keys import StepSums, matches
 from canter.envs.tensor.methods import Methods, dtype_of, entries, is_number, number
@@ -83,17 +83,19 @@ class Dynamics:
     def __init__(self, made: Any, source: EnvSource, info_keys: Sequence[str] = ()) -> None:
         *wrappers, self.env = layers(made)
         self.twin, self.source = copy.copy(self.env), source
-        self.methods = methods = Methods(self.twin)
+        self.methods = methods = Methods(self.twin, source.entities)
         limits = [x._max_episode_steps for x in wrappers if type(x) is gym.wrappers.TimeLimit]
         self._limit = min(limits, default=None)
         frames = [x.stacked_space.leaves for x in wrappers if type(x) is FrameStack]
         depth = max((leaf.frames for leaves in frames for leaf in leaves), default=1)
         self._stacker = Stacker(methods.obs, depth, 1, torch.cat) if depth > 1 else None
         obs = self._stacker.space if self._stacker else methods.obs
-        spec = EnvSpec(obs, methods.action, mask=methods.mask_source)
-        self._spec = with_repeat(spec, source.action_repeat)
+        self._spec = dataclasses.replace(methods.spec, obs=obs)
         self.move_to(torch.device("cpu"))
-        self._find_names(self._probe(), tuple(info_keys))
+        info = self._probe()
+        spec = dataclasses.replace(methods.spec, obs=obs).with_entities(source.entities)
+        self._spec = with_repeat(spec, source.action_repeat)
+        self._find_names(info, tuple(info_keys))
 
     def move_to(self, device: torch.device) -> None:
         self.device = device
@@ -153,7 +155,8 @@ class Dynamics:
     def mask(self, state: dict[str, Tensor]) -> Any:
         """Where it has a method of its own."""
         with self._placed():
-            return self.methods.mask(state, ())
+            methods = self.methods
+            return methods.mask(state, methods.observe(state) if methods.entities else ())
 
     def begin(self, key: Tensor) -> Scene:
         with self._placed():
@@ -216,15 +219,11 @@ class Dynamics:
         return [is_finite(x) for x in (outcome.reward, *sums)]
 
     def _possible(self, mask: Any) -> list[Tensor]:
-        groups = () if mask is None else mask.split(list(self._spec.action.choices), 1)
-        return [group.any(1, keepdim=True) for group in groups]
+        return [] if mask is None else self._spec.mask_layout.possible(mask)
 
     def final_mask(self, mask: Any) -> Any:
         """Once an episode has ended, a choice with nothing legal allows everything."""
-        if mask is None:
-            return None
-        groups = mask.split(list(self._spec.action.choices), 1)
-        return torch.cat([x | ~y for x, y in zip(groups, self._possible(mask), strict=True)], 1)
+        return None if mask is None else self._spec.mask_layout.at_the_end(mask)
 
     def check_scene(self, obs: Leaves, mask: Any = None) -> None:
         """On the host, where it can say what is wrong."""
@@ -233,10 +232,8 @@ class Dynamics:
             self.check_masks(host_copy(mask))
 
     def check_masks(self, mask: Any) -> None:
-        action = self._spec.action
-        possible = np.logical_or.reduceat(mask, np.cumsum((0, *action.choices[:-1])), 1)
-        for env in np.flatnonzero(~possible.all(1)).tolist():
-            MaskReader(action).write(env, mask[env], mask[env].copy(), live=True)
+        for env in np.flatnonzero(~np.hstack(self._possible(mask)).all(1)).tolist():
+            raise no_legal_action(env, self._spec.mask_layout)
 
     def check_payment(self, reward: Any, extras: Mapping[str, Any]) -> None:
         columns = {"reward": reward} | {f"info[{name!r}]": x for name, x in extras.items()}

@@ -5,16 +5,19 @@ Legend: N envs, M mask entries.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from canter.core.entities import Entities
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
+from canter.core.masks import axes_of_parts, parts_of
 from canter.core.spaces import MASK_KEY, Leaves, Space
+from canter.core.specs import EnvSpec
 from canter.engine.trace.recording import UntraceableError
 from canter.envs import masks
 from canter.envs.faults import Fault, raised
@@ -116,7 +119,9 @@ def check_max_steps(env: Any) -> None:
 
 
 class Methods:
-    def __init__(self, env: Any) -> None:
+    """``spec`` is complete once a mask has been read."""
+
+    def __init__(self, env: Any, entities: Sequence[Entities] = ()) -> None:
         self.env = env
         for name, signature in _SIGNATURES.items():
             home = getattr(getattr(env, name), "__qualname__", "")
@@ -131,6 +136,13 @@ class Methods:
                 "discrete choice. Remove or rename that method."
             )
         self.mask_source = masks.find_source(self.action, self.obs, has_method, None)
+        self.entities = entities
+        self.spec = self._spec_with(dependent_mask=False)
+        self._has_seen_mask = False
+
+    def _spec_with(self, dependent_mask: bool) -> EnvSpec:
+        spec = EnvSpec(self.obs, self.action, mask=self.mask_source, dependent_mask=dependent_mask)
+        return spec.with_entities(self.entities)
 
     def _call(self, name: str, *args: Any) -> Any:
         before = {} if name == "render" else attributes_of(self.env)
@@ -172,19 +184,25 @@ class Methods:
         )
 
     def mask(self, state: Mapping[str, Tensor], obs: Leaves) -> Tensor | None:
-        """[N, M], from the method or from the observation."""
+        """Flat, from the method or from the observation, and among the rows that are present."""
         if self.mask_source is None:
-            return None
+            return self.spec.mask_layout.among_present(None, obs)
         if self.mask_source == "obs":
             given = self.obs.unflatten(obs)[MASK_KEY]
         else:
             given = self._call("mask", dict(state))
-        count, parts = _rows(state), [*_mask_parts(given, self.action)]
+        count, parts, mask = _rows(state), [*parts_of(given, self.action)], None
         if parts and all(isinstance(x, Tensor) and x.shape[:1] == (count,) for x in parts):
-            parts = [part.reshape(count, -1) for part in parts]
-            given = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        mask = _conformed("the action mask", given, (count, sum(self.action.choices)), None)
-        return mask if mask.dtype == torch.bool else mask > 0
+            if not self._has_seen_mask:
+                axes = axes_of_parts([tuple(x.shape[1:]) for x in parts], self.action)
+                self.spec, self._has_seen_mask = self._spec_with(bool(axes)), True
+            mask = self.spec.mask_layout.flat(
+                [x if x.dtype == torch.bool else x > 0 for x in parts]
+            )
+            given = torch.cat([x.reshape(count, -1) for x in parts], 1) if mask is None else given
+        if mask is None:
+            mask = _conformed("the action mask", given, (count, self.spec.mask_size), None) > 0
+        return self.spec.mask_layout.among_present(mask, obs)
 
     def step(
         self, state: Mapping[str, Tensor], action: Leaves, rng: Rng
@@ -228,18 +246,6 @@ class Methods:
 
 def _rows(state: Mapping[str, Tensor]) -> int:
     return len(next(iter(state.values())))
-
-
-def _mask_parts(mask: Any, action: Space) -> Iterator[Any]:
-    """A mask may come in parts, laid out as the actions are."""
-    if isinstance(mask, Mapping) and action.kind == "dict":
-        for key, child in action.children.items():
-            yield from _mask_parts(mask.get(key), child) if child.choices else ()
-    elif isinstance(mask, tuple | list):
-        for index, part in enumerate(mask):
-            yield from () if part is None else _mask_parts(part, action.children.get(index, action))
-    else:
-        yield mask
 
 
 def entries(info: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:

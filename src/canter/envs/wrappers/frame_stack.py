@@ -7,11 +7,11 @@ import gymnasium as gym
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.core.frames import has_channels_first, is_mask, stacked_space
-from canter.core.gym_spaces import to_gymnasium, to_space
+from canter.core.frames import has_channels_first, is_stacked, stacked_space
+from canter.core.gym_spaces import to_gymnasium
 from canter.core.spaces import Leaves, Space
 from canter.envs import values
-from canter.envs.layers import layers, stacked_frames
+from canter.envs.layers import layers, observation_space, stacked_frames
 from canter.envs.restore.snapshots import saves_itself
 
 
@@ -32,7 +32,7 @@ class Stacker:
         self._stacked = [
             (position, has_channels_first(leaf))
             for position, (path, leaf) in enumerate(space.named_leaves)
-            if not is_mask(path)
+            if is_stacked(path, leaf)
         ]
 
     def push(self, stacks: Sequence[Any] | None, obs: Sequence[Any]) -> Leaves:
@@ -50,7 +50,7 @@ class Stacker:
 class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Any, frames: int) -> None:
         super().__init__(env)
-        self._single = to_space(env.observation_space, "observation_space")
+        self._single = observation_space(env)
         self._stacker = Stacker(self._single, frames)
         self.stacked_space = self._stacker.space
         self.observation_space = to_gymnasium(self.stacked_space)

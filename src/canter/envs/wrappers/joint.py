@@ -12,6 +12,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from canter.core.entities import Entities
+from canter.core.entity_tables import shows
 from canter.core.errors import UsageError, first_line
 from canter.core.frames import stacked_space
 from canter.core.gym_spaces import to_gymnasium, to_space
@@ -38,7 +40,7 @@ class _GroupRows:
         self.is_blank = np.ones(len(group.agents), bool)
         self.observations = values.ObservationGuard(group.spec.obs)
         self.actions = values.ActionGuard(group.spec.action)
-        self.reader = masks.MaskReader(group.spec.action)
+        self.reader = masks.MaskReader(group.spec)
 
     def show(self, row: int, obs: Any, info: Any, live: bool) -> None:
         spec = self.spec
@@ -58,8 +60,9 @@ class _GroupRows:
         if spec.mask:
             mask = obs[MASK_KEY] if spec.mask == "obs" else given
             # Where masks come in the info, an agent that is given none may do anything.
-            self.reader.write(row, mask, self.mask[row], live and mask is not None)
-        elif given is not None and spec.action.choices:
+            live = live and (mask is not None or spec.mask == "present")
+            self.reader.write(row, mask, self.mask[row], live, tuple(x[row] for x in self.obs))
+        if spec.mask in (None, "present") and given is not None and spec.action.choices:
             raise Fault(
                 row, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
             )
@@ -82,7 +85,9 @@ class JointEnv(gym.Env[Any, Any]):
     It returns the same arrays at every step. With ``state`` false, the env is never asked for one.
     """
 
-    def __init__(self, env: Any, state: bool, keys: StepKeys, frames: int) -> None:
+    def __init__(
+        self, env: Any, state: bool, keys: StepKeys, frames: int, entities: Sequence[Entities]
+    ) -> None:
         self.env, self._keys = env, keys
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         # Only an episode shows whether there are masks and a state. The seed keeps copies alike.
@@ -92,7 +97,7 @@ class JointEnv(gym.Env[Any, Any]):
         ids = list(getattr(env, "possible_agents", None) or env.agents)
         if not ids or len(set(map(str, ids))) < len(ids):
             raise UsageError(f"the env's possible_agents are {ids}. List each agent once.")
-        groups = plain = _groups(env, ids, infos)
+        groups = plain = _groups(env, ids, infos, entities)
         if frames > 1:
             specs = (replace(x.spec, obs=stacked_space(x.spec.obs, frames)) for x in plain)
             groups = tuple(map(AgentGroup, (x.agents for x in plain), specs))
@@ -328,21 +333,31 @@ def _five(result: Any) -> Any:
     return *result[:4], result[4] or {}
 
 
-def _groups(env: Any, ids: Sequence[Any], infos: Mapping[Any, Any]) -> tuple[AgentGroup, ...]:
+def _groups(
+    env: Any, ids: Sequence[Any], infos: Mapping[Any, Any], entities: Sequence[Entities]
+) -> tuple[AgentGroup, ...]:
     # One agent's mask stands for all, since those who join or move later have shown none yet.
     masked = next((x for x in infos.values() if x and x.get(MASK_KEY) is not None), None)
     by_spec: dict[EnvSpec, list[str]] = {}
     for agent in ids:
         obs, action = (_space(env, name, agent) for name in ("observation_space", "action_space"))
         in_obs, in_info = (masks.find_source(action, obs, False, info) for info in (None, masked))
-        by_spec.setdefault(EnvSpec(obs, action, mask=in_obs or in_info), []).append(str(agent))
+        spec, given = EnvSpec(obs, action, mask=in_obs or in_info), masked and masked[MASK_KEY]
+        if in_obs:
+            given = obs[MASK_KEY].unflatten([x[0] for x in obs[MASK_KEY].zeros(1)])
+        spec = replace(spec, dependent_mask=masks.is_dependent(given, action))
+        spec = spec.with_entities([each for each in entities if shows(obs, each)])
+        by_spec.setdefault(spec, []).append(str(agent))
+    for each in entities:
+        if not any(shows(spec.obs, each) for spec in by_spec):
+            next(iter(by_spec)).with_entities([each])  # which says what keys there are
     return tuple(AgentGroup(tuple(agents), spec) for spec, agents in by_spec.items())
 
 
 def _space(env: Any, name: str, agent: Any) -> Space:
     if not callable(getattr(env, name, None)):
         raise UsageError(f"a PettingZoo env needs the method {name}(agent). Add it.")
-    return to_space(getattr(env, name)(agent), f"{name}({agent!r})")
+    return to_space(getattr(env, name)(agent), f"{name}({agent!r})", pads="obs" in name)
 
 
 def _state_space(env: Any) -> Space | None:

@@ -1,6 +1,7 @@
 """Whether an exported file gives its policy's actions. Legend: B batch, M mask entries."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,11 @@ from torch import Tensor
 
 from canter.core.actions import UNBOUNDED
 from canter.core.spaces import MASK_KEY, Leaves, Space
+from canter.core.specs import EnvSpec
+from canter.nets.features import Image
 from canter.policies.export.formats import Runner
 from canter.policies.export.graph import Exportable, Signature
+from canter.policies.inputs import batch_mask
 
 BATCHES = (1, 1, 5, 64)
 ROUNDING = 1e-4
@@ -42,11 +46,12 @@ def check(
             if not np.allclose(found[-1][:, cell], next_state[:, cell], ROUNDING, ROUNDING):
                 return f"gives another next state than the policy, in a batch of {count}"
             found, wanted = found[:-1], wanted[:-1]
+        flat = batch_mask(spec, mask, tuple(map(torch.tensor, obs)), batched=True)
         for row in range(count):
             one, theirs, ours = (tuple(x[row, None] for x in side) for side in (obs, found, wanted))
             if _outside(spec.action, theirs, ours) is None:
                 continue
-            legal = None if mask is None else mask[row, None]
+            legal = None if flat is None else flat[row, None]
             before = (None if x is None else torch.tensor(x[row, None]) for x in (state, reward))
             output = policy.output(tuple(torch.tensor(x) for x in one), policy.paid(*before))[0]
             near = _nearby_actions(policy, output, legal, theirs, ours, rng)
@@ -89,7 +94,8 @@ def _nearby_actions(
         codes = np.concatenate([np.arange(count) for count in layout.choices])
         both = np.concatenate([layout.encode(side) for side in (found, wanted)])
         disputed = (both[:, layout.continuous :].repeat(layout.choices, 1) == codes).any(0)
-        legal = torch.tensor(disputed if mask is None else disputed & mask).expand(NUDGES, -1)
+        legal = policy.spec.mask_layout.flat([torch.tensor(disputed[None])])
+        legal = (legal if mask is None else legal & mask).expand(NUDGES, -1)
     signs = torch.tensor(rng.choice([-1.0, 1.0], (NUDGES, output.shape[1])), dtype=output.dtype)
     nudged = output + signs * ROUNDING * output.abs().max().clamp(min=1)
     return layout.decode(policy.rule(nudged, legal, None).numpy())
@@ -98,7 +104,7 @@ def _nearby_actions(
 def examples(
     policy: Exportable, signature: Signature, count: int, rng: np.random.Generator
 ) -> tuple[Leaves, Any]:
-    """An array [B, ...] for each input, and the mask [B, M] that they hold, or ``None``."""
+    """An array [B, ...] for each input, and the mask that they hold, or ``None``."""
     spec, prepare = policy.spec, policy.prepare
     leaves = [_within(leaf, count, rng) for leaf in spec.obs.leaves]
     for index in prepare.normalized:
@@ -107,26 +113,45 @@ def examples(
         if moments and moments.count:
             # Far from its statistics the normaliser clips, and every observation looks the same.
             mean, deviation = moments.mean.cpu().numpy(), moments.variance.sqrt().cpu().numpy()
-            values = rng.normal(mean, deviation, (count, *mean.shape))
-            if leaf.is_grid:  # back to the env's order of axes
+            values = rng.normal(mean, deviation, (count, *steps[0].output.shape))
+            if isinstance(steps[0], Image):  # back to the env's order of axes
                 axes = steps[0].axes
                 values = values.reshape([(count, *leaf.shape)[axis] for axis in axes])
                 values = values.transpose(np.argsort(axes))
             values = values.reshape(count, *leaf.shape) * math.prod(steps[0].divisors)
             leaves[index] = values.clip(leaf.low, leaf.high).astype(leaf.dtype)
+    for table in spec.tables:
+        if table.present is not None:
+            leaves[table.present][:] = rng.integers(2, size=leaves[table.present].shape)
+            leaves[table.present][:, 0] = 1
     shape = (count, policy.state_size)
     state = [rng.uniform(-1, 1, shape).astype(np.float32)] if policy.state_size else []
     state += [rng.standard_normal(count, np.float32)] if policy.sees_reward else []
-    if not spec.mask:
+    if spec.mask in (None, "present"):
         return (*leaves, *state), None
-    mask = np.concatenate([_mask(choices, count, rng) for choices in spec.action.choices], 1)
     if signature.mask_apart:
+        mask = _masks(spec, [spec.action.choices] * spec.dependent_mask, count, rng)[0]
         return (*leaves, mask, *state), mask
     obs, shown = spec.obs.unflatten(leaves), spec.obs[MASK_KEY]
-    parts = np.split(mask, np.cumsum([leaf.size for leaf in shown.leaves])[:-1], 1)
-    pairs = zip(parts, shown.leaves, strict=True)
-    obs[MASK_KEY] = shown.unflatten([x.reshape(-1, *of.shape).astype(of.dtype) for x, of in pairs])
-    return (*spec.obs.flatten(obs), *state), mask
+    pairs = zip(
+        _masks(spec, [x.shape for x in shown.leaves], count, rng), shown.leaves, strict=True
+    )
+    obs[MASK_KEY] = shown.unflatten([x.astype(leaf.dtype) for x, leaf in pairs])
+    return (*spec.obs.flatten(obs), *state), obs[MASK_KEY]
+
+
+def _masks(
+    spec: EnvSpec, shapes: Sequence[tuple[int, ...]], count: int, rng: np.random.Generator
+) -> list[Any]:
+    """A mask in parts of those shapes, or flat, which allows from one action to all."""
+    layout, shapes = spec.mask_layout, shapes or [(spec.mask_size,)]
+    sizes = [math.prod(shape) for shape in shapes]
+    groups = sizes if layout.dependent else layout.choices
+    mask = np.concatenate([_mask(size, count, rng) for size in groups], 1)
+    if layout.dependent or layout.reads_obs:  # so that all its parts agree on one action
+        mask[:, np.cumsum([0, *groups[:-1]])] = True
+    parts = np.split(mask, np.cumsum(sizes)[:-1], 1)
+    return [part.reshape(count, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _is_bounded(leaf: Space) -> Any:

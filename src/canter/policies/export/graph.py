@@ -11,6 +11,7 @@ from canter.core.actions import ActionLayout
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import EnvSpec
 from canter.nets.preparation import Preparation
+from canter.policies.inputs import shows_mask
 
 
 class Exportable(Protocol):
@@ -48,12 +49,10 @@ class Signature:
         for path, leaf in spec.obs.named_leaves:
             self.inputs[self._free(path or "obs")] = leaf
         # An env that shows its mask in two places still gets one input for it.
-        shown = spec.obs.children.get(MASK_KEY)
-        self.mask_in_obs = shown is not None and shown.size == spec.mask_size > 0
-        self.mask_apart = bool(spec.mask) and not self.mask_in_obs
+        self.mask_apart = spec.mask not in (None, "present") and not shows_mask(spec)
         if self.mask_apart:
-            mask = Space("multi_binary", (spec.mask_size,), "bool", 0, 1)
-            self.inputs[self._free(MASK_KEY)] = mask
+            shape = spec.action.choices if spec.dependent_mask else (spec.mask_size,)
+            self.inputs[self._free(MASK_KEY)] = Space("multi_binary", shape, "bool", 0, 1)
         for path, leaf in spec.action.named_leaves:
             self.outputs[self._free(f"action.{path}" if path else "action")] = leaf
         if state_size:
@@ -99,12 +98,7 @@ class Graph(nn.Module):
         state: Tensor | None = None,
         reward: Tensor | None = None,
     ) -> Any:
-        policy, spec = self.policy, self.signature.spec
-        if self.signature.mask_in_obs:
-            # A cast, since runtimes lack comparisons for some of the narrow integer types.
-            parts = spec.obs[MASK_KEY].flatten(obs[MASK_KEY])
-            action_mask = torch.cat([x.bool().reshape(x.shape[0], -1) for x in parts], 1)
-        return policy(obs, action_mask, state, reward)
+        return self.policy(obs, action_mask, state, reward)
 
     def trace(self, inputs: Leaves) -> torch.export.ExportedProgram:
         """The program for any batch size, from NumPy inputs with a batch of at least 2."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canter.core.masks import combinations_in, unravelled
 from canter.core.schedules import Clock, Linear
 from canter.envs.tensor.dynamics import where
 from canter.envs.tensor.rng import Rng
@@ -117,6 +118,9 @@ class RandomActions:
             parts.append(values)
         if mask is None:
             parts += [rng.integers(count, 1).float() for count in choices]
+        elif (legal := combinations_in(mask, choices)) is not None:
+            drawn = ((1 + rng.uniform(legal.shape[1])) * legal).argmax(1)
+            parts.append(unravelled(drawn, choices).float())
         else:
             scores = (1 + rng.uniform(sum(choices))) * mask
             parts += [group.argmax(1, keepdim=True).float() for group in scores.split(choices, 1)]
