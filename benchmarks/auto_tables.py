@@ -10,30 +10,22 @@ from records import Records
 
 
 def control(records: Records, cells: Sequence[Any]) -> str:
-    return _by_env(records, cells, ("XQC", "SAC"), CONTROL_SUITE, with_mean=True)
+    return by_env(records, cells, ("XQC", "SAC"), CONTROL_SUITE, with_mean=True)
 
 
 def xqc(records: Records, cells: Sequence[Any]) -> str:
-    return _by_env(records, cells, ("XQC", "SAC"), CONTROL_SUITE)
+    return by_env(records, cells, ("XQC", "SAC"), CONTROL_SUITE)
 
 
 def locomotion(records: Records, cells: Sequence[Any]) -> str:
-    return _by_env(records, cells, ("XQC", "SAC"), LOCOMOTION)
+    return by_env(records, cells, ("XQC", "SAC"), LOCOMOTION)
 
 
 def minatar(records: Records, cells: Sequence[Any]) -> str:
-    return _by_env(records, cells, ("DQN",), {env: (x,) for env, x in MINATAR_DQN.items()})
+    return by_env(records, cells, ("DQN",), {env: (x,) for env, x in MINATAR_DQN.items()})
 
 
-def pixels(records: Records, cells: Sequence[Any]) -> str:
-    return _by_env(records, cells)
-
-
-def own(records: Records, cells: Sequence[Any]) -> str:
-    return _by_env(records, cells)
-
-
-def _by_env(
+def by_env(
     records: Records,
     cells: Sequence[Any],
     others: Sequence[str] = (),
@@ -60,15 +52,15 @@ def _short(env: str) -> str:
 
 def _cell(rows: Sequence[Any]) -> str:
     seconds = [row.seconds for row in rows if row.seconds is not None]
-    scores = listed([row.score for row in rows], 1)
+    scores = listed([row.score for row in rows], 1 if any(abs(x.score) > 9 for x in rows) else 2)
     return f"{scores} ({mean(seconds):,.0f} s)" if seconds else scores
 
 
-def _mean(by_env: Sequence[Sequence[Any]]) -> str:
-    if not all(by_env):
+def _mean(of_envs: Sequence[Sequence[Any]]) -> str:
+    if not all(of_envs):
         return ""
     score, seconds = (
-        mean(mean(getattr(row, key) for row in rows) for rows in by_env)
+        mean(mean(getattr(row, key) for row in rows) for rows in of_envs)
         for key in ("score", "seconds")
     )
     return f"{number(score)} ({seconds:,.0f} s)"

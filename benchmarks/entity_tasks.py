@@ -1,7 +1,7 @@
-"""Envs whose observations are sets of things, each with the rules that a policy is compared with."""
+"""Envs whose observations are sets of things, and the rules that a policy is compared with."""
 
 import itertools
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -33,8 +33,15 @@ class Dispatch(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         self.jobs, self.present = np.zeros((self.slots, 5)), np.zeros(self.slots, bool)
-        self.tools, self.tool, self.to_come = np.zeros(self.slots, int), 0, 2 * self.slots
-        self._arrive(self.np_random.integers(self.slots // 2, self.slots + 1))
+        self.tools, self.tool, self.now = np.zeros(self.slots, int), 0, 0.0
+        # All is drawn now, so that every rule meets the same jobs.
+        rng, count = self.np_random, 2 * self.slots
+        later = np.arange(count) >= rng.integers(self.slots // 2, self.slots + 1)
+        times = np.cumsum(rng.exponential(20, count) * later)
+        jobs = rng.uniform((5, 30, 0.5, -30), (40, 180, 5, 30), (count, 4))
+        jobs[:, READY] = np.maximum(jobs[:, READY], 0)
+        self.to_come = [*zip(times, jobs, rng.integers(self.TOOLS, size=count), strict=True)]
+        self._arrive()
         self._wait_for_material()
         return self._obs(), {}
 
@@ -47,7 +54,7 @@ class Dispatch(gym.Env):
         minutes = cutting + self.jobs[job, CHANGE]
         cost = self._pass(minutes) + self.POWER * cutting * speed**3
         self.present[job], self.tool = False, self.tools[job]
-        self._arrive(max(self.np_random.poisson(minutes / 20), not self.present.any()))
+        self._arrive()
         if self.present.any():
             cost += self._wait_for_material()
         return self._obs(), -cost, not self.present.any(), False, {}
@@ -55,19 +62,22 @@ class Dispatch(gym.Env):
     def _pass(self, minutes: float) -> float:
         late = np.clip(minutes - self.jobs[:, DUE], 0, minutes)
         self.jobs[:, DUE] -= minutes
+        self.now += minutes
         self.jobs[:, READY] = np.maximum(self.jobs[:, READY] - minutes, 0)
         return float(late @ (self.jobs[:, WEIGHT] * self.present))
 
     def _wait_for_material(self) -> float:
         return self._pass(self.jobs[self.present, READY].min())
 
-    def _arrive(self, count: int) -> None:
-        rng = self.np_random
-        for slot in rng.permutation(np.flatnonzero(~self.present))[: min(count, self.to_come)]:
-            self.jobs[slot, :CHANGE] = rng.uniform((5, 30, 0.5, -30), (40, 180, 5, 30))
-            self.tools[slot], self.present[slot] = rng.integers(self.TOOLS), True
-            self.to_come -= 1
-        self.jobs[:, READY] = np.maximum(self.jobs[:, READY], 0)
+    def _arrive(self) -> None:
+        while self.to_come and not self.present.all():
+            if self.to_come[0][0] > self.now and self.present.any():
+                break
+            time, job, tool = self.to_come.pop(0)
+            free = np.flatnonzero(~self.present)
+            slot = free[self.np_random.integers(len(free))]
+            self.jobs[slot, :CHANGE], self.tools[slot], self.present[slot] = job, tool, True
+            self.now = max(self.now, time)
 
     def _obs(self) -> dict[str, Any]:
         self.jobs[:, CHANGE] = self.TOOL_CHANGE * (self.tools != self.tool)
@@ -75,7 +85,7 @@ class Dispatch(gym.Env):
         return {"jobs": jobs, "present": np.int8(self.present)}
 
 
-def atcs(obs: Any, look_ahead: float, setup: float, speed: float, rush: float) -> dict[str, Any]:
+def atcs(look_ahead: float, setup: float, speed: float, rush: float, obs: Any) -> dict[str, Any]:
     """Apparent tardiness cost with setups (Lee, Bhaskaran and Pinedo, 1997).
 
     The speed is ``speed`` with six jobs waiting, and grows as their number to the power ``rush``.
@@ -89,10 +99,20 @@ def atcs(obs: Any, look_ahead: float, setup: float, speed: float, rush: float) -
 
 
 def tuned_atcs(slots: int) -> partial:
-    """The best on a grid, by 100 episodes that no score is taken on."""
-    grid = itertools.product((1, 2, 3, 5), (5, 10, 20), (1.0, 1.15, 1.3, 1.45), (0, 0.25, 0.5))
-    rules = [partial(atcs, look_ahead=a, setup=b, speed=c, rush=d) for a, b, c, d in grid]
-    return max(rules, key=lambda x: canter.evaluate(x, Dispatch(slots), seeds=range(100)).mean)
+    """By a search of one setting at a time, on 200 episodes that no score is taken on."""
+
+    @cache
+    def score(*settings: float) -> float:
+        return canter.evaluate(partial(atcs, *settings), Dispatch(slots), seeds=range(200)).mean
+
+    best = [3.0, 10.0, 1.5, 0.3]
+    for step, place in itertools.product((1.5, 1.2, 1.1, 1.04), range(len(best))):
+        for factor in (step, 1 / step):
+            while score(
+                *(tried := [x * factor ** (i == place) for i, x in enumerate(best)])
+            ) > score(*best):
+                best = tried
+    return partial(atcs, *best)
 
 
 class Route(gym.Env):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import auto_cells
 import auto_tables
+import memory_cells
 import published_cells
 import published_tables
 from published_cells import PACKAGES, Cell
@@ -22,13 +23,20 @@ from records import RESULTS, Records
 import canter
 from canter.core.errors import require
 
-PARTS = {
-    part: (getattr(published_cells, part), getattr(published_tables, part))
-    for part in ("ppo", "ant", "sb3", "presets", "defaults")
-} | {
-    part: (getattr(auto_cells, part), getattr(auto_tables, part))
-    for part in ("control", "xqc", "locomotion", "minatar", "pixels", "own")
-}
+PARTS = (
+    {
+        part: (getattr(published_cells, part), getattr(published_tables, part))
+        for part in ("ppo", "ant", "sb3", "presets", "defaults")
+    }
+    | {
+        part: (getattr(auto_cells, part), getattr(auto_tables, part, auto_tables.by_env))
+        for part in ("control", "xqc", "locomotion", "minatar", "pixels", "own")
+    }
+    | {
+        part: (getattr(memory_cells, part), auto_tables.by_env)
+        for part in ("pendulum", "popgym", "cue")
+    }
+)
 PEERS = {**PACKAGES, auto_cells.with_sb3_defaults: "stable_baselines3"}
 
 

@@ -17,7 +17,7 @@ def envs_command(arguments: list[str]) -> int:
 
 def check_command(arguments: list[str]) -> int:
     usage = "canter check ENV [flags]"
-    flags = {name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers")}
+    flags = {name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers", "entities")}
     closing = "Exits with 1 if training could not go ahead."
     line = parse(arguments, usage, (1, 1), {"the env": flags}, closing)
     report = check_env(line.words[0], **line.read(flags)[0])

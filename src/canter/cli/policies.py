@@ -30,7 +30,7 @@ OPENING_FLAGS = {
 }
 _ENV_FLAGS = {
     **flag("env", str, "The env, if not the run's own."),
-    **{name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers")},
+    **{name: RUN_FLAGS[name] for name in ("env_kwargs", "wrappers", "entities")},
 }
 _GREEDY = flag("deterministic", bool, "Act greedily, not by sampling.", True)
 _CAP = flag("max_steps", int, "Cap on an episode.", MAX_STEPS, low=1)

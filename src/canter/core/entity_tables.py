@@ -84,7 +84,7 @@ def resize(leaves: list[Space], table: EntityTable, rows: int | None, edges: int
         for index in indices:
             if count not in (None, leaves[index].shape[0]):
                 leaves[index] = row_of(leaves[index]).repeated(count or 0)
-    if table.links is not None and rows:
+    if table.links is not None and rows and rows != table.rows:
         leaves[table.links] = replace(leaves[table.links], high=rows - 1)
 
 

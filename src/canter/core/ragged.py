@@ -54,7 +54,7 @@ def padded(space: Any, value: Any) -> tuple[Any, ...]:
     of_edges = []
     if EDGES in space.children:
         of_edges = _filled(space[EDGES], space[EDGES].flatten(features) if edges else (), edges)
-    return *of_nodes, present, *of_edges, ends, edge_present
+    return *of_nodes, present, *of_edges, ends.astype(space[LINKS].dtype), edge_present
 
 
 def unpadded(space: Any, value: Any) -> Any:

@@ -57,7 +57,8 @@ class Episodes:
         if (mask := columns.get(("mask", 0))) is not None:
             given |= {"mask": Picked(mask, now), "next_mask": Picked(mask, after)}
         logged = replace(from_columns(given, origin, self.spec), clip_actions=clip_actions)
-        return fit(logged, spec_for(logged, self.spec))
+        is_implied = self.spec is not None and self.spec.mask == "present"  # so none is the env's
+        return fit(logged, self.spec if is_implied else spec_for(logged, self.spec))
 
     def _joined_extras(self) -> dict[str, Any]:
         """A key that an episode never gave is 0 there, as it is in training."""

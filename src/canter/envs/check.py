@@ -70,10 +70,14 @@ class EnvReport:
 
 
 def check_env(
-    env: Any, *, env_kwargs: Mapping[str, Any] | None = None, wrappers: Sequence[Any] = ()
+    env: Any,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    entities: Any = (),
 ) -> EnvReport:
     """Play an env with random actions and report on it. Only an env that is not found raises."""
-    source, report = as_source(env, env_kwargs, wrappers), EnvReport()
+    source, report = as_source(env, env_kwargs, wrappers, entities=entities), EnvReport()
     source = source.changed(said={"*"})  # that a TorchEnv runs eagerly is for the report to say
     with contextlib.suppress(CanterError):
         _run_checks(source, report)
@@ -166,7 +170,8 @@ def _check_spaces(spec: EnvSpec, report: EnvReport, is_batch: bool) -> None:
     if is_batch:
         places = {"method": "mask(state)", "obs": places["obs"]}
     specs = spec.agent_specs
-    found = dict.fromkeys(places[each.mask] for each in specs if each.mask)
+    known = {**places, "present": "the flags of the rows that are present"}
+    found = dict.fromkeys(known[each.mask] for each in specs if each.mask)
     none = "none"
     if any(each.action.choices for each in specs):
         none += f" in {', '.join(places.values())}"
@@ -225,7 +230,7 @@ def _play(envs: VectorEnv, report: EnvReport) -> tuple[list[Leaves], list[Leaves
 def _check_mask_names(env: Any, spec: EnvSpec, report: EnvReport) -> None:
     names = sorted({name for layer in layers(env) for name in dir(layer) if name[0] != "_"})
     near = [name for name in names if "action" in name.lower() and "mask" in name.lower()]
-    if near and spec.action.choices and not spec.mask:
+    if near and spec.action.choices and spec.mask in (None, "present"):
         report.add("masks", f"{near[0]} is not read. If it masks, name it action_masks.", "")
 
 

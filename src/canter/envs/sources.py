@@ -263,12 +263,15 @@ class EnvSource:
 
     def seen_by(self, policy: Any) -> "EnvSource":
         """With ``NormalizeObservation``, held actions and entities as when ``policy`` learned."""
-        known = [each for spec in _specs_of(policy) for each in spec.entities]
-        entities = with_room_of(self.entities, known)
+        source = self.with_entities_of(policy)
         if not isinstance(spec := getattr(policy, "spec", None), EnvSpec):
-            return self.changed(raw_obs=None, entities=entities)
+            return source.changed(raw_obs=None)
         times = self.action_repeat or spec.action_repeat
-        return self.changed(raw_obs=spec.raw_obs, action_repeat=times, entities=entities)
+        return source.changed(raw_obs=spec.raw_obs, action_repeat=times)
+
+    def with_entities_of(self, policy: Any) -> "EnvSource":
+        known = [each for spec in _specs_of(policy) for each in spec.entities]
+        return self.changed(entities=with_room_of(self.entities, known))
 
     def stacked_for(self, policy: Any) -> "EnvSource":
         """This source, with its frames stacked if that is all it lacks to suit ``policy``."""

@@ -31,6 +31,7 @@ def watch(
     side: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    entities: Any = (),
 ) -> Score:
     if video and Path(video).suffix.lower() not in (".gif", ".mp4"):
         raise UsageError(f"cannot write {video}. Give a name that ends in .gif or .mp4.")
@@ -40,7 +41,7 @@ def watch(
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     mode = "rgb_array" if video else "human"
-    source, rate = _rendering(env, env_kwargs or {}, wrappers, mode)
+    source, rate = _rendering(env, env_kwargs or {}, wrappers, entities, mode)
     played, source = [], source.seen_by(policy).stacked_for(policy)
     rate /= source.action_repeat or 1
     with ExitStack() as stack:
@@ -55,13 +56,13 @@ def watch(
 
 
 def _rendering(
-    env: Any, env_kwargs: Mapping[str, Any], wrappers: Sequence[Any], mode: str
+    env: Any, env_kwargs: Mapping[str, Any], wrappers: Sequence[Any], entities: Any, mode: str
 ) -> tuple[EnvSource, float]:
-    source = EnvSource(env, {**env_kwargs, "render_mode": mode}, wrappers)
+    source = EnvSource(env, {**env_kwargs, "render_mode": mode}, wrappers, entities=entities)
     try:
         made = source.make()
     except UsageError:  # a factory that takes no render_mode may set its own
-        source = EnvSource(env, env_kwargs, wrappers)
+        source = EnvSource(env, env_kwargs, wrappers, entities=entities)
         made = source.make()
     rate = getattr(made, "metadata", {}).get("render_fps") or 30
     source.release(made)

@@ -294,8 +294,12 @@ class Policy(nn.Module):
                 f"deterministic is true or false, not {deterministic!r:.40}. A mask goes by name: "
                 "mask=..."
             )
-        if self.spec.tables and (twin := self.fitted(spec_to_read(self.spec, obs))) is not self:
-            return twin.step(obs, state, deterministic, mask, reward=reward)
+        own = self.fitted(spec_to_read(self.spec, obs, mask)) if self.spec.tables else self
+        return own._step(obs, state, deterministic, mask, reward)
+
+    def _step(
+        self, obs: Any, state: Any, deterministic: bool, mask: Any, reward: Any
+    ) -> tuple[Any, Any]:
         needed, is_told = self.network.encoding.chosen, bool(self.spec.told_agents)
         leaves, batched = batch_obs(self.spec.obs, obs, self.device, needed, is_told)
         mask = shown_mask(self.spec, obs) if mask is None else mask

@@ -13,7 +13,8 @@ from canter.core.entities import MAX_EDGES, MAX_ROWS
 from canter.core.entity_tables import EntityTable, resize, with_more_values
 from canter.core.errors import UsageError
 from canter.core.frames import is_mask
-from canter.core.spaces import Space
+from canter.core.masks import parts_of
+from canter.core.spaces import MASK_KEY, Space
 from canter.core.specs import EnvSpec
 
 Shape = tuple[int, ...]
@@ -25,12 +26,29 @@ def with_shapes_of(spec: EnvSpec, envs: EnvSpec) -> EnvSpec:
     return _resized(spec, [theirs.get(path, leaf.shape) for path, leaf in spec.obs.named_leaves])
 
 
-def spec_to_read(spec: EnvSpec, obs: Any) -> EnvSpec:
-    """With the rows that ``obs`` has. It is ``spec`` itself where that fits, or nothing can."""
+def spec_to_read(spec: EnvSpec, obs: Any, mask: Any) -> EnvSpec:
+    """With the rows that ``obs`` has. It is ``spec`` itself where that fits, or nothing can.
+
+    A ``Sequence`` or a ``Graph`` that is picked from gets as many as a ``mask`` has entries for.
+    """
     shapes = [leaf.shape for leaf in spec.obs.leaves]
     with suppress(KeyError, IndexError, TypeError, ValueError):
         shapes = _shapes(spec.obs, obs)
+        mask = obs[MASK_KEY] if mask is None and spec.mask == "obs" else mask
+        for table in spec.tables:
+            if mask is not None and table.is_ragged and table.choice is not None:
+                rows = table.rows + _more_values(spec, mask, table.choice)
+                shapes[table.columns[0]] = (max(rows, 1),)
     return _resized(spec, shapes)
+
+
+def _more_values(spec: EnvSpec, mask: Any, choice: int) -> int:
+    choices, parts = spec.action.choices, [np.shape(x) for x in parts_of(mask, spec.action)]
+    if len(parts) == len(choices):
+        return parts[choice][-1] - choices[choice]
+    if spec.dependent_mask:
+        return parts[0][choice - len(choices)] - choices[choice]
+    return parts[0][-1] - sum(choices)
 
 
 def _shapes(space: Space, value: Any) -> list[Shape]:

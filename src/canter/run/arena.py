@@ -109,6 +109,7 @@ def arena(
     max_steps: int = MAX_STEPS,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    entities: Any = (),
     best: bool = False,
     allow: Sequence[str] = (),
 ) -> Arena:
@@ -118,14 +119,15 @@ def arena(
     list, or a dict by label. The side with the higher mean return wins. ``best`` and ``allow`` are
     for opening paths, as in ``load``.
     """
-    count, source = _EPISODES.convert(episodes), as_source(env, env_kwargs, wrappers)
+    count = _EPISODES.convert(episodes)
+    source = as_source(env, env_kwargs, wrappers, entities=entities)
     allowed = (allow,) if isinstance(allow, str) else allow
     opened = {
         label: open_player(given, f"the player {label!r}", best=best, allow=allowed)
         for label, given in _labelled(players).items()
     }
     for player in opened.values():
-        source = source.stacked_for(player)
+        source = source.with_entities_of(player).stacked_for(player)
     with EpisodeRunner(source, 1) as probe:
         game = probe.spec.game
     if game is None or len(game.sides) < 2:

@@ -248,7 +248,7 @@ def compiles_and_resumes_in_a_new_process(subject: Subject, folder: Path) -> Non
     """Compiled agrees with eager, and workers change no bit. One compile serves both."""
     inputs, device, learners = subject.inputs(), subject.device, []
     algorithm = subject.small(**STATEFUL, normalize_obs=True, lr=1e-3)
-    with make_envs(inputs["env"], 2, workers=0, env_kwargs=inputs.get("env_kwargs")) as envs:
+    with make_envs(workers=0, n_envs=2, **{k: x for k, x in inputs.items() if k != "data"}) as envs:
         data = inputs.get("data") or algorithm.make_buffer(envs.spec, device)
         if not subject.offline:
             Collector(algorithm.build(envs.spec, steps=200).policy, envs, data).collect(64)

@@ -46,7 +46,7 @@ class Bandit(Probe):
         shown: Sequence[Any] | None = None,
     ) -> None:
         self.action_space, self.pay = actions, pay
-        self.observation_space = observations or self.observation_space
+        self.observation_space = self.observation_space if observations is None else observations
         self.shown = shown or [np.zeros(1, np.float32)]
 
     def begin(self) -> tuple[Any, dict[str, Any]]:
