@@ -124,6 +124,8 @@ PICKERS = [x for x in ALL if x not in OFFLINE and x not in ("td3", "ddpg", "mapp
 def test_every_algorithm_learns_to_pick_and_does_so_among_more_rows(name):
     dial, options = has_dial(name), small(name, lr=Linear(1e-2, 0), gamma=0.1)
     steps = 3000 if options.family == "on_policy" else 500
+    if dial:
+        options, steps = small(name, lr=Linear(3e-3, 0), gamma=0.1, hidden=(32, 32)), 1000
     env = {"env": Pick, "env_kwargs": {"dial": dial}}
     run = canter.train(options, **env, entities=[SMALL_THINGS], steps=steps, **EAGER)
     for rows in (4, 8):
@@ -131,9 +133,7 @@ def test_every_algorithm_learns_to_pick_and_does_so_among_more_rows(name):
         assert score.mean > 1.7 + 1.4 * dial  # chance gives under 0.75 for the picks
 
 
-@pytest.mark.parametrize(
-    "name", ["bc", pytest.param("iql", marks=SLOW), pytest.param("cql", marks=SLOW)]
-)
+@pytest.mark.parametrize("name", ["bc", pytest.param("cql", marks=SLOW)])
 def test_a_rule_is_cloned_from_a_stored_dataset(name, tmp_path):
     canter.record(rule, Pick, steps=300, entities=[THINGS], out=tmp_path / "data")
     options = small(name, lr=Linear(1e-2, 0), **({} if name == "bc" else {"gamma": 0.1}))

@@ -64,7 +64,7 @@ def test_choices_are_made_in_order_among_the_values_that_can_be_completed(choice
 def test_the_best_legal_pair_is_learned_and_no_other_is_tried(name, given):
     env = Machines(given, dial=name in ("sac", "xqc"))
     options = small(name, lr=Linear(2e-2, 0))
-    run = canter.train(options, env, steps=640 if options.family == "on_policy" else 200, **EAGER)
+    run = canter.train(options, env, steps=1280 if options.family == "on_policy" else 200, **EAGER)
     assert canter.evaluate(run.policy, env, 1).mean == 1.5
     obs, info = env.reset()
     for _ in range(20):

@@ -44,7 +44,7 @@ class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self._heads = math.gcd(width, 4)
-        self.norm, self.inputs = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.norm, self.inputs = nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False)
         self.output = nn.Linear(width, width)
         layers = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width), *layers)
