@@ -31,13 +31,16 @@ def by_env(
     others: Sequence[str] = (),
     published: Mapping[str, Sequence[float]] | None = None,
     with_mean: bool = False,
+    decimals: int = 1,
 ) -> str:
     """Each label's scores by seed, with their mean CPU seconds in brackets."""
     envs, labels = ([*dict.fromkeys(getattr(x, key) for x in cells)] for key in ("env", "label"))
     theirs = {env: (published or {}).get(env, ()) for env in envs}
     planned, lines = {(cell.label, cell.env) for cell in cells}, []
     for env in envs:
-        ours = [_cell(records.rows(x, env)) if (x, env) in planned else "" for x in labels]
+        ours = [
+            _cell(records.rows(x, env), decimals) if (x, env) in planned else "" for x in labels
+        ]
         lines.append([_short(env), *ours, *map(number, theirs[env])])
     if with_mean:
         means = [_mean([records.rows(label, env) for env in envs]) for label in labels]
@@ -50,9 +53,9 @@ def _short(env: str) -> str:
     return env.rpartition(":")[2].rpartition("/")[2].removesuffix("-v0")
 
 
-def _cell(rows: Sequence[Any]) -> str:
+def _cell(rows: Sequence[Any], decimals: int) -> str:
     seconds = [row.seconds for row in rows if row.seconds is not None]
-    scores = listed([row.score for row in rows], 1 if any(abs(x.score) > 9 for x in rows) else 2)
+    scores = listed([row.score for row in rows], decimals)
     return f"{scores} ({mean(seconds):,.0f} s)" if seconds else scores
 
 

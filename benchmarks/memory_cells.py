@@ -27,7 +27,7 @@ def popgym() -> Iterator[Cell]:
         for kind in (*KINDS, None):
             window = {"memory_window": 8} if kind == "transformer" else {}
             options = replace(ppo, gamma=gamma, memory=kind, **window)
-            yield Cell(kind or "none", options, env, THREE, settings, ours)
+            yield Cell(kind or "no-memory", options, env, THREE, settings, ours)
 
 
 def cue() -> Iterator[Cell]:
@@ -36,5 +36,5 @@ def cue() -> Iterator[Cell]:
         memory = {"memory": kind, "memory_size": 32, "sequence_length": 512} if kind else {}
         settings = {"steps": 2_000_000, **ONCE}
         yield Cell(
-            kind or "none", replace(pqn, **memory), "tasks:LateQuestion", THREE, settings, ours
+            kind or "no-memory", replace(pqn, **memory), "tasks:LateQuestion", THREE, settings, ours
         )

@@ -9,6 +9,7 @@ again, name an empty folder there.
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 

@@ -22,7 +22,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 NEED_EXTRAS = {
     *("agents", "clusters", "datasets", "evaluation"),
-    *("export", "migrating", "reports", "sweeps"),
+    *("export", "migrating", "reports", "sweeps", "text"),
 }
 UNTRAINED = "nothing was learned"
 MEASUREMENTS = {"learning", "performance", "results"}
@@ -228,11 +228,11 @@ def test_snake_case_names_are_in_the_code(page):
     assert {name for name in named if re.fullmatch(r"[a-z]+(_[a-z]+)+", name)} - known == set()
 
 
-@pytest.mark.parametrize(("script", "page"), [("published", "learning"), ("units", "units")])
-def test_the_tables_of_scores_are_those_of_the_stored_runs(script, page, monkeypatch, capsys):
+@pytest.mark.parametrize("script", ["published", "units"])
+def test_the_tables_of_scores_are_those_of_the_stored_runs(script, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr(sys, "argv", [script, "--show"])
     runpy.run_path(str(ROOT / "benchmarks" / f"{script}.py"), run_name="__main__")
     shown = capsys.readouterr().out
-    printed, written = (re.findall(r"(?m)^\|.*", x) for x in (shown, read(DOCS / f"{page}.md")))
+    printed, written = (re.findall(r"(?m)^\|.*", x) for x in (shown, "\n".join(map(read, PAGES))))
     assert len(printed) > 20 and set(printed) <= set(written)

@@ -202,6 +202,14 @@ def test_text_in_a_minari_dataset_is_left_out_or_encoded(minari):
     load = partial(Dataset.load, clip_actions=True)
     assert observed(load("same-v0")) == observed(load("both-v0", text=False)) == [[0], [0]]
     assert observed(load("both-v0", text=len)) == [[4, 0], [5, 0]]
+    for room in (5, 40):
+        shown = to_space(gym.spaces.Dict(mission=gym.spaces.Text(room), place=place), pads=True)
+        kept = load("both-v0", text=True).for_spec(EnvSpec(shown, to_space(place)))
+        assert {shown["mission"].as_given([row]) for row in kept.obs[0]} == {"left", "right"}
+    shown = to_space(gym.spaces.Dict(mission=gym.spaces.Text(4), place=place), pads=True)
+    for text, remedy in (True, "past the 4 bytes"), (False, "text=True"):
+        with pytest.raises(UsageError, match=remedy):
+            load("both-v0", text=text).for_spec(EnvSpec(shown, to_space(place)))
     with pytest.raises(UsageError, match="obs.mission of both-v0 is text that changes.* text="):
         observed(load("both-v0"))
     for shown in (place, gym.spaces.Dict(place=place)):

@@ -87,7 +87,7 @@ class Dataset(Transitions):
     def from_minari(cls, dataset: Any, *, spec: EnvSpec | None = None, **options: Any) -> "Dataset":
         """A local Minari dataset, by its id or as a ``MinariDataset``. Nothing is downloaded.
 
-        ``text`` is a function from a string to numbers, or False to leave ``Text`` spaces out.
+        ``text`` says whether to keep ``Text`` spaces, or is a function from a string to numbers.
         ``step_keys`` has the names or patterns of infos to keep as ``extras``. The other options
         are ``clip_actions`` and ``mask=True``.
         """

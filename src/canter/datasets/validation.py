@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from canter.core.errors import UsageError, first_line
 from canter.core.spaces import Leaves, Space
 from canter.core.specs import EnvSpec
-from canter.datasets.columns import Picked, spans
+from canter.datasets.columns import Picked, chunks, piled, spans
 
 _LARGEST = np.finfo(np.float32).max
 
@@ -138,9 +138,10 @@ def fit(space: Space, ours: Space, leaves: Leaves, name: str, origin: Origin) ->
         if len(alike) == 1:
             found[""] = found[alike[0]]
     if not set(wanted) <= set(found) or (name == "action" and len(wanted) != len(found)):
+        lacks_text = any(x.is_text and path not in found for path, x in space.named_leaves)
         raise UsageError(
             f"the dataset's {name} is {ours}, which does not fit {space}. Use the env that the "
-            "data came from."
+            f"data came from{', and load a Minari dataset with text=True' * lacks_text}."
         )
     return tuple(
         _fit_leaf(leaf, found[path], f"{name}.{path}" if path else name, name == "action", origin)
@@ -149,6 +150,8 @@ def fit(space: Space, ours: Space, leaves: Leaves, name: str, origin: Origin) ->
 
 
 def _fit_leaf(leaf: Space, array: Any, name: str, is_action: bool, origin: Origin) -> Any:
+    if leaf.is_text and array.ndim == 2 and array.shape[1] != leaf.size:
+        array = _with_room(array, leaf.size, name, origin)
     shape = array.shape[1:]
     axes, wanted = ([size for size in x if size > 1] for x in (shape, leaf.shape))
     if math.prod(shape) != leaf.size or (len(axes) > 1 and axes != wanted):
@@ -165,6 +168,15 @@ def _fit_leaf(leaf: Space, array: Any, name: str, is_action: bool, origin: Origi
         complaint = f"is outside {leaf}. Give it in the env's own units"
         origin.refuse(name, array, lambda x: (x < leaf.low) | (x > leaf.high), complaint)
     return array
+
+
+def _with_room(texts: Any, room: int, name: str, origin: Origin) -> Any:
+    def is_cut(rows: Any) -> Any:
+        return (rows != 0) & (np.arange(rows.shape[1]) >= room)
+
+    origin.refuse(name, texts, is_cut, f"is past the {room} bytes that the env's text has room for")
+    more = max(room - texts.shape[1], 0)
+    return piled(np.pad(chunk[:, :room], ((0, 0), (0, more))) for chunk in chunks(texts))
 
 
 def check_mask(spec: EnvSpec, action: Leaves, mask: Any, origin: Origin) -> None:

@@ -20,11 +20,8 @@ from canter.storage.files import FilePath, make_folder, temporary_in, write_erro
 from canter.storage.formats import damaged
 
 INDEX = "dataset.json"
-VERSION = 4
-"""2 adds doubts, 3 extras and games, and 4 entities, text and masks that depend on a choice.
-
-A dataset is written in the oldest that can hold it.
-"""
+VERSION = 3
+"""2 adds doubts, and 3 extras, games and entities. The oldest that holds a dataset is written."""
 _SETTINGS = ("clip_actions", "all_legal")
 
 
@@ -52,7 +49,7 @@ def write_folder(dataset: Transitions, folder: FilePath) -> None:
         if dataset.spec.game:
             index["game"], version = dataset.spec.game.to_json(), 3
         if not all(map(_is_of_plain_spaces, dataset.spec.agent_specs)):
-            version = 4
+            version = 3
         save_json(staging / INDEX, index, kind="dataset", version=version)
         # A rename replaces an empty folder and refuses any other, so two writers cannot mix.
         staging.rename(Path(folder).expanduser().resolve())

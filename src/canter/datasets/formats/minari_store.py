@@ -116,7 +116,7 @@ def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Transitions
     observed = texts.space(dataset.observation_space, example.observations, "obs")
     taken = texts.space(dataset.action_space, example.actions, "action")
     spec = EnvSpec(
-        to_space(observed, f"the observation space of {name}"),
+        to_space(observed, f"the observation space of {name}", pads=True),
         to_space(taken, f"the action space of {name}"),
     )
     if spec.action.choices and spec.obs.kind == "dict" and MASK_KEY in spec.obs.children:
@@ -128,7 +128,8 @@ def _convert(dataset: Any, name: str, options: Mapping[str, Any]) -> Transitions
     for episode in dataset.iterate_episodes():
         if not (steps := len(episode.rewards)):
             continue
-        obs = spec.obs.flatten(texts.values(dataset.observation_space, episode.observations, "obs"))
+        observations = texts.values(dataset.observation_space, episode.observations, "obs")
+        obs = spec.obs.flatten(observations, batched=True)
         action = spec.action.flatten(texts.values(dataset.action_space, episode.actions, "action"))
         mask = (episode.infos or {}).get(MASK_KEY) if spec.action.choices else None
         masked.add(mask is not None)

@@ -1,7 +1,6 @@
-"""The ``Text`` spaces of a Minari dataset, which become numbers or are left out."""
+"""The ``Text`` spaces of a Minari dataset, which are kept, become numbers or are left out."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ from canter.core.errors import UsageError
 
 
 class Texts:
-    """``encode`` is a function from a string to numbers, False to leave text out, or None."""
+    """``encode`` is a function from a string to numbers, whether to keep text, or None."""
 
     def __init__(self, encode: Any, name: str) -> None:
-        if not (encode is None or encode is False or callable(encode)):
-            raise UsageError(f"text is {encode!r:.40}. Give a function of a string, or False.")
-        self._encode: Callable[[str], Any] | None = functools.cache(encode) if encode else None
+        if not (encode is None or isinstance(encode, bool) or callable(encode)):
+            raise UsageError(f"text is {encode!r:.40}. Give True, False or a function of a string.")
+        self._encode: Any = functools.cache(encode) if callable(encode) else None
+        self._keeps = encode is True
         self._name, self._asked = name, encode is not None
         self._seen: dict[str, set[str]] = {}
 
@@ -27,8 +27,8 @@ class Texts:
         if self._asked or not changing:
             return None
         return (
-            f"{changing[0]} of {self._name} is text that changes. Load it with text= a function "
-            "from a string to numbers, or text=False to leave it out"
+            f"{changing[0]} of {self._name} is text that changes. Load it with text=True to "
+            "keep it, text=False to leave it out, or text= a function from a string to numbers"
         )
 
     def space(self, space: Any, example: Any, path: str) -> Any:
@@ -44,6 +44,8 @@ class Texts:
     def values(self, space: Any, values: Any, path: str) -> Any:
         """An episode's values, with None for what is left out."""
         if isinstance(space, spaces.Text):
+            if self._keeps:
+                return values
             if self._encode:
                 return np.array([self._encode(text) for text in values])
             if len(seen := self._seen.setdefault(path, set())) < 2:
@@ -56,7 +58,7 @@ class Texts:
         return (kept if isinstance(space, spaces.Dict) else tuple(kept.values())) or None
 
     def _space(self, space: Any, example: Any) -> Any:
-        if isinstance(space, spaces.Text):
+        if isinstance(space, spaces.Text) and not self._keeps:
             shape = np.shape(self._encode(example[0])) if self._encode else None
             return None if shape is None else spaces.Box(-np.inf, np.inf, shape)
         if not isinstance(space, spaces.Dict | spaces.Tuple):
