@@ -49,6 +49,15 @@ def by_env(
     return table(["env", *labels, *(f"{name}, published" for name in others)], lines)
 
 
+def by_kind(kinds: Mapping[str, str], records: Records, cells: Sequence[Any]) -> str:
+    """A line for each run, with its scores by seed under the heading of each of the ``kinds``."""
+    lines = []
+    for cell in cells:
+        scores = (records.scores(cell.label, cell.env, kind) for kind in kinds)
+        lines.append([_short(cell.env), cell.label, *(listed(x, 2) if x else "" for x in scores)])
+    return table(["env", "run", *kinds.values()], lines)
+
+
 def _short(env: str) -> str:
     return env.rpartition(":")[2].rpartition("/")[2].removesuffix("-v0")
 

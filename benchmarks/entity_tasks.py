@@ -17,9 +17,9 @@ WORK, DUE, WEIGHT, READY, CHANGE = range(5)
 class Dispatch(gym.Env):
     """Pick the mill's next job, and its speed. Lateness and power cost euros.
 
-    A job is its minutes at speed 1, its minutes until due, its cost for each minute late, the
-    minutes until its material is there, and those that changing to its tool would take. Only a job
-    with its material can start. Jobs keep coming until twice as many as there are slots have come.
+    Half to all of the slots hold a job, and the episode lasts until they are done. A job is its
+    minutes at speed 1, its minutes until due, its cost for each minute late, the minutes until it
+    has its material and can start, and those that changing to its tool would take.
     """
 
     TOOLS, TOOL_CHANGE, POWER = 4, 10.0, 2.0
@@ -32,16 +32,11 @@ class Dispatch(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self.jobs, self.present = np.zeros((self.slots, 5)), np.zeros(self.slots, bool)
-        self.tools, self.tool, self.now = np.zeros(self.slots, int), 0, 0.0
-        # All is drawn now, so that every rule meets the same jobs.
-        rng, count = self.np_random, 2 * self.slots
-        later = np.arange(count) >= rng.integers(self.slots // 2, self.slots + 1)
-        times = np.cumsum(rng.exponential(20, count) * later)
-        jobs = rng.uniform((5, 30, 0.5, -30), (40, 180, 5, 30), (count, 4))
-        jobs[:, READY] = np.maximum(jobs[:, READY], 0)
-        self.to_come = [*zip(times, jobs, rng.integers(self.TOOLS, size=count), strict=True)]
-        self._arrive()
+        rng, slots = self.np_random, self.slots
+        self.present = rng.permutation(slots) < rng.integers(slots // 2, slots + 1)
+        self.jobs = rng.uniform((5, 30, 0.5, -30, 0), (40, 180, 5, 30, 0), (slots, 5))
+        self.jobs[:, READY] = np.maximum(self.jobs[:, READY], 0)
+        self.tools, self.tool = rng.integers(self.TOOLS, size=slots), 0
         self._wait_for_material()
         return self._obs(), {}
 
@@ -54,7 +49,6 @@ class Dispatch(gym.Env):
         minutes = cutting + self.jobs[job, CHANGE]
         cost = self._pass(minutes) + self.POWER * cutting * speed**3
         self.present[job], self.tool = False, self.tools[job]
-        self._arrive()
         if self.present.any():
             cost += self._wait_for_material()
         return self._obs(), -cost, not self.present.any(), False, {}
@@ -62,22 +56,11 @@ class Dispatch(gym.Env):
     def _pass(self, minutes: float) -> float:
         late = np.clip(minutes - self.jobs[:, DUE], 0, minutes)
         self.jobs[:, DUE] -= minutes
-        self.now += minutes
         self.jobs[:, READY] = np.maximum(self.jobs[:, READY] - minutes, 0)
         return float(late @ (self.jobs[:, WEIGHT] * self.present))
 
     def _wait_for_material(self) -> float:
         return self._pass(self.jobs[self.present, READY].min())
-
-    def _arrive(self) -> None:
-        while self.to_come and not self.present.all():
-            if self.to_come[0][0] > self.now and self.present.any():
-                break
-            time, job, tool = self.to_come.pop(0)
-            free = np.flatnonzero(~self.present)
-            slot = free[self.np_random.integers(len(free))]
-            self.jobs[slot, :CHANGE], self.tools[slot], self.present[slot] = job, tool, True
-            self.now = max(self.now, time)
 
     def _obs(self) -> dict[str, Any]:
         self.jobs[:, CHANGE] = self.TOOL_CHANGE * (self.tools != self.tool)

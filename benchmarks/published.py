@@ -15,6 +15,7 @@ from pathlib import Path
 
 import auto_cells
 import auto_tables
+import entity_cells
 import memory_cells
 import published_cells
 import published_tables
@@ -24,20 +25,22 @@ from records import RESULTS, Records
 import canter
 from canter.core.errors import require
 
-PARTS = (
-    {
-        part: (getattr(published_cells, part), getattr(published_tables, part))
-        for part in ("ppo", "ant", "sb3", "presets", "defaults")
-    }
-    | {
-        part: (getattr(auto_cells, part), getattr(auto_tables, part, auto_tables.by_env))
-        for part in ("control", "xqc", "locomotion", "minatar", "pixels", "own")
-    }
-    | {
-        part: (getattr(memory_cells, part), auto_tables.by_env)
-        for part in ("pendulum", "popgym", "cue")
-    }
-)
+PARTS = {
+    part: (getattr(published_cells, part), getattr(published_tables, part))
+    for part in ("ppo", "ant", "sb3", "presets", "defaults")
+}
+PARTS |= {
+    part: (getattr(auto_cells, part), getattr(auto_tables, part, auto_tables.by_env))
+    for part in ("control", "xqc", "locomotion", "minatar", "pixels", "own")
+}
+PARTS |= {
+    cells.__name__: (cells, partial(auto_tables.by_env, decimals=2))
+    for cells in (
+        *(memory_cells.pendulum, memory_cells.popgym, memory_cells.cue),
+        *(entity_cells.route, entity_cells.minigrid),
+    )
+}
+PARTS["dispatch"] = entity_cells.dispatch, partial(auto_tables.by_kind, entity_cells.SLOTS)
 PEERS = {**PACKAGES, auto_cells.with_sb3_defaults: "stable_baselines3"}
 
 
