@@ -49,6 +49,11 @@ from .run.loading import load as load
 from .run.record import record as record
 from .run.resume import resume as resume
 from .run.train import train as train
+from .signals.adversarial import AMP as AMP
+from .signals.adversarial import GAIL as GAIL
+from .signals.diayn import DIAYN as DIAYN
+from .signals.e3b import E3B as E3B
+from .signals.rnd import RND as RND
 from .sweeps.sweep import sweep as sweep
 from .sweeps.tune import tune as tune
 from .tracking import TensorBoard as TensorBoard

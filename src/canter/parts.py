@@ -11,6 +11,7 @@ from canter.engine import Engine
 from canter.nets.architecture import Architecture
 from canter.policies.heads import Deterministic, Greedy, Squashed, Stochastic
 from canter.policies.normalizers import Normalization
+from canter.signals.rewards import Reward
 
 __all__ = [
     "Architecture",
@@ -27,6 +28,7 @@ __all__ = [
     "PPOLearner",
     "QLearner",
     "QOptions",
+    "Reward",
     "SACLearner",
     "Sampler",
     "Squashed",

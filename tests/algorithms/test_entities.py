@@ -147,6 +147,31 @@ def test_a_dataset_without_entities_is_given_them_for_training():
     assert canter.evaluate(run.policy, partial(Pick, rows=6), 30).mean > 1.7
 
 
+@pytest.mark.parametrize("form", ["table", "graph"])
+def test_a_datasets_entities_hold_where_an_env_is_given_too(form, tmp_path):
+    env, data = partial(Pick, form), tmp_path / "data"
+    canter.record(untrained("ppo", env, entities_of(form)).policy, env, steps=9, out=data)
+    again = partial(canter.train, small("bc"), env, data=data, steps=2, if_exists="resume", **EAGER)
+    for _ in range(2):
+        assert again(out=tmp_path / "run").policy.spec.entities == tuple(entities_of(form))
+
+
+def test_a_run_says_where_a_last_action_is_taken_for_a_row(notices):
+    env = showing(spaces.Sequence(ROW, stack=True), NODES, spaces.Discrete(4))
+    for rows, count in (3, 0), (None, 1):
+        entities = [Entities(picked_by="action", max_rows=rows)]
+        policy = canter.train(small("ppo"), env, entities=entities, steps=8, **EAGER).policy
+        assert sum("give max_rows" in line for line in notices) == count
+        if rows:
+            with pytest.raises(UsageError, match="have other numbers"):
+                policy.act(np.zeros((4, 2)))
+
+
+def test_a_table_of_one_row_leaves_no_choice_to_depend_on():
+    policy = untrained("ppo", TorchPick, [THINGS]).policy
+    assert set(canter.evaluate(policy, partial(TorchPick, 1), 3).lengths) == {3}
+
+
 @pytest.mark.parametrize(
     "name", ["ppo", pytest.param("sac", marks=SLOW), pytest.param("td3", marks=SLOW)]
 )
@@ -327,6 +352,7 @@ FLAGGED = spaces.Dict(things=spaces.Box(0, 1, (2, 2)), present=spaces.MultiBinar
         ),
         (showing(GRAPH, (NODES, None, [[1, 2]])), {}, "Count them from 0"),
         (showing(GRAPH, (NODES[:, :1], None, None)), {}, "Make the two agree"),
+        (showing(GRAPH, (NODES, None, [[0, 1, 1], [1, 0, 1]])), {}, r"Give \[edges, 2\]"),
         (showing(GRAPH, 3), {}, "no Graph"),
         (
             showing(FLAGGED, {"things": NODES, "present": [0, 0]}),

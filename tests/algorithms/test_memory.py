@@ -285,6 +285,13 @@ def test_a_run_that_adds_a_memory_learns_to_use_it_and_can_be_run_again(tmp_path
         canter.resume(tmp_path, memory="lstm")
 
 
+def test_a_run_says_if_its_rounds_are_too_short_for_its_sequences(notices):
+    canter.train(
+        small("ppo", memory="gru", sequence_length=9), partial(Noise, TWO), steps=8, **QUIET
+    )
+    assert any("sequences have 8 steps, not 9" in line for line in notices)
+
+
 def test_what_a_memory_cannot_learn_from_is_refused():
     data = canter.record(lambda _: 0, partial(Noise, TWO), steps=200)
     rows = np.random.default_rng(0).permutation(200)

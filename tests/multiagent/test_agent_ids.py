@@ -43,6 +43,20 @@ def test_an_export_takes_the_agents_number(tmp_path):
     ]
 
 
+def test_init_brings_the_numbers_and_refuses_others():
+    class Reordered(Twins):
+        possible_agents = Twins.possible_agents[::-1]
+
+    first = canter.train(small("ppo"), Twins, agent_id=True, steps=640, **SETTINGS)
+    assert canter.train(small("ppo"), Twins, init=first, steps=8, **SETTINGS).score.mean == 1
+    assert canter.evaluate(first.policy, Reordered, 1).mean == 1
+    with pytest.raises(canter.UsageError, match="numbers its agents"):
+        canter.train(small("ppo"), Reordered, init=first, **SETTINGS)
+    assert first.policy["twin_0"].act({"obs": ZERO, "agent_id": 2}) == 2
+    with pytest.raises(canter.UsageError, match="agent_id is a place in"):
+        first.policy["twin_0"].act(ZERO)
+
+
 def test_it_needs_a_game():
     with pytest.raises(canter.UsageError, match="agent_id"):
         canter.train("ppo", "CartPole-v1", agent_id=True)

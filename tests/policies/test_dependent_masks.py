@@ -115,6 +115,18 @@ def test_an_export_takes_the_table(given, suffix, tmp_path):
     assert [x.tolist() for x in found] == [[0, 0, 0, 1, 1, 1], [0, 1, 2] * 2]
 
 
+def test_a_run_says_how_it_reads_two_by_two_and_how_to_give_a_table(notices):
+    class Small(Machines):
+        TABLE = np.array([[1, 0], [1, 1]], bool)
+
+    for form, is_dependent in ("parts", True), ("table", False):
+        env = Small(form)
+        env.action_space = spaces.MultiDiscrete([2, 2])
+        with canter.make_envs(env, 2, workers=0) as envs:
+            assert envs.spec.dependent_mask == is_dependent
+        assert sum("a row for each choice" in line for line in notices) == (not is_dependent)
+
+
 def test_a_table_whose_axes_could_be_either_is_refused():
     class Square(Machines):
         TABLE = np.eye(3, dtype=bool)

@@ -1,15 +1,16 @@
 """Behaviour cloning: supervised learning of the logged actions."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor, nn
 
+from canter.algorithms.flow_matching import FlowLearner
 from canter.algorithms.options import OfflineOptions
 from canter.algorithms.sampling import Sampler
 from canter.core.actions import ActionLayout
-from canter.core.batches import Batch
+from canter.core.batches import TEACHER, Batch
 from canter.core.errors import UsageError
-from canter.core.options import options
+from canter.core.options import Option, options
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine import Engine
@@ -29,13 +30,41 @@ class BC(OfflineOptions):
     optimizer = "adam"
     batch_size = 256
     normalize_obs = True
+    flow: Annotated[
+        bool, Option("Learn all the ways in which the data acts, by flow matching, not their mean.")
+    ] = False
+    action_chunk: Annotated[
+        int,
+        Option(
+            "Actions that are planned together, and played in turn.", low=1, high=256, needs="flow"
+        ),
+    ] = 8
+    flow_steps: Annotated[
+        int, Option("Steps from noise to actions.", low=1, high=100, needs="flow")
+    ] = 10
+    updates_per_step: Annotated[
+        float, Option("With a teacher, gradient steps for each env step.", above=0)
+    ] = 0.5
+    buffer_size: Annotated[int, Option("With a teacher, the steps that are kept.", low=1)] = (
+        1_000_000
+    )
 
     def __post_init__(self) -> None:
         if self.critic is not None or self.critic_keys is not None:
             raise UsageError("BC has no critic. Its network takes actor= and actor_keys=.")
+        if self.flow and self.action_chunk > 1 and (self.memory or not self.needs.offline):
+            beside = "memory" if self.memory else "a teacher, who labels one step at a time,"
+            raise UsageError(f"{beside} does not go with chunks of actions. Set action_chunk=1.")
 
-    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "BCLearner":
-        return Engine(seed, **setup).build(BCLearner, self, spec)
+    def taught(self) -> "BC":
+        """As it learns in an env, from a teacher's labels."""
+        from canter.algorithms import dagger
+
+        return dagger.BC(**vars(self)) if type(self) is BC else self
+
+    def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "BCLearner | FlowLearner":
+        learner: Any = FlowLearner if self.flow else BCLearner
+        return Engine(seed, **setup).build(learner, self, spec)
 
 
 class BCLearner(nn.Module):
@@ -67,7 +96,7 @@ class BCLearner(nn.Module):
         return losses
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(batch)
+        losses = self.losses(batch.replace(action=batch[TEACHER]) if TEACHER in batch else batch)
         loss = losses["loss/actor"] + losses.get("loss/deviation", 0)
         return {**losses, "grad_norm/actor": self.optimizer.minimize(loss)}
 

@@ -1,13 +1,16 @@
 """The place between collecting and learning, where a learner changes rewards and adds columns."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from canter.buffers.replay import ReplayBuffer
+from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch, each_array
 from canter.core.errors import UsageError
+from canter.core.protocols import SIGNALS
 from canter.engine import Engine
 
 Relabel = Callable[[Batch], Mapping[str, Tensor]]
@@ -17,6 +20,19 @@ Relabel = Callable[[Batch], Mapping[str, Tensor]]
 class Relabels(Protocol):
     def relabel(self, steps: Batch) -> Mapping[str, Tensor]:
         """Columns [B] for new steps. ``reward`` replaces theirs, and the others are extras."""
+
+
+class Signals(Protocol):
+    """What a run gives its learner to learn from, beside the env's reward."""
+
+    def take_round(self, rollout: Rollout) -> Rollout: ...
+
+    def take_replay(self, replay: ReplayBuffer, relabel: Relabel | None = None) -> None:
+        """Before each draw. It labels the new steps, with the learner's ``relabel`` too."""
+
+
+def signals_of(learner: Any) -> Signals | None:
+    return learner._modules.get(SIGNALS)
 
 
 def new_columns(relabel: Relabel, engine: Engine, n_envs: int, steps: Batch) -> dict[str, Tensor]:

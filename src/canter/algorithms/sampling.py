@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms.augmentation import RandomShift
-from canter.algorithms.relabeling import Relabels, new_columns
-from canter.buffers.gathering import gathered
+from canter.algorithms.relabeling import Relabels, new_columns, signals_of
+from canter.buffers.gathering import gathered, side_by_side
 from canter.buffers.hindsight.goal_swapping import Hindsight, check_goal_spaces
 from canter.buffers.priorities import FixedRows, Priorities, Rows
 from canter.buffers.replay import ReplayBuffer
@@ -22,7 +22,7 @@ from canter.core.batches import Batch, Draw, Source, Window
 from canter.core.errors import UsageError
 from canter.core.schedules import Linear
 from canter.datasets.dataset import Dataset
-from canter.datasets.windows import require_order, window_columns, window_rows
+from canter.datasets.windows import chunk_rows, require_order, window_columns, window_rows
 from canter.policies.protocols import Learner
 from canter.storage.migrations import with_sampler_state
 
@@ -41,10 +41,10 @@ def read_round(learner: Learner, buffer: RolloutBuffer) -> Rollout:
     """An on-policy learner's round, on its device and relabeled."""
     _require(learner.options, buffer, RolloutBuffer)
     rollout = buffer.rollout(learner.engine.device)
-    if not isinstance(learner, Relabels):
-        return rollout
-    steps = rollout.transitions(learner.options.gamma)
-    return rollout.labeled(new_columns(learner.relabel, learner.engine, buffer.spec.n_envs, steps))
+    if isinstance(learner, Relabels):
+        steps, n_envs = rollout.transitions(learner.options.gamma), buffer.spec.n_envs
+        rollout = rollout.labeled(new_columns(learner.relabel, learner.engine, n_envs, steps))
+    return signals.take_round(rollout) if (signals := signals_of(learner)) else rollout
 
 
 def critic_mean(batch: Batch, loss: Tensor, error: Tensor) -> Tensor:
@@ -67,13 +67,14 @@ class Sampler(nn.Module):
     """Draws the batches that a learner's options ask for, and keeps its normalisation current.
 
     They come from a replay or a dataset, are uniform or prioritised, and hold single steps or
-    sequences. A replay's may have hindsight goals, and their images may be shifted.
+    sequences. A replay's may have hindsight goals and a share of logged transitions, and their
+    images may be shifted.
     """
 
     error: Tensor
     own_to_rank = True
 
-    def __init__(self, learner: Any, _layout: ActionLayout | None = None) -> None:
+    def __init__(self, learner: Any, _layout: ActionLayout | None = None, _chunk: int = 1) -> None:
         super().__init__()
         options, policy = learner.options, learner.policy
         if not options.needs.takes_data:
@@ -83,7 +84,7 @@ class Sampler(nn.Module):
         self._parts = (learner.options, learner.engine, learner.normalization)  # not submodules
         self._relabel = WeakMethod(learner.relabel) if isinstance(learner, Relabels) else None
         self._layout, self._own_layout = _layout or policy.layout, policy.layout
-        self.rows = batch_rows(options)
+        self.rows, self._chunk = batch_rows(options), _chunk
         self._length = options.sequence_length if options.memory else 0
         self._count = self.rows // options.unrolled
         # A transformer's burn-in is the whole of its state.
@@ -96,7 +97,7 @@ class Sampler(nn.Module):
                     "a recurrent state follows from the goals that were seen, so hindsight cannot "
                     "swap them. Use frame_stack in place of memory."
                 )
-        self._hindsight: Hindsight | None = None
+        self._hindsight: dict[ReplayBuffer, Hindsight] = {}
         pixels = 0 if learner.options.needs.offline else learner.options.random_shift
         if pixels and learner.options.needs.view == "team":
             raise UsageError("random_shift is for one agent's images, not a team's. Use DQN.")
@@ -118,40 +119,73 @@ class Sampler(nn.Module):
         if isinstance(data, Dataset):
             return self._from_dataset(data)
         rng = engine.stream("replay")
-        if self._relabel and (relabel := self._relabel()):
-            data.label(options.gamma, partial(new_columns, relabel, engine, data.spec.n_envs))
+        self._label(data)
         if normalization.is_due(data):
             normalization.follow(data)
             if options.hindsight:  # swapped goals and their rewards may be all that ever varies
                 draw = self._read(data, data.uniform(SWAPPED_IN_STATISTICS, rng), rng)
                 normalization.include(gathered(draw, data.device))
+        logged = (
+            0 if data.kept is None else min(round(data.kept_share * self._count), self._count - 1)
+        )
         if self._priorities is None:
-            return self._augmented(self._read(data, data.uniform(self._count, rng), rng))
-        data.require_steps()
-        importance = self._draw_by_priority(self._priorities, data, rng)
-        draw = self._augmented(self._read(data, self._drawn, rng))
-        return self._then(self._weigh, importance, draw)
+            draw = self._read(data, data.uniform(self._count - logged, rng), rng)
+        else:
+            data.require_steps()
+            importance = self._draw_by_priority(self._priorities, data, rng, logged)
+            draw = self._then(self._weigh, importance, self._read(data, self._drawn, rng))
+        if data.kept is not None and logged:
+            draw = self._beside(draw, self._read(data.kept, data.kept.uniform(logged, rng), rng))
+        return self._augmented(draw)
+
+    def _label(self, data: ReplayBuffer) -> None:
+        options, engine, _ = self._parts
+        labelers = []
+        if self._relabel and (relabel := self._relabel()):
+            labelers.append(partial(new_columns, relabel, engine, data.spec.n_envs))
+        if signals := signals_of(engine.root):
+            signals.take_replay(data, *labelers)
+        elif labelers:
+            for replay in [data] if data.kept is None else [data.kept, data]:
+                replay.label(options.gamma, *labelers)
+
+    def _beside(self, first: Draw, second: Draw) -> Draw:
+        if (both := self._derived.get(key := (first.source, second.source))) is None:
+            both = self._derived[key] = side_by_side(*key, self._length or 1)
+        return Draw(both, (first.arguments, second.arguments))
 
     def _from_dataset(self, data: Dataset) -> Draw | Batch:
         options, engine, normalization = self._parts
         normalization.fit(data)
         rng, gamma = engine.stream("dataset"), getattr(options, "gamma", None)
+        if self._chunk > 1:
+            return self._with_chunks(data.in_order, rng.integers(len(data), size=self._count))
         is_uniform = self._priorities is None or engine.is_rehearsing  # as a held-out loss is
         if is_uniform and not self._length:
             return data.sample(self._count, rng, gamma, layout=self._layout)
         data = data.in_order if gamma is None else data.complete
-        if is_uniform or self._priorities is None:
+        if self._priorities is None or engine.is_rehearsing:
             return self._logged(data, rng.integers(len(data), size=self._count), gamma)
         importance = self._draw_by_priority(self._priorities, FixedRows(len(data)), rng)
         return self._then(self._weigh, importance, self._logged(data, self._drawn, gamma))
+
+    def _with_chunks(self, data: Dataset, starts: Any) -> Batch:
+        """Each row's action is those from it on, side by side."""
+        self._require_order(data)
+        rows = chunk_rows(data, starts, self._chunk).ravel()
+        actions = self._layout.encode(tuple(leaf[rows] for leaf in data.action))
+        return data.batch(starts, self._layout).replace(action=actions.reshape(len(starts), -1))
+
+    def _require_order(self, data: Dataset) -> None:
+        if data not in self._checked:
+            require_order(data, "a chunk of actions" if self._chunk > 1 else "a memory")
+            self._checked.add(data)
 
     def _logged(self, data: Dataset, starts: Any, gamma: float | None) -> Draw:
         """Those rows of a dataset, or with a memory the sequences that begin there."""
         if not self._length:
             return Draw(_AS_GIVEN, (data.batch(starts, self._layout, gamma),))
-        if data not in self._checked:
-            require_order(data)
-            self._checked.add(data)
+        self._require_order(data)
         burn_in = max(self._parts[0].burn_in, self._looks_back)
         rows = window_rows(data, starts, self._length, burn_in)
         draw = Draw(_AS_GIVEN, (data.batch(rows[burn_in:].ravel(), self._layout, gamma),))
@@ -164,12 +198,12 @@ class Sampler(nn.Module):
         return batch.within(Window(obs, action, reward, first, live, None, burn_in, last))
 
     def _draw_by_priority(
-        self, priorities: Priorities, rows: Rows, rng: np.random.Generator
+        self, priorities: Priorities, rows: Rows, rng: np.random.Generator, logged: int = 0
     ) -> Any:
         """Leaves the positions in ``_drawn``, and returns their importance weights."""
-        options, engine, _ = self._parts
+        (options, engine, _), count = self._parts, self._count - logged
         if self._drawn is not None:
-            errors = self.error.cpu().numpy().reshape(-1, self._count)
+            errors = self.error.cpu().numpy().reshape(-1, self._count)[:, :count]
             if errors[0, 0] < 0:
                 raise UsageError("prioritized needs errors. Take the loss's mean with critic_mean.")
             priorities.update(self._drawn, errors.mean(0))
@@ -177,7 +211,7 @@ class Sampler(nn.Module):
         if isinstance(correction, Linear) and not (correction.steps or engine.clock.budget):
             correction = correction.start  # it spans the budget, and there is none
         correction = engine.clock.read(correction)
-        self._drawn, importance = priorities.draw(rows, self._count, rng, correction)
+        self._drawn, importance = priorities.draw(rows, count, rng, correction)
         return importance
 
     def _augmented(self, draw: Draw) -> Draw:
@@ -199,7 +233,7 @@ class Sampler(nn.Module):
         return {"priorities": self._priorities.state_dict(), "drawn": self._drawn}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._hindsight = None
+        self._hindsight = {}
         if self._priorities is not None and state:  # a load of the weights alone gives none
             self._priorities.load_state_dict(state["priorities"])
             self._drawn = state["drawn"]
@@ -212,9 +246,9 @@ class Sampler(nn.Module):
             return buffer.sequences(positions, *returns, self._length, burn_in)
         if not options.hindsight:
             return buffer.at(positions, *returns)
-        if self._hindsight is None or self._hindsight.replay is not buffer:
-            self._hindsight = Hindsight(buffer)
-        return self._hindsight.draw(positions, rng, options.hindsight_share, *returns)
+        if buffer not in self._hindsight:
+            self._hindsight[buffer] = Hindsight(buffer)
+        return self._hindsight[buffer].draw(positions, rng, options.hindsight_share, *returns)
 
     def _weigh(self, source: Source, tables: Any, weight: Tensor, *arguments: Any) -> Batch:
         batch = source.read(tables, *arguments)

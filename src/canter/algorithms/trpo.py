@@ -1,7 +1,8 @@
 """Trust region policy optimisation (Schulman et al., 2015). Legend: B batch, P actor weights."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch, Draw
 from canter.core.options import Option, options
+from canter.core.protocols import Needs
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -28,6 +30,8 @@ BACKTRACKS, SHRINK = 10, 0.8
 @options
 class TRPO(OnPolicyOptions):
     """On-policy, for any action space. Each round moves the policy by a set KL divergence."""
+
+    needs: ClassVar[Needs] = replace(OnPolicyOptions.needs, imitates=False)
 
     hidden = (64, 64)
     activation = "tanh"
@@ -109,6 +113,7 @@ class TRPOLearner(nn.Module):
         # As far as takes the KL's quadratic model, s F s / 2, to the target.
         curvature = direction @ fisher_product(direction)
         step = direction * (2 * self.target_kl / curvature.clamp(min=1e-20)).sqrt()
+        step = self.actor_weights.gated(step)
         for share in [SHRINK**tries for tries in range(BACKTRACKS)] + [0.0]:
             weights.copy_(start + share * step)
             loss, kl, entropy = self.measure(batch, old)

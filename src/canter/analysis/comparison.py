@@ -10,7 +10,7 @@ from canter.analysis.budgets import HELD_OUT, EnvScores, score_env
 from canter.analysis.groups import Groups, differences, group_runs, natural
 from canter.analysis.phrases import counted, listed, printable
 from canter.analysis.reading import StoredRun
-from canter.analysis.remarks import notices, too_few_seeds, untrained_runs
+from canter.analysis.remarks import notices, over_limits, too_few_seeds, untrained_runs
 from canter.analysis.scales import Scale, find_scales
 from canter.analysis.statistics import (
     Band,
@@ -90,6 +90,7 @@ class Comparison:
                 f"each counts as 0 over {ALL_ENVS}. reference sets another scale."
             )
         found = [too_few_seeds(self.by_env), *warnings, *untrained_runs(grouped), *notices(grouped)]
+        found += over_limits(self.by_env, best)
         self.warnings = [printable(warning) for warning in found if warning]
 
     @cached_property
@@ -103,6 +104,18 @@ class Comparison:
         if self.aggregated:
             rows += [self._result(ALL_ENVS, group, self.shared, None) for group in self.groups]
         return rows
+
+    @cached_property
+    def limited(self) -> list[str]:
+        """The step keys on which any run has a limit."""
+        return sorted({key for run in self.runs for key in run.limits} - {self.metric})
+
+    def cost(self, result: Result, key: str) -> float | None:
+        """Its mean over the same runs and policies as that score, where all those are held out."""
+        scored = [] if result.step is None else self.by_env[result.env].groups[result.group]
+        sums = [s.run.sums.get(key, {}).get("best" if self.best else "last") for s in scored]
+        is_known = scored and None not in sums and result.source == HELD_OUT
+        return float(np.mean(np.array(sums))) if is_known else None
 
     @property
     def headline(self) -> str:
@@ -125,6 +138,8 @@ class Comparison:
                 f"P(better) is the chance that a run beats a run of {self.groups[0]} on the same "
                 "env; 0.5 is no difference."
             )
+        if self.limited:
+            lines.append(f"{listed(self.limited)}: the mean over seeds of an episode's sum.")
         if self.aggregated:
             lines.append(f"Over {ALL_ENVS}, scores are normalised: {self.scaling}.")
         return lines

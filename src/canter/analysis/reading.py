@@ -21,7 +21,7 @@ from canter.analysis.result_files import (
 from canter.core.errors import StorageError, UsageError, first_line
 from canter.storage import as_cell, from_cell
 from canter.storage.files import FilePath, read_text
-from canter.storage.migrations import CONFIG_VERSION, migrate_config
+from canter.storage.migrations import CONFIG_VERSION, SETTINGS_IN_1, migrate_config
 from canter.tracking import RunFolder
 from canter.tracking.log import info_column
 
@@ -67,6 +67,14 @@ class StoredRun:
         """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
 
         self.curve, self.source, self.held_out = _measurements(files, metric)
+        self.limits = {str(key): x for key, x in _table(config.get("limits")).items()}
+        summed = [x for x in config.get("step_keys", ()) if isinstance(x, str)]
+        self.sums = {
+            key: files.held_out(as_cell(info_column(key)))
+            for key in summed
+            if as_cell(info_column(key)) in files.scores.header
+        }
+        """Each step key's held-out mean, by policy."""
         self.clock = files.logged_curve(CLOCK)
         policies = files.scores.text("policy")
         self.episodes = int((policies == "last").sum())
@@ -118,6 +126,10 @@ def find_runs(paths: Sequence[FilePath]) -> list[Path]:
     return found
 
 
+def _table(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else {}
+
+
 def _read_record(folder: RunFolder) -> dict[str, Any]:
     optional = {"notices": [], "code": {}, "config": {}, "ranks": 1}
     record = optional | folder.read_record()
@@ -147,7 +159,9 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _options(config: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, str]:
     """The run's and the algorithm's options that are part of the experiment, as text."""
-    options = {key: value for key, value in config.items() if key not in _NOT_OPTIONS}
+    options = SETTINGS_IN_1 | {key: x for key, x in config.items() if key not in _NOT_OPTIONS}
+    if options.get("data", "none") == "none":
+        options.pop("data_share", None)
     if record.get("ranks", 1) != 1:  # each has the config's batch, so it is another experiment
         options["ranks"] = record["ranks"]
     if stretched := record.get("stretched"):  # its schedules took another course

@@ -1,5 +1,6 @@
 """Warnings about the runs themselves: too few seeds, nothing learned, and their own notices."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from canter.analysis.budgets import EnvScores
@@ -47,6 +48,19 @@ def untrained_runs(groups: Groups) -> list[str]:
         for env, members in groups.items()
         for name, runs in members.items()
         if (untrained := [run for run in runs if run.status == "untrained"])
+    ]
+
+
+def over_limits(by_env: Mapping[str, EnvScores], best: bool) -> list[str]:
+    def is_over(run: StoredRun) -> bool:
+        sums = {key: x.get("best" if best else "last", -math.inf) for key, x in run.sums.items()}
+        return any(sums.get(key, -math.inf) > limit for key, limit in run.limits.items())
+
+    return [
+        f"{name} on {env} is over its limits on held-out episodes with {_seeds(over)}."
+        for env, on_env in by_env.items()
+        for name, scored in on_env.groups.items()
+        if (over := [s.run for s in scored if is_over(s.run)])
     ]
 
 

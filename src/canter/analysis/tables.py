@@ -10,7 +10,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from canter.analysis.comparison import ALL_ENVS, Comparison
-from canter.analysis.phrases import listed, rounded
+from canter.analysis.phrases import listed, printable, rounded
 from canter.analysis.statistics import Estimate
 from canter.storage import as_cell
 
@@ -45,6 +45,7 @@ def as_rows(comparison: Comparison) -> list[dict[str, Any]]:
         metric = comparison.metric if r.step is not None else f"normalised {comparison.metric}"
         values = (r.env, r.group, r.seeds, r.step, *r.score, *against, metric, r.source)
         rows.append(dict(zip(_COLUMNS, values, strict=True)))
+        rows[-1] |= {_mean_of(key): comparison.cost(r, key) for key in comparison.limited}
     return rows
 
 
@@ -52,7 +53,10 @@ def result_grid(comparison: Comparison) -> Grid:
     """The env is named only in the first of its rows."""
     paired = any(result.improvement for result in comparison.results)
     against = ["P(better)", "95% interval"] if paired else []
-    grid = [["env", "group", "seeds", "step", "IQM", "95% interval", *against, "score from"]]
+    costs = map(_mean_of, comparison.limited)
+    grid = [
+        ["env", "group", "seeds", "step", "IQM", "95% interval", *against, *costs, "score from"]
+    ]
     for (env, step), members in groupby(comparison.results, lambda r: (r.env, r.step)):
         results = list(members)
         numbers = [n for result in results for n in result.score if n is not None]
@@ -65,7 +69,8 @@ def result_grid(comparison: Comparison) -> Grid:
                 row += _cells(chance, {n: f"{n:.2f}" for n in chance if n is not None})
             elif paired:
                 row += ["", ""]
-            grid.append([*row, result.source])
+            means = (comparison.cost(result, key) for key in comparison.limited)
+            grid.append([*row, *("" if x is None else f"{x:.4g}" for x in means), result.source])
     return grid
 
 
@@ -96,7 +101,7 @@ def as_text(comparison: Comparison) -> str:
 def as_csv(comparison: Comparison) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_COLUMNS)
+    writer.writerow([*_COLUMNS, *map(_mean_of, comparison.limited)])
     for row in as_rows(comparison):
         writer.writerow(as_cell(cell) if isinstance(cell, str) else cell for cell in row.values())
     return text.getvalue()
@@ -117,6 +122,10 @@ def as_latex(comparison: Comparison) -> str:
         ]
         lines += [r"\hline"] * bool(row[0]) + [" & ".join(cells) + r" \\"]
     return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+
+
+def _mean_of(key: str) -> str:
+    return f"mean {printable(key)}"
 
 
 def _cells(estimate: Estimate, shown: dict[float, str]) -> list[str]:

@@ -3,7 +3,8 @@
 Legend: N envs, B batch, K rows of an n-step return, L steps of a sequence, W steps of a window.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from canter.buffers.frames import Frames
 from canter.buffers.table import extras_in
-from canter.core.batches import Batch, Draw, Window
+from canter.core.batches import TEACHER, Batch, Draw, Source, Window, each_array
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.ops.returns import n_step_return, n_step_rows
@@ -24,6 +25,8 @@ class Reader:
         self, spec: EnvSpec, rows: int, frames: Mapping[int, Frames], spacing: int
     ) -> None:
         self._spec, self._rows, self._frames, self._spacing = spec, rows, frames, spacing
+        self.pay: Callable[[Batch], Tensor] | None = None
+        """Gives the reward to learn from, for single steps, each time that they are drawn."""
 
     def reach(self, n_step: int) -> int:
         """K: the rows in which to look for ``n_step`` live ones."""
@@ -40,6 +43,10 @@ class Reader:
 
     def steps(self, gamma: float, tables: Tables, slots: Tensor) -> Batch:
         """One-step transitions."""
+        batch = self.as_stored(gamma, tables, slots)
+        return batch.replace(reward=self.pay(batch)) if self.pay else batch
+
+    def as_stored(self, gamma: float, tables: Tables, slots: Tensor) -> Batch:
         reward, terminated = (tables[x].index_select(0, slots) for x in ("reward", "terminated"))
         extras = {name: x.index_select(0, slots) for name, x in extras_in(tables).items()}
         return self._batch(tables, slots, slots, reward, gamma * ~terminated, extras)
@@ -107,6 +114,9 @@ class Reader:
         chain = positions[:, None] + ahead  # [B, K]
         slots = chain % self._rows
         reward, terminated = outcomes or (tables["reward"][slots], tables["terminated"][slots])
+        if self.pay:
+            each = self.as_stored(gamma, tables, slots.flatten()).replace(reward=reward.flatten())
+            reward = self.pay(each).view_as(reward)
         alive = ~tables["idle"][slots]
         follows = ((chain < stop) & ~tables["first"][slots])[:, 1:] & ~(terminated & alive)[:, :-1]
         counted = n_step_rows(follows, alive, n_step)
@@ -136,7 +146,50 @@ class Reader:
             extras=extras,
             mask=tables["mask"].index_select(0, slots) if masked else None,
             next_mask=tables["next_mask"].index_select(0, last) if masked else None,
+            **({TEACHER: tables[TEACHER].index_select(0, slots)} if TEACHER in tables else {}),
         )
+
+
+def side_by_side(first: Source, second: Source, length: int) -> Source:
+    """Its draws take a tuple of arguments for each, and give one batch of sequences that long."""
+
+    def read(tables: tuple[Any, Any], own: Any, other: Any) -> Batch:
+        return _joined(first.read(tables[0], *own), second.read(tables[1], *other), length)
+
+    return Source((first.tables, second.tables), read)
+
+
+def _joined(first: Batch, second: Batch, length: int) -> Batch:
+    if first.importance is not None and second.importance is None:
+        second = second.replace(importance=torch.ones_like(second.reward))
+    shared = first.extras.keys() & second.extras.keys()
+    columns = [
+        {
+            **{k: tuple(x[k]) if k.endswith("obs") else x[k] for k in second if k != "window"},
+            "extras": {key: x.extras[key] for key in sorted(shared)},
+        }
+        for x in (first, second)
+    ]
+    batch = first.replace(**each_array(partial(_beside, length), *columns))
+    if (one := first.window) is None:
+        return batch
+    other, counts = second.window, (one.live.shape[1], second.window.live.shape[1])
+    lasts = [
+        x.last // n * sum(counts) + x.last % n for x, n in zip((one, other), counts, strict=True)
+    ]
+    window = Window(
+        *each_array(partial(_beside, len(one.live)), one[:3], other[:3]),
+        first=torch.cat([one.first, other.first], 1),
+        live=torch.cat([one.live, other.live], 1),
+        state=None if one.state is None else torch.cat([one.state, other.state]),
+        burn_in=one.burn_in,
+        last=_beside(length, lasts[0], lasts[1] + counts[0]),
+    )
+    return batch.within(window)
+
+
+def _beside(steps: int, first: Tensor, second: Tensor) -> Tensor:
+    return torch.cat([x.unflatten(0, (steps, -1)) for x in (first, second)], 1).flatten(0, 1)
 
 
 def gathered(draw: Draw, device: torch.device | str = "cpu") -> Batch:

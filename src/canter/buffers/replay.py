@@ -6,7 +6,7 @@ A position counts rows from the first that was ever added, and lies in the slot 
 import copy
 import fnmatch
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +18,16 @@ from torch import Tensor
 
 from canter.buffers.frames import Frames
 from canter.buffers.gathering import Reader, gathered
-from canter.buffers.table import EXTRA, Ring, extra_layout, firsts, free_memory, size_in_bytes
-from canter.core.batches import Batch, Block, Decision, Draw, Source, Transition
+from canter.buffers.table import (
+    EXTRA,
+    Layout,
+    Ring,
+    extra_layout,
+    firsts,
+    free_memory,
+    size_in_bytes,
+)
+from canter.core.batches import TEACHER, Batch, Block, Decision, Draw, Source, Transition
 from canter.core.errors import UsageError
 from canter.core.protocols import State
 from canter.core.seeds import check_generator
@@ -76,7 +84,10 @@ class ReplayBuffer:
         """What hindsight has found out about the env, also from rows that are gone by now."""
         self.withheld: list[str] = []
         """Step keys or patterns that some rows lack, as after prefilling, so that no batch has."""
-        self._size, self._keeps_state = size, _keeps_state
+        self.kept: ReplayBuffer | None = None
+        """Logged transitions that are never forgotten, and make up ``kept_share`` of each batch."""
+        self.kept_share = 0.0
+        self._size, self._keeps_state, self._compact = size, _keeps_state, compact
         self.rows = math.ceil(size * _spacing / spec.n_envs) * spec.n_envs
         self._frames = {
             i: Frames(leaf, spec.n_envs, self.rows)
@@ -130,6 +141,16 @@ class ReplayBuffer:
             self._layout["state"] = ((size,), "float32")
             del self._ring
             self._allocate()
+
+    def keep(self, size: int, share: float) -> "ReplayBuffer":
+        """Make ``kept``, empty."""
+        like = {"_goals": self.goals, "_keeps_state": self._keeps_state, "compact": self._compact}
+        self.kept, self.kept_share = (
+            ReplayBuffer(self.spec, size, device=self.device, **like),
+            share,
+        )
+        self.kept.reserve_state(self._layout.get("state", ((0,), ""))[0][0])
+        return self.kept
 
     def __len__(self) -> int:
         start, stop = self.span
@@ -292,9 +313,9 @@ class ReplayBuffer:
         if labels.stop < self._ring.start:
             labels.start = labels.stop = self._ring.start
         for slots in self._slots_from(labels.stop):
-            steps = self.reader.steps(gamma, own, slots)
+            steps = self.reader.as_stored(gamma, own, slots)
             given = labeler(steps.replace(first=own["first"][slots], alive=~own["idle"][slots]))
-            columns = {name if name == "reward" else EXTRA + name: x for name, x in given.items()}
+            columns = {k if k in ("reward", TEACHER) else EXTRA + k: x for k, x in given.items()}
             if new := [name for name in columns if name not in labels.layout]:
                 if labels.layout:
                     raise UsageError(f"relabel gave {new[0]!r} late. Give the same columns always.")
@@ -303,10 +324,19 @@ class ReplayBuffer:
                         "relabel's reward is for the goal that the env set, and hindsight swaps "
                         "that. Return a bonus under another name, and add it in your loss."
                     )
-                labels.add_columns(dict.fromkeys(new, ((), "float32")))
+                labels.add_columns(self._label_layout(new))
                 self._sources = {}
             zeros = torch.zeros_like(steps.reward)
             labels.append(len(slots), [columns.get(name, zeros) for name in labels.layout])
+
+    def _label_layout(self, names: Iterable[str]) -> Layout:
+        return {x: ((self.spec.action.size,) if x == TEACHER else (), "float32") for x in names}
+
+    def steps_since(self, position: int, gamma: float) -> Iterator[Batch]:
+        """The transitions from ``position`` on, in their order, with their ``first``."""
+        tables = self.tables()
+        for slots in self._slots_from(position):
+            yield self.reader.as_stored(gamma, tables, slots).replace(first=tables["first"][slots])
 
     def _slots_from(self, position: int) -> Iterator[Tensor]:
         chunk = max(4096 // self.spec.n_envs, 1) * self.spec.n_envs
@@ -339,7 +369,12 @@ class ReplayBuffer:
         """The contents, which a checkpoint saves incrementally beside ``checkpoint_state``."""
         frames = {f"frames{i}": f.pool for i, f in self._frames.items()}
         labels = {"labels": self._labels} if self._labels.layout else {}
-        return {"replay": self._ring, **frames, **labels}
+        kept = (
+            {f"kept-{k}": x for k, x in self.kept.histories.items()}
+            if self.kept is not None
+            else {}
+        )
+        return {"replay": self._ring, **frames, **labels, **kept}
 
     def state_dict(self) -> State:
         """A copy of all that it holds."""
@@ -367,7 +402,12 @@ class ReplayBuffer:
             "extras": list(self._ring.extras),
             "withheld": list(self.withheld),
             "labels": list(self._labels.layout),
-        }
+        } | self._kept_state()
+
+    def _kept_state(self) -> State:
+        if self.kept is None:
+            return {}
+        return {"kept": [self.kept._size, self.kept_share, self.kept.checkpoint_state()]}
 
     def load_checkpoint_state(self, state: State) -> None:
         self._take_columns(state)
@@ -389,9 +429,12 @@ class ReplayBuffer:
 
     def _take_columns(self, state: State) -> None:
         """Those that came during the saved run."""
+        if "kept" in state:
+            size, share, own = state["kept"]
+            self.keep(size, share).load_checkpoint_state(own)
         self._ring.add_columns(extra_layout(state.get("extras", ())))
         self.withheld = list(state.get("withheld", ()))
-        labels = dict.fromkeys(state.get("labels", ()), ((), "float32"))
+        labels = self._label_layout(state.get("labels", ()))
         self._labels, self._sources = Ring(labels, self.rows, self.device), {}
 
     def _forget_overwritten_frames(self) -> None:

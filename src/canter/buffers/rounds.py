@@ -1,7 +1,7 @@
 """One on-policy round, as tensors. Legend: T time, N envs, F breaks, S recurrent state."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,11 +36,12 @@ class Rollout:
     final_at: Tensor  # [F] the steps, in T * N, after which those ends and pauses came
     extras: dict[str, Tensor]  # [T, N] each
     log_prob: Tensor | None = None  # [T * N] of each action, where an older policy chose them
+    added: Mapping[str, Any] = field(default_factory=dict)  # more for the batches, [T * N, ...]
 
     @property
     def columns(self) -> dict[str, Any]:
         """What losses read, for ``Minibatches.load``."""
-        columns = {"obs": self.obs, "action": self.action, "mask": self.mask}
+        columns = {"obs": self.obs, "action": self.action, "mask": self.mask, **self.added}
         if self.state is not None:
             by_time = {"first": self.first, "env_reward": self.env_reward}
             columns |= {"state": self.state, **{k: x.flatten() for k, x in by_time.items()}}

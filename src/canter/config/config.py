@@ -8,9 +8,11 @@ from canter.config.auto import Auto, options_of
 from canter.config.players import is_algorithm, with_algorithms
 from canter.config.presets import run_defaults, tuned
 from canter.config.registry import AUTO, check_algorithm
+from canter.config.rewards import as_rewards
 from canter.config.trainer_settings import TrainerSettings, default_intervals
 from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
+from canter.core.schedules import Rate
 
 Backend = Literal["auto", "eager", "traced", "inductor"]
 DEFAULT_STEPS = 100_000
@@ -76,8 +78,17 @@ class Config(TrainerSettings):
         int, Option("How many snapshots self-play keeps.", low=1, high=1000, needs="self_play")
     ] = 8
     data: Annotated[
-        Any, Option("A Dataset, DataFrame, path or Minari id: to learn offline, or prefill replay.")
+        Any, Option("A Dataset, DataFrame, path or Minari id: to learn offline, or beside an env.")
     ] = None
+    data_share: Annotated[
+        float,
+        Option(
+            "Off-policy, data's share of each batch. With 0 it only starts the replay off.",
+            low=0,
+            high=0.99,
+            needs="data",
+        ),
+    ] = 0.5
     holdout: Annotated[
         float | None,
         Option(
@@ -87,6 +98,29 @@ class Config(TrainerSettings):
         ),
     ] = None
     init: Annotated[Any, Option("A run, run folder or policy to start from.")] = None
+    critic_warm_up: Annotated[
+        int | None,
+        Option("Steps in which only critics learn. By default, some if init brings none.", low=0),
+    ] = None
+    teacher: Annotated[
+        Any, Option("A policy, run, path or function that labels the states that are visited.")
+    ] = None
+    imitation: Annotated[
+        Rate | None,
+        Option(
+            "Weight of copying init, teacher or data. By default it fades from 1 by half-time.",
+            low=0,
+        ),
+    ] = None
+    rewards: Annotated[
+        tuple[Any, ...],
+        Option(
+            "Learned rewards: rnd, e3b, gail, amp, diayn or module:Class, each with OPTION=VALUE."
+        ),
+    ] = ()
+    env_reward: Annotated[
+        float, Option("The weight of the env's own reward in training.", low=0)
+    ] = 1.0
     device: Annotated[str, Option("auto, cpu or cuda.")] = "auto"
     compile: Annotated[
         bool | Backend, Option("auto goes by the run's length; false is plain eager PyTorch.")
@@ -128,6 +162,8 @@ def make_config(
     if type(settings.get("device")).__module__ == "torch":
         settings["device"] = str(settings["device"])
     config = Config(algorithm=algorithm, env=env, **settings)
+    summed = tuple(dict.fromkeys((*config.step_keys, *(config.limits or ()))))
+    config = config.replace(rewards=as_rewards(config.rewards), step_keys=summed)
     config = config if isinstance(algorithm, Auto) else completed(config)
     steps = config.steps or DEFAULT_STEPS
     # Fixed now, so that a larger budget on resume leaves the intervals as they were.
@@ -147,7 +183,10 @@ def _refuse_options(settings: Iterable[str], algorithm: Any) -> None:
 def completed(config: Config) -> Config:
     """With what follows from its algorithm, once that is known."""
     config = config.replace(policies=with_algorithms(config.policies, config.algorithm, config.env))
+    if config.teacher is not None and hasattr(config.algorithm, "taught"):
+        config = config.replace(algorithm=config.algorithm.taught())
     _check_inputs(config)
+    _check_signals(config)
     return config
 
 
@@ -171,11 +210,45 @@ def _check_inputs(config: Config) -> None:
     name, offline = type(config.algorithm).__name__, config.algorithm.needs.offline
     if offline and config.data is None:
         raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
-    if config.data is not None and not any(x.needs.takes_data for x in all_algorithms(config)):
-        raise UsageError(f"{name} has no replay to prefill. Clone the data with BC, and pass init.")
     if offline and config.overlap:
         raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")
     if not offline and config.holdout:
         raise UsageError(f"holdout is for offline algorithms, and {name} is not one. Leave it out.")
     if not offline and config.env is None:
         raise UsageError(f"{name} needs an env: an id such as 'CartPole-v1', or a factory.")
+
+
+def signals_in(config: Config) -> list[str]:
+    """The settings that give the learner more to learn from than the env's reward and a replay."""
+    is_cloned = config.data is not None and not any(
+        x.needs.takes_data for x in all_algorithms(config)
+    )
+    given = {
+        "data": is_cloned,
+        "teacher": config.teacher is not None,
+        "env_reward": config.env_reward != 1,
+    }
+    given |= {name: bool(getattr(config, name)) for name in ("rewards", "limits", "critic_warm_up")}
+    return [name for name, is_given in given.items() if is_given]
+
+
+def _check_signals(config: Config) -> None:
+    name, given = type(config.algorithm).__name__, signals_in(config)
+    learns_values = not config.algorithm.needs.offline and "gamma" in vars(config.algorithm)
+    if unsuited := [x for x in given if not learns_values and x != "teacher"]:
+        raise UsageError(
+            f"{unsuited[0]} is for algorithms that learn from an env's rewards, and {name} does "
+            "not. Use PPO or SAC, with init= to start from a clone."
+        )
+    if "teacher" in given and config.algorithm.needs.offline:
+        raise UsageError(f"{name} visits no states for a teacher to label. Use BC, PPO or SAC.")
+    if not config.algorithm.needs.imitates and (copied := {"teacher", "data"} & {*given}):
+        raise UsageError(
+            f"{name} has no loss to add {min(copied)} to. Use PPO, or clone and pass init."
+        )
+    if not config.env_reward and not config.rewards:
+        raise UsageError("with env_reward=0 there is nothing to learn from. Add rewards=.")
+    if config.critic_warm_up and config.init is None:
+        raise UsageError(
+            "critic_warm_up holds the policy that init gives. Pass init, or leave it out."
+        )

@@ -145,7 +145,7 @@ def read_config(path: str | os.PathLike[str]) -> ConfigFile:
         file.settings[key] = file.checked(key, value, declared(Config))
     if isinstance(table.get("loggers"), dict):
         file.settings["loggers"] = (table["loggers"],)
-    for key in ("env", "eval_env", "data", "init", "eval_opponent"):
+    for key in ("env", "eval_env", "data", "init", "eval_opponent", "teacher"):
         if isinstance(value := file.settings.get(key), str):
             file.settings[key] = None if value.strip().lower() == "none" else value.strip()
     if file.settings.get("env_kwargs"):

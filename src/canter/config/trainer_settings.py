@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from canter.core.errors import UsageError
 from canter.core.launch import WORKER_TIMEOUT
-from canter.core.options import Option, options
+from canter.core.options import Declared, Option, options
 
 MAX_STEPS = 27_000
 """The default cap on an evaluation episode: Atari's 30 minutes, the longest standard limit."""
@@ -16,6 +16,12 @@ Count = int | None
 
 def default_intervals(budget: int) -> dict[str, int]:
     return {"eval_every": math.ceil(budget / 10), "log_every": math.ceil(budget / 100)}
+
+
+def _limit(key: str, given: Any) -> float:
+    if any(sign in str(key) for sign in "*?["):
+        raise UsageError(f"the limit on {key!r} is on a pattern. Name one step key in full.")
+    return Declared(f"the limit on {key!r}", float, Option(""), None).convert(given)
 
 
 @options
@@ -45,6 +51,9 @@ class TrainerSettings:
     score_by: Annotated[str, Option("What picks the best policy: return, or an info key.")] = (
         "return"
     )
+    limits: Annotated[
+        dict[str, Any] | None, Option("Bounds on the mean episode sums of step keys: KEY=LIMIT.")
+    ] = None
     stop_at: Annotated[float | None, Option("Stop once an evaluation reaches this score.")] = None
     log_every: Annotated[
         Count, Option("Steps between metric rows. By default, a hundredth of the budget.", low=1)
@@ -64,6 +73,9 @@ class TrainerSettings:
     progress: Annotated[bool, Option("Show progress on standard error.")] = True
 
     def __post_init__(self) -> None:
+        if self.limits:
+            limits = {str(key): _limit(key, x) for key, x in self.limits.items()}
+            object.__setattr__(self, "limits", limits)
         seeds = self.eval_seeds
         if seeds is not None and (not seeds or len(set(seeds)) < len(seeds)):
             raise UsageError("eval_seeds must hold at least one seed, and each only once.")

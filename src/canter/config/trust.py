@@ -23,7 +23,10 @@ from canter.core.toolchain import cache_folder
 from canter.tracking import content_digest
 from canter.usercode.contents import is_installed, is_the_users
 
-NAMING = ("env", "eval_env", "wrappers", "callbacks", "policies", "eval_opponent", "algorithm")
+NAMING = (
+    *("env", "eval_env", "wrappers", "callbacks", "policies", "eval_opponent", "algorithm"),
+    *("teacher", "rewards"),
+)
 _ENV_PACKAGES = ("gymnasium", "pettingzoo")
 _GAME_FACTORIES = ("env", "parallel_env", "raw_env")
 

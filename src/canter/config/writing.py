@@ -13,6 +13,7 @@ import tomli_w
 from canter.config.config import Config
 from canter.config.players import is_algorithm
 from canter.config.registry import algorithm_name
+from canter.config.rewards import options_of, reward_name
 from canter.core.entities import as_entities
 from canter.core.names import call_name, import_name
 from canter.core.options import declared
@@ -41,11 +42,11 @@ def to_table(config: Config) -> dict[str, Any]:
     table["callbacks"] = [each for each in config.callbacks if isinstance(each, str)]
     table["loggers"] = list(filter(None, map(describe_logger, config.loggers)))
     del table["algorithm"], table["accept_changes"]  # which is said anew each time
-    table["algorithm"] = _algorithm(config.algorithm)
+    table["algorithm"] = algorithm_table(config.algorithm)
     return table
 
 
-def _algorithm(algorithm: Any) -> dict[str, Any]:
+def algorithm_table(algorithm: Any) -> dict[str, Any]:
     fields = dataclasses.fields(algorithm)
     return {
         "name": algorithm_name(algorithm) or _unnamed(algorithm),
@@ -53,9 +54,14 @@ def _algorithm(algorithm: Any) -> dict[str, Any]:
     }
 
 
+def _reward(reward: Any) -> dict[str, Any]:
+    options = {name: written(name, x) for name, x in options_of(reward).items()}
+    return {"name": reward_name(reward) or _unnamed(reward), **options}
+
+
 def _player(player: Any) -> Any:
     if is_algorithm(player):
-        return _algorithm(player)
+        return algorithm_table(player)
     if isinstance(player, dict):  # an algorithm, as a file holds it
         return player
     source = getattr(player, "path", None) or player
@@ -93,9 +99,13 @@ def written(name: str, value: Any) -> Any:
         return {key: _argument(part) for key, part in value.items()}
     if name == "entities":
         return [each.to_json() for each in as_entities(value)]
+    if name == "rewards":
+        return [x if isinstance(x, dict | str) else _reward(x) for x in value]
+    if name == "limits" and value is not None:
+        return dict(value)
     if name == "policies" and isinstance(value, dict):
         return {str(key): _player(player) for key, player in value.items()}
-    if name == "eval_opponent" and value is not None:
+    if name in ("eval_opponent", "teacher") and value is not None:
         return _player(value)
     if name == "init" and value is not None:
         path = getattr(value, "path", value)

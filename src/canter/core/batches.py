@@ -13,6 +13,9 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.core.spaces import Leaves
 
+TEACHER = "teacher"
+"""The column [B, A] of a teacher's actions, with bounded ones from -1 to 1."""
+
 
 @dataclass(frozen=True, slots=True)
 class Episode:

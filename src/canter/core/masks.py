@@ -172,6 +172,14 @@ class MaskLayout:
         """For each choice, whether any of its values is legal, [B, 1]."""
         return [mask[:, a:b].any(1)[:, None] for a, b in itertools.pairwise(self._starts)]
 
+    def allows(self, mask: Any, action: Any) -> Any:
+        """[B], for NumPy actions whose last columns are the choices, counted from 0."""
+        chosen = action[:, -len(self.choices) :].astype(np.intp)
+        columns = chosen + self._starts[:-1]
+        if self.dependent:
+            columns = self.values + np.ravel_multi_index(tuple(chosen.T), self.choices)[:, None]
+        return np.take_along_axis(mask, columns, 1).all(1)
+
     def at_the_end(self, mask: Any) -> Any:
         """Once an episode has ended, a choice with nothing legal allows everything."""
         possible = self.possible(mask)

@@ -186,7 +186,9 @@ def options(cls: type[T]) -> type[T]:
 
     @functools.wraps(generated)
     def checked_init(self: Any, *unnamed: Any, **given: Any) -> None:
-        if unnamed:
+        if len(unnamed) == 1 and (name := getattr(cls, "by_position", None)) and name not in given:
+            given[name] = unnamed[0]
+        elif unnamed:
             raise UsageError(f"{cls.__name__} takes options by name only. The env goes to train.")
         for kind in type(self).__mro__[: type(self).__mro__.index(cls)]:
             if _has_options(kind, declared(cls)) and not _is_dataclass_itself(kind):

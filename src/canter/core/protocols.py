@@ -11,6 +11,8 @@ from canter.core.specs import EnvSpec
 
 State = dict[str, Any]
 """Nested dicts and lists of JSON values and arrays: what a checkpoint can hold."""
+SIGNALS = "_signals"
+"""The name of a learner's part that holds its learned rewards, limits and imitation."""
 
 
 class Stateful(Protocol):
@@ -138,6 +140,8 @@ class Needs:
     sees, or the joint steps of a team. Only the first can do without a game."""
     state: bool = False
     """Whether it uses a game's global state."""
+    imitates: bool = True
+    """Whether its policy takes gradient steps, to whose loss that of imitation can be added."""
 
     @property
     def offline(self) -> bool:

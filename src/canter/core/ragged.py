@@ -46,6 +46,8 @@ def padded(space: Any, value: Any) -> tuple[Any, ...]:
         return *_filled(space[ROWS], list(columns), rows), present
     nodes, features, links = value
     edge_present = _flags(space[EDGE_PRESENT], edges, "edges", "max_edges")
+    if edges and np.shape(links) != (edges, 2):
+        raise UsageError(f"a graph's edge_links has shape {np.shape(links)}. Give [edges, 2].")
     (ends,) = _filled(space[LINKS], [links], edges)
     if edges and not 0 <= ends.min() <= ends.max() < rows:
         stray = ends.min() if ends.min() < 0 else ends.max()
@@ -94,7 +96,7 @@ def _flags(leaf: Any, count: int, what: str, limit: str) -> Any:
     if count > leaf.shape[0]:
         raise UsageError(
             f"the observation has {count:,} {what}, and there is room for {leaf.shape[0]:,}. Make "
-            f"more with entities=[canter.Entities(KEY, {limit}=...)]."
+            f"more with entities=[canter.Entities(KEY, {limit}=...)], or --entities KEY {limit}=N."
         )
     return np.arange(leaf.shape[0]) < count
 

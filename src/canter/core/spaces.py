@@ -21,7 +21,7 @@ Leaves = tuple[Any, ...]
 
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
 Form = Literal["", "codes", "words", "characters", "sequence", "stacked", "graph"]
-MASK_KEY = "action_mask"
+MASK_KEY, SKILL, AGENT_ID = "action_mask", "skill", "agent_id"
 LARGE_GRID = 16
 MAX_CODES = 1024
 

@@ -50,6 +50,8 @@ class EnvSpec:
     dependent_mask: bool = False
     """Whether the values that one choice may take depend on another's."""
     entities: tuple[Entities, ...] = ()
+    skills: int = 0
+    """How many there are, where Canter has added one to the observation."""
     told_agents: tuple[str, ...] = ()
     """The agents of a policy that is told which of them it plays, in its last leaf."""
 
@@ -84,7 +86,14 @@ class EnvSpec:
     def to_json(self) -> dict[str, Any]:
         plain = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         del plain["game"]  # a policy stores each agent's own spec, and a dataset the game apart
-        for name in ("raw_obs", "action_repeat", "dependent_mask", "entities", "told_agents"):
+        for name in (
+            "raw_obs",
+            "action_repeat",
+            "dependent_mask",
+            "entities",
+            "told_agents",
+            "skills",
+        ):
             # So that a dataset's file and fingerprint stay those of format 1.
             if plain[name] == getattr(EnvSpec, name):
                 del plain[name]

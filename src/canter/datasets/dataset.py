@@ -179,6 +179,9 @@ class Dataset(Transitions):
         )
         return batch
 
+    def obs_at(self, rows: Any, later: bool = False) -> Leaves:
+        return self._read((self.next_obs or ()) if later else self.obs, rows)
+
     def obs_chunks(self) -> Iterator[Leaves]:
         return (self._read(self.obs, span) for span in spans(*self.obs, most=65_536))
 

@@ -188,15 +188,10 @@ def check_mask(spec: EnvSpec, action: Leaves, mask: Any, origin: Origin) -> None
             "choices. Give one entry for each, or pass spec= if some were never taken."
         )
     discrete = [pair for pair in zip(space.leaves, action, strict=True) if pair[0].kind != "box"]
-    firsts = np.cumsum([0, *space.choices[:-1]])
     for span in spans(mask):
         legal = mask[span]
         chosen = np.hstack([(x[span] - leaf.low).reshape(len(legal), -1) for leaf, x in discrete])
-        columns = chosen.astype(np.intp) + firsts
-        if spec.dependent_mask:
-            combination = np.ravel_multi_index(tuple(chosen.astype(np.intp).T), space.choices)
-            columns = sum(space.choices) + combination[:, None]
-        allowed = np.take_along_axis(legal, columns, 1).all(1)
+        allowed = spec.mask_layout.allows(legal, chosen)
         if not allowed.all():
             where = origin.of_cell("the action", span.start + int(allowed.argmin()))
             raise UsageError(

@@ -20,6 +20,7 @@ from canter.engine.attributes import Attributes
 from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
 from canter.engine.distributed.ranks import Ranks
+from canter.engine.guidance import Guidance
 from canter.engine.native.compiler import prepare
 from canter.engine.optimizers import Method, Optimizer
 from canter.engine.precision import Precision, using_precision
@@ -97,6 +98,21 @@ class Engine(nn.Module):
             self._wiring = Wiring(self.serve(built.to(self.device).eval()))
         self.align()  # ranks may have been given different seeds
         return built
+
+    def extend(self, name: str, make: Callable[[], nn.Module]) -> None:
+        """Give the learner one more part, before its first update."""
+        with _switched_off(torch.backends.cudnn):
+            with seeded(derive(self._shared_seed, name), self.device):
+                self.root.add_module(name, make().to(self.device).eval())
+            self._wiring = Wiring(self.serve(self.root))
+        self.align()
+
+    def guide(self, guidance: Guidance | None) -> None:
+        """From now on the learner's updates take that in, or none."""
+        for _, step in self._live_steps():
+            if type(step) is Update and step.guidance is not guidance:
+                step.guidance = guidance
+                step.forget_graphs()
 
     def serve(self, root: M) -> M:
         """Take ``root`` as the module whose state this engine's steps read and change.

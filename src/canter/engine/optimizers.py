@@ -1,6 +1,6 @@
 """Optimisers over one flat vector of parameters, with the arithmetic of ``torch.optim``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 import torch
@@ -63,6 +63,8 @@ class Optimizer(nn.Module):
         super().__init__()
         self.owned = tuple(parameters)
         self._constraints = tuple(constraints)
+        self.added_losses: list[Callable[[], Tensor]] = []
+        self._gates: tuple[Tensor, ...] = ()
         self._between = (AVERAGE,) if averages else ()
         # In a tuple, so that these are neither saved twice nor guarded on every call.
         self._tensors = (flatten(parameters), lr)
@@ -86,6 +88,22 @@ class Optimizer(nn.Module):
             "learner with the new rate and load this one's state_dict into it."
         )
 
+    def gate(self, parameters: Collection[Tensor], is_open: Tensor) -> None:
+        """Those of its parameters move only while ``is_open`` holds 1, and not 0.
+
+        Their moments go on, so that their first steps are of the usual size.
+        """
+        gated = set(map(id, parameters))
+        flags = as_vector([torch.full_like(x, id(x) in gated) for x in self.owned]).bool()
+        self._gates = (flags, is_open) if flags.any() else ()
+
+    def gated(self, step: Tensor) -> Tensor:
+        """A step or a rate, with zeros for the parameters that may not move."""
+        if not self._gates:
+            return step
+        flags, is_open = self._gates
+        return step * is_open.where(flags, 1)
+
     def gradient(self, loss: Tensor, create_graph: bool = False) -> Tensor:
         """The gradient of ``loss``, laid out like ``flat``."""
         return as_vector(
@@ -97,14 +115,14 @@ class Optimizer(nn.Module):
 
         Returns the gradient's norm before clipping.
         """
-        gradient = self.gradient(loss)
+        gradient = self.gradient(sum((added() for added in self.added_losses), loss))
         with torch.no_grad():
             for exchange in self._between:
                 exchange(gradient)
             return self.apply_gradient(gradient, share)
 
     def apply_gradient(self, gradient: Tensor, share: Tensor | None = None) -> Tensor:
-        flat, lr = self.flat, self.lr if share is None else self.lr * share
+        flat, lr = self.flat, self.gated(self.lr if share is None else self.lr * share)
         method, max_grad_norm, weight_decay, betas, eps, alpha, momentum = self._settings
         norm = torch.linalg.vector_norm(gradient)
         if max_grad_norm is not None:

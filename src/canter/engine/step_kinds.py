@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from canter.core.batches import Draw, Draws, each_array
 from canter.core.errors import UsageError
 from canter.engine.arguments import tensors_in
 from canter.engine.diagnostics import Tally
+from canter.engine.guidance import Guidance
 from canter.engine.precision import using_precision
 from canter.engine.steps import Step, Variant
 from canter.engine.undisturbed import current_stretch
@@ -30,6 +31,7 @@ class Update(Step):
 
     _tally: Tally
     _wholly_checked_at = 0
+    guidance: Guidance | None = None
 
     def __call__(self, *args: Any, **keywords: Any) -> None:
         self._take(args, keywords)
@@ -92,7 +94,9 @@ class Update(Step):
 
     def _body(self, variant: Variant) -> None:
         with self.engine.training_mode(), torch.enable_grad():
-            values = self.function(*variant.arguments.resolve(), **variant.keywords)
+            arguments = variant.arguments.resolve()
+            with self.guidance.of(arguments) if self.guidance else nullcontext({}) as added:
+                values = self.function(*arguments, **variant.keywords)
         if values is not None and not (
             isinstance(values, Mapping)
             and all(isinstance(x, Tensor) and x.numel() == 1 for x in values.values())
@@ -101,9 +105,16 @@ class Update(Step):
                 f"{self.name} must return what to log as a dict of tensors of one number each, "
                 "such as {'loss/actor': loss.mean()}, without .item()."
             )
-        values = values or {"updates": torch.ones((), device=self.engine.device)}
+        values = {**(values or {"updates": torch.ones((), device=self.engine.device)}), **added}
         variant.result = self.engine.diagnostics.tally(tuple(values))
         variant.result.add(values)
+
+
+class SideUpdate(Update):
+    """That of a model beside the learner, which does not count among the learner's own."""
+
+    def _count(self, updates: int) -> None:
+        self._tally.count_update(updates)
 
 
 class Function(Step):

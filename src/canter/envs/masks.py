@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.core.errors import notice
 from canter.core.masks import MaskLayout, axes_of_parts, combinations_in, parts_of, unravelled
 from canter.core.protocols import VectorEnv
 from canter.core.spaces import MASK_KEY, Leaves, Space
@@ -38,6 +39,16 @@ def is_dependent(value: Any, action: Space) -> bool:
     parts = _arrays(value, action) if action.choices[1:] else None
     shapes, own_form = [part.shape for part in parts or ()], (MaskLayout(action, True).size,)
     return bool(shapes) and (shapes == [own_form] or bool(axes_of_parts(shapes, action)))
+
+
+def say_if_ambiguous(value: Any, action: Space, said: set[str]) -> None:
+    """Only two choices of two values have as many combinations as values."""
+    if action.choices == getattr(value, "shape", None) == (2, 2) and METHOD not in said:
+        said.add(METHOD)
+        notice(
+            "the 2×2 action mask is read as a row for each choice. If it is a table of the legal "
+            "pairs, give (table.any(1), table) in its place."
+        )
 
 
 class MaskReader:

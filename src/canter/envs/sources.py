@@ -45,6 +45,7 @@ from canter.envs.wrappers.atari import is_atari, make_atari
 from canter.envs.wrappers.frame_stack import stack_frames
 from canter.envs.wrappers.joint import JointEnv
 from canter.envs.wrappers.normalizing import pass_observations, pass_rewards
+from canter.envs.wrappers.skills import WithSkill
 from canter.processes.pickling import adopt_variables, dumps, export_variables
 from canter.usercode.generators import Lender, Streams, Unlent
 from canter.usercode.reach import Reach
@@ -73,6 +74,8 @@ class EnvSource:
         self.frame_stack: int = _FRAME_STACK.convert(frame_stack)
         self.action_repeat: int | None = _ACTION_REPEAT.convert(action_repeat)
         """``None`` is 1, or that of the policy that plays."""
+        self.skills = 0
+        """With how many skills its observations come."""
         self.step_keys = StepKeys([step_keys] if isinstance(step_keys, str) else step_keys)
         self.given_keys: set[str] | None = None
         """The step keys that training's envs have given, if those are in this process."""
@@ -188,6 +191,7 @@ class EnvSource:
         try:
             if (times := self.action_repeat or 1) > 1:
                 env = repeat_actions(env, times, self.step_keys, self.name, is_vector(env))
+            env = WithSkill(env, self.skills) if self.skills else env
             if is_game(env):
                 return JointEnv(
                     env, self.with_state, self.step_keys, self.frame_stack, self.entities
@@ -201,7 +205,7 @@ class EnvSource:
 
     def makes_batch(self) -> bool:
         """Whether it is known, with nothing made, to give a ``TorchEnv`` with no wrapper."""
-        return self._is_torch_env and not self._wrappers
+        return self._is_torch_env and not (self._wrappers or self.skills)
 
     def reach(self, env: Any = None) -> Reach:
         """The user's code behind these envs, and the values that all of them share."""
@@ -267,7 +271,7 @@ class EnvSource:
         if not isinstance(spec := getattr(policy, "spec", None), EnvSpec):
             return source.changed(raw_obs=None)
         times = self.action_repeat or spec.action_repeat
-        return source.changed(raw_obs=spec.raw_obs, action_repeat=times)
+        return source.changed(raw_obs=spec.raw_obs, action_repeat=times, skills=spec.skills)
 
     def with_entities_of(self, policy: Any) -> "EnvSource":
         known = [each for spec in _specs_of(policy) for each in spec.entities]

@@ -89,7 +89,7 @@ def split(env: int | None, space: Space, obs: Any, batched: bool = False) -> Lea
     try:
         return space.flatten(obs, batched)
     except UsageError as error:
-        raise Fault(env, str(error), usage=True) from None
+        raise Fault(env, str(error)) from None
     except (KeyError, IndexError, TypeError) as error:
         found = f"lacks the key {error}" if isinstance(error, KeyError) else f"is {brief(obs)}"
         raise Fault(env, f"observation {found}, but its space is {space}.") from None

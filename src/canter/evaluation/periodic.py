@@ -24,7 +24,7 @@ class PeriodicEvaluation:
     def __init__(self, policy: Policy, settings: TrainerSettings, periodic: bool) -> None:
         self.scores: list[Score] = []
         self.best: Policy | None = None
-        self.best_value = -math.inf
+        self.best_value, self.best_excess = -math.inf, 0.0
         self._policy, self._settings = policy, settings
         self._in_flight: list[Policy] = []
         self._submitted = 0
@@ -47,12 +47,18 @@ class PeriodicEvaluation:
         scores = self._evaluator.wait() if self._evaluator else []
         for policy, score in zip(self._in_flight, scores, strict=True):
             value = score.value(self._settings.score_by)
+            excess = self.excess(score)
             # Of equal scores the later wins: it has been trained for longer.
-            if self.best is None or value >= self.best_value:
-                self.best, self.best_value = policy, value
+            if self.best is None or (-excess, value) >= (-self.best_excess, self.best_value):
+                self.best, self.best_value, self.best_excess = policy, value, excess
         self.scores += scores
         self._in_flight, self._submitted = [], 0
         return scores
+
+    def excess(self, score: Score) -> float:
+        """By how much it is over the limits, in shares of each. Within them all, 0."""
+        limits = (self._settings.limits or {}).items()
+        return sum(max(score.value(key) - x, 0) / (abs(x) or 1) for key, x in limits)
 
     def has(self, step: int) -> bool:
         taken = [score.step for score in self.scores[-1:]]
@@ -89,6 +95,8 @@ class PeriodicEvaluation:
             state["best"] and self._revive(state["best"]),
             state["best_value"],
         )
+        at_best = [x for x in self.scores if self.best and x.step == self.best.clock.step]
+        self.best_excess = self.excess(at_best[-1]) if at_best else 0.0
         self._in_flight = [self._revive(stored) for stored in state["in_flight"]]
 
     def _open(self) -> Evaluator:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from canter.core.errors import UsageError
-from canter.core.spaces import Space
+from canter.core.spaces import AGENT_ID, Space
 from canter.core.specs import AgentGroup, EnvSpec, listed
 
-AGENT_ID, OWN = "agent_id", "obs"
+OWN = "obs"
 
 
 def telling(spec: EnvSpec, agents: Sequence[str]) -> EnvSpec:

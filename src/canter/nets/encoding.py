@@ -154,7 +154,8 @@ def _chosen_leaves(prepare: Preparation, architecture: Architecture) -> tuple[in
     paths = [path for path, _ in space.named_leaves]
     if architecture.keys is None:
         return tuple(range(len(paths)))
-    option = f"{architecture.role}_keys"
+    role = architecture.role
+    option = f"{role}_keys" if role in ("actor", "critic") else f"{role}'s keys"
     if space.is_leaf or not architecture.keys:
         raise UsageError(f"{option} must name parts of a Dict observation; this one is {space}.")
     chosen: set[int] = set()

@@ -38,6 +38,14 @@ class Moments(nn.Module):
         self.variance.lerp_(variance, share).add_(share * (1 - share) * shift.square())
         self.mean.add_(share * shift)
 
+    def root_mean_square(self) -> float:
+        """Of single numbers, and 0 of none."""
+        return (float(self.variance) + float(self.mean) ** 2) ** 0.5 if self.count else 0.0
+
+    def spread(self) -> float:
+        """The same for their deviation. Where all are alike, that says nothing about their size."""
+        return max(float(self.variance) ** 0.5, 0.1 * abs(float(self.mean))) if self.count else 0.0
+
     @contextmanager
     def shared_by(self, ranks: Ranks) -> Iterator[None]:
         """What any rank observes inside reaches them all, merged in the order of the ranks."""

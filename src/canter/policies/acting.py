@@ -28,7 +28,8 @@ def check_spaces(own: EnvSpec, spec: EnvSpec) -> None:
         )
     if own.mask_layout.reads_obs and not spec.mask_layout.reads_obs:
         raise UsageError("the policy picks among entities. Make its envs with its entities= too.")
-    if own.dependent_mask and not spec.dependent_mask:
+    has_several = sum(count > 1 for count in spec.action.choices) > 1
+    if own.dependent_mask and has_several and not spec.dependent_mask:
         raise UsageError(
             "the policy was trained where one choice's mask depends on another, and this env's "
             "does not. Give its mask as a table with an axis for each choice."

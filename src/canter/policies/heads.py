@@ -30,6 +30,7 @@ from canter.nets.distributions import (
 from canter.nets.layers import dueling
 from canter.nets.pointer import ActionUse
 from canter.policies.exploration import ActionNoise, EpsilonGreedy, Exploration, Process, Sampling
+from canter.policies.flow import Flow
 
 MAX_ALTERNATIVES = 1000
 Misfit = tuple[str, str] | None
@@ -329,7 +330,7 @@ def of_action(numbers: Tensor, index: Tensor) -> Tensor:
 
 HEADS: dict[str, Any] = {
     head.__name__: head
-    for head in (Stochastic, Squashed, Hybrid, Deterministic, Greedy, Quantiles, Atoms)
+    for head in (Stochastic, Squashed, Hybrid, Deterministic, Greedy, Quantiles, Atoms, Flow)
 }
 
 

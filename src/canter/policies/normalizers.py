@@ -21,6 +21,7 @@ REFRESH_STEPS = 256
 """Off-policy, the statistics take in new transitions once there are this many."""
 HEADROOM = 1.25
 """How far a bounded critic's range reaches beyond the largest return so far."""
+ROOM_FOR_MORE = 3.0
 
 
 class Normalization(nn.Module):
@@ -42,6 +43,8 @@ class Normalization(nn.Module):
         self._in_use, self._ranks = bool(self._scales or prepare.scalers()), Ranks.current()
         self._limits: tuple[float, float] | None = None
         self._valued: list[Any] = []
+        self._share_of_env: float | None = None
+        self._held = [False]
         self.returns = Moments()
         """Of returns, or of single rewards."""
         self.register_buffer("reward_scale", torch.ones(()))
@@ -67,6 +70,23 @@ class Normalization(nn.Module):
     def keep_within(self, low: float, high: float) -> None:
         """Scale rewards down further where returns would otherwise leave this range."""
         self._limits = (low, high)
+
+    def go_by_env(self, is_paid: bool, has_more: bool) -> None:
+        """Take the scale from the env's own rewards alone, or unless it ``is_paid``, from none.
+
+        Where the learner ``has_more`` to collect than those, a bounded critic leaves room for that.
+        """
+        self._share_of_env = float(is_paid)
+        if self._limits and has_more:
+            self._limits = self._limits[0] / ROOM_FOR_MORE, self._limits[1] / ROOM_FOR_MORE
+
+    def usual_step(self, gamma: float) -> float:
+        """The size of a steady reward that the learner's defaults suit, with no scaling."""
+        return 2 * max(1 - gamma, 0.01) if self._by_return or self._limits else 1.0
+
+    def hold(self, is_held: bool) -> None:
+        """While they are held, the statistics of observations stay as they are."""
+        self._held[0] = is_held
 
     @property
     def pace(self) -> float | None:
@@ -103,6 +123,8 @@ class Normalization(nn.Module):
             flags = data.first, data.alive, data.terminated
             self._take([Chunk(data.obs, data.reward, *flags, data.env_reward)])
         elif self.is_due(data):
+            if data.kept is not None and not self._progress["position"]:
+                self._take(data.kept.since(0))
             self._take(data.since(self._progress["position"]))
             self._progress["position"] = data.added
 
@@ -148,14 +170,17 @@ class Normalization(nn.Module):
                 for statistics in shared + [self.returns] * self._scales:
                     stack.enter_context(statistics.shared_by(self._ranks))
             for steps in chunks:
+                if self._share_of_env is not None:
+                    steps = steps._replace(reward=self._share_of_env * steps.env_reward)
                 alive = steps.alive
                 rows: Any = slice(None) if alive.all() else alive.flatten()
                 returns = steps.reward
                 if self._scales and self._by_return and consecutive:
                     returns = self._returns(steps)
                 if alive.any():
-                    prepare.observe(tuple(leaf[rows] for leaf in steps.obs), self.pace or 1.0)
-                    if prepare.feedback:
+                    if not self._held[0]:
+                        prepare.observe(tuple(leaf[rows] for leaf in steps.obs), self.pace or 1.0)
+                    if prepare.feedback and not self._held[0]:
                         prepare.feedback.observe(steps.env_reward.flatten()[rows])
                     if self._scales:
                         self.returns.observe(returns.flatten()[rows])
@@ -170,13 +195,7 @@ class Normalization(nn.Module):
 
     def _size(self) -> float:
         """The unit of reward that the statistics give, or 0 while every reward has been 0."""
-        if not self.returns.count:
-            return 0.0
-        mean, variance = float(self.returns.mean), float(self.returns.variance)
-        if not self._by_return:
-            return (variance + mean**2) ** 0.5
-        # Where every return is alike, the deviation says nothing about their size.
-        return max(variance**0.5, 0.1 * abs(mean))
+        return self.returns.spread() if self._by_return else self.returns.root_mean_square()
 
     @torch.no_grad()
     def _rescale(self, size: float, had_size: bool) -> None:

@@ -18,7 +18,7 @@ from canter.core.errors import UsageError, notice
 from canter.core.masks import parts_of
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
-from canter.core.spaces import Leaves
+from canter.core.spaces import AGENT_ID, Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.engine.arguments import tensors_in
@@ -82,6 +82,7 @@ class Policy(nn.Module):
             tables=self.spec.tables,
         )
         self.rule = HEADS[description.rule](self.layout, **description.settings)
+        self._chunk_size: int = getattr(self.rule, "state_size", 0)
         use = use_of(self.rule, self.layout)
         self.network = self.make_network(description.architecture, self.rule.outputs, _use=use)
         self.network.acts = True
@@ -161,9 +162,9 @@ class Policy(nn.Module):
 
     @property
     def state_size(self) -> int:
-        """The length of a recurrent policy's state, and otherwise 0."""
-        parts = self.network.memory, self.prepare.feedback
-        return (parts[0].state_size if parts[0] else 0) + (parts[1].size if parts[1] else 0)
+        """The length of the state of a policy that is recurrent or plays chunks, and else 0."""
+        cell, feedback = self.network.memory, self.prepare.feedback
+        return (cell.state_size if cell else self._chunk_size) + (feedback.size if feedback else 0)
 
     @property
     def sees_reward(self) -> bool:
@@ -216,6 +217,8 @@ class Policy(nn.Module):
         weight_noise: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """Actions [B, A] in the policy's units, and the next state. Greedy without noise."""
+        if self._chunk_size:
+            return self.rule.play(self.output(obs)[0], state, noise)
         output, state = self.output(obs, state, weight_noise)
         action = self.rule(output, mask, noise)
         return action, self.noting(state, action)
@@ -269,7 +272,8 @@ class Policy(nn.Module):
         """The action for one observation, or for a batch, in the env's layout, units and dtype."""
         if self.state_size:
             raise UsageError(
-                "this policy has a memory, which act would lose. Use action, state = "
+                f"this policy has {'an action chunk' if self._chunk_size else 'a memory'}, which "
+                "act would lose. Use action, state = "
                 "policy.step(obs, state), with state=None at the start of each episode."
             )
         return self.step(obs, None, deterministic, mask)[0]
@@ -301,6 +305,12 @@ class Policy(nn.Module):
         self, obs: Any, state: Any, deterministic: bool, mask: Any, reward: Any
     ) -> tuple[Any, Any]:
         needed, is_told = self.network.encoding.chosen, bool(self.spec.told_agents)
+        if is_told and not (isinstance(obs, Mapping) and AGENT_ID in obs):
+            raise UsageError(
+                f"this policy is told which agent it plays, so it observes {self.spec.obs}, where "
+                f"{AGENT_ID} is a place in {[*self.spec.told_agents]}. Pass that, or call the "
+                "game's whole policy with agent=."
+            )
         leaves, batched = batch_obs(self.spec.obs, obs, self.device, needed, is_told)
         mask = shown_mask(self.spec, obs) if mask is None else mask
         mask, count = batch_mask(self.spec, mask, leaves, batched), len(leaves[0])

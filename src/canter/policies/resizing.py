@@ -39,7 +39,17 @@ def spec_to_read(spec: EnvSpec, obs: Any, mask: Any) -> EnvSpec:
             if mask is not None and table.is_ragged and table.choice is not None:
                 rows = table.rows + _more_values(spec, mask, table.choice)
                 shapes[table.columns[0]] = (max(rows, 1),)
+    for table in spec.tables if mask is None else ():
+        if table.is_ragged and shapes[table.columns[0]][0] > table.rows and _has_last(spec, table):
+            raise UsageError(
+                f"there are more than {table.rows} rows, so the actions that come after the rows "
+                "have other numbers. Pass the env's mask=, or act with policy.resized(env, ...)."
+            )
     return _resized(spec, shapes)
+
+
+def _has_last(spec: EnvSpec, table: EntityTable) -> bool:
+    return table.choice is not None and table.first + table.rows < spec.action.choices[table.choice]
 
 
 def _more_values(spec: EnvSpec, mask: Any, choice: int) -> int:

@@ -11,7 +11,6 @@ from canter.config.config import Config
 from canter.config.paths import place_of
 from canter.config.writing import to_table
 from canter.core.errors import UsageError, notice
-from canter.core.options import idle_options
 from canter.core.protocols import Actor, History, State
 from canter.core.specs import RANDOM, EnvSpec
 from canter.engine.distributed.ranks import Ranks
@@ -24,7 +23,7 @@ from canter.multiagent.learner import Member
 from canter.multiagent.matches import Match, controllers_for
 from canter.policies.actor import PolicyActor
 from canter.run import multiagent
-from canter.run.changes import callback_objects, stretches, way_on
+from canter.run.changes import callback_objects, stretches, used_once, way_on
 from canter.run.identity import Identity
 from canter.run.inputs import (
     env_source,
@@ -34,7 +33,9 @@ from canter.run.inputs import (
     spec_of,
 )
 from canter.run.players import open_player
+from canter.run.remarks import remarks
 from canter.run.resources import as_before, choose_resources
+from canter.run.signals import add_signals, refuse_for_games
 from canter.run.warm_start import WarmStart
 from canter.run.wiring import offline_loop, online_loop, prefill_replays
 from canter.storage.migrations import (
@@ -119,10 +120,7 @@ class Assembly:
             spec = envs.spec
         self.config = config.replace(threads=self.resources.threads)
         stack.enter_context(using_threads(self.resources.threads))
-        continuous = any(leaf.kind == "box" for x in spec.agent_specs for leaf in x.action.leaves)
-        images = any(leaf.is_grid for x in spec.agent_specs for leaf in x.obs.leaves)
-        idle = *idle_options(config), *idle_options(algorithm, continuous, images)
-        for line in () if past else idle:
+        for line in () if past else remarks(config, spec):
             notice(line)
         self._spec, self._game = spec, spec.game
         self._opponent: Any = None
@@ -176,6 +174,7 @@ class Assembly:
         if spec.raw_obs:  # the policy standardises in the wrapper's place
             algorithm = dataclasses.replace(algorithm, normalize_obs=True)
         self.learner: Any = algorithm.build(spec, config.seed, **setup)
+        add_signals(config, self.learner, spec)
         self._members = [Member("", algorithm, spec, self.learner)]
         if self._eval_source is not None:
             # So that a misfit is found now.
@@ -196,6 +195,7 @@ class Assembly:
 
     def _build_for_game(self, setup: dict[str, Any], findings: Findings) -> Callable[..., Actor]:
         config = self.config
+        refuse_for_games(config)
         built = multiagent.build_learners(config, self._spec, setup, findings)
         self.learner, self._members, lineup = built
         if config.eval_opponent is not None or config.self_play:
@@ -216,10 +216,10 @@ class Assembly:
         if config.init is not None and self._game:
             multiagent.start_from(config.init, self.learner, self._game)
         elif config.init is not None:
-            WarmStart(config.init).apply(self.learner)
-        if config.data is not None and not config.algorithm.needs.offline:
+            WarmStart(config.init).apply(self.learner, gently=bool(config.critic_warm_up))
+        if config.data is not None and "data" in used_once(config):
             data = open_dataset(config, self._spec, first_version(self._past))
-            prefill_replays(self._loop, self._members, data, self._spec, config.step_keys)
+            prefill_replays(self._loop, self._members, data, self._spec, config)
 
     def trainer(self, folder: RunFolder | None) -> Trainer:
         settings = {**self.config.trainer_settings(), "eval_env": self._eval_source}

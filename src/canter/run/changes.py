@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from canter.config.config import Config
+from canter.config.config import Config, signals_in
 from canter.config.paths import without_paths
 from canter.config.reading import ConfigFile, read_config
 from canter.config.registry import algorithm_name
@@ -30,13 +30,15 @@ FREE = (
 UNCOMPARED = (*FREE, "version", "chosen_by_auto")
 RESUPPLIED = (
     *("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init"),
-    *("policies", "eval_opponent"),
+    *("policies", "eval_opponent", "teacher", "rewards"),
 )
 FACTORIES = ("encoder", "actor", "critic", "memory")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
+GENTLE_START = {"random_steps": 0, "initial_entropy_coef": 0.05}
+"""In place of the defaults that would undo a policy to start from."""
 FROM_INIT = (
     *("hidden", "activation", "network", "cnn", "bottleneck", *MEMORY),
-    *("normalize_obs", "preprocessing", "action_bound", "share_encoder"),
+    *("normalize_obs", "preprocessing", "action_bound", "share_encoder", *GENTLE_START),
 )
 """What a run takes from ``init``, which may be gone by the time that it goes on."""
 
@@ -59,15 +61,18 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     file = read_config(folder.config)
     config = with_defaults_of(config, folder)
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
+    defaults |= {"critic_warm_up": None, "imitation": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     unchosen += ["action_repeat"] * (config.init is not None and config.action_repeat is None)
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})
-    if config.init is not None and not config.entities:
+    if config.init is not None and not config.agent_id:
+        config = config.replace(agent_id=file.settings.get("agent_id", False))
+    if not (config.entities or (config.init is None and config.data is None)):
         config = config.replace(entities=file.settings.get("entities", ()))
     if config.init is not None and algorithm_name(config.algorithm) == file.algorithm:
         fields = declared(type(config.algorithm))
         taken = {k: file.options[k] for k in FROM_INIT if k in file.options and k in fields}
-        for name in taken.keys() & MEMORY:  # which a run may have added to init's policy
+        for name in taken.keys() & {*MEMORY, *GENTLE_START}:  # where a user's own choice holds
             if getattr(config.algorithm, name) != fields[name].default:
                 del taken[name]
         config = config.replace(algorithm=dataclasses.replace(config.algorithm, **taken))
@@ -95,7 +100,8 @@ def check_unedited(file: ConfigFile, folder: RunFolder) -> None:
 
 def used_once(config: Config) -> tuple[str, ...]:
     """What only the start of a run reads, since from then on it is in the checkpoints."""
-    return ("init",) if config.algorithm.needs.offline else ("init", "data")
+    is_read_on = config.algorithm.needs.offline or "data" in signals_in(config)
+    return ("init",) if is_read_on else ("init", "data")
 
 
 def to_pass_again(config: Config) -> list[str]:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from canter import tracking
-from canter.config.config import Config, all_algorithms
+from canter.config.config import Config, all_algorithms, signals_in
 from canter.config.players import is_algorithm
 from canter.core.errors import CanterError
 from canter.core.launch import program_began
@@ -43,6 +43,8 @@ def reaches(config: Config) -> dict[str, Reach]:
         "networks": [None if x in KINDS else x for x in factories],
         "algorithm": [type(each) for each in algorithms],
         "opponents": [x for x in opponents if _is_import_name(x) or _is_function(x)],
+        "teacher": [x for x in [config.teacher] if _is_import_name(x) or _is_function(x)],
+        "rewards": [type(each) for each in config.rewards],
     }
     for part, env in (("env", config.env), ("evaluation env", config.eval_env)):
         if env is not None:
@@ -107,6 +109,14 @@ class Identity:
                 inputs["variables"][f"its {name}"] = digest(display_name(env).rpartition(":")[2])
         players = config.policies if isinstance(config.policies, Mapping) else {}
         given = {name: getattr(config, name) for name in ("init", "eval_opponent", "data")}
+        given["teacher"] = config.teacher
+        shown = {f"{type(x).__name__}'s data": getattr(x, "data", None) for x in config.rewards}
+        for name, value in {
+            **shown,
+            "data": config.data if "data" in signals_in(config) else None,
+        }.items():
+            if found_in := _stored_in(value):
+                inputs["arguments"][f"its {name}"] = found_in
         for name, value in {**players, **given}.items():
             if (name != "data" or name in used_once(config)) and (found_in := _stored_in(value)):
                 inputs["start"][f"its {name}"] = found_in

@@ -1,16 +1,20 @@
 """A run's envs and data, opened from its config."""
 
 import fnmatch
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from canter.config.config import Config
+from canter.config.rewards import skills_in
 from canter.core.entities import as_entities
 from canter.core.errors import UsageError, notice
 from canter.core.seeds import rank_seed
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.datasets.fitting import require_repeat
+from canter.datasets.formats.folders import INDEX
 from canter.engine.distributed.ranks import Ranks
 from canter.envs import EnvSource, EpisodeRunner, make_envs
 from canter.run.resources import own_cores
@@ -23,7 +27,9 @@ def env_source(config: Config, env: Any, env_kwargs: Mapping[str, Any] | None = 
     if score_by not in ("return", *keys, *config.recorded_keys) and "*" not in keys:
         keys += (score_by,)  # a pattern matches it, and it needs a sum before it first occurs
     stack, repeat = config.frame_stack, config.action_repeat or 1
-    return EnvSource(env, env_kwargs, config.wrappers, stack, keys, repeat, config.entities)
+    source = EnvSource(env, env_kwargs, config.wrappers, stack, keys, repeat, config.entities)
+    source.skills = skills_in(config.rewards)
+    return source
 
 
 def open_envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
@@ -61,6 +67,17 @@ def evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | N
         )
         return None
     return source
+
+
+def with_entities_of_data(config: Config) -> Config:
+    """Only a dataset of Canter's own can name any."""
+    data = config.data
+    if isinstance(data, str | os.PathLike) and Path(data, INDEX).expanduser().is_file():
+        data = Dataset.load(data)
+    if config.entities or not isinstance(data, Dataset):
+        return config
+    named = dict.fromkeys(each for spec in data.spec.agent_specs for each in spec.entities)
+    return config.replace(entities=tuple(named))
 
 
 def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:

@@ -209,6 +209,12 @@ def start_from(init: Any, learner: MultiAgentLearner, game: Game) -> None:
                 )
             if not isinstance(theirs.player, Policy):
                 raise UsageError(f"init has no network for {listed(role.agents)}. Leave it out.")
+            if (told := theirs.player.spec.told_agents) != role.player.spec.told_agents:
+                raise UsageError(
+                    f"init numbers its agents as {[*told]}, and this run as "
+                    f"{[*role.player.spec.told_agents]}. Give agent_id, and the env's "
+                    "possible_agents, as init had them."
+                )
             WarmStart(theirs.player).apply_to_policy(role.player)
     for member in learner.members:
         member.engine.reset_targets()  # type: ignore[union-attr, operator]

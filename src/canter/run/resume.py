@@ -9,6 +9,7 @@ from typing import Any
 from canter import storage
 from canter.config.config import Config
 from canter.config.reading import read_config
+from canter.config.rewards import as_rewards
 from canter.config.stored_defaults import stored_table
 from canter.config.writing import Lost, to_text, unnamed_in
 from canter.core.errors import StorageError, UsageError, keeping_notices
@@ -66,6 +67,7 @@ def _resume(run: Run | Path, steps: int | None, allow: Any, changes: dict[str, A
     if run.path is None and not past.state:
         raise UsageError("this Run ended in mid-round. Start a new one, with init=run.")
     config = past.config.replace(**changes)
+    config = config.replace(rewards=as_rewards(config.rewards))
     config = config.replace(algorithm=dataclasses.replace(config.algorithm, **factories))
     if run.path is not None:
         return resume_folder(RunFolder(run.path), lambda: config)

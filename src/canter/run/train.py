@@ -17,7 +17,9 @@ from canter.run.changes import (
     FACTORIES,
     to_pass_again,
 )
+from canter.run.inputs import with_entities_of_data
 from canter.run.resume import Path, lock, require_config, resume_folder
+from canter.run.signals import with_imitation
 from canter.run.warm_start import fitted_to_init
 from canter.tracking import RunFolder, new_folder
 from canter.training.results import Run
@@ -70,7 +72,8 @@ def start(
             _claim(folder, if_exists, stack)  # type: ignore[arg-type]
         # The folder under that one has no name yet, but paths lead from it as from any there.
         place = folder if folder or under is None else RunFolder(os.path.join(under, "new"))
-        parts = Assembly(fitted_to_init(decide(config)), stack, place)
+        config = fitted_to_init(decide(with_entities_of_data(config)))
+        parts = Assembly(with_imitation(config), stack, place)
         parts.begin()
         if under is not None and folder is None:
             folder = RunFolder(

@@ -10,9 +10,11 @@ import torch
 from canter.config.config import Config
 from canter.config.presets import tuned
 from canter.config.registry import algorithm_name
+from canter.config.writing import algorithm_table
 from canter.core.errors import UsageError, notice
 from canter.core.memories import KINDS
-from canter.core.options import declared
+from canter.core.options import declared, idle_options
+from canter.core.protocols import SIGNALS
 from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.multiagent.policy import MultiAgentPolicy
@@ -22,12 +24,17 @@ from canter.nets.networks import Network
 from canter.policies.files import load_matching, read_policy
 from canter.policies.policy import Policy
 from canter.policies.protocols import Learner
+from canter.run.changes import GENTLE_START
 from canter.run.loading import load_trusting, policy_file
 from canter.tracking import Checkpoints, RunFolder
 from canter.training.results import Run
 
 _FIRST_LOG_STD = -1.0
 _SHARE = "share_encoder"
+WARM_UP_ROUNDS, WARM_UP_UPDATES = 5, 4000
+LEAST_LOG_STD = -1.5
+"""A clone of a deterministic teacher has next to no deviation, and so would not explore."""
+_OF_CRITICS = ("critic_hidden", "critic_keys", "critic_network", "n_critics", "atoms", "baseline")
 
 
 def fitted_to_init(config: Config) -> Config:
@@ -36,7 +43,7 @@ def fitted_to_init(config: Config) -> Config:
     init = config.init
     if isinstance(init, str | os.PathLike) and "roles" in read_policy(policy_file(init)):
         init = load_trusting(init)
-    if isinstance(policy := getattr(init, "policy", init), MultiAgentPolicy):
+    if is_game := isinstance(policy := getattr(init, "policy", init), MultiAgentPolicy):
         init = next(role.player for role in policy.roles if role.learned)
     start = WarmStart(init)
     if config.action_repeat is None and start.action_repeat > 1:
@@ -45,12 +52,32 @@ def fitted_to_init(config: Config) -> Config:
     if not config.entities and (entities := start.spec.entities):
         notice(f"taken from init: entities {', '.join(repr(x.key or 'obs') for x in entities)}.")
         config = config.replace(entities=entities)
+    if is_game and start.spec.told_agents and not config.agent_id:
+        notice("taken from init: agent_id=True.")
+        config = config.replace(agent_id=True)
+    if config.critic_warm_up is None and not is_game and not start.has_critics_of(config.algorithm):
+        config = config.replace(critic_warm_up=_warm_up(config))
     return config.replace(algorithm=start.adapt(config))
+
+
+def _warm_up(config: Config) -> int | None:
+    options = vars(config.algorithm)
+    if (
+        config.algorithm.needs.offline
+        or "gamma" not in options
+        or config.algorithm.needs.view != "own"
+    ):
+        return None
+    usual = WARM_UP_ROUNDS * options.get("rollout_steps", 0) or options.get(
+        "learning_starts", 0
+    ) + WARM_UP_UPDATES / options.get("updates_per_step", 1)
+    return int(min(usual, (config.steps or 0) // 5))
 
 
 class WarmStart:
     def __init__(self, init: Any) -> None:
         self._learner: Mapping[str, Any] = {}
+        self._algorithm: Mapping[str, Any] = {}
         several = UsageError(
             "init is a policy of several agents, and this env has one. Pass one of them, as in "
             "canter.load(path)['agent_0']."
@@ -59,6 +86,7 @@ class WarmStart:
             raise several
         if isinstance(init, Run):
             stored, self._learner = init.policy.contents(), init.learner.state_dict()
+            self._algorithm = algorithm_table(init.learner.options)
         elif isinstance(init, Policy):
             stored = init.contents()
         elif isinstance(init, str | os.PathLike):
@@ -67,6 +95,7 @@ class WarmStart:
                 raise several
             if folder.path.is_dir() and (checkpoint := Checkpoints(folder).load()):
                 self._learner = checkpoint.state["learner"]
+                self._algorithm = folder.read_record().get("config", {}).get("algorithm", {})
         else:
             raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
         self._description = stored["description"]
@@ -74,10 +103,20 @@ class WarmStart:
         self._action, self.action_repeat = spec.action, spec.action_repeat
         self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
 
+    def has_critics_of(self, algorithm: Any) -> bool:
+        ours = algorithm_table(algorithm)
+        names = [x for x in _OF_CRITICS if x in self._algorithm]
+        return all(self._algorithm.get(name) == ours.get(name) for name in ("name", *names))
+
     def adapt(self, config: Config) -> Any:
         """Its algorithm with the network that the weights are for, unless the user chose one."""
         algorithm, env = config.algorithm, config.env
         description, network = self._description, self._description["architecture"]
+        if (description["rule"] == "Flow") != bool(vars(algorithm).get("flow")):
+            raise UsageError(
+                "a flow policy and another kind have no weights in common. Pass it as teacher=, "
+                "and not as init."
+            )
         needed = {name: description[name] for name in ("normalize_obs", "preprocessing")}
         if network["body"] is None:
             needed |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
@@ -100,13 +139,24 @@ class WarmStart:
             needed[_SHARE] = False  # or the critics' loss would undo what it has learned
         usual = tuned(name, env) if name and ":" not in name else None
         changes = {k: x for k, x in needed.items() if k in fields and getattr(algorithm, k) != x}
-        for key, value in changes.items():
+
+        def is_chosen(key: str) -> bool:
             unchosen = fields[key].default, getattr(usual, key, None)
-            if getattr(algorithm, key) not in unchosen and key not in config.chosen_by_auto:
-                raise UsageError(
-                    f"init has {key}={value}, not {getattr(algorithm, key)}. Use the same, or "
-                    f"leave {key} out."
-                )
+            return getattr(algorithm, key) not in unchosen and key not in config.chosen_by_auto
+
+        for key in filter(is_chosen, changes):
+            raise UsageError(
+                f"init has {key}={changes[key]}, not {getattr(algorithm, key)}. Use the same, or "
+                f"leave {key} out."
+            )
+        for key in filter(fields.get, GENTLE_START) if config.critic_warm_up else ():
+            gentler = dataclasses.replace(algorithm, **{key: GENTLE_START[key]})
+            if not (
+                is_chosen(key)
+                or gentler == algorithm
+                or idle_options(gentler) != idle_options(algorithm)
+            ):
+                changes[key] = GENTLE_START[key]
         if changes:
             notice(f"taken from init: {', '.join(f'{k}={x}' for k, x in changes.items())}.")
         return dataclasses.replace(algorithm, **changes)
@@ -120,9 +170,9 @@ class WarmStart:
                     return True
         return False
 
-    def apply(self, learner: Learner) -> None:
+    def apply(self, learner: Learner, gently: bool = False) -> None:
         """Copy the policy, and each other network that has a twin. Optimisers start afresh."""
-        ours, optimizers = learner.state_dict(), learner.engine.optimizer_names()
+        ours, optimizers = learner.state_dict(), [*learner.engine.optimizer_names(), SIGNALS]
         theirs = self._with_room_for_memory(learner, self._learner)
         parts: dict[str, list[str]] = {}
         for name, value in ours.items():
@@ -139,6 +189,10 @@ class WarmStart:
         if "normalization" in twins and {"critic", "critics", "target"} & {*twins}:
             learner.normalization.take_over_values()  # type: ignore[attr-defined]
         learner.engine.reset_targets()
+        if gently and (log_std := getattr(learner.policy.rule, "log_std", None)) is not None:
+            log_std.data.clamp_(min=LEAST_LOG_STD)
+        if gently:
+            getattr(learner, SIGNALS).anchor_here()
 
     def apply_to_policy(self, policy: Policy) -> None:
         load_matching(policy, self._converted(policy), "init")

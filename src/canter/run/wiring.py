@@ -19,7 +19,7 @@ from canter.training.collector import Router
 from canter.training.loop import Loop, Trainee
 from canter.training.native.collector import collector_for
 from canter.training.offline import NoCollector
-from canter.training.prefill import prefill
+from canter.training.prefill import prefill, room_for
 
 
 def online_loop(
@@ -59,16 +59,23 @@ def offline_loop(members: Sequence[Member], data: Dataset) -> Loop:
 
 
 def prefill_replays(
-    loop: Loop, members: Sequence[Member], data: Dataset, spec: EnvSpec, step_keys: Sequence[str]
+    loop: Loop, members: Sequence[Member], data: Dataset, spec: EnvSpec, config: Config
 ) -> None:
     """A batch has only the extras that both the data and the run give, and no made-up zeros."""
+    step_keys = config.step_keys
     unshared = [key for key in step_keys if not fnmatch.filter(data.extras, key)]
+    if unknown := [key for key in config.limits or () if key in unshared]:
+        raise UsageError(f"the data has no {unknown[0]!r} for its limit. Record it with step_keys.")
     unshared += [x for x in data.extras if not any(fnmatch.fnmatchcase(x, y) for y in step_keys)]
     for member, trainee in zip(members, loop.trainees, strict=True):
         if not isinstance(trainee.data, ReplayBuffer):
             continue
         trainee.data.withheld = unshared
-        if not member.team:
+        if config.data_share and not spec.game:
+            kept = trainee.data.keep(room_for(data, spec), config.data_share)
+            kept.withheld = unshared
+            prefill(kept, data, member.learner.policy.layout)
+        elif not member.team:
             prefill(trainee.data, _own_part(data, member), member.learner.policy.layout)
         elif data.spec.game:
             prefill(trainee.data, data, ActionLayout(spec.action), trainee.writer)

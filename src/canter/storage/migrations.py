@@ -34,6 +34,11 @@ _REDEFAULTED_IN_2: dict[str, tuple[Any, ...]] = {
     "target_every": (250,),
 }
 """Options whose default or preset changed, with the values that version 1 gave them."""
+SETTINGS_IN_1: dict[str, Any] = {name: [] for name in ("step_keys", "entities", "rewards")} | {
+    "agent_id": False,
+    "env_reward": 1.0,
+}
+"""Settings that version 1 lacked, with the values that leave a run as it was."""
 _DATA_IN_1: dict[str, dict[str, Any]] = {
     "done": {"terminated": "done"},
     "next_obs": {"next_obs": []},

@@ -10,6 +10,7 @@ from canter.core.actions import ActionLayout
 from canter.core.batches import Decision, Episode, Transition, each_array
 from canter.core.errors import UsageError
 from canter.core.protocols import Writer
+from canter.core.specs import EnvSpec
 from canter.datasets.columns import CHUNK_SCALARS
 from canter.datasets.dataset import Dataset
 
@@ -37,6 +38,12 @@ def prefill(
         _add(writer, dataset, layout, np.minimum(rows, len(dataset) - 1), rows < bounds[1:])
     replay.cut()
     _require_room(len(replay), dataset)  # frames that are stored once may still run out
+
+
+def room_for(dataset: Dataset, spec: EnvSpec) -> int:
+    """A replay of this size holds it, with the frames that each of its episodes begins with."""
+    frames = max(leaf.frames * leaf.is_grid for leaf in spec.obs.leaves)
+    return len(dataset) + (frames + 1) * (int(dataset.ends.sum()) * bool(frames) + spec.n_envs)
 
 
 def _require_room(room: int, dataset: Dataset) -> None:

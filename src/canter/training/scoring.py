@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from canter.config.trainer_settings import TrainerSettings
+from canter.core.errors import notice
 from canter.core.protocols import State
 from canter.core.scores import Score
 from canter.evaluation.periodic import PeriodicEvaluation, episode_metrics
@@ -70,10 +71,27 @@ class Scoring:
             with self._metrics.timing("evaluation"):
                 self.finals = last, best = self.evaluation.final_scores()
             self._metrics.log.final(last, best, trained=trained)
+            self._say_if_over_limits(self.evaluation, best)
+
+    def _say_if_over_limits(self, evaluation: PeriodicEvaluation, best: Score) -> None:
+        limits = (self._settings.limits or {}).items()
+        over = [f"{k} is {best.value(k):.4g}, over {x:g}" for k, x in limits if best.value(k) > x]
+        if evaluation.best_excess:
+            found = f" On held-out episodes its {' and '.join(over)}." if over else ""
+            notice(
+                f"no policy was within the limits, so the best is the one that came nearest.{found}"
+            )
+        elif over:
+            notice(
+                f"the best policy was within the limits, but on held-out episodes its "
+                f"{' and '.join(over)}."
+            )
 
     def stop_if_good_enough(self) -> None:
         goal, scores = self._settings.stop_at, self.evaluation.scores if self.evaluation else []
-        if goal is not None and scores and scores[-1].value(self._settings.score_by) >= goal:
+        if goal is None or not (self.evaluation and scores) or self.evaluation.excess(scores[-1]):
+            return
+        if scores[-1].value(self._settings.score_by) >= goal:
             self._context.stop()
 
     def save_best(self) -> None:

@@ -73,6 +73,7 @@ class VectorStepper:
         )
         if source and action.choices[1:]:
             given = infos.entry(self._given_masks(first, info), MASK_KEY, 0)
+            masks.say_if_ambiguous(given, action, config.source.said)
             self.spec = replace(self.spec, dependent_mask=masks.is_dependent(given, action))
         self.spec = self.spec.with_entities(entities)
         self._reader = masks.MaskReader(self.spec)

@@ -92,9 +92,13 @@ class Slot:
         mask = masks.find_source(action, self._obs_space, has_method, info)
         is_dependent = False
         if mask and action.choices[1:] and (mask != "obs" or MASK_KEY in obs):
-            is_dependent = masks.is_dependent(self._read_mask(mask, obs, info, True), action)
+            given = self._read_mask(mask, obs, info, True)
+            is_dependent = masks.is_dependent(given, action)
+            if not self.index:
+                masks.say_if_ambiguous(given, action, self._source.said)
         clips = self._source.clip_reward or is_preprocessed_atari(self.env)
         facts = {"raw_obs": passes_observations(self.env), "dependent_mask": is_dependent}
+        facts["skills"] = self._source.skills  # type: ignore[assignment]
         spec = EnvSpec(self._obs_space, action, n_envs, mask, clips, **facts)  # type: ignore[arg-type]
         return with_repeat(spec.with_entities(self._source.entities), self._source.action_repeat)
 

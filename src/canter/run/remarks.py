@@ -1,0 +1,29 @@
+"""What a run says at its start, where a setting may not do what its user expects."""
+
+import math
+from collections.abc import Iterator
+
+from canter.config.config import Config
+from canter.core.options import declared, idle_options
+from canter.core.specs import EnvSpec
+
+
+def remarks(config: Config, spec: EnvSpec) -> Iterator[str]:
+    algorithm, specs = config.algorithm, spec.agent_specs
+    continuous = any(leaf.kind == "box" for x in specs for leaf in x.action.leaves)
+    images = any(leaf.is_grid for x in specs for leaf in x.obs.leaves)
+    yield from (*idle_options(config), *idle_options(algorithm, continuous, images))
+    for table in (x for each in specs for x in each.tables):
+        if table.is_ragged and table.choice is not None and not table.entities.max_rows:
+            yield (
+                f"the action's values from 0 to {table.rows - 1} all pick rows of "
+                f"{table.entities.key or 'obs'!r}. If the last mean waiting, give max_rows."
+            )
+    own = vars(algorithm)
+    if own.get("memory") and "rollout_steps" in own:
+        held, wanted = math.ceil(own["rollout_steps"] / spec.n_envs), own["sequence_length"]
+        if held < wanted != declared(type(algorithm))["sequence_length"].default:
+            yield (
+                f"sequences have {held} steps, not {wanted}, since a round holds no more of each "
+                "env. Raise rollout_steps, or lower n_envs."
+            )

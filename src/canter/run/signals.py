@@ -1,0 +1,76 @@
+"""From a run's settings to what its learner learns from beside the env's reward."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from canter.config.config import Config, signals_in
+from canter.core.errors import UsageError
+from canter.core.protocols import SIGNALS
+from canter.core.schedules import Linear
+from canter.core.specs import EnvSpec
+from canter.run.inputs import open_dataset
+from canter.run.players import open_player
+from canter.signals.signals import Plan, Signals
+from canter.storage.migrations import CONFIG_VERSION
+
+
+def with_imitation(config: Config) -> Config:
+    """Fixed at the start, so that a larger budget on resume does not bring it back."""
+    given = {"teacher", "data", "critic_warm_up"} & {*signals_in(config)}
+    if config.imitation is not None or not given or not _adds_imitation(config):
+        return config
+    return config.replace(imitation=Linear(1, 0, max((config.steps or 0) // 2, 1)))
+
+
+def _adds_imitation(config: Config) -> bool:
+    return config.algorithm.needs.imitates and "gamma" in vars(config.algorithm)
+
+
+def refuse_for_games(config: Config) -> None:
+    if given := signals_in(config):
+        raise UsageError(
+            f"in a game, {given[0]} is not supported"
+            + (
+                " on-policy. Clone the data with BC, and pass init."
+                if given[0] == "data"
+                else ". Leave it out."
+            )
+        )
+
+
+def add_signals(config: Config, learner: Any, spec: EnvSpec) -> None:
+    if not (given := signals_in(config)):
+        return
+    if not hasattr(learner, "normalization"):
+        raise UsageError(f"{given[0]} needs a learner with a normalization. Give yours one.")
+    is_copying = {"teacher", "data", "critic_warm_up"} & {*given} and _adds_imitation(config)
+    plan = Plan(
+        rewards=[_with_data(each, spec) for each in config.rewards],
+        env_reward=config.env_reward,
+        limits=config.limits or {},
+        teacher=_teacher(config.teacher),
+        demonstrations=open_dataset(config, spec, CONFIG_VERSION) if "data" in given else None,
+        imitation=config.imitation if is_copying else None,
+        critic_warm_up=config.critic_warm_up or 0,
+    )
+    learner.engine.extend(SIGNALS, partial(Signals, plan, learner))
+    learner.engine.lends_numpy |= not (plan.teacher is None or hasattr(plan.teacher, "clock"))
+
+
+def _teacher(given: Any) -> Any:
+    if given is None:
+        return None
+    teacher = open_player(given, "teacher")
+    if isinstance(teacher, str) or hasattr(teacher, "roles"):
+        raise UsageError(f"teacher is {given!r:.60}. Give one agent's policy, or a function.")
+    return teacher
+
+
+def _with_data(reward: Any, spec: EnvSpec) -> Any:
+    if (given := getattr(reward, "data", None)) is None:
+        return reward
+    try:
+        return replace(reward, data=reward.demonstrations(given, spec))
+    except UsageError as error:
+        raise UsageError(f"for {type(reward).__name__}, {error}") from None

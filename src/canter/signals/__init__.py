@@ -1,0 +1,1 @@
+"""What a learner can learn from beside the env's reward."""
