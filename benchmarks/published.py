@@ -19,6 +19,7 @@ import entity_cells
 import memory_cells
 import published_cells
 import published_tables
+import signal_cells
 from published_cells import PACKAGES, Cell
 from records import RESULTS, Records
 
@@ -40,7 +41,10 @@ PARTS |= {
         *(entity_cells.route, entity_cells.minigrid),
     )
 }
-PARTS["dispatch"] = entity_cells.dispatch, partial(auto_tables.by_kind, entity_cells.SLOTS)
+PARTS |= {
+    cells.__name__: (cells, partial(auto_tables.by_kind, kinds))
+    for cells, kinds in {entity_cells.dispatch: entity_cells.SLOTS, **signal_cells.KINDS}.items()
+}
 PEERS = {**PACKAGES, auto_cells.with_sb3_defaults: "stable_baselines3"}
 
 

@@ -63,6 +63,18 @@ class Rooms(gym.Env):
         return np.float32(self.place), 0.0, False, self.steps == 50, {}
 
 
+class Budget(gym.Env):
+    """One step, which pays ``x + 2 y`` at the cost ``x² + y²``. Within d, ``√(5 d)`` is best."""
+
+    observation_space, action_space = spaces.Box(-1, 1), spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: Any) -> Step:
+        return self.reset()[0], float(action @ (1, 2)), True, False, {"cost": action @ action}
+
+
 class SpeedCost(gym.Wrapper):
     """A cost of 1 for each step that is faster than Safety-Gymnasium allows its HalfCheetah."""
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import canter
 from canter.config.config import Config
 from canter.config.registry import NAMES, algorithm_class
+from canter.config.rewards import REWARDS
 from canter.core.options import CONTINUOUS_ACTIONS, Declared, declared
+from canter.parts import Reward
 from canter.run.changes import FREE
 
 PAGE = Path(__file__).with_name("options.md")
@@ -104,6 +106,11 @@ def page() -> str:
             lead = f'`"{name}"`. {summary} It takes {link}'
             parts.append(section(f"### {cls.__name__}", lead, declared(cls), declared(base)))
             bases[f"[the options of {cls.__name__}](#{cls.__name__.lower()})"] = cls
+    parts += ["## Learned rewards\n", table("option", list(declared(Reward).values()))]
+    for name, own in REWARDS.items():
+        cls = getattr(canter, own)
+        lead = f'`"{name}"`. {inspect.getdoc(cls)} It takes [those options](#learned-rewards)'
+        parts.append(section(f"### {own}", lead, declared(cls), declared(Reward)))
     return "\n".join(parts)
 
 

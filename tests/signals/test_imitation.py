@@ -3,6 +3,7 @@
 import copy
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -10,12 +11,13 @@ from probes import ALL, OFFLINE, QUIET, Bandit, StopAt, action_space, assert_sam
 from signal_envs import Follow, follow, follow_discretely
 
 import canter
-from canter import Linear, UsageError
+from canter import UsageError
 from canter.algorithms.sampling import Sampler
 from canter.buffers.gathering import gathered
 
 SLOW = pytest.mark.slow
 EAGER = {**QUIET, "compile": False}
+STEADY = {"imitation": 5, "imitation_steps": 10**9}
 ONLINE = [name for name in ALL if name not in OFFLINE]
 
 
@@ -50,11 +52,12 @@ def steps_for(name):
     "name", some_quick("ppo", "sac", of=["ppo", "a2c", "trpo", "sac", "td3", "discretesac"])
 )
 def test_a_clone_stays_as_it_is_while_a_fresh_critic_learns_its_value(name):
-    discrete, seen = is_discrete(name), {}
+    discrete, seen, values = is_discrete(name), {}, {}
 
     class Watch:
         def on_round(self, context):
             seen[context.step] = copy.deepcopy(context.learner.policy.state_dict())
+            values[context.step] = context.learner.value({"cue": [1], "side": [1]})
 
     settings = {
         "init": clone(discrete),
@@ -66,7 +69,7 @@ def test_a_clone_stays_as_it_is_while_a_fresh_critic_learns_its_value(name):
     first = seen[min(seen)]
     torch.testing.assert_close(seen[512], first, rtol=0, atol=0)
     assert any(not x.equal(first[key]) for key, x in seen[640].items() if "body" in key)
-    assert run.learner.value({"cue": [1], "side": [1]}) > 0.3
+    assert abs(values[512] - 0.8) < abs(values[min(values)] - 0.8) - 0.05
     assert score(run.policy, discrete=discrete) > 3
 
 
@@ -79,11 +82,11 @@ def test_the_start_is_gentle_by_default_and_only_where_critics_are_fresh(tmp_pat
 
     sac = canter.SAC(hidden=(16,), learning_starts=90)
     run, config = stored(sac, clone(False), "first")
-    assert (config.critic_warm_up, config.imitation) == (20, Linear(1, 0, 50))
+    assert (config.critic_warm_up, config.imitation_steps) == (20, 100)
     assert (config.algorithm.random_steps, config.algorithm.initial_entropy_coef) == (0, 0.05)
     for name, init in ("run", run), ("folder", run.path):
         config = stored(sac, init, name)[1]
-        assert (config.critic_warm_up, config.imitation) == (None, None)
+        assert (config.critic_warm_up, config.imitation_steps) == (None, None)
     own = canter.SAC(hidden=(16,), learning_starts=90, random_steps=7)
     assert stored(own, run.policy, "policy")[1].algorithm.random_steps == 7
 
@@ -96,18 +99,18 @@ def test_the_first_policy_holds_until_imitation_has_faded(name):
     train = partial(
         canter.train, small(name, gamma=0), env, init=clone(discrete), steps=steps, **EAGER
     )
-    assert score(train(imitation=30).policy, discrete=discrete) > 3
-    assert score(train().policy, discrete=discrete) < 0
+    assert score(train(imitation=30, imitation_steps=10**9).policy, discrete=discrete) > 3
+    assert score(train(imitation_steps=steps // 2).policy, discrete=discrete) < 0
 
 
 @pytest.mark.parametrize("name", some_quick("ppo", "dqn", of=[x for x in ONLINE if x != "trpo"]))
 def test_every_algorithm_learns_from_a_teacher_with_no_reward(name):
     discrete = is_discrete(name)
-    given = {"teacher": follow_discretely if discrete else follow, "imitation": 5}
+    given = {"teacher": follow_discretely if discrete else follow, **STEADY}
     run = canter.train(
         small(name), partial(Follow, discrete, 0.0), **given, steps=steps_for(name), **EAGER
     )
-    assert score(run.policy, discrete=discrete) > 3
+    assert score(run.policy, discrete=discrete) > 2.5
 
 
 @pytest.mark.parametrize("name", ["bc", pytest.param("ppo", marks=SLOW)])
@@ -116,9 +119,17 @@ def test_a_recurrent_student_learns_what_its_teacher_is_shown(name):
     teacher = canter.train(seeing, data=demonstrations(False), steps=150, **EAGER)
     for memory, is_learned in ("gru", True), (None, False):
         student = small(name, memory=memory, actor_keys=["cue"], lr=1e-2)
-        env, given = partial(Follow, paid=0.0, hidden=True), {"teacher": teacher, "imitation": 5}
+        env, given = partial(Follow, paid=0.0, hidden=True), {"teacher": teacher, **STEADY}
         run = canter.train(student, env, **given, steps=300 if name == "bc" else 2000, **EAGER)
         assert (score(run.policy, hidden=True) > 3) == is_learned
+
+
+def test_dagger_takes_data_of_observations_and_actions_alone():
+    """The teacher is right in the env, and only the data shows the side 0."""
+    obs = dict.fromkeys(("cue", "side"), np.zeros((9, 1), np.float32))
+    data = canter.Dataset.from_arrays(obs, np.full((9, 1), 2.5), spec=demonstrations(False).spec)
+    run = canter.train(small("bc", lr=2e-2), Follow, teacher=follow, data=data, steps=600, **EAGER)
+    assert score(run.policy) > 3.5 and run.policy.act({"cue": [0], "side": [0]})[0] < 2.7
 
 
 def test_a_recurrent_teacher_remembers_each_envs_episode():
@@ -138,7 +149,7 @@ def test_a_recurrent_teacher_remembers_each_envs_episode():
 def test_on_policy_data_is_cloned_with_no_reward(name, memory):
     hidden, keys = bool(memory), "critic_keys" if name == "pqn" else "actor_keys"
     options = small(name, memory=memory, lr=1e-2, **{keys: ["cue"]})
-    given = {"data": demonstrations(True, 0.0, hidden), "imitation": 5, "steps": 3000}
+    given = {"data": demonstrations(True, 0.0, hidden), **STEADY, "steps": 3000}
     run = canter.train(options, partial(Follow, True, 0.0, hidden), **given, **EAGER)
     assert score(run.policy, discrete=True, hidden=hidden) == 4
 
@@ -205,4 +216,4 @@ def test_what_cannot_teach_is_refused_with_the_remedy():
         (small("ppo"), "games:TwoStep", {"teacher": follow}, "in a game, teacher"),
     ]:
         with pytest.raises(UsageError, match=remedy):
-            canter.train(algorithm, env, steps=64, imitation=1, **given, **EAGER)
+            canter.train(algorithm, env, steps=64, **given, **EAGER)

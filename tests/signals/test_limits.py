@@ -101,6 +101,11 @@ def test_a_run_says_if_no_policy_was_within_them_and_stops_for_none_that_is_not(
 
 
 def test_what_cannot_be_limited_is_refused_with_the_remedy():
+    with canter.make_envs(Follow, 1, workers=0) as envs, pytest.raises(UsageError, match="by hand"):
+        learner, buffer = small("ppo").build(envs.spec), small("ppo").make_buffer(envs.spec)
+        canter.OnPolicyTrainer(
+            learner, canter.Collector(learner.policy, envs, buffer), limits={"cost": 1}
+        )
     uncosted = canter.record(follow, Follow, steps=8)
     for algorithm, given, remedy in [
         ("ppo", {"limits": {"cost": "low"}}, "must be a number"),

@@ -48,7 +48,7 @@ def everything(stored, case, **settings):
         "data": data,
         "init": stored / "clone",
         "critic_warm_up": 100,
-        "imitation": canter.Linear(1, 0, 300),
+        "imitation_steps": 300,
     }
     given |= {**QUIET, "steps": 384, "n_envs": 2, "log_every": 64, **settings}
     return canter.train(small(name, activation="relu", lr=1e-3, **options), ENV, **given)
@@ -128,7 +128,7 @@ def test_from_the_shell(stored, tmp_path, capsys):
     assert main([*words.split(), "--if-exists", "resume"]) == 0
     config = canter.resume(tmp_path, steps=192)._continuation.config
     assert config.rewards == (E3B(weight="1:0"), GAIL(f"{stored}/data"), Leftwards(unit=2))
-    assert (config.limits, config.imitation) == ({"cost": 1.5}, canter.Linear(1, 0, 64))
+    assert (config.limits, config.imitation_steps) == ({"cost": 1.5}, 128)
     assert main([*words.replace("unit=2", "unit=3").split(), "--if-exists", "resume"]) != 0
 
 

@@ -1,5 +1,6 @@
 """DAgger (Ross et al., 2011): cloning a teacher's labels on the states that the clone visits."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from canter.algorithms import bc
@@ -13,7 +14,7 @@ class BC(bc.BC):
     """The same options under the same name. It collects and replays as an off-policy algorithm."""
 
     family: ClassVar[str] = OffPolicyOptions.family
-    needs: ClassVar[Needs] = OffPolicyOptions.needs
+    needs: ClassVar[Needs] = replace(OffPolicyOptions.needs, transitions=False)
     gamma: ClassVar[float] = 0.0
     n_step: ClassVar[int] = 1
     update_every: ClassVar[int] = 16

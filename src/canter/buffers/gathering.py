@@ -177,8 +177,11 @@ def _joined(first: Batch, second: Batch, length: int) -> Batch:
     lasts = [
         x.last // n * sum(counts) + x.last % n for x, n in zip((one, other), counts, strict=True)
     ]
+    obs, action, reward = each_array(partial(_beside, len(one.live)), one[:3], other[:3])
     window = Window(
-        *each_array(partial(_beside, len(one.live)), one[:3], other[:3]),
+        obs,
+        action,
+        reward,
         first=torch.cat([one.first, other.first], 1),
         live=torch.cat([one.live, other.live], 1),
         state=None if one.state is None else torch.cat([one.state, other.state]),

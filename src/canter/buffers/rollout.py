@@ -189,6 +189,7 @@ class RolloutBuffer:
             final_at=torch.tensor(self._final_at, dtype=torch.int64, device=device),
             extras=Extras({k: x.view(-1, len(self._first)) for k, x in extras_in(steps).items()}),
             log_prob=self._log_prob(device),
+            added={},
         )
 
     @property

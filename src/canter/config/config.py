@@ -12,7 +12,6 @@ from canter.config.rewards import as_rewards
 from canter.config.trainer_settings import TrainerSettings, default_intervals
 from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
-from canter.core.schedules import Rate
 
 Backend = Literal["auto", "eager", "traced", "inductor"]
 DEFAULT_STEPS = 100_000
@@ -106,11 +105,11 @@ class Config(TrainerSettings):
         Any, Option("A policy, run, path or function that labels the states that are visited.")
     ] = None
     imitation: Annotated[
-        Rate | None,
-        Option(
-            "Weight of copying init, teacher or data. By default it fades from 1 by half-time.",
-            low=0,
-        ),
+        float, Option("The first weight of copying init, a teacher, or on-policy, data.", low=0)
+    ] = 1.0
+    imitation_steps: Annotated[
+        int | None,
+        Option("Steps in which that fades to a thousandth, and ends. By default, all.", low=1),
     ] = None
     rewards: Annotated[
         tuple[Any, ...],
@@ -234,7 +233,7 @@ def signals_in(config: Config) -> list[str]:
 
 def _check_signals(config: Config) -> None:
     name, given = type(config.algorithm).__name__, signals_in(config)
-    learns_values = not config.algorithm.needs.offline and "gamma" in vars(config.algorithm)
+    learns_values = config.algorithm.needs.transitions and not config.algorithm.needs.offline
     if unsuited := [x for x in given if not learns_values and x != "teacher"]:
         raise UsageError(
             f"{unsuited[0]} is for algorithms that learn from an env's rewards, and {name} does "

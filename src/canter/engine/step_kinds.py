@@ -95,7 +95,8 @@ class Update(Step):
     def _body(self, variant: Variant) -> None:
         with self.engine.training_mode(), torch.enable_grad():
             arguments = variant.arguments.resolve()
-            with self.guidance.of(arguments) if self.guidance else nullcontext({}) as added:
+            guided: Any = self.guidance.of(arguments) if self.guidance else nullcontext({})
+            with guided as added:
                 values = self.function(*arguments, **variant.keywords)
         if values is not None and not (
             isinstance(values, Mapping)

@@ -34,7 +34,7 @@ RESUPPLIED = (
 )
 FACTORIES = ("encoder", "actor", "critic", "memory")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
-GENTLE_START = {"random_steps": 0, "initial_entropy_coef": 0.05}
+GENTLE_START = {"random_steps": 0, "initial_entropy_coef": 0.05, "epsilon": 0.05}
 """In place of the defaults that would undo a policy to start from."""
 FROM_INIT = (
     *("hidden", "activation", "network", "cnn", "bottleneck", *MEMORY),
@@ -61,7 +61,7 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     file = read_config(folder.config)
     config = with_defaults_of(config, folder)
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
-    defaults |= {"critic_warm_up": None, "imitation": None}
+    defaults |= {"critic_warm_up": None, "imitation_steps": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     unchosen += ["action_repeat"] * (config.init is not None and config.action_repeat is None)
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})

@@ -7,7 +7,6 @@ from typing import Any
 from canter.config.config import Config, signals_in
 from canter.core.errors import UsageError
 from canter.core.protocols import SIGNALS
-from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 from canter.run.inputs import open_dataset
 from canter.run.players import open_player
@@ -17,14 +16,16 @@ from canter.storage.migrations import CONFIG_VERSION
 
 def with_imitation(config: Config) -> Config:
     """Fixed at the start, so that a larger budget on resume does not bring it back."""
-    given = {"teacher", "data", "critic_warm_up"} & {*signals_in(config)}
-    if config.imitation is not None or not given or not _adds_imitation(config):
-        return config
-    return config.replace(imitation=Linear(1, 0, max((config.steps or 0) // 2, 1)))
+    if config.imitation_steps is None and _adds_imitation(config):
+        return config.replace(imitation_steps=config.steps)
+    return config
 
 
 def _adds_imitation(config: Config) -> bool:
-    return config.algorithm.needs.imitates and "gamma" in vars(config.algorithm)
+    has_model = {"teacher", "data", "critic_warm_up"} & {*signals_in(config)}
+    return (
+        bool(has_model) and config.algorithm.needs.imitates and config.algorithm.needs.transitions
+    )
 
 
 def refuse_for_games(config: Config) -> None:
@@ -44,14 +45,14 @@ def add_signals(config: Config, learner: Any, spec: EnvSpec) -> None:
         return
     if not hasattr(learner, "normalization"):
         raise UsageError(f"{given[0]} needs a learner with a normalization. Give yours one.")
-    is_copying = {"teacher", "data", "critic_warm_up"} & {*given} and _adds_imitation(config)
     plan = Plan(
         rewards=[_with_data(each, spec) for each in config.rewards],
         env_reward=config.env_reward,
         limits=config.limits or {},
         teacher=_teacher(config.teacher),
         demonstrations=open_dataset(config, spec, CONFIG_VERSION) if "data" in given else None,
-        imitation=config.imitation if is_copying else None,
+        imitation=config.imitation,
+        imitation_steps=config.imitation_steps if _adds_imitation(config) else None,
         critic_warm_up=config.critic_warm_up or 0,
     )
     learner.engine.extend(SIGNALS, partial(Signals, plan, learner))

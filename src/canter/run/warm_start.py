@@ -61,16 +61,13 @@ def fitted_to_init(config: Config) -> Config:
 
 
 def _warm_up(config: Config) -> int | None:
-    options = vars(config.algorithm)
-    if (
-        config.algorithm.needs.offline
-        or "gamma" not in options
-        or config.algorithm.needs.view != "own"
-    ):
+    options, needs = config.algorithm, config.algorithm.needs
+    if needs.offline or not needs.transitions or needs.view != "own":
         return None
-    usual = WARM_UP_ROUNDS * options.get("rollout_steps", 0) or options.get(
-        "learning_starts", 0
-    ) + WARM_UP_UPDATES / options.get("updates_per_step", 1)
+    if needs.takes_data:
+        usual = options.learning_starts + WARM_UP_UPDATES / options.updates_per_step
+    else:
+        usual = WARM_UP_ROUNDS * options.rollout_steps
     return int(min(usual, (config.steps or 0) // 5))
 
 

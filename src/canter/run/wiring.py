@@ -19,7 +19,7 @@ from canter.training.collector import Router
 from canter.training.loop import Loop, Trainee
 from canter.training.native.collector import collector_for
 from canter.training.offline import NoCollector
-from canter.training.prefill import prefill, room_for
+from canter.training.prefill import as_if_transitions, prefill, room_for
 
 
 def online_loop(
@@ -63,6 +63,8 @@ def prefill_replays(
 ) -> None:
     """A batch has only the extras that both the data and the run give, and no made-up zeros."""
     step_keys = config.step_keys
+    if not config.algorithm.needs.transitions:
+        data = as_if_transitions(data)
     unshared = [key for key in step_keys if not fnmatch.filter(data.extras, key)]
     if unknown := [key for key in config.limits or () if key in unshared]:
         raise UsageError(f"the data has no {unknown[0]!r} for its limit. Record it with step_keys.")

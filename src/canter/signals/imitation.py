@@ -1,6 +1,6 @@
 """A loss that draws a policy towards other actions, and fades. Legend: T time, N envs, B batch."""
 
-import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,14 @@ from canter.datasets.windows import require_order
 from canter.nets.distributions import categoricals, masked
 from canter.policies.heads import Greedy
 from canter.policies.policy import Policy
+from canter.signals.anchor import Anchor
 from canter.signals.teachers import play_along
 
 MARGIN = 0.1
 """By which the Q-value of an action to copy should lead, in scaled units (Hester et al., 2018)."""
+LAST_SHARE = 1e-3
+"""Of its first weight. It fades by factors, since a policy strays as the weight's inverse, and a
+weight that ran straight down to 0 would let go of it all at once."""
 DEMONSTRATIONS = "demonstrations"
 
 
@@ -61,12 +65,11 @@ def distance(
 
 
 class Imitation(nn.Module):
-    """Of a teacher's labels, a round's demonstrations, and an ``anchor``: the first policy."""
+    """Of a teacher's labels, a round's demonstrations, and any ``anchor``."""
 
-    def __init__(self, policy: Policy, weight: Tensor, scale: float, is_anchored: bool) -> None:
+    def __init__(self, policy: Policy, weight: float, faded: Tensor, anchor: Anchor | None) -> None:
         super().__init__()
-        self._policy, self._weight, self._scale = (policy,), weight, scale
-        self.anchor = copy.deepcopy(policy).requires_grad_(False) if is_anchored else None
+        self._policy, self._weight, self._faded, self.anchor = (policy,), weight, faded, anchor
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         (policy,), losses = self._policy, {}
@@ -75,15 +78,21 @@ class Imitation(nn.Module):
         if TEACHER in batch:
             losses["loss/teacher"] = distance(policy, output, batch.mask, batch[TEACHER])
         if self.anchor:
-            first = self.anchor.output(batch.obs)[0]
-            action = _greedy(self.anchor, first, batch.mask)
+            first = self.anchor.policy.output(batch.obs)[0]
+            action = _greedy(self.anchor.policy, first, batch.mask)
             losses["loss/anchor"] = distance(policy, output, batch.mask, action, first)
         if DEMONSTRATIONS in batch:
             shown = _in_window(Batch(batch[DEMONSTRATIONS]), batch.window)
             output = policy.output(shown.obs)[0]
             losses["loss/cloning"] = distance(policy, output, shown.mask, shown["label"])
         means = {name: batch.mean(values) for name, values in losses.items()}
-        return self._scale * self._weight * sum(means.values()), means
+        faded = {"loss/anchor": self.anchor.faded} if self.anchor else {}
+        weighted = (_share(faded.get(name, self._faded)) * x for name, x in means.items())
+        return self._weight * sum(weighted, torch.zeros_like(self._faded)), means
+
+
+def _share(faded: Tensor) -> Tensor:
+    return (math.log(LAST_SHARE) * faded).exp()
 
 
 def _in_window(shown: Batch, like: Window | None) -> Batch:

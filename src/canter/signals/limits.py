@@ -16,7 +16,7 @@ from canter.core.options import Option, options
 from canter.engine import Engine
 from canter.policies.policy import Policy
 from canter.signals.rewards import Reward
-from canter.signals.sizes import Size, Sums
+from canter.signals.sizes import Episodes, Size
 from canter.signals.terms import Term
 
 PROPORTIONAL, INTEGRAL, DERIVATIVE = 0.5, 30.0, 0.005
@@ -41,8 +41,8 @@ class CostCritic(nn.Module):
     def __init__(self, options: Cost, policy: Policy) -> None:
         super().__init__()
         self._key, self.value = options.key, options.network(policy, 1)
-        self.value.body[-1].weight.data.zero_()
-        self.value.body[-1].bias.data.zero_()
+        for weight in self.value.body[-1].parameters():
+            weight.data.zero_()
         self.register_buffer("unit", torch.ones(()))
 
     def error(self, steps: Batch) -> Tensor:
@@ -64,19 +64,16 @@ class Limit(Term):
 
     def __init__(self, options: Cost, policy: Policy, engine: Engine, gamma: float) -> None:
         super().__init__(f"{options.key}_critic", options, policy, engine, gamma)
-        self.episodes, self.lengths = (Sums(policy.spec.n_envs, 1.0) for _ in range(2))
+        self.episodes = Episodes(policy.spec.n_envs)
         self.register_buffer("controller", torch.zeros(5, dtype=torch.float64))
 
     def measure(self, steps: Batch, env: Size, usual_step: float) -> None:
         (engine,), cost, first = self._engine, steps.extras[self.options.key], steps["first"]
         self.size.observe(cost, first, engine.ranks)
         self.model.unit.fill_(self.size.returns.spread() or 1)
-        sums, lengths = self.episodes(cost, first), self.lengths(torch.ones_like(cost), first)
-        ended = first.view_as(sums[1:]) & (lengths[:-1] > 0)
-        own = torch.stack([sums[:-1][ended].sum(), ended.sum()])
-        total, count = engine.ranks.stack(own).sum(0).tolist()
+        mean, count = self.episodes(cost, first, engine.ranks)
         if count:
-            self._control(total / count, engine.clock.step / (engine.clock.budget or 1))
+            self._control(mean, engine.clock.step / (engine.clock.budget or 1))
         multiplier = self.controller[0].float()
         self.factor.copy_(multiplier * self.size.to_match(env, usual_step))
         engine.log({f"multiplier/{self.options.key}": multiplier})

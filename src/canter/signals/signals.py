@@ -16,13 +16,14 @@ from canter.buffers.minibatches import Minibatches
 from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.batches import TEACHER, Batch, Draw, Extras
-from canter.core.schedules import Rate
+from canter.core.schedules import Linear
 from canter.datasets.dataset import Dataset
 from canter.engine.guidance import Guidance
 from canter.engine.optimizers import Optimizer
 from canter.policies.heads import Greedy
 from canter.policies.normalizers import REFRESH_STEPS
 from canter.policies.policy import Policy
+from canter.signals.anchor import Anchor
 from canter.signals.imitation import DEMONSTRATIONS, Demonstrations, Imitation
 from canter.signals.limits import Cost, Limit
 from canter.signals.rewards import Reward
@@ -31,7 +32,7 @@ from canter.signals.teachers import PolicyTeacher, RuleTeacher
 from canter.signals.terms import Term, bounded, in_chunks
 
 BATCH = 256
-EPOCHS, REPLAYED = 4, 16
+EPOCHS, REPLAYED = 4, 64
 """How often a model learns from each new step: in a round, and on average in a replay."""
 BESIDE_Q = 10.0
 """A critic's slope is that much steeper than a policy gradient's, and imitation is weighed so."""
@@ -46,7 +47,8 @@ class Plan:
     limits: Mapping[str, float] = field(default_factory=dict)
     teacher: Any = None
     demonstrations: Dataset | None = None
-    imitation: Rate | None = None
+    imitation: float = 1.0
+    imitation_steps: int | None = None
     """``None`` where the algorithm's own loss does the imitating."""
     critic_warm_up: int = 0
 
@@ -87,19 +89,30 @@ class Signals(nn.Module):
         for optimizer in optimizers if self._holds else ():
             optimizer.gate([*policy.parameters()], self.is_open)
         self.imitation, self._guidance = None, None
-        if plan.imitation is not None:
-            weight = engine.scalar("imitation", plan.imitation)
-            scale = BESIDE_Q if options.family == "off_policy" else 1.0
-            self.imitation = Imitation(policy, weight, scale, bool(plan.critic_warm_up))
+        if plan.imitation_steps:
+            weight = plan.imitation * (BESIDE_Q if options.family == "off_policy" else 1)
+            faded = engine.scalar("imitation_faded", Linear(0, 1, plan.imitation_steps))
+            # Where it is meant to give some of the env's reward up, a fall is no reason to hold on.
+            guards = not (plan.limits or plan.rewards)
+            anchor = (
+                Anchor(policy, plan.critic_warm_up, plan.imitation_steps, guards)
+                if plan.critic_warm_up
+                else None
+            )
+            self.imitation = Imitation(policy, weight, faded, anchor)
             body = set(map(id, policy.network.body.parameters()))
             actors = next(x for x in optimizers if body & set(map(id, x.owned)))
             self._guidance = Guidance(actors, self.imitation.forward)
         self._phase: list[Any] = [None]
 
+    @property
+    def anchor(self) -> Anchor | None:
+        return self.imitation.anchor if self.imitation else None
+
     def anchor_here(self) -> None:
         """The policy has been given its first weights."""
-        if self.imitation and self.imitation.anchor:
-            self.imitation.anchor.load_state_dict(self._parts[0].state_dict())
+        if self.anchor:
+            self.anchor.policy.load_state_dict(self._parts[0].state_dict())
 
     @torch.no_grad()
     def pay(self, steps: Batch) -> Tensor:
@@ -111,17 +124,19 @@ class Signals(nn.Module):
         engine, steps = self._parts[1], rollout.transitions(self._gamma)
         with engine.inference():
             labels = self._labels(steps) if self._imitates else self._given_once(steps)
-            added = {TEACHER: labels.pop(TEACHER)} if TEACHER in labels else {}
+            added: dict[str, Any] = {TEACHER: labels.pop(TEACHER)} if TEACHER in labels else {}
             if self.demonstrations and self._imitates:
                 added[DEMONSTRATIONS] = self.demonstrations.beside(rollout)
         rollout = replace(rollout.labeled(labels), added=added)
-        if not self._pays:
+        if not (self._pays or self.anchor):
             return rollout
         names = ("obs", "action", "reward", "next_obs", "discount", "first")
-        steps = Batch({x: steps[x] for x in names}, extras=Extras(steps.extras | labels))
+        steps = Batch({x: steps[x] for x in names}, extras=Extras({**steps.extras, **labels}))
         with engine.inference():
             self._measure(steps)
             reward = in_chunks(self.pay, steps)
+        if not self._pays:
+            return rollout
         self._minibatches.load(**steps)
         self._learn(x for _ in range(EPOCHS) for x in self._minibatches.epoch(rollout.alive))
         return rollout.labeled({"reward": reward})
@@ -136,7 +151,7 @@ class Signals(nn.Module):
             if relabel or self.teacher or any(term.options.in_order for term in self.terms):
                 each.label(self._gamma, lambda x, own=labeler: self._label(x, own, relabel))  # type: ignore[misc]
         seen, engine = int(self.seen), self._parts[1]
-        if not self.terms or (seen and replay.added - seen < REFRESH_STEPS):
+        if not (self.terms or self.anchor) or (seen and replay.added - seen < REFRESH_STEPS):
             return
         with engine.inference():
             for steps in replay.steps_since(seen, self._gamma):
@@ -156,8 +171,9 @@ class Signals(nn.Module):
     @property
     def _imitates(self) -> bool:
         """Whether imitation has yet to fade, after which it costs nothing."""
-        rate, clock = self._plan.imitation, self._parts[1].clock
-        return rate is None or not (clock.read(rate) == 0 == getattr(rate, "end", rate))
+        if self._parts[1].clock.step <= (self._plan.imitation_steps or math.inf):
+            return True
+        return self.anchor is not None and float(self.anchor.faded) < 1
 
     def _follow_clock(self) -> None:
         _, engine, normalization = self._parts
@@ -189,6 +205,8 @@ class Signals(nn.Module):
     def _measure(self, steps: Batch) -> None:
         _, engine, normalization = self._parts
         self.env.observe(steps.reward * (self._plan.env_reward != 0), steps["first"], engine.ranks)
+        if self.anchor and self._imitates:
+            self.anchor.follow(steps, engine)
         for term in self.terms:
             term.measure(steps, self.env, normalization.usual_step(self._gamma))
 

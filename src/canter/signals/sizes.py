@@ -21,10 +21,24 @@ class Sums(nn.Module):
 
     def forward(self, values: Tensor, first: Tensor) -> Tensor:
         """[1 + T, N], from before the next ``values`` [T * N] on."""
-        by_time, before = (x.view(-1, len(self.carried)) for x in (values, first)), self.carried
-        sums = torch.cat([before[None], running_returns(*by_time, before, self._gamma)])
+        before = self.carried
+        values, first = (x.view(-1, len(before)) for x in (values, first))
+        sums = torch.cat([before[None], running_returns(values, first, before, self._gamma)])
         self.carried.copy_(sums[-1])
         return sums
+
+
+class Episodes(nn.Module):
+    def __init__(self, n_envs: int) -> None:
+        super().__init__()
+        self.sums, self.lengths = Sums(n_envs, 1.0), Sums(n_envs, 1.0)
+
+    def forward(self, values: Tensor, first: Tensor, ranks: Ranks) -> tuple[float, int]:
+        """The mean sum of ``values`` [T * N] in the episodes that have ended, and their number."""
+        sums, lengths = self.sums(values, first)[:-1], self.lengths(torch.ones_like(values), first)
+        ended = first.view_as(sums) & (lengths[:-1] > 0)
+        total, count = ranks.stack(torch.stack([sums[ended].sum(), ended.sum()])).sum(0).tolist()
+        return total / max(count, 1), int(count)
 
 
 class Size(nn.Module):

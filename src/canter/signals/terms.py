@@ -95,7 +95,9 @@ class Term(nn.Module):
             shown = {"obs": data.obs_at(rows)}
             if data.next_obs is not None:
                 shown["next_obs"] = data.obs_at(rows, later=True)
-            shown["action"] = ActionLayout(data.spec.action).encode([x[rows] for x in data.action])
+            shown["action"] = ActionLayout(data.spec.action).encode(
+                tuple(x[rows] for x in data.action)
+            )
         self.step(draw, shown)
 
     def _step(self, steps: Batch, shown: Any) -> dict[str, Tensor]:

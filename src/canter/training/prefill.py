@@ -1,5 +1,6 @@
 """Start a replay buffer off with logged transitions. Legend: T time, N envs."""
 
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -38,6 +39,14 @@ def prefill(
         _add(writer, dataset, layout, np.minimum(rows, len(dataset) - 1), rows < bounds[1:])
     replay.cut()
     _require_room(len(replay), dataset)  # frames that are stored once may still run out
+
+
+def as_if_transitions(dataset: Dataset) -> Dataset:
+    """For a learner that only clones, with placeholders for whatever else a replay holds."""
+    data, zeros = dataset.in_order, np.zeros(len(dataset), np.float32)
+    later = {"next_obs": data.obs, "next_mask": data.mask, "incomplete": None, "doubts": {}}
+    ends = {"terminated": zeros > 0, "truncated": data.ends}
+    return replace(data, reward=zeros if data.reward is None else data.reward, **later, **ends)  # type: ignore[arg-type]
 
 
 def room_for(dataset: Dataset, spec: EnvSpec) -> int:

@@ -43,7 +43,14 @@ def _loop(learner: Learner, collector: Collector) -> Loop:
     return Loop(collector, [trainee])
 
 
-class OnPolicyTrainer(Trainer):
+class _ByHand(Trainer):
+    def __init__(self, learner: Learner, loop: Loop, **settings: Any) -> None:
+        if settings.get("limits"):
+            raise UsageError("a learner that is built by hand heeds no limits. Use canter.train.")
+        super().__init__(learner, loop, **settings)
+
+
+class OnPolicyTrainer(_ByHand):
     """Collects ``rollout_steps``, updates on them, and forgets them."""
 
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
@@ -51,7 +58,7 @@ class OnPolicyTrainer(Trainer):
         super().__init__(learner, _loop(learner, collector), **settings)
 
 
-class OffPolicyTrainer(Trainer):
+class OffPolicyTrainer(_ByHand):
     """Collects ``update_every`` steps into the replay, then takes the updates that they earn."""
 
     def __init__(self, learner: Learner, collector: Collector, **settings: Any) -> None:
@@ -59,7 +66,7 @@ class OffPolicyTrainer(Trainer):
         super().__init__(learner, _loop(learner, collector), **settings)
 
 
-class OfflineTrainer(Trainer):
+class OfflineTrainer(_ByHand):
     """A round is one update on a dataset, and a step is an update."""
 
     def __init__(
