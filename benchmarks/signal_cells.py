@@ -19,7 +19,8 @@ from canter import Linear
 
 QUIET = {"threads": 1, "workers": 0, "progress": False, "if_exists": "resume"}
 PPO = canter.PPO(batch_size=256, lr=Linear(1e-3, 0))
-CHEETAH, PENDULUM = "HalfCheetah-v5", "signal_tasks:pendulum_in_parts"
+CHEETAH, HOPPER, PENDULUM = "HalfCheetah-v5", "Hopper-v5", "signal_tasks:pendulum_in_parts"
+TEACHERS_STEPS = {CHEETAH: 200_000, "Pusher-v5": 60_000, HOPPER: 200_000}
 Scores = Callable[..., dict[str, float]]
 
 
@@ -44,9 +45,8 @@ plain = scored(lambda *_: {})
 
 def teacher(env: str) -> Callable[[Path], Path]:
     def made(folder: Path) -> Path:
-        algorithm, steps = (
-            (PPO, 200_000) if env != PENDULUM else (canter.SAC(hidden=(64, 64), lr=1e-3), 15_000)
-        )
+        sac = canter.SAC(hidden=(64, 64), lr=1e-3)
+        algorithm, steps = (sac, 15_000) if env == PENDULUM else (PPO, TEACHERS_STEPS[env])
         out = folder / env.rpartition(":")[2]
         return canter.train(algorithm, env, steps=steps, eval_every=0, out=out, **QUIET).path
 
@@ -91,7 +91,9 @@ def _course(run: Any, _: Path) -> dict[str, float]:
 
 
 def fine_tuning() -> Iterator[Cell]:
-    for env, (name, steps) in itertools.product(FINE_TUNED, (("ppo", 200_000), ("sac", 40_000))):
+    for env, (name, steps) in itertools.product(
+        TEACHERS_STEPS, (("ppo", 200_000), ("sac", 40_000))
+    ):
         algorithm = canter.PPO() if name == "ppo" else canter.SAC(hidden=(128, 128))
 
         def cell(label: str, steps: int, **settings: Any) -> Cell:
@@ -99,21 +101,19 @@ def fine_tuning() -> Iterator[Cell]:
             return Cell(f"{name}-{label}", algorithm, env, THREE, settings, scored(_course))  # noqa: B023
 
         yield cell("from-clone", steps, init=clone_of(env))
-        yield cell("no-warm-up", steps // 4, init=clone_of(env), critic_warm_up=0)
-        yield cell("from-scratch", 2 * steps)
-
-
-FINE_TUNED = (CHEETAH, "Hopper-v5")
+        if env != HOPPER:
+            yield cell("no-warm-up", steps // 4, init=clone_of(env), critic_warm_up=0)
+            yield cell("from-scratch", 2 * steps)
 
 
 def one_demonstration() -> Iterator[Cell]:
-    data, bc = episodes_of(CHEETAH, 1), canter.BC(hidden=(128, 128))
-    yield Cell("teacher", None, CHEETAH, range(1), {}, by_teacher)
-    yield Cell("bc", bc, CHEETAH, THREE, {"data": data, "steps": 5000}, plain)
-    given = {"data": data, "teacher": teacher(CHEETAH), "steps": 20_000}
-    yield Cell("dagger", bc, CHEETAH, THREE, given, plain)
+    data, bc = episodes_of(HOPPER, 1), canter.BC(hidden=(128, 128), lr=Linear(1e-3, 0))
+    yield Cell("teacher", None, HOPPER, range(1), {}, by_teacher)
+    yield Cell("bc", bc, HOPPER, THREE, {"data": data, "steps": 5000}, plain)
+    given = {"data": data, "teacher": teacher(HOPPER), "steps": 50_000}
+    yield Cell("dagger", bc, HOPPER, THREE, given, plain)
     given = {"rewards": lambda x: [canter.GAIL(data(x))], "env_reward": 0, "steps": 600_000}
-    yield Cell("gail", PPO, CHEETAH, THREE, given, plain)
+    yield Cell("gail", PPO, HOPPER, THREE, given, plain)
 
 
 GAIT = {"final": "return", "distance": "distance from the reference"}
@@ -139,8 +139,8 @@ def student() -> Iterator[Cell]:
     yield Cell("teacher", None, PENDULUM, range(1), {}, by_teacher)
     yield Cell("random", None, PENDULUM, range(1), {"eval_episodes": 20}, at_random)
     for memory in ("gru", None):
-        bc = canter.BC(hidden=(64, 64), memory=memory, actor_keys=["angle"])
-        given = {"teacher": teacher(PENDULUM), "steps": 20_000}
+        bc = canter.BC(hidden=(64, 64), memory=memory, actor_keys=["angle"], lr=Linear(1e-3, 0))
+        given = {"teacher": teacher(PENDULUM), "steps": 40_000}
         yield Cell(memory or "no-memory", bc, PENDULUM, THREE, given, plain)
 
 

@@ -14,11 +14,11 @@ from canter.engine import Engine
 from canter.policies.policy import Policy
 from canter.signals.sizes import Episodes
 
-FIRST, FIRMEST = -0.2, -0.5
+FIRST, FIRMEST = -0.3, -0.6
 """How far it has faded, where 0 is the weight that ``imitation`` gives and 1 is the end."""
 TOLERANCE = 0.05
 """At this shortfall, as a share of the first return, the hold stays as it is."""
-FASTEST_EASING, FASTEST_TIGHTENING = 2.0, 20.0
+USUAL_EASING, FASTEST_EASING, FASTEST_TIGHTENING = 2.0, 3.0, 20.0
 """As multiples of the pace that would fade it in ``imitation_steps``."""
 SMOOTHING = 0.02
 """The share of those steps over which returns are averaged."""
@@ -42,7 +42,7 @@ class Anchor(nn.Module):
         """Take in new steps, in their order."""
         first, counted, recent, then = self.record.tolist()
         mean, count = self.episodes(steps.reward, steps["first"], engine.ranks)
-        now, pace = engine.clock.step, 1.0
+        now, pace = engine.clock.step, USUAL_EASING
         if self._guards and not count:
             return
         passed = (now - then) / self._steps
@@ -53,7 +53,8 @@ class Anchor(nn.Module):
         elif self._guards:
             recent += (mean - recent) * min(passed / SMOOTHING, 1)
             shortfall = (first - recent) / (max(abs(first), abs(recent)) or 1)
-            pace = min(max(1 - shortfall / TOLERANCE, -FASTEST_TIGHTENING), FASTEST_EASING)
+            pace = USUAL_EASING * (1 - shortfall / TOLERANCE)
+            pace = min(max(pace, -FASTEST_TIGHTENING), FASTEST_EASING)
         self.faded.add_(pace * passed).clamp_(FIRMEST, 1)
         self.record.copy_(self.record.new_tensor([first, counted, recent, now]))
         engine.log({"policy/anchor_faded": self.faded.clone()})
