@@ -25,6 +25,13 @@ class Budget(Probe):
         return self.begin()[0], self.pay * float(action @ (1, 2)), True, False, cost
 
 
+class Dear(Budget):
+    """The cost is all but fixed, so only a price far above the rewards' size moves the action."""
+
+    def move(self, action):
+        return self.begin()[0], float(action[0]), True, False, {"cost": 20 + action[0] ** 2}
+
+
 class Follow(Probe):
     """Shows a side at each of 4 steps, and pays for pushing to it. ``paid=False`` pays nothing.
 

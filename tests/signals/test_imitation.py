@@ -132,6 +132,34 @@ def test_dagger_takes_data_of_observations_and_actions_alone():
     assert score(run.policy) > 3.5 and run.policy.act({"cue": [0], "side": [0]})[0] < 2.7
 
 
+@pytest.mark.parametrize("given", [{"frame_stack": 3}, {"rewards": [canter.DIAYN()]}])
+@pytest.mark.parametrize(
+    "space", [spaces.Box(0, 99, (2,)), spaces.Box(0, 255, (3, 8, 9), np.uint8)]
+)
+def test_a_teacher_sees_the_observation_as_the_env_gave_it(space, given, notices):
+    shown, seen = np.arange(np.prod(space.shape), dtype=space.dtype).reshape(space.shape), []
+    env = Bandit(spaces.Discrete(2), lambda *_: 0, space, [shown])
+
+    def counting(obs):
+        seen.append(obs)
+        return int(len(seen) > 1)
+
+    canter.train(small("ppo"), env, teacher=counting, steps=8, **given, **EAGER)
+    np.testing.assert_equal(seen, [shown] * 9)
+    assert any("keeps state" in line for line in notices)
+    plain = canter.train(small("ppo"), env, steps=8, **EAGER)
+    assert canter.train(small("ppo"), env, teacher=plain, steps=8, **given, **EAGER).metrics[
+        "loss/teacher"
+    ]
+
+
+def test_auto_goes_online_from_a_clone_and_its_data():
+    run = canter.train(
+        "auto", Follow, init=clone(False), data=demonstrations(False), steps=12, **EAGER
+    )
+    assert run.learner.options.family == "off_policy"
+
+
 def test_a_recurrent_teacher_remembers_each_envs_episode():
     data = demonstrations(False, 1.0, True)
     teacher = canter.train(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from probes import QUIET, small
-from signal_envs import Budget, Follow, follow
+from signal_envs import Budget, Dear, Follow, follow
 
 import canter
 from canter import Linear, UsageError
@@ -26,6 +26,24 @@ def test_the_constrained_optimum_is_found(name, steps):
     run = canter.train(options, Budget, limits={"cost": 0.5}, steps=steps, **QUIET)
     assert run.policy.act([0]) == pytest.approx(np.sqrt(0.1) * np.array([1, 2]), abs=0.08)
     assert np.mean([x for _, x in run.metrics["train/cost"][-20:]]) == pytest.approx(0.5, rel=0.1)
+
+
+def test_the_multiplier_rises_as_far_as_it_takes():
+    options = small("ppo", lr=Linear(5e-3, 0), rollout_steps=128)
+    run = canter.train(options, Dear, limits={"cost": 20.1}, steps=12_000, **QUIET)
+    assert max(x for _, x in run.metrics["multiplier/cost"]) > 3
+    assert abs(run.policy.act([0])[0]) < 0.45
+
+
+def test_a_logs_cost_is_read_for_its_limit(tmp_path):
+    rows = [f"0,0.1,0.2,0.5,0,1,{cost}" for cost in range(9)]
+    (tmp_path / "log.csv").write_text(
+        "\n".join(["obs,action_0,action_1,reward,next_obs,terminated,cost", *rows])
+    )
+    run = canter.train(
+        small("sac"), Budget, data=tmp_path / "log.csv", limits={"cost": 1}, steps=66, **EAGER
+    )
+    assert run.status == "finished"
 
 
 def test_a_limit_that_is_far_off_changes_nothing():
@@ -106,12 +124,23 @@ def test_what_cannot_be_limited_is_refused_with_the_remedy():
         canter.OnPolicyTrainer(
             learner, canter.Collector(learner.policy, envs, buffer), limits={"cost": 1}
         )
+    train = partial(
+        canter.train,
+        small("ppo"),
+        Budget,
+        eval_env=Budget,
+        steps=8,
+        **{**EAGER, "eval_episodes": 1},
+    )
+    assert train(limits={"cost": 1}).status == "finished"
+    with pytest.raises(UsageError, match="eval_env gave no 'cots'"):
+        train(limits={"cots": 1})
     uncosted = canter.record(follow, Follow, steps=8)
     for algorithm, given, remedy in [
         ("ppo", {"limits": {"cost": "low"}}, "must be a number"),
         ("ppo", {"limits": {"c*": 1}}, "in full"),
         ("ppo", {"limits": {"cots": 1}}, "cots"),
-        ("sac", {"limits": {"cost": 1}, "data": uncosted}, "Record it with step_keys"),
+        ("sac", {"limits": {"cost": 1}, "data": uncosted}, "or load it, with step_keys"),
         ("iql", {"limits": {"cost": 1}, "data": uncosted}, "Use PPO or SAC"),
     ]:
         with pytest.raises(UsageError, match=remedy):

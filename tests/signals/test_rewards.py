@@ -127,6 +127,16 @@ def test_amp_learns_a_pace_from_a_clip_of_observations(pace):
     assert episode["obs"][-1, 0] == pytest.approx(9 * pace, abs=0.15)
 
 
+def test_a_folder_is_not_taken_up_with_other_clips(tmp_path):
+    train = partial(
+        canter.train, small("ppo"), Line, steps=8, out=tmp_path, if_exists="resume", **EAGER
+    )
+    for _ in range(2):
+        train(rewards=[AMP([np.zeros((5, 1))])])
+    with pytest.raises(UsageError, match="AMP's data has changed"):
+        train(rewards=[AMP([np.ones((5, 1))])])
+
+
 def test_demonstrations_that_terminate_make_each_step_cost():
     def paid(env, kind):
         data = canter.record(lambda _: np.zeros(env.action_space.shape), env, steps=20)
@@ -171,6 +181,9 @@ def test_what_is_no_reward_is_refused_with_the_remedy():
         ("ppo", {"rewards": [AMP([3])]}, "list of clips"),
         ("ppo", {"rewards": [RND(keys=["x"])]}, "RND's keys"),
         ("ppo", {"rewards": [DIAYN(keys=["skill"])]}, "must guess"),
+        ("ppo", {"rewards": [DIAYN()], "frame_stack": 2}, "cannot be stacked"),
+        ("ppo", {"rewards": [DIAYN(), AMP([])]}, "no demonstration has"),
+        ("ppo", {"rewards": [DIAYN()], "init": policy_of(Line)}, "init takes no skill"),
         ("ppo", {"rewards": [DIAYN(), DIAYN()]}, "Keep one"),
         ("ppo", {"rewards": [Shapeless()]}, "one number for each"),
         ("ppo", {"rewards": [parts.Reward()]}, "needs a build"),

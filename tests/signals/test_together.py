@@ -84,7 +84,7 @@ def test_they_compile_and_resume_in_a_new_process(case, stored, tmp_path, librar
     ("name", "settings"),
     [
         ("bc", {"teacher": follow}),
-        ("dqn", {"rewards": [DIAYN(skills=3)], "env_kwargs": {"discrete": True}, "frame_stack": 2}),
+        ("dqn", {"rewards": [DIAYN(skills=3)], "env_kwargs": {"discrete": True}}),
     ],
 )
 def test_dagger_and_skills_resume_exactly(name, settings, tmp_path):

@@ -8,7 +8,7 @@ from canter.config.auto import Auto, options_of
 from canter.config.players import is_algorithm, with_algorithms
 from canter.config.presets import run_defaults, tuned
 from canter.config.registry import AUTO, check_algorithm
-from canter.config.rewards import as_rewards
+from canter.config.rewards import as_rewards, skills_in
 from canter.config.trainer_settings import TrainerSettings, default_intervals
 from canter.core.errors import UsageError
 from canter.core.options import Option, check_names, declared, options
@@ -245,6 +245,18 @@ def _check_signals(config: Config) -> None:
         raise UsageError(
             f"{name} has no loss to add {min(copied)} to. Use PPO, or clone and pass init."
         )
+    has_data = config.data is not None or any(hasattr(x, "data") for x in config.rewards)
+    if skills_in(config.rewards) and (has_data or config.frame_stack > 1):
+        raise UsageError(
+            "DIAYN adds a skill to each observation, which "
+            + (
+                "no demonstration has. Leave those out."
+                if has_data
+                else "cannot be stacked. Use memory=."
+            )
+        )
+    if (config.critic_warm_up or 0) >= (config.steps or DEFAULT_STEPS):
+        raise UsageError("critic_warm_up takes all the steps, so no policy would learn. Lower it.")
     if not config.env_reward and not config.rewards:
         raise UsageError("with env_reward=0 there is nothing to learn from. Add rewards=.")
     if config.critic_warm_up and config.init is None:

@@ -189,7 +189,8 @@ def options(cls: type[T]) -> type[T]:
         if len(unnamed) == 1 and (name := getattr(cls, "by_position", None)) and name not in given:
             given[name] = unnamed[0]
         elif unnamed:
-            raise UsageError(f"{cls.__name__} takes options by name only. The env goes to train.")
+            of_env = " The env goes to train." * hasattr(cls, "family")
+            raise UsageError(f"{cls.__name__} takes options by name only.{of_env}")
         for kind in type(self).__mro__[: type(self).__mro__.index(cls)]:
             if _has_options(kind, declared(cls)) and not _is_dataclass_itself(kind):
                 raise UsageError(f"{kind.__name__} sets options. Put @parts.options above it.")

@@ -88,7 +88,7 @@ def _judge_step_key(key: str, sources: Sequence[EnvSource], is_last: bool, train
         )
         is_sure = is_last or near or all(each.is_readable for each in sources)
         if is_final or (is_sure and not is_spelled):
-            remedy = f"Did you mean {near[0]!r}?" if near else "Correct step_keys."
+            remedy = f"Did you mean {near[0]!r}?" if near else "Correct step_keys, or limits."
             if is_spelled:
                 remedy = (
                     "The run is saved. If it is only rare, add a pattern that matches others too."

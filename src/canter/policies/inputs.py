@@ -49,7 +49,12 @@ def batch_obs(
     has_info = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
     if has_info and space.kind != "tuple" and space.form != "sequence":
         raise UsageError("this looks like reset()'s (obs, info). Pass the observation alone.")
-    if space.kind == "dict" and not space.is_ragged and isinstance(obs, list):
+    if (
+        space.kind == "dict"
+        and not space.is_ragged
+        and isinstance(obs, list)
+        and all(isinstance(x, Mapping) for x in obs)
+    ):
         raise UsageError("this is a list of observations. Give one dict of stacked arrays.")
     try:
         given = {i: _tensor(x, device) for i, x in enumerate(_given(space, obs)) if x is not None}

@@ -35,7 +35,7 @@ from canter.run.inputs import (
 from canter.run.players import open_player
 from canter.run.remarks import remarks
 from canter.run.resources import as_before, choose_resources
-from canter.run.signals import add_signals, refuse_for_games
+from canter.run.signals import add_signals, refuse_for_games, require_costs
 from canter.run.warm_start import WarmStart
 from canter.run.wiring import offline_loop, online_loop, prefill_replays
 from canter.storage.migrations import (
@@ -181,6 +181,7 @@ class Assembly:
             with self._watching(), EpisodeRunner(self._eval_source, 1) as runner:
                 self.learner.policy.fitted_to(runner.spec)
                 self._check_scores(runner)
+                require_costs(config, self.learner.policy, runner)
         return PolicyActor
 
     def _check_scores(self, runner: EpisodeRunner) -> None:

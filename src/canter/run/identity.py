@@ -254,4 +254,4 @@ def _stored_in(given: Any) -> str | None:
     policy = getattr(given, "policy", given)
     if hasattr(policy, "clock"):
         return digest(dict(policy.state_dict()))
-    return digest(given) if hasattr(given, "__array__") else None
+    return digest(given) if hasattr(given, "__array__") or isinstance(given, list | tuple) else None

@@ -82,6 +82,8 @@ def with_entities_of_data(config: Config) -> Config:
 
 def open_dataset(config: Config, spec: EnvSpec | None, version: int, **options: Any) -> Dataset:
     given = config.data
+    if config.limits and config.algorithm.needs.takes_data:
+        options["step_keys"] = [*config.limits]
     data = given if isinstance(given, Dataset) else Dataset.load(given, **options)
     if spec is None:
         is_stacked = any(leaf.frames > 1 for x in data.spec.agent_specs for leaf in x.obs.leaves)

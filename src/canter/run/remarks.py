@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from canter.config.config import Config
+from canter.config.config import Config, signals_in
 from canter.core.options import declared, idle_options
 from canter.core.specs import EnvSpec
 
@@ -19,6 +19,11 @@ def remarks(config: Config, spec: EnvSpec) -> Iterator[str]:
                 f"the action's values from 0 to {table.rows - 1} all pick rows of "
                 f"{table.entities.key or 'obs'!r}. If the last mean waiting, give max_rows."
             )
+    usual = declared(Config)
+    if config.imitation != usual["imitation"].default and not config.imitation_steps:
+        yield "imitation does nothing here: it is for init, a teacher of RL, and on-policy data."
+    if config.data_share != usual["data_share"].default and "data" in signals_in(config):
+        yield "data_share does nothing on-policy, where imitation weighs the data."
     own = vars(algorithm)
     if own.get("memory") and "rollout_steps" in own:
         held, wanted = math.ceil(own["rollout_steps"] / spec.n_envs), own["sequence_length"]

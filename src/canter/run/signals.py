@@ -8,10 +8,15 @@ from canter.config.config import Config, signals_in
 from canter.core.errors import UsageError
 from canter.core.protocols import SIGNALS
 from canter.core.specs import EnvSpec
-from canter.run.inputs import open_dataset
+from canter.envs import EpisodeRunner
+from canter.evaluation.episodes import Request, play
+from canter.evaluation.evaluator import snapshot
+from canter.run.inputs import env_source, open_dataset, spec_of
 from canter.run.players import open_player
 from canter.signals.signals import Plan, Signals
 from canter.storage.migrations import CONFIG_VERSION
+
+COST_TRIAL_STEPS = 1000
 
 
 def with_imitation(config: Config) -> Config:
@@ -50,6 +55,7 @@ def add_signals(config: Config, learner: Any, spec: EnvSpec) -> None:
         env_reward=config.env_reward,
         limits=config.limits or {},
         teacher=_teacher(config.teacher),
+        as_given=_as_given(config, spec),
         demonstrations=open_dataset(config, spec, CONFIG_VERSION) if "data" in given else None,
         imitation=config.imitation,
         imitation_steps=config.imitation_steps if _adds_imitation(config) else None,
@@ -57,6 +63,21 @@ def add_signals(config: Config, learner: Any, spec: EnvSpec) -> None:
     )
     learner.engine.extend(SIGNALS, partial(Signals, plan, learner))
     learner.engine.lends_numpy |= not (plan.teacher is None or hasattr(plan.teacher, "clock"))
+
+
+def _as_given(config: Config, spec: EnvSpec) -> EnvSpec:
+    if config.teacher is None or (config.frame_stack == 1 and not spec.skills):
+        return spec
+    plain = config.replace(frame_stack=1, rewards=())
+    return spec_of(env_source(plain, plain.env, plain.env_kwargs)) or spec
+
+
+def require_costs(config: Config, policy: Any, runner: EpisodeRunner) -> None:
+    """An env that evaluates, and never gives a limit's key, would be within it at any cost."""
+    if config.limits and config.eval_env is not None:
+        (episode,) = play(runner, Request(snapshot(policy), [0], False, COST_TRIAL_STEPS))
+        for key in config.limits.keys() - episode.summed:
+            raise UsageError(f"eval_env gave no {key!r} for its limit. Give that in every info.")
 
 
 def _teacher(given: Any) -> Any:

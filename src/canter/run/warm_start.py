@@ -10,6 +10,7 @@ import torch
 from canter.config.config import Config
 from canter.config.presets import tuned
 from canter.config.registry import algorithm_name
+from canter.config.rewards import skills_in
 from canter.config.writing import algorithm_table
 from canter.core.errors import UsageError, notice
 from canter.core.memories import KINDS
@@ -46,6 +47,11 @@ def fitted_to_init(config: Config) -> Config:
     if is_game := isinstance(policy := getattr(init, "policy", init), MultiAgentPolicy):
         init = next(role.player for role in policy.roles if role.learned)
     start = WarmStart(init)
+    if (skills := start.spec.skills) != skills_in(config.rewards):
+        raise UsageError(
+            f"init takes {f'one of {skills} skills' if skills else 'no skill'}, and this run "
+            "differs. Give DIAYN as init had it, or pass a function that plays init as teacher=."
+        )
     if config.action_repeat is None and start.action_repeat > 1:
         notice(f"taken from init: action_repeat={start.action_repeat}.")
         config = config.replace(action_repeat=start.action_repeat)

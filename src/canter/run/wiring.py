@@ -67,7 +67,9 @@ def prefill_replays(
         data = as_if_transitions(data)
     unshared = [key for key in step_keys if not fnmatch.filter(data.extras, key)]
     if unknown := [key for key in config.limits or () if key in unshared]:
-        raise UsageError(f"the data has no {unknown[0]!r} for its limit. Record it with step_keys.")
+        raise UsageError(
+            f"the data has no {unknown[0]!r} for its limit. Record it, or load it, with step_keys."
+        )
     unshared += [x for x in data.extras if not any(fnmatch.fnmatchcase(x, y) for y in step_keys)]
     for member, trainee in zip(members, loop.trainees, strict=True):
         if not isinstance(trainee.data, ReplayBuffer):

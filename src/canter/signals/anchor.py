@@ -25,7 +25,7 @@ SMOOTHING = 0.02
 
 
 class Anchor(nn.Module):
-    """Unless it ``guards`` the return, it fades at an even pace."""
+    """Unless it ``guards`` the return, and until an episode ends, it fades at an even pace."""
 
     faded: Tensor
     record: Tensor
@@ -43,14 +43,14 @@ class Anchor(nn.Module):
         first, counted, recent, then = self.record.tolist()
         mean, count = self.episodes(steps.reward, steps["first"], engine.ranks)
         now, pace = engine.clock.step, USUAL_EASING
-        if self._guards and not count:
+        if not count and (now <= self._warm_up or (counted and self._guards)):
             return
         passed = (now - then) / self._steps
-        if self._guards and (now <= self._warm_up or not counted):
+        if count and self._guards and (now <= self._warm_up or not counted):
             counted += count
             first = recent = first + (mean - first) * count / counted
             pace = 0.0
-        elif self._guards:
+        elif count and self._guards:
             recent += (mean - recent) * min(passed / SMOOTHING, 1)
             shortfall = (first - recent) / (max(abs(first), abs(recent)) or 1)
             pace = USUAL_EASING * (1 - shortfall / TOLERANCE)

@@ -6,6 +6,7 @@ is the cost, shaped by a potential (Ng et al., 1999). So whatever V is, the best
 not follow λ as it moves.
 """
 
+from dataclasses import astuple
 from typing import Annotated
 
 import torch
@@ -15,15 +16,10 @@ from canter.core.batches import Batch
 from canter.core.options import Option, options
 from canter.engine import Engine
 from canter.policies.policy import Policy
+from canter.signals.pid import Controller
 from canter.signals.rewards import Reward
 from canter.signals.sizes import Episodes, Size
 from canter.signals.terms import Term
-
-PROPORTIONAL, INTEGRAL, DERIVATIVE = 0.5, 30.0, 0.005
-"""The gains. Errors are shares of the limit, time runs to 1 over the budget, and at a multiplier of
-1 the cost counts as much as the reward."""
-SMOOTHING, SETTLING = 0.01, 0.03
-"""The shares of the budget over which the error, and its unit, are averaged."""
 
 
 @options
@@ -57,7 +53,7 @@ class CostCritic(nn.Module):
 
 
 class Limit(Term):
-    """Its multiplier follows the episodes of training, by PID control (Stooke et al., 2020)."""
+    """Its multiplier follows the episodes of training."""
 
     options: Cost
     controller: Tensor
@@ -65,7 +61,7 @@ class Limit(Term):
     def __init__(self, options: Cost, policy: Policy, engine: Engine, gamma: float) -> None:
         super().__init__(f"{options.key}_critic", options, policy, engine, gamma)
         self.episodes = Episodes(policy.spec.n_envs)
-        self.register_buffer("controller", torch.zeros(5, dtype=torch.float64))
+        self.register_buffer("controller", torch.tensor(astuple(Controller()), dtype=torch.float64))
 
     def measure(self, steps: Batch, env: Size, usual_step: float) -> None:
         (engine,), cost, first = self._engine, steps.extras[self.options.key], steps["first"]
@@ -73,21 +69,14 @@ class Limit(Term):
         self.model.unit.fill_(self.size.returns.spread() or 1)
         mean, count = self.episodes(cost, first, engine.ranks)
         if count:
-            self._control(mean, engine.clock.step / (engine.clock.budget or 1))
-        multiplier = self.controller[0].float()
-        self.factor.copy_(multiplier * self.size.to_match(env, usual_step))
-        engine.log({f"multiplier/{self.options.key}": multiplier})
+            controller = Controller(*self.controller.tolist())
+            controller.hear(
+                mean, self.options.limit, engine.clock.step / (engine.clock.budget or 1)
+            )
+            self.controller.copy_(self.controller.new_tensor(astuple(controller)))
+        self.factor.copy_(self.multiplier * self.size.to_match(env, usual_step))
+        engine.log({f"multiplier/{self.options.key}": self.multiplier})
 
-    def _control(self, cost: float, now: float) -> None:
-        _, integral, smoothed, usual, then = self.controller.tolist()
-        limit, passed = self.options.limit, max(now - then, 0)
-        # Far from the limit, an error in shares of it would be far too large.
-        usual += (abs(cost) - usual) * (min(passed / SETTLING, 1) if usual else 1)
-        error = (cost - limit) / (max(abs(limit), usual) or 1)
-        integral = max(integral + INTEGRAL * error * min(passed, SETTLING), 0)
-        slope = (error - smoothed) / max(passed, SMOOTHING)
-        smoothed += slope * passed
-        multiplier = max(integral + PROPORTIONAL * smoothed + DERIVATIVE * max(slope, 0), 0)
-        self.controller.copy_(
-            self.controller.new_tensor([multiplier, integral, smoothed, usual, now])
-        )
+    @property
+    def multiplier(self) -> Tensor:
+        return self.controller[0].float()

@@ -95,7 +95,9 @@ def one_hot(action: Tensor, choices: tuple[int, ...]) -> Tensor:
 
 def one_for_each(name: str, given: Any, steps: Batch) -> Tensor:
     if not isinstance(given, Tensor) or given.shape != steps.reward.shape:
-        found = f"shape {[*given.shape]}" if isinstance(given, Tensor) else f"{given!r:.40}"
+        found = (
+            f"shape {[*given.shape]}" if isinstance(given, Tensor) else f"a {type(given).__name__}"
+        )
         raise UsageError(
             f"{name}'s reward gave {found}, for {len(steps.reward)} steps. Return a tensor with "
             "one number for each."

@@ -17,6 +17,7 @@ from canter.buffers.replay import ReplayBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.batches import TEACHER, Batch, Draw, Extras
 from canter.core.schedules import Linear
+from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine.guidance import Guidance
 from canter.engine.optimizers import Optimizer
@@ -46,6 +47,8 @@ class Plan:
     env_reward: float = 1.0
     limits: Mapping[str, float] = field(default_factory=dict)
     teacher: Any = None
+    as_given: EnvSpec | None = None
+    """The env's spaces for a teacher, before any frames were stacked or a skill was added."""
     demonstrations: Dataset | None = None
     imitation: float = 1.0
     imitation_steps: int | None = None
@@ -79,7 +82,7 @@ class Signals(nn.Module):
         if isinstance(plan.teacher, Policy):
             self.teacher = PolicyTeacher(plan.teacher, policy)
         elif plan.teacher is not None:
-            self.teacher = RuleTeacher(plan.teacher, policy.spec)
+            self.teacher = RuleTeacher(plan.teacher, policy.spec, plan.as_given or policy.spec)
         self.demonstrations = plan.demonstrations and Demonstrations(
             plan.demonstrations, policy, engine.stream(DEMONSTRATIONS)
         )
@@ -117,7 +120,10 @@ class Signals(nn.Module):
     @torch.no_grad()
     def pay(self, steps: Batch) -> Tensor:
         """The reward [B] to learn from, in the env's units."""
-        return sum((term(steps) for term in self.terms), self._plan.env_reward * steps.reward)
+        paid = sum((term(steps) for term in self.terms), self._plan.env_reward * steps.reward)
+        multipliers = [term.multiplier for term in self.terms if isinstance(term, Limit)]
+        # So that critics' targets keep their size, however high the price of a cost goes.
+        return paid / torch.stack(multipliers).sum().clamp(min=1) if multipliers else paid
 
     def take_round(self, rollout: Rollout) -> Rollout:
         self._follow_clock()

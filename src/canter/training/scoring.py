@@ -81,6 +81,8 @@ class Scoring:
             notice(
                 f"no policy was within the limits, so the best is the one that came nearest.{found}"
             )
+        elif limits and not best.step and len(evaluation.scores) > 1:
+            notice("within the limits, no policy did better than the first. Train for longer.")
         elif over:
             notice(
                 f"the best policy was within the limits, but on held-out episodes its "
