@@ -257,7 +257,7 @@ def test_the_arena_command_takes_its_env_from_a_run(tmp_path, capsys):
         ("ppo", Nim, {"policies": {"player_1": timid}, "self_play": True}, "two sides"),
         ("ppo", Nim, {"policies": {"player_1": lambda obs: "left"}}, "no action of Discrete"),
         (canter.DQN(hindsight=True), Nim, {}, "for 'player_0'.* Dict observation with"),
-        ("ppo", Nim, {"data": "somewhere"}, "no replay to prefill"),
+        ("ppo", Nim, {"data": "somewhere"}, "Clone the data with BC"),
         (canter.VDN(hindsight=True), TwoStep, {}, "no agent's goal accounts for"),
         ("ppo", Nim, {"eval_env": TwoStep, "eval_episodes": 1}, "none of them has the spaces"),
     ],

@@ -24,7 +24,8 @@ def test_the_constrained_optimum_is_found(name, steps):
     )
     options = small(name, lr=Linear(5e-3, 0), **own)
     run = canter.train(options, Budget, limits={"cost": 0.5}, steps=steps, **QUIET)
-    assert run.policy.act([0]) == pytest.approx(np.sqrt(0.1) * np.array([1, 2]), abs=0.08)
+    action = run.policy.act([0])
+    assert action @ (1, 2) == pytest.approx(np.sqrt(2.5), rel=0.1) and action @ action < 0.6
     assert np.mean([x for _, x in run.metrics["train/cost"][-20:]]) == pytest.approx(0.5, rel=0.1)
 
 

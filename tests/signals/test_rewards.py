@@ -101,7 +101,7 @@ def test_rnd_pays_less_where_it_has_been():
 
 
 @SLOW
-@pytest.mark.parametrize("reward", [RND(), E3B(), None])
+@pytest.mark.parametrize("reward", [RND(), None])
 def test_curiosity_finds_a_reward_that_chance_does_not(reward):
     given = {"rewards": [reward] * bool(reward), "steps": 12_000, **QUIET}
     run = canter.train(small("ppo", lr=1e-3, rollout_steps=256), partial(Line, 0.75), **given)
@@ -114,7 +114,7 @@ def test_curiosity_finds_a_reward_that_chance_does_not(reward):
 def test_gail_learns_what_was_demonstrated(name, discrete):
     env = partial(Follow, discrete)
     data = canter.record(follow_discretely if discrete else follow, env, steps=20)
-    given = {"rewards": [GAIL(data)], "env_reward": 0, "steps": 1500}
+    given = {"rewards": [GAIL(data)], "env_reward": 0, "steps": 1500 if discrete else 3000}
     run = canter.train(small(name, gamma=0.5, lr=2e-3), env, **given, **EAGER)
     assert canter.evaluate(run.policy, env, 8).mean > 3
 

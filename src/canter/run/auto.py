@@ -32,8 +32,8 @@ def decide(config: Config, earlier: Mapping[str, Any] | None = None) -> Config:
     given = config.algorithm.given
     if earlier and earlier.get("chosen_by_auto"):
         return _with(config, _as_chosen(earlier), given)
-    goes_online = config.teacher is not None or config.rewards or config.limits
-    goes_online = goes_online or (config.init is not None and config.env is not None)
+    is_tuning = config.init is not None and config.env is not None
+    goes_online = is_tuning or config.teacher is not None or config.rewards or config.limits
     problem = _online(config) if config.data is None or goes_online else _offline(config)
     problem = replace(problem, has_init=config.init is not None)
     every, refusals = list(choices(problem)), list[UsageError]()

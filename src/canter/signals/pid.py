@@ -13,8 +13,9 @@ STEEPNESS, FASTEST, LARGEST = 4.0, 30.0, 1e4
 """Above 1: the proportional gain on its logarithm, and bounds on that's rise and on itself."""
 SMOOTHING, SETTLING = 0.01, 0.03
 """The times over which errors are averaged."""
-PATIENCE, PROGRESS = 0.05, 0.4
-"""The integral's gain grows by e in each such time in which the error has not shrunk that much."""
+PATIENCE, PROGRESS, NEAR = 0.05, 0.4, 0.9
+"""Near the highest price so far, the integral's gain grows by e in each such time in
+which the error has not shrunk that much."""
 LOOK_AHEAD = 0.3
 """A policy moves no faster for a higher price, so none is added if it will be there by then."""
 
@@ -23,6 +24,7 @@ LOOK_AHEAD = 0.3
 class Controller:
     multiplier: float = 0.0
     integral: float = 0.0
+    highest: float = 0.0
     smoothed: float = 0.0
     settled: float = 0.0
     usual_cost: float = 0.0
@@ -49,7 +51,9 @@ class Controller:
         self.settled += trend * passed
         if self.settled * self.progress_error <= (1 - PROGRESS) * self.progress_error**2:
             self.progress_time, self.progress_error = self.time, self.settled
-        rate = INTEGRAL * error * math.exp((self.time - self.progress_time) / PATIENCE)
+        rate, self.highest = INTEGRAL * error, max(self.highest, self.integral)
+        if error > 0 and self.integral >= NEAR * self.highest:
+            rate *= math.exp((self.time - self.progress_time) / PATIENCE)
         if self.integral > 1 and self.settled + LOOK_AHEAD * trend < 0:
             rate = min(rate, 0)
         change = min(max(rate, -3 * FASTEST), FASTEST) * min(passed, SETTLING)
