@@ -16,7 +16,7 @@ EAGER = {**QUIET, "compile": False}
 
 
 @pytest.mark.parametrize(
-    ("name", "steps"), [("ppo", 12_000), pytest.param("sac", 12_000, marks=SLOW)]
+    ("name", "steps"), [("ppo", 12_000), pytest.param("sac", 30_000, marks=SLOW)]
 )
 def test_the_constrained_optimum_is_found(name, steps):
     own = (

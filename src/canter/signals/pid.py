@@ -56,5 +56,6 @@ class Controller:
             rate *= math.exp((self.time - self.progress_time) / PATIENCE)
         if self.integral > 1 and self.settled + LOOK_AHEAD * trend < 0:
             rate = min(rate, 0)
-        change = min(max(rate, -3 * FASTEST), FASTEST) * min(passed, SETTLING)
+        # Longer strides would overshoot, and swing more widely each time.
+        change = min(max(rate, -3 * FASTEST), FASTEST) * min(passed, SMOOTHING)
         self.integral = min(max(self.integral + max(self.integral, 1) * change, 0), LARGEST)
