@@ -155,6 +155,12 @@ def test_a_teacher_sees_the_observation_as_the_env_gave_it(space, given, notices
     ]
 
 
+def test_a_game_starts_from_one_agents_policy_with_no_warm_up(notices):
+    first = canter.train(small("ppo"), "set_envs:Twins", steps=8, **EAGER).policy["twin_0"]
+    run = canter.train(small("ppo"), "set_envs:Twins", init=first, steps=64, **EAGER)
+    assert run.status == "finished" and any("no warm-up" in line for line in notices)
+
+
 def test_auto_goes_online_from_a_clone_and_its_data():
     run = canter.train(
         "auto", Follow, init=clone(False), data=demonstrations(False), steps=12, **EAGER

@@ -24,6 +24,8 @@ def remarks(config: Config, spec: EnvSpec) -> Iterator[str]:
         yield "imitation does nothing here: it is for init, a teacher of RL, and on-policy data."
     if config.data_share != usual["data_share"].default and "data" in signals_in(config):
         yield "data_share does nothing on-policy, where imitation weighs the data."
+    if config.critic_warm_up and spec.game:
+        yield "in a game, critics get no warm-up, so init's policy may get worse at first."
     own = vars(algorithm)
     if own.get("memory") and "rollout_steps" in own:
         held, wanted = math.ceil(own["rollout_steps"] / spec.n_envs), own["sequence_length"]

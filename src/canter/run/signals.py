@@ -34,15 +34,13 @@ def _adds_imitation(config: Config) -> bool:
 
 
 def refuse_for_games(config: Config) -> None:
-    if given := signals_in(config):
-        raise UsageError(
-            f"in a game, {given[0]} is not supported"
-            + (
-                " on-policy. Clone the data with BC, and pass init."
-                if given[0] == "data"
-                else ". Leave it out."
+    for name in signals_in(config):
+        if name == "data":
+            raise UsageError(
+                "in a game, only a replay takes data. Clone the data with BC, and pass init."
             )
-        )
+        if name != "critic_warm_up":  # which one agent's init brings by default
+            raise UsageError(f"in a game, {name} is not supported. Leave it out.")
 
 
 def add_signals(config: Config, learner: Any, spec: EnvSpec) -> None:
