@@ -223,7 +223,7 @@ def test_a_function_sees_what_the_env_gave():
     np.testing.assert_equal(seen[0], (env.reset(seed=3)[0], env.legal))
 
 
-@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, None])
+@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, pytest.param(None, marks=SLOW)])
 def test_vector_envs_and_workers_give_what_single_envs_do(vector):
     def steps(env, **settings):
         with canter.make_envs(env, 2, entities=Depot.ENTITIES, **settings) as envs:
@@ -245,7 +245,7 @@ def test_an_env_in_pytorch_gets_only_legal_pairs_of_present_rows(name, compile):
     assert set(score.lengths) == {3} and score.mean > 2.2 * compile
 
 
-@pytest.mark.parametrize("name", ["mappo", "qmix", "dqn"])
+@pytest.mark.parametrize("name", ["mappo", *(pytest.param(x, marks=SLOW) for x in ("qmix", "dqn"))])
 @pytest.mark.parametrize("form", ["table", "graph"])
 def test_agents_pick_among_entities(name, form):
     given = {"entities": entities_of(form), "agent_id": name != "dqn", "steps": 96}
@@ -264,7 +264,12 @@ def test_agents_pick_among_entities(name, form):
     ],
 )
 @pytest.mark.parametrize(
-    ("name", "options"), [("ppo", {"memory": "gru"}), ("dqn", {}), ("sac", {"batch_size": 8})]
+    ("name", "options"),
+    [
+        ("ppo", {"memory": "gru"}),
+        pytest.param("dqn", {}, marks=SLOW),
+        pytest.param("sac", {"batch_size": 8}, marks=SLOW),
+    ],
 )
 def test_the_contract_holds_with_everything_at_once(name, options, check, libraries):
     kwargs = {"dial": name != "dqn"}
@@ -273,7 +278,9 @@ def test_the_contract_holds_with_everything_at_once(name, options, check, librar
     assert not any(libraries)
 
 
-@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.extras)])
+@pytest.mark.parametrize(
+    "suffix", [pytest.param(".pt2", marks=SLOW), pytest.param(".onnx", marks=pytest.mark.extras)]
+)
 @pytest.mark.parametrize(
     "name", ["ppo", pytest.param("rainbow", marks=SLOW), pytest.param("sac", marks=SLOW)]
 )

@@ -11,7 +11,9 @@ SETTINGS = {**QUIET, "compile": False, "eval_episodes": 2}
 ZERO = np.zeros(1, np.float32)
 
 
-@pytest.mark.parametrize("name", ["ppo", "mappo", "dqn", "vdn"])
+@pytest.mark.parametrize(
+    "name", ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("mappo", "dqn", "vdn"))]
+)
 def test_twins_act_apart_only_when_told_who_they_are(name, tmp_path):
     steps = 640 if "ppo" in name else 300
     canter.train(small(name), Twins, agent_id=True, steps=steps, out=tmp_path, **SETTINGS)

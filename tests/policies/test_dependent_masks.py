@@ -96,7 +96,9 @@ def test_logged_tables_are_read_and_checked():
 
 
 @pytest.mark.parametrize("given", ["parts", "obs"])
-@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.extras)])
+@pytest.mark.parametrize(
+    "suffix", [pytest.param(".pt2", marks=SLOW), pytest.param(".onnx", marks=pytest.mark.extras)]
+)
 def test_an_export_takes_the_table(given, suffix, tmp_path):
     policy = canter.train(small("ppo"), Machines(given), steps=64, **EAGER).policy
     policy.export(tmp_path / f"policy{suffix}")

@@ -49,7 +49,7 @@ def steps_for(name):
 
 
 @pytest.mark.parametrize(
-    "name", some_quick("ppo", "sac", of=["ppo", "a2c", "trpo", "sac", "td3", "discretesac"])
+    "name", some_quick("ppo", of=["ppo", "a2c", "trpo", "sac", "td3", "discretesac"])
 )
 def test_a_clone_stays_as_it_is_while_a_fresh_critic_learns_its_value(name):
     discrete, seen, values = is_discrete(name), {}, {}

@@ -54,9 +54,7 @@ def everything(stored, case, **settings):
     return canter.train(small(name, activation="relu", lr=1e-3, **options), ENV, **given)
 
 
-@pytest.mark.parametrize(
-    "case", [x if x in ("ppo", "sac") else pytest.param(x, marks=SLOW) for x in CASES]
-)
+@pytest.mark.parametrize("case", [x if x == "ppo" else pytest.param(x, marks=SLOW) for x in CASES])
 def test_a_traced_run_that_is_stopped_twice_has_the_bits_of_an_eager_one(case, stored, tmp_path):
     whole = everything(stored, case, compile=False)
     everything(stored, case, compile="traced", out=tmp_path, callbacks=[StopAt(90)])
