@@ -4,12 +4,14 @@ from functools import partial
 
 import pytest
 import torch
-from probes import QUIET, StopAt, assert_same_bits, python, small, tensors, torchrun
+from probes import QUIET, Elsewhere, StopAt, assert_same_bits, python, small, tensors, torchrun
 from signal_envs import Follow, Leftwards, follow
 
 import canter
 from canter import AMP, DIAYN, E3B, GAIL, RND
 from canter.cli.main import main
+from canter.config.rewards import REWARDS
+from canter.testing import checks
 from canter.testing.comparing import assert_same_files
 
 SLOW = pytest.mark.slow
@@ -89,6 +91,25 @@ def test_dagger_and_skills_resume_exactly(name, settings, tmp_path):
     train = partial(canter.train, small(name), ENV, steps=100, **settings, **QUIET)
     train(out=tmp_path, callbacks=[StopAt(82)])
     assert_same_bits(train().learner, canter.resume(tmp_path, callbacks=[]).learner, "both runs")
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("signal", ["init", "data", "teacher", "limits", *REWARDS])
+def test_the_contract_holds_with_each_by_itself(name, signal, stored):
+    given = {
+        "init": stored / "clone",
+        "data": stored / "data",
+        "teacher": follow,
+        "limits": {"cost": 1},
+    }
+    shown = {"data": given["data"]} if signal in ("gail", "amp") else {}
+    inputs = (
+        {signal: given[signal]} if signal in given else {"rewards": [{"name": signal, **shown}]}
+    )
+    subject = Elsewhere(name, {"env": ENV, **inputs}, activation="relu", batch_size=16)
+    for check in (checks.traces_to_the_bits_of_eager, checks.resumes_exactly):
+        checks.Check(check, subject)()
 
 
 @SLOW
