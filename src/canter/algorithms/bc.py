@@ -56,12 +56,6 @@ class BC(OfflineOptions):
             beside = "memory" if self.memory else "a teacher, who labels one step at a time,"
             raise UsageError(f"{beside} does not go with chunks of actions. Set action_chunk=1.")
 
-    def taught(self) -> "BC":
-        """As it learns in an env, from a teacher's labels."""
-        from canter.algorithms import dagger
-
-        return dagger.BC(**vars(self)) if type(self) is BC else self
-
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "BCLearner | FlowLearner":
         learner: Any = FlowLearner if self.flow else BCLearner
         return Engine(seed, **setup).build(learner, self, spec)

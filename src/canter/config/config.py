@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from canter.config.auto import Auto, options_of
 from canter.config.players import is_algorithm, with_algorithms
 from canter.config.presets import run_defaults, tuned
-from canter.config.registry import AUTO, check_algorithm
+from canter.config.registry import AUTO, check_algorithm, taught
 from canter.config.rewards import as_rewards, skills_in
 from canter.config.trainer_settings import TrainerSettings, default_intervals
 from canter.core.errors import UsageError
@@ -182,8 +182,8 @@ def _refuse_options(settings: Iterable[str], algorithm: Any) -> None:
 def completed(config: Config) -> Config:
     """With what follows from its algorithm, once that is known."""
     config = config.replace(policies=with_algorithms(config.policies, config.algorithm, config.env))
-    if config.teacher is not None and hasattr(config.algorithm, "taught"):
-        config = config.replace(algorithm=config.algorithm.taught())
+    if config.teacher is not None:
+        config = config.replace(algorithm=taught(config.algorithm))
     _check_inputs(config)
     _check_signals(config)
     return config

@@ -18,6 +18,7 @@ ALGORITHMS = {name.lower(): name for name in _CLASSES}
 NAMES = ALGORITHMS | {name.lower(): name for name in ("MAPPO", "VDN", "QMIX")}
 AUTO = "auto"
 FAMILIES = ("on_policy", "off_policy", "offline")
+_TAUGHT = {"canter.algorithms.bc:BC": "canter.algorithms.dagger:BC"}
 
 
 def algorithm_class(name: str | type) -> Any:
@@ -44,6 +45,12 @@ def check_algorithm(algorithm: Any) -> Any:
             "such as canter.PPO(), or your own dataclass with build() and a family."
         )
     return algorithm
+
+
+def taught(algorithm: Any) -> Any:
+    """As it learns with a teacher: BC becomes DAgger, and any other stays as it is."""
+    name = _TAUGHT.get(import_name(type(algorithm)) or "")
+    return resolve(name)(**vars(algorithm)) if name else algorithm
 
 
 def algorithm_name(algorithm: Any) -> str | None:
