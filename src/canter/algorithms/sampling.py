@@ -173,7 +173,7 @@ class Sampler(nn.Module):
         """Each row's action is those from it on, side by side."""
         self._require_order(data)
         rows = chunk_rows(data, starts, self._chunk).ravel()
-        actions = self._layout.encode(tuple(leaf[rows] for leaf in data.action))
+        actions = data.actions_at(rows, self._layout)
         return data.batch(starts, self._layout).replace(action=actions.reshape(len(starts), -1))
 
     def _require_order(self, data: Dataset) -> None:

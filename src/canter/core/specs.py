@@ -65,6 +65,11 @@ class EnvSpec:
         return MaskLayout(self.action, self.dependent_mask, self.tables)
 
     @property
+    def has_own_mask(self) -> bool:
+        """Whether the env gives one, apart from what follows from the rows that are present."""
+        return self.mask not in (None, "present")
+
+    @property
     def mask_size(self) -> int:
         return self.mask_layout.size if self.mask else 0
 
@@ -74,9 +79,7 @@ class EnvSpec:
         found = tuple(x.entities for x in find_tables(obs, self.action, entities)[: len(entities)])
         spec = dataclasses.replace(self, obs=obs, entities=found)
         of_rows: MaskSource | None = "present" if spec.mask_layout.reads_obs else None
-        return dataclasses.replace(
-            spec, mask=of_rows if self.mask in (None, "present") else self.mask
-        )
+        return dataclasses.replace(spec, mask=self.mask if self.has_own_mask else of_rows)
 
     @property
     def agent_specs(self) -> list[EnvSpec]:

@@ -161,7 +161,7 @@ class Dataset(Transitions):
             raise UsageError(f"{self.doubts['text']}.")
         batch = Batch(
             obs=self._read(self.obs, rows),
-            action=layout.encode(tuple(leaf[rows] for leaf in self.action)),
+            action=self.actions_at(rows, layout),
             mask=None if self.mask is None else self.mask[rows],
         )
         if self.extras:
@@ -178,6 +178,9 @@ class Dataset(Transitions):
             next_mask=None if self.next_mask is None else self.next_mask[rows],
         )
         return batch
+
+    def actions_at(self, rows: Any, layout: ActionLayout) -> Any:
+        return layout.encode(tuple(leaf[rows] for leaf in self.action))
 
     def obs_at(self, rows: Any, later: bool = False) -> Leaves:
         return self._read((self.next_obs or ()) if later else self.obs, rows)

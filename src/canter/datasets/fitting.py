@@ -122,7 +122,7 @@ def _clipped(dataset: Transitions, leaf: Space, array: Any, name: str) -> Any:
 def spec_for(dataset: Transitions, given: EnvSpec | None) -> EnvSpec:
     """The spaces that were given, or else those that the rows imply, with any masks."""
     spec = given or _widened_spec(dataset)
-    if dataset.mask is None or spec.mask not in (None, "present"):
+    if dataset.mask is None or spec.has_own_mask:
         return spec
     is_dependent = bool(axes_of_parts([dataset.mask.shape[1:]], spec.action))
     source: MaskSource = "obs" if MASK_KEY in spec.obs.children else "info"

@@ -230,7 +230,7 @@ def _play(envs: VectorEnv, report: EnvReport) -> tuple[list[Leaves], list[Leaves
 def _check_mask_names(env: Any, spec: EnvSpec, report: EnvReport) -> None:
     names = sorted({name for layer in layers(env) for name in dir(layer) if name[0] != "_"})
     near = [name for name in names if "action" in name.lower() and "mask" in name.lower()]
-    if near and spec.action.choices and spec.mask in (None, "present"):
+    if near and spec.action.choices and not spec.has_own_mask:
         report.add("masks", f"{near[0]} is not read. If it masks, name it action_masks.", "")
 
 

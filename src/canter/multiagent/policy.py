@@ -149,7 +149,7 @@ class MultiAgentPolicy(nn.Module):
             mask = shown_mask(role.spec, obs)
         if callable(role.player):
             return with_keywords(role.player)(obs, str(agent), mask), None
-        if mask is None and role.spec.mask not in (None, "present"):
+        if mask is None and role.spec.has_own_mask:
             raise UsageError(f"{agent!r} picks among its legal actions. Pass mask=.")
         space, layout = role.spec.action, ActionLayout(role.spec.action)
         leaves = layout.decode(layout.random(self._rng, 1, host_mask(role.spec, mask, obs)))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from canter.core.spaces import Leaves
 from canter.nets.encoding import SHARED
-from canter.nets.layers import beside
+from canter.nets.layers import beside, one_hot
 from canter.nets.networks import Network
 
 
@@ -30,7 +30,7 @@ class Ensemble(nn.ModuleList):
 
     def forward(self, prepared: Leaves, action: Tensor | None = None) -> Tensor:
         first, *others = cast(list[Network], [*self])
-        action = None if action is None else self._one_hot(action)
+        action = None if action is None else one_hot(action, self._choices)
         if first.memory is None:
             return torch.stack([member(prepared, action).squeeze(1) for member in self])
         features, recalled, _ = first.torso(prepared)
@@ -41,20 +41,14 @@ class Ensemble(nn.ModuleList):
     def at_many(self, prepared: Leaves, actions: Tensor) -> Tensor:
         """[E, S, B, ...] for actions [S, B, A], encoding each observation only once."""
         first, *others = members = cast(list[Network], [*self])
-        (own, recalled, _), values, actions = first.torso(prepared), [], self._one_hot(actions)
+        (own, recalled, _), values, actions = (
+            first.torso(prepared),
+            [],
+            one_hot(actions, self._choices),
+        )
         encoded = [own, *(member.encoding(prepared) for member in others)]
         extra = beside(None if recalled is None else recalled.expand(len(actions), -1, -1), actions)
         for member, features in zip(members, encoded, strict=True):
             seen = features.expand(len(actions), -1, -1).flatten(0, 1)
             values.append(member.from_features(seen, extra.flatten(0, 1)))
         return torch.stack(values).view(len(self), *actions.shape[:2], -1).squeeze(3)
-
-    def _one_hot(self, action: Tensor) -> Tensor:
-        if not self._choices:
-            return action
-        continuous = action.shape[-1] - len(self._choices)
-        parts = [action[..., :continuous]]
-        for column, count in enumerate(self._choices, continuous):
-            codes = torch.arange(count, device=action.device)
-            parts.append((action[..., column, None] == codes).float())
-        return torch.cat(parts, -1)

@@ -170,6 +170,18 @@ def evaluating(network: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def one_hot(action: Tensor, choices: Sequence[int]) -> Tensor:
+    """[..., A] with each of its last columns spread over that choice's values."""
+    if not choices:
+        return action
+    continuous = action.shape[-1] - len(choices)
+    parts = [action[..., :continuous]] if continuous else []
+    for column, count in enumerate(choices, continuous):
+        codes = torch.arange(count, device=action.device)
+        parts.append((action[..., column, None] == codes).float())
+    return torch.cat(parts, -1)
+
+
 def beside(first: Tensor | None, second: Tensor | None) -> Any:
     """The columns of both, or of whichever is there."""
     if first is None or second is None:

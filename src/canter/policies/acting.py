@@ -21,7 +21,7 @@ def check_spaces(own: EnvSpec, spec: EnvSpec) -> None:
                 f"the policy's {what} are {ours}, but the env's are {theirs}. Use the env, "
                 "env_kwargs, wrappers and frame_stack that it was trained with."
             )
-    if own.mask not in (None, "present") and spec.mask in (None, "present"):
+    if own.has_own_mask and not spec.has_own_mask:
         raise UsageError(
             "the policy was trained with action masks, but this env gives none. Use the wrappers "
             "that it was trained with, or give the env an action_masks()."

@@ -112,7 +112,7 @@ def shows_mask(spec: EnvSpec) -> bool:
 
 def shown_mask(spec: EnvSpec, obs: Any) -> Any:
     """For a caller who gave no mask: that in ``obs``, or ``None`` where the env has none."""
-    if spec.mask in (None, "present"):
+    if not spec.has_own_mask:
         return None
     if shows_mask(spec) and isinstance(obs, Mapping) and MASK_KEY in obs:
         return obs[MASK_KEY]

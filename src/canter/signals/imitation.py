@@ -126,7 +126,7 @@ class Demonstrations(nn.Module):
         else:
             rows = self._rng.integers(len(data), size=length * count)
         shown = {k: x for k, x in data.batch(rows, policy.layout).items() if k != "extras"}
-        shown["label"] = data.batch(rows, ActionLayout(policy.spec.action)).action
+        shown["label"] = data.actions_at(rows, ActionLayout(policy.spec.action))
         if policy.state_size:
             paid = np.zeros(len(rows)) if data.reward is None else data.reward[rows]
             shown |= {"first": data.ends[rows - 1], "reward": np.float32(paid)}

@@ -14,7 +14,7 @@ from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.nets.architecture import Architecture
 from canter.nets.encoding import Encoding
-from canter.nets.layers import mlp
+from canter.nets.layers import mlp, one_hot
 from canter.nets.pointer import with_picked_rows
 from canter.policies.policy import Policy
 
@@ -82,15 +82,6 @@ class RewardNetwork(nn.Module):
 
     def forward(self, obs: Leaves, other: Any = None) -> Tensor:
         return self.body(self.inputs(obs, other))
-
-
-def one_hot(action: Tensor, choices: tuple[int, ...]) -> Tensor:
-    """[B, A] with each of its last columns spread over that choice's values."""
-    split = action.shape[1] - len(choices)
-    parts = [action[:, :split]] if split else []
-    for column, count in enumerate(choices, split):
-        parts.append((action[:, column, None] == torch.arange(count, device=action.device)).float())
-    return torch.cat(parts, 1)
 
 
 def one_for_each(name: str, given: Any, steps: Batch) -> Tensor:

@@ -95,9 +95,7 @@ class Term(nn.Module):
             shown = {"obs": data.obs_at(rows)}
             if data.next_obs is not None:
                 shown["next_obs"] = data.obs_at(rows, later=True)
-            shown["action"] = ActionLayout(data.spec.action).encode(
-                tuple(x[rows] for x in data.action)
-            )
+            shown["action"] = data.actions_at(rows, ActionLayout(data.spec.action))
         self.step(draw, shown)
 
     def _step(self, steps: Batch, shown: Any) -> dict[str, Tensor]:

@@ -110,9 +110,7 @@ class Slot:
         self._shape = space.shape if space.is_leaf else None
         self._dtype = np.dtype(space.dtype)
         self._mask_source = arrays.spec.mask
-        self._lacks_masks = self._mask_source in (None, "present") and bool(
-            arrays.spec.action.choices
-        )
+        self._lacks_masks = not arrays.spec.has_own_mask and bool(arrays.spec.action.choices)
         if self._mask_source:
             self._mask_rows = [side[index] for side in arrays.mask]
             self._mask_reader = masks.MaskReader(arrays.spec)

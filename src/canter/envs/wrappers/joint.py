@@ -62,7 +62,7 @@ class _GroupRows:
             # Where masks come in the info, an agent that is given none may do anything.
             live = live and (mask is not None or spec.mask == "present")
             self.reader.write(row, mask, self.mask[row], live, tuple(x[row] for x in self.obs))
-        if spec.mask in (None, "present") and given is not None and spec.action.choices:
+        if not spec.has_own_mask and given is not None and spec.action.choices:
             raise Fault(
                 row, f"step() gave info[{MASK_KEY!r}], but reset() did not. Give it in both."
             )

@@ -127,7 +127,7 @@ def examples(
     shape = (count, policy.state_size)
     state = [rng.uniform(-1, 1, shape).astype(np.float32)] if policy.state_size else []
     state += [rng.standard_normal(count, np.float32)] if policy.sees_reward else []
-    if spec.mask in (None, "present"):
+    if not spec.has_own_mask:
         return (*leaves, *state), None
     if signature.mask_apart:
         mask = _masks(spec, [spec.action.choices] * spec.dependent_mask, count, rng)[0]

@@ -49,7 +49,7 @@ class Signature:
         for path, leaf in spec.obs.named_leaves:
             self.inputs[self._free(path or "obs")] = leaf
         # An env that shows its mask in two places still gets one input for it.
-        self.mask_apart = spec.mask not in (None, "present") and not shows_mask(spec)
+        self.mask_apart = spec.has_own_mask and not shows_mask(spec)
         if self.mask_apart:
             shape = spec.action.choices if spec.dependent_mask else (spec.mask_size,)
             self.inputs[self._free(MASK_KEY)] = Space("multi_binary", shape, "bool", 0, 1)
