@@ -49,6 +49,25 @@ class Parallel(Spaces):
         )
 
 
+class Apart(Parallel):
+    """Each agent is in its own one of ``envs``, for ``length`` steps, seeded below ``seeds``."""
+
+    possible_agents = ["crew_0", "crew_1"]
+
+    def begin(self):
+        seeds = {agent: int(self.rng.integers(self.seeds)) for agent in self.envs}
+        self.shown = {agent: env.reset(seed=seeds[agent])[0] for agent, env in self.envs.items()}
+
+    def observe(self, agent):
+        return self.shown[agent]
+
+    def move(self, actions):
+        steps = {agent: self.envs[agent].step(action) for agent, action in actions.items()}
+        self.shown = {agent: step[0] for agent, step in steps.items()}
+        rewards = {agent: step[1] for agent, step in steps.items()}
+        return rewards, self.agents * (self.t == self.length), ()
+
+
 class TurnBased(Spaces):
     """The agents take turns. ``move`` returns the rewards, and whether the game is over."""
 

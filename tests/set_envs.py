@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from games import Parallel
+from games import Apart, Parallel
 from gymnasium import spaces
 from probes import Probe
 
@@ -209,26 +209,15 @@ class TorchPick(canter.TorchEnv):
         return self.reset(rng), (action["pick"] == best).float(), ~is_legal
 
 
-class Pickers(Parallel):
+class Pickers(Apart):
     """Each agent has a ``Pick`` of its own."""
 
-    possible_agents = ["crew_0", "crew_1"]
+    length, seeds = 2, 10**6
 
     def __init__(self, form="table", rows=4):
         self.envs = {agent: Pick(form, rows) for agent in self.possible_agents}
         self.observations = self.envs["crew_0"].observation_space
         self.actions = self.envs["crew_0"].action_space
-
-    def begin(self):
-        self.shown = {a: x.reset(seed=int(self.rng.integers(1e6)))[0] for a, x in self.envs.items()}
-
-    def observe(self, agent):
-        return self.shown[agent]
-
-    def move(self, actions):
-        steps = {agent: self.envs[agent].step(action) for agent, action in actions.items()}
-        self.shown = {agent: step[0] for agent, step in steps.items()}
-        return {agent: step[1] for agent, step in steps.items()}, self.agents * (self.t == 2), ()
 
 
 class Twins(Parallel):

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from games import Parallel, TurnBased
+from games import Apart, Parallel, TurnBased
 from gymnasium import spaces
 from probes import ALL, QUIET, Probe, action_space, small
 from torch_envs import Boat
@@ -224,22 +224,14 @@ def test_the_contracts_cue_is_lost_with_the_memory_off(name):
         check()
 
 
-class Cues(Parallel):
+class Cues(Apart):
     """Each agent is in a ``Cue`` of its own."""
 
-    possible_agents, observations = ["crew_0", "crew_1"], Cue.observation_space
+    observations, length, seeds = Cue.observation_space, 3, 999
 
     def begin(self):
-        self.cues = {agent: Cue(TWO) for agent in self.agents}
-        self.shown = {a: x.reset(seed=int(self.rng.integers(999)))[0] for a, x in self.cues.items()}
-
-    def observe(self, agent):
-        return self.shown[agent]
-
-    def move(self, actions):
-        steps = {agent: self.cues[agent].step(action) for agent, action in actions.items()}
-        self.shown = {agent: step[0] for agent, step in steps.items()}
-        return {agent: step[1] for agent, step in steps.items()}, self.agents * (self.t == 3), ()
+        self.envs = {agent: Cue(TWO) for agent in self.agents}
+        super().begin()
 
 
 @pytest.mark.slow
