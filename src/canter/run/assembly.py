@@ -15,7 +15,7 @@ from canter.core.protocols import Actor, History, State
 from canter.core.specs import RANDOM, EnvSpec
 from canter.engine.distributed.ranks import Ranks
 from canter.engine.threads import using_threads
-from canter.envs import EpisodeRunner
+from canter.envs import EnvSource, EpisodeRunner
 from canter.envs.tensor.vector import TensorEnvs
 from canter.multiagent.actor import MultiAgentActor
 from canter.multiagent.findings import Findings
@@ -45,6 +45,7 @@ from canter.storage.migrations import (
 )
 from canter.tracking import RunFolder, another_experiment, differences, provenance
 from canter.training.checkpointing import say_inexact
+from canter.training.loop import Loop
 from canter.training.results import Run
 from canter.training.trainer import Trainer
 from canter.training.untrained import UNTRAINED
@@ -108,8 +109,7 @@ class Assembly:
             data = open_dataset(config, shown, first_version(self._past))
             spec = shown if shown and shown.game else data.spec
         else:
-            with self._watching():
-                envs = stack.enter_context(open_envs(config, source, self.ranks))
+            envs = self._open_envs(config, source, stack)
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
@@ -135,8 +135,7 @@ class Assembly:
             for trainee in self._loop.trainees if algorithm.needs.transitions else ():
                 trainee.data.require_transitions()  # type: ignore[union-attr]
         else:
-            policy, device = self.learner.policy, self.resources.device
-            self._loop = online_loop(config, self._members, make_actor, policy, envs, device)
+            self._loop = self._wire(make_actor, envs)
         self.record: dict[str, Any] = {
             "algorithm": type(algorithm).__name__,
             "env": config.env_label
@@ -164,6 +163,14 @@ class Assembly:
                     )
                 self._edits.append("the dataset has changed")
         _check_ranks_agree(self.ranks, self.record["config"], spec)
+
+    def _open_envs(self, config: Config, source: EnvSource | None, stack: ExitStack) -> Any:
+        with self._watching():
+            return stack.enter_context(open_envs(config, source, self.ranks))
+
+    def _wire(self, make_actor: Callable[..., Actor], envs: Any) -> Loop:
+        policy, device = self.learner.policy, self.resources.device
+        return online_loop(self.config, self._members, make_actor, policy, envs, device)
 
     def _watching(self) -> AbstractContextManager[None]:
         return self._identity.watching() if self._identity else nullcontext()

@@ -29,8 +29,11 @@ from canter.tracking import RunFolder
 from canter.tracking.folder import CHECKPOINT_NAME, matching
 from canter.training.results import Run
 from canter.training.signals import pass_on
+from canter.training.trainer import Trainer
 
 Path = str | os.PathLike[str]
+LIVE = "live"
+"""The entry that only the record of a ``LiveAgent`` has: its spaces."""
 
 
 def resume(
@@ -114,13 +117,30 @@ def require_config(folder: RunFolder) -> None:
         )
 
 
-def resume_folder(folder: RunFolder, make: Callable[[], Config], by_name: bool = True) -> Run:
+def resume_folder(folder: RunFolder, make: Callable[[], Config]) -> Run:
     with ExitStack() as stack:
-        lock(folder, stack)
-        config = check_same_experiment(decide(make(), stored_table(folder)), folder)
-        past = folder.read_record() if folder.record.exists() else None
-        parts = Assembly(config, stack, folder, past, by_name)
-        trainer = parts.restored(folder, lambda trainer: trainer.checkpointer.checkpoints.load())
-        if not parts.ranks.rank:
-            storage.write_bytes(folder.config, to_text(parts.config).encode())
+        parts, trainer = reopened(folder, make, stack, by_name=True)
         return parts.run(trainer)
+
+
+def reopened(
+    folder: RunFolder,
+    make: Callable[[], Config],
+    stack: ExitStack,
+    by_name: bool,
+    assemble: Callable[..., Assembly] = Assembly,
+) -> tuple[Assembly, Trainer]:
+    """The folder's run, at its checkpoint."""
+    lock(folder, stack)
+    past = folder.read_record() if folder.record.exists() else None
+    if past and LIVE in past and assemble is Assembly:
+        raise UsageError(
+            f"{folder.path} is the run of a LiveAgent, which has no env to go on in. Run your "
+            "program again, with if_exists='resume'. To train it in an env, pass it as init."
+        )
+    config = check_same_experiment(decide(make(), stored_table(folder)), folder)
+    parts = assemble(config, stack, folder, past, by_name)
+    trainer = parts.restored(folder, lambda trainer: trainer.checkpointer.checkpoints.load())
+    if not parts.ranks.rank:
+        storage.write_bytes(folder.config, to_text(parts.config).encode())
+    return parts, trainer

@@ -1,6 +1,7 @@
 """``train``."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -18,12 +19,13 @@ from canter.run.changes import (
     to_pass_again,
 )
 from canter.run.inputs import with_entities_of_data
-from canter.run.resume import Path, lock, require_config, resume_folder
+from canter.run.resume import Path, lock, reopened, require_config
 from canter.run.signals import with_imitation
 from canter.run.warm_start import fitted_to_init
 from canter.tracking import RunFolder, new_folder
 from canter.training.results import Run
 from canter.training.signals import pass_on
+from canter.training.trainer import Trainer
 
 IfExists = Literal["error", "resume", "overwrite"]
 
@@ -53,6 +55,20 @@ def start(
     config: Config, out: Path | None, if_exists: str = "error", *, under: Path | None = None
 ) -> Run:
     """Run ``config`` in ``out``, or with none in a new folder ``under`` that one."""
+    with ExitStack() as stack:
+        parts, trainer = prepared(config, out, if_exists, stack, under)
+        return parts.run(trainer)
+
+
+def prepared(
+    config: Config,
+    out: Path | None,
+    if_exists: str,
+    stack: ExitStack,
+    under: Path | None = None,
+    assemble: Callable[..., Assembly] = Assembly,
+) -> tuple[Assembly, Trainer]:
+    """All of ``start`` but the training. ``stack`` holds the envs and the folder's lock."""
     if if_exists not in ("error", "resume", "overwrite"):
         raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
     folder = None if out is None else RunFolder(out)
@@ -66,36 +82,35 @@ def start(
         raise UsageError("the ranks see different folders. Give all one out, on a disk they share.")
     if folder and folder.exists and if_exists == "resume":
         require_config(folder)
-        return resume_folder(folder, lambda: config, by_name=False)
-    with ExitStack() as stack:
-        if claimed := folder is not None and folder.exists:
-            _claim(folder, if_exists, stack)  # type: ignore[arg-type]
-        # The folder under that one has no name yet, but paths lead from it as from any there.
-        place = folder if folder or under is None else RunFolder(os.path.join(under, "new"))
-        config = fitted_to_init(decide(with_entities_of_data(config)))
-        parts = Assembly(with_imitation(config), stack, place)
-        parts.begin()
-        if under is not None and folder is None:
-            folder = RunFolder(
-                new_folder(under, parts.record["algorithm"].lower(), parts.record["env"])
+        return reopened(folder, lambda: config, stack, False, assemble)
+    if claimed := folder is not None and folder.exists:
+        _claim(folder, if_exists, stack)  # type: ignore[arg-type]
+    # The folder under that one has no name yet, but paths lead from it as from any there.
+    place = folder if folder or under is None else RunFolder(os.path.join(under, "new"))
+    config = fitted_to_init(decide(with_entities_of_data(config)))
+    parts = assemble(with_imitation(config), stack, place)
+    parts.begin()
+    if under is not None and folder is None:
+        folder = RunFolder(
+            new_folder(under, parts.record["algorithm"].lower(), parts.record["env"])
+        )
+    trainer = parts.trainer(folder)
+    if folder and not ranks.rank:
+        # Only now that the run is known to be sound is anything created or replaced.
+        if not claimed:
+            _claim(folder, if_exists, stack)
+        folder.clear()
+        storage.write_bytes(folder.config, to_text(parts.config).encode())
+        remember(read_config(folder.config).table, folder.path)
+        if unnamed := to_pass_again(parts.config):
+            again = ", ".join(f"{name}=" for name in unnamed)
+            loading = ", ".join(f"{name}=" for name in unnamed if name in FACTORIES)
+            notice(
+                f"the folder cannot name this run's {' or '.join(unnamed)}, which has no "
+                f"import name. To resume it, pass {again} again"
+                f"{f'; to load its policy, {loading}' if loading else ''}."
             )
-        trainer = parts.trainer(folder)
-        if folder and not ranks.rank:
-            # Only now that the run is known to be sound is anything created or replaced.
-            if not claimed:
-                _claim(folder, if_exists, stack)
-            folder.clear()
-            storage.write_bytes(folder.config, to_text(parts.config).encode())
-            remember(read_config(folder.config).table, folder.path)
-            if unnamed := to_pass_again(parts.config):
-                again = ", ".join(f"{name}=" for name in unnamed)
-                loading = ", ".join(f"{name}=" for name in unnamed if name in FACTORIES)
-                notice(
-                    f"the folder cannot name this run's {' or '.join(unnamed)}, which has no "
-                    f"import name. To resume it, pass {again} again"
-                    f"{f'; to load its policy, {loading}' if loading else ''}."
-                )
-        return parts.run(trainer)
+    return parts, trainer
 
 
 def _claim(folder: RunFolder, if_exists: str, stack: ExitStack) -> None:

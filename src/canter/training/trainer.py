@@ -5,7 +5,7 @@ import math
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
 from typing import Any, Literal
 
@@ -117,7 +117,7 @@ class Trainer:
         return self._clock.step
 
     @property
-    def _goes_on(self) -> bool:
+    def goes_on(self) -> bool:
         return self._clock.step < self.budget and not self._stopping.is_agreed
 
     def run(self) -> Run:
@@ -157,25 +157,24 @@ class Trainer:
 
     def __iter__(self) -> Iterator[Interval]:
         """Train, yielding once for each evaluation interval. Leaving early stops the run."""
+        with self.running(), suppress(GeneratorExit):
+            yield from self.advance()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Begins the run for ``advance``, and ends it: finished, stopped or failed."""
         shown = self.settings.progress and not self.ranks.rank
-        progress = Progress(self.budget, self.title, shown, "steps" if self._envs else "updates")
+        unit = "steps" if self._envs else "updates"
+        self._progress = Progress(self.budget, self.title, shown, unit)
         with ExitStack() as stack:
             self._open(stack)
-            stack.callback(progress.close)
+            stack.callback(self._progress.close)
             try:
-                progress.start(self.step)
+                self._progress.start(self.step)
                 self._begin()
-                with suppress(GeneratorExit):
-                    while self._goes_on and self._take_stretch():
-                        reports = self._between_stretches()
-                        self._show(progress)
-                        if reports:
-                            latest = dict(self.metrics.latest)
-                            yield Interval(self.step, latest, self._context.score)
-                        # After the caller's turn, so that what it has changed is saved too.
-                        self._checkpoint_if_due(reports)
+                yield
                 self._end()
-                self._show(progress)
+                self._show()
             except BaseException as error:
                 by_signal = isinstance(error, SystemExit) and self._stopping.signal is not None
                 is_cut = by_signal or isinstance(error, KeyboardInterrupt)
@@ -189,8 +188,18 @@ class Trainer:
                     self._write_record(error=str(error))
                 raise
 
-    def _show(self, progress: Progress) -> None:
-        progress.update(self.step, self.metrics.recent_return, self._scoring.latest_mean)
+    def advance(self) -> Iterator[Interval]:
+        """Rounds, until the run is over or its collector pauses."""
+        while self.goes_on and self._take_stretch():
+            reports = self._between_stretches()
+            self._show()
+            if reports:
+                yield Interval(self.step, dict(self.metrics.latest), self._context.score)
+            # After the caller's turn, so that what it has changed is saved too.
+            self._checkpoint_if_due(reports)
+
+    def _show(self) -> None:
+        self._progress.update(self.step, self.metrics.recent_return, self._scoring.latest_mean)
 
     def state_dict(self) -> State:
         return {
@@ -310,8 +319,8 @@ class Trainer:
         if self.ranks.size > 1:
             votes = reported or passed(self._vote_every) or passed(period or 0)
             due = votes and self._stopping.vote(due)
-        if due and self._goes_on:  # the end has one of its own
-            self._checkpoint()
+        if due and self.goes_on:  # the end has one of its own
+            self.checkpoint()
 
     def _end(self) -> None:
         done = self.step >= self.budget and self._stretches.boundary == self.step
@@ -363,11 +372,11 @@ class Trainer:
                     error.args = (f"{error}{self.checkpointer.way_back}",)
 
     def _save_all(self, always: bool = False) -> None:
-        self._checkpoint(always)
+        self.checkpoint(always)
         if self.path is None:
             self.last_state = copy.deepcopy(self.state_dict())
 
-    def _checkpoint(self, always: bool = False) -> None:
+    def checkpoint(self, always: bool = False) -> None:
         self.learner.engine.check_finite()
         if self.path is None:
             return
