@@ -11,7 +11,7 @@ from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.envs.external.external_envs import ExternalEnvs
 from canter.envs.faults import Fault, reported
-from canter.envs.restore.journal import TIDY_EVERY, Call, private
+from canter.envs.restore.journal import TIDY_EVERY, BegunRows, Call, private
 from canter.envs.single.single_envs import SingleEnvs
 
 
@@ -60,7 +60,9 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
             journal.returns[0] = journal.returns.item() + reward.item()
         else:
             journal.returns += reward
-        if begun:
+        if isinstance(begun, BegunRows):
+            step.episodes = journal.turn_rows(begun)
+        elif begun:
             step.episodes = [journal.turn(each) for each in begun]
         self.obs, self.mask, self._sound = backend.obs, backend.mask, True
         if journal.step % TIDY_EVERY == 0:

@@ -146,13 +146,25 @@ class StepSums:
 
     def end(self, env: int) -> tuple[dict[str, float], tuple[str, ...]]:
         """An episode's sums, and its ``summed``. That env's next episode starts from 0."""
-        sums, summed = {}, []
+        sums = {}
         for name, column in self._sums.items():
-            label = SUM + name if name in self._taken else name
             by_agent = column[env].reshape(-1).tolist()
-            sums[label], column[env] = math.fsum(by_agent) / len(by_agent), 0.0
-            summed += [label] * (name in self.given)
-        return sums, tuple(summed)
+            sums[self._label(name)], column[env] = math.fsum(by_agent) / len(by_agent), 0.0
+        return sums, self._summed
+
+    def end_rows(self, envs: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """The same for several envs of one agent each, with a column for each sum."""
+        sums = {}
+        for name, column in self._sums.items():
+            sums[self._label(name)], column[envs] = column[envs], 0.0
+        return sums, self._summed
+
+    def _label(self, name: str) -> str:
+        return SUM + name if name in self._taken else name
+
+    @property
+    def _summed(self) -> tuple[str, ...]:
+        return tuple([self._label(name) for name in self._sums if name in self.given])
 
     def state_dict(self) -> State:
         return {name: self._sums[name].copy() for name in sorted(self.given)}

@@ -181,6 +181,9 @@ class ObservationGuard:
             if (test := _detector(leaf))
         ]
 
+    def passes(self, obs: Leaves) -> bool:
+        return not any(unusable(obs[position]) for position, _, _, unusable in self._tests)
+
     def check(self, obs: Leaves) -> None:
         for position, path, leaf, unusable in self._tests:
             if unusable(obs[position]):

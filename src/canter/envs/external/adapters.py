@@ -100,7 +100,7 @@ class Adapter:
                 for row in np.flatnonzero(spared).tolist() if isinstance(new, list) else [spared]:
                     new[row] = old[row]
 
-    def cancel_autoreset(self, rows: Sequence[int]) -> None:
+    def cancel_autoreset(self, rows: Any) -> None:
         """For envs that have just ended, where ``reset_rows`` alone would not do it."""
 
     def has_masks(self) -> bool:
@@ -145,7 +145,7 @@ class _SubEnvs(Adapter):
         seed = list(seeds) if self.seeds_each else None
         return self.env.reset(seed=seed, options={"reset_mask": rows})
 
-    def cancel_autoreset(self, rows: Sequence[int]) -> None:
+    def cancel_autoreset(self, rows: Any) -> None:
         # Without shared memory a worker keeps its autoreset pending across a reset, and would
         # swallow the next action. A step of that worker alone uses it up.
         if self.mode is AutoresetMode.NEXT_STEP and not (self._local or self.core.shared_memory):

@@ -18,6 +18,17 @@ def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def _is_finite(tensor: Any) -> bool:
+    """A sum is ten times as quick as a look at each number, but it may overflow."""
+    return not tensor.is_floating_point() or bool(
+        tensor.sum().isfinite() or tensor.isfinite().all()
+    )
+
+
+def _across(rows: Any, batch: Any) -> Any:
+    return rows.reshape(-1, *[1] * (batch.ndim - 1))
+
+
 class HostArrays:
     device: str | None = None
 
@@ -45,8 +56,20 @@ class HostArrays:
     def same(self, first: Any, second: Any) -> bool:
         return bool(np.array_equal(first, second))
 
+    def fill(self, batch: Any, rows: Any, source: Any) -> None:
+        """Copy those ``rows`` [N] that are true on the host."""
+        np.copyto(batch, source, where=_across(rows, batch))
+
+    def void_rows(self, batch: Any) -> Any:
+        """[N] on the host: which hold NaN or an infinity."""
+        return ~np.isfinite(batch).reshape(len(batch), -1).all(1)
+
+    def is_sound(self, obs: Leaves) -> bool:
+        return self._observations.passes(obs)
+
     def check(self, obs: Leaves) -> None:
-        self._observations.check(obs)
+        if not self.is_sound(obs):
+            self._observations.check(tuple(map(self.host, obs)))
 
     def clean(self, action: Leaves, count: int) -> Leaves:
         return self._actions.clean(action, count)
@@ -87,11 +110,20 @@ class DeviceArrays(HostArrays):
     def same(self, first: Any, second: Any) -> bool:
         return bool(self._torch.equal(first, second))
 
-    def check(self, obs: Leaves) -> None:
-        for batch, leaf, (low, high) in zip(obs, self._obs.leaves, self._obs_bounds, strict=True):
-            usable = batch.isfinite() if leaf.kind == "box" else (batch >= low) & (batch <= high)
-            if not usable.all():
-                super().check(tuple(self.host(each) for each in obs))
+    def fill(self, batch: Any, rows: Any, source: Any) -> None:
+        if rows.any():
+            self._torch.where(self.put(_across(rows, batch)), source, batch, out=batch)
+
+    def void_rows(self, batch: Any) -> Any:
+        return self.host(~batch.isfinite().reshape(len(batch), -1).all(1))
+
+    def is_sound(self, obs: Leaves) -> bool:
+        return all(
+            _is_finite(batch) if leaf.kind == "box" else ((batch >= low) & (batch <= high)).all()
+            for batch, leaf, (low, high) in zip(
+                obs, self._obs.leaves, self._obs_bounds, strict=True
+            )
+        )
 
     def clean(self, action: Leaves, count: int) -> Leaves:
         if not (isinstance(action, tuple | list) and all(map(is_tensor, action))):
@@ -102,7 +134,7 @@ class DeviceArrays(HostArrays):
         cleaned = []
         for batch, (low, high) in zip(action, self._action_bounds, strict=True):
             if batch.is_floating_point():
-                if not batch.isfinite().all():
+                if not _is_finite(batch):
                     raise DivergedError("an action is not finite: the policy has diverged.")
                 batch = batch if low.is_floating_point() else batch.round()
             cleaned.append(batch.detach().to(self.device, low.dtype).clamp(low, high))

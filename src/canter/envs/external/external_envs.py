@@ -16,7 +16,7 @@ from canter.envs.config import EnvConfig
 from canter.envs.external.stepper import VectorStepper, attempt
 from canter.envs.faults import Fault, opening
 from canter.envs.layers import layers
-from canter.envs.restore.journal import Begun, Journal
+from canter.envs.restore.journal import Begun, BegunRows, Journal
 from canter.envs.restore.snapshots import Snapshotter, saves_itself
 from canter.envs.wrappers.frame_stack import Stacker, require_unstacked
 
@@ -58,33 +58,33 @@ class ExternalEnvs:
         obs = self.stepper.obs
         self.obs: Leaves = self._stacker.push(None, obs) if self._stacker else obs
 
-    def _stack(self, stacker: Stacker, step: Transition, begun: list[Begun]) -> None:
+    def _stack(self, stacker: Stacker, step: Transition) -> None:
         """An env starts a new stack after its end, and after a step in which it was only reset."""
         step.obs = self.obs
         step.next_obs = self.obs = stacker.push(self.obs, step.next_obs)
-        idle = [] if step.alive is None else np.flatnonzero(~step.alive).tolist()
-        if rows := [each.env for each in begun] + idle:
+        new = self._arrays.host(step.terminated | step.truncated)
+        if (new := new if step.alive is None else new | ~step.alive).any():
             self.obs = tuple(map(self._arrays.copy, self.obs))
+            rows = self._arrays.put(new)
             firsts = stacker.push(None, [batch[rows] for batch in self.stepper.obs])
             for batch, first in zip(self.obs, firsts, strict=True):
                 batch[rows] = first
 
-    def step(self, action: Leaves) -> tuple[Transition, Any, list[Begun]]:
+    def step(self, action: Leaves) -> tuple[Transition, Any, BegunRows | None]:
         """The transition, its rewards on the host, and the episodes that began after it."""
         seed_of, origins = self.config.seed_of, self.journal.origins
         step, reward, begun = self.stepper.step(
-            action, lambda e: seed_of(e, origins[e].episode + 1)
+            action, lambda e: seed_of(e, origins.episode.item(e) + 1)
         )
         if self._stacker:
-            self._stack(self._stacker, step, begun)
+            self._stack(self._stacker, step)
         else:
             self.obs = self.stepper.obs
         if self.config.source.step_keys:
             extras = self.journal.sums.add(self.stepper.numbers)
             step.extras = {name: self._arrays.put(column) for name, column in extras.items()}
         if step.alive is not None:
-            for env in np.flatnonzero(~step.alive):
-                origins[env].began += 1
+            origins.began[~step.alive] += 1
             step.alive = self._arrays.put(step.alive)
         return step, reward, begun
 
@@ -151,10 +151,10 @@ class ExternalEnvs:
         if not self.replays:
             on_device = "a tensor env is only restored through a state_dict() of its own"
             return on_device if self.spec.tensor_device else self._adapter.unrestorable
-        if any(origin.seed is None for origin in journal.origins):
+        if None in journal.origins.seed:
             return "a vector env's unseeded episodes cannot be replayed"
         tape = journal.tape()
-        began = np.array([origin.step for origin in journal.origins])
+        began = journal.origins.step
         first = journal.step - len(tape[0])
         if began.min() < first:
             return "an episode is too long to replay"
@@ -167,7 +167,7 @@ class ExternalEnvs:
     def _replay(self, tape: Leaves, first: int, began: Any, calls: list[Any]) -> Any:
         """Play the tape, resetting each env where its episode began. Until then it idles along."""
         origins = self.journal.origins
-        seeds = [origin.seed for origin in origins]
+        seeds = origins.seed.tolist()
         self.stepper.reset(seeds)
         returns = np.zeros(self._size)
         for step in range(first, self.journal.step + 1):

@@ -1,9 +1,11 @@
 """Reading one env's part of a vector env's info."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from canter.envs import values
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
@@ -35,6 +37,24 @@ def _row(batch: Any, row: int) -> Any:
         return {key: _row(part, row) for key, part in batch.items() if key[:1] != "_"}
     has_rows = isinstance(batch, tuple | list) or getattr(batch, "ndim", 0) > 0
     return batch[row] if has_rows else batch
+
+
+def columns(info: Any, keys: Sequence[str], rows: Any, size: int) -> dict[str, Any]:
+    """What is recorded of the envs at ``rows``, by name. Those that lack an entry are masked."""
+    info, found = by_key(info, size), {}
+    for key in dict.fromkeys(("is_success", *keys)):
+        if info.get(key) is None:
+            continue
+        array = values.as_array(info[key])
+        if array is not None and array.size in (1, size):
+            numbers = np.broadcast_to(array.reshape(-1), size)[rows]
+            given = values.as_array(info[f"_{key}"])[rows] if f"_{key}" in info else True
+        else:
+            named = [key] * (key in keys)
+            each = [values.numbers(k, {key: entry(info, key, k)}, named) for k in rows.tolist()]
+            numbers, given = [x.get(key, 0.0) for x in each], [key in x for x in each]
+        found[key] = np.ma.masked_array(numbers, np.logical_not(given), np.float64)
+    return found
 
 
 def finals(info: Mapping[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from canter.envs.external.adapters import ROW_ARGUMENTS, Seeds, adapter_of
 from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import single_space, vector_observation_space
-from canter.envs.restore.journal import Begun, Call
+from canter.envs.restore.journal import BegunRows, Call
 from canter.envs.wrappers.normalizing import passes_observations
 
 
@@ -222,7 +222,7 @@ class VectorStepper:
 
     def step(
         self, action: Leaves, seed_of: Callable[[int], int | None]
-    ) -> tuple[Transition, Any, list[Begun]]:
+    ) -> tuple[Transition, Any, BegunRows | None]:
         """The transition, its rewards on the host, and the episodes that began after it."""
         arrays, size, adapter = self.arrays, self.size, self.adapter
         raw, reward, terminated, truncated, info = self._take_step(action)
@@ -232,31 +232,32 @@ class VectorStepper:
         for env in np.flatnonzero(~np.isfinite(reward)):
             raise values.not_finite(int(env), "reward", reward[env])
         ended = terminated | truncated
-        rows = np.flatnonzero(ended).tolist()
-        if rows and adapter.mode is None:  # no episode ended while it was tried
+        rows = np.flatnonzero(ended)
+        if len(rows) and adapter.mode is None:  # no episode ended while it was tried
             if infos.finals(info) is None:
                 raise Fault(None, str(autoreset.undeclared(self._config.source.name)))
             adapter.mode = AutoresetMode.SAME_STEP
-        same_step = bool(rows) and adapter.mode is AutoresetMode.SAME_STEP
+        same_step = len(rows) > 0 and adapter.mode is AutoresetMode.SAME_STEP
         # An env that can only be reset as a whole waits for its last episode to end.
         idle = self.pending & (adapter.mode is AutoresetMode.DISABLED)
         obs = next_obs = self._leaves(raw)
-        self._stand_in(obs, idle if same_step else idle | terminated)
-        arrays.check(obs)
+        self._check(obs, idle if same_step else idle | terminated)
         mask = next_mask = self._read_masks(obs, raw, info, None if same_step else ended | idle)
         self._info, self._ended_at_once = info, ended & same_step
-        summaries = [self.summary(row) for row in rows]
+        summaries = self._summaries(rows) if len(rows) else {}
         if self._config.source.step_keys:
             self._read_numbers()
-        seeds: list[int | None] = [None] * size
-        if rows:
-            if adapter.seeds_each:
-                for row in rows:
-                    seeds[row] = seed_of(row)
+        begun = None
+        if len(rows):
+            seeds: list[int | None] = [None] * size
+            for row in rows.tolist() if adapter.seeds_each else ():
+                seeds[row] = seed_of(row)
+            chosen = [seeds[row] for row in rows] if adapter.seeds_each else None
+            begun = BegunRows(rows, chosen, summaries)
             if same_step:
-                next_obs, next_mask = self._final(obs, mask, rows, info, terminated, truncated)
+                next_obs, next_mask = self._final(obs, mask, info, terminated, truncated)
             # An env that has reset itself is reset again only in order to be given its seed.
-            if adapter.resets_rows and (not same_step or seeds != [None] * size):
+            if adapter.resets_rows and (not same_step or any(x is not None for x in chosen or ())):
                 adapter.cancel_autoreset(rows)
                 obs, mask = self._reset_rows(obs, mask, ended, seeds)
         waits = not same_step and not adapter.resets_rows
@@ -275,15 +276,14 @@ class VectorStepper:
         self.stand_at(obs, mask)
         if adapter.mode is AutoresetMode.DISABLED and self.pending.all():
             self.reset([None] * size)
-        pairs = zip(rows, summaries, strict=True)
-        return step, reward, [Begun(row, seeds[row], None, summary) for row, summary in pairs]
+        return step, reward, begun
 
-    def _stand_in(self, obs: Leaves, rows: Any) -> None:
+    def _check(self, obs: Leaves, spared: Any) -> None:
         """In rows where no value rests on it, the observation before replaces one that is void."""
-        for row in np.flatnonzero(rows).tolist():
+        if not self.arrays.is_sound(obs):
             for new, old in zip(obs, self.obs, strict=True):
-                if values.is_void(new[row]):
-                    new[row] = old[row]
+                self.arrays.fill(new, spared & self.arrays.void_rows(new), old)
+            self.arrays.check(obs)
 
     def _read_numbers(self) -> None:
         """Where an env has reset itself, the step's info is ``final_info``, if there is one."""
@@ -293,24 +293,25 @@ class VectorStepper:
             rows &= ~self._ended_at_once
         keys.read_batch(self._info, rows, self.numbers)
 
+    def _summaries(self, rows: Any) -> dict[str, Any]:
+        info = self._info
+        if self._ended_at_once[rows[0]]:
+            info = info.get("final_info", info)
+        return infos.columns(info, self._config.info_keys, rows, self.size)
+
     def summary(self, row: int) -> dict[str, float]:
         """What is recorded of one env's info at the latest step."""
-        info = self._info
-        if self._ended_at_once[row]:
-            info = info.get("final_info", info)
-        keys = self._config.info_keys
-        return values.numbers(
-            row, {k: infos.entry(info, k, row) for k in ("is_success", *keys)}, keys
-        )
+        found = self._summaries(np.array([row]))
+        return {name: float(column[0]) for name, column in found.items() if column.count()}
 
     def _final(
-        self, obs: Leaves, mask: Any, rows: list[int], info: Any, terminated: Any, truncated: Any
+        self, obs: Leaves, mask: Any, info: Any, terminated: Any, truncated: Any
     ) -> tuple[Leaves, Any]:
         """The observations and masks at which episodes ended, where ``obs`` is already past it."""
-        finals, where = infos.finals(info), self.arrays.put(np.array(rows))
-        next_obs = tuple(self.arrays.copy(batch) for batch in obs)
+        finals, ended = infos.finals(info), terminated | truncated
         if isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype == object):
-            for row in rows:
+            next_obs = tuple(map(self.arrays.copy, obs))
+            for row in np.flatnonzero(ended).tolist():
                 final = finals[row]
                 if terminated[row]:
                     before = tuple(batch[row] for batch in self.obs)
@@ -319,27 +320,32 @@ class VectorStepper:
                 for batch, leaf in zip(next_obs, leaves, strict=True):
                     batch[row] = leaf
         else:
-            if finals is None and (truncated & ~terminated).any() and not self._noted_no_finals:
-                self._noted_no_finals = True
-                notice(
-                    f"{self._config.source.name} gives no info['final_obs'], so a truncated "
-                    "episode is bootstrapped from the observation before its last step."
-                )
-            source = self.obs if finals is None else self._leaves(finals)
-            for batch, final in zip(next_obs, source, strict=True):
-                batch[where] = final[where]
-            self._stand_in(next_obs, terminated)
-        self.arrays.check(next_obs)
+            if finals is None and (truncated & ~terminated).any():
+                self._say_no_finals()
+            before = map(self.arrays.copy, self.obs)
+            next_obs = tuple(before) if finals is None else self._leaves(finals)
+            for batch, going_on in zip(next_obs, obs, strict=True):
+                self.arrays.fill(batch, ~ended, going_on)
+        self._check(next_obs, terminated)
         if mask is None:
             return next_obs, None
         next_mask, last = mask.copy(), info.get("final_info") if info else None
         if self.spec.mask == "obs":
             last = {MASK_KEY: self.spec.obs.unflatten(next_obs)[MASK_KEY]}
         shown = self._presence(next_obs)
-        for row in rows:
+        for row in np.flatnonzero(ended).tolist():
             found = None if self.spec.mask == "method" else infos.entry(last, MASK_KEY, row)
             self._reader.write(row, found, next_mask[row], False, tuple(x[row] for x in shown))
         return next_obs, next_mask
+
+    def _say_no_finals(self) -> None:
+        source = self._config.source
+        if not (source.scoring or self._noted_no_finals):
+            self._noted_no_finals = True
+            notice(
+                f"{source.name} gives no info['final_obs'], so a truncated episode is bootstrapped "
+                "from the observation before its last step."
+            )
 
     def _reset_rows(self, obs: Leaves, mask: Any, rows: Any, seeds: Seeds) -> tuple[Leaves, Any]:
         adapter, arrays = self.adapter, self.arrays
@@ -354,7 +360,7 @@ class VectorStepper:
                     "reset(options={'reset_mask': ...}) also changed envs outside the mask. Make "
                     "the env and its wrappers honour it, or use same-step autoreset.",
                 )
-            new[others] = old[others]
+            arrays.fill(new, ~rows, old)
         arrays.check(fresh)
         if mask is not None:
             mask = np.where(rows[:, None], self._read_masks(fresh, raw, info, rows=rows), mask)

@@ -1,18 +1,19 @@
 """How each episode in progress began and all that was done to it since: enough to replay it."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from canter.core.batches import Episode
+from canter.core.episode_rows import EpisodeRows
 from canter.core.errors import UsageError, unknown
 from canter.core.protocols import State
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.envs.layers import layers, owner
+from canter.envs.restore.origins import Origin, Origins
 from canter.envs.restore.packing import pack, unpack
 from canter.envs.step_keys import StepKeys, StepSums
 
@@ -30,23 +31,6 @@ class Call(NamedTuple):
     kwargs: dict[str, Any] | None
 
 
-@dataclass(slots=True)
-class Origin:
-    """The point from which one env is replayed."""
-
-    episode: int
-    seed: int | None
-    began: int
-    """The step after which the episode began."""
-    step: int
-    """The step after which replay begins: ``began``, or that of a snapshot."""
-    calls: int
-    """How many calls had been made by then."""
-    state: Any = None
-    """What the env remembered just before its reset, or the snapshot."""
-    snapshot: bool = False
-
-
 class Begun(NamedTuple):
     """An env has begun an episode."""
 
@@ -55,6 +39,14 @@ class Begun(NamedTuple):
     state: Any = None
     info: dict[str, float] | None = None
     """Of the episode that has just ended; ``None`` where that was abandoned."""
+
+
+class BegunRows(NamedTuple):
+    """The same for E envs of a vector env, whose episodes have all just ended."""
+
+    envs: Any  # [E]
+    seeds: Sequence[int | None] | None
+    info: Mapping[str, Any]  # [E] each, masked where an episode lacks it
 
 
 class Script(NamedTuple):
@@ -77,7 +69,7 @@ class Journal:
         self.limit = min(MAX_STEPS, max(TIDY_EVERY, MAX_BYTES // max(row, 1)))
         """The most steps of one episode that can be replayed."""
         self.step = 0
-        self.origins = [Origin(0, seed, 0, 0, 0) for seed in seeds]
+        self.origins = Origins([Origin(0, seed, 0, 0, 0) for seed in seeds])
         self.returns = np.zeros(spec.n_envs)
         self.actions: list[Leaves] = []
         """Of the latest steps, up to ``step``."""
@@ -100,6 +92,15 @@ class Journal:
             sums, summed = {}, ()
         info = {**(begun.info or {}), **sums}
         return Episode(env, total, step - old.began, old.seed, info, summed=summed)
+
+    def turn_rows(self, begun: BegunRows) -> EpisodeRows:
+        envs, step, origins = begun.envs, self.step, self.origins
+        sums, summed = self.sums.end_rows(envs)
+        ends = self.returns[envs], step - origins.began[envs], origins.seed[envs]
+        seeds: Any = begun.seeds
+        origins[envs] = Origin(origins.episode[envs] + 1, seeds, step, step, self._count)
+        self.returns[envs] = 0.0
+        return EpisodeRows(envs, *ends, {**begun.info, **sums}, summed)
 
     def when(self, env: int | None) -> str:
         """The step that is being taken, for an error message."""
@@ -127,16 +128,16 @@ class Journal:
         del self.actions[: len(self.actions) - self._needed()]
 
     def _needed(self) -> int:
-        ages = (self.step - origin.step for origin in self.origins)
-        return max((age for age in ages if age <= self._reach()), default=0)
+        ages = self.step - self.origins.step
+        return int(ages.max(initial=0, where=ages <= self._reach()))
 
     def _reach(self) -> int:
         return min(self.limit, len(self.actions))
 
     def _forget_calls(self) -> None:
         """Drop each setting, from before every replay, that was overwritten before any call."""
-        reachable = [o.calls for o in self.origins if self.step - o.step <= self._reach()]
-        horizon = min(reachable, default=self._count)
+        reachable = self.step - self.origins.step <= self._reach()
+        horizon = self.origins.calls.min(initial=self._count, where=reachable)
         old = [entry for entry in self.calls if entry[0] < horizon]
         kept = []
         overwritten: set[str] = set()
@@ -186,12 +187,11 @@ class Journal:
                 calls.append([serial, step, call.name, pack(list(call.args)), pack(call.kwargs)])
             except TypeError as error:
                 gaps.append(f"{call.name!r} is not replayed on the envs, since {error}")
-        origins = [[getattr(origin, name) for name in Origin.__slots__] for origin in self.origins]
         return {
             "step": self.step,
             "returns": self.returns.copy(),
             "sums": self.sums.state_dict(),
-            "origins": copy.deepcopy(origins),
+            "origins": copy.deepcopy(self.origins.rows()),
             "actions": list(self.tape()),
             "calls": calls,
             "count": self._count,
@@ -202,7 +202,7 @@ class Journal:
         self.step, self._count, self.gaps = state["step"], state["count"], list(state["gaps"])
         self.returns = np.array(state["returns"], np.float64)
         self.sums.load_state_dict(state.get("sums", {}))
-        self.origins = [Origin(*fields) for fields in state["origins"]]
+        self.origins = Origins([Origin(*fields) for fields in state["origins"]])
         self.actions = list(zip(*(np.array(column) for column in state["actions"]), strict=True))
         self.calls = [
             (serial, step, Call(name, tuple(unpack(args)), unpack(kwargs)))
