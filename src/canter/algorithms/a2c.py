@@ -8,6 +8,7 @@ from canter.algorithms import hyperparameters as hp
 from canter.algorithms.actor_critic import (
     gae,
     make_critic,
+    make_optimizer,
     make_policy,
     outputs,
     total_loss,
@@ -47,6 +48,8 @@ class A2C(OnPolicyOptions):
     action_bound: hp.ActionBound = "clip"
     noise_process: hp.NoiseProcess = "gaussian"
     noise_theta: hp.NoiseTheta = 0.15
+    critic_hidden: hp.CriticHidden = None
+    critic_lr: hp.CriticLr = None
     share_encoder: hp.ShareEncoder = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "A2CLearner":
@@ -60,7 +63,7 @@ class A2CLearner(nn.Module):
         self.policy = make_policy(options, spec, engine)
         self.critic = make_critic(options, self.policy, options.share_encoder)
         self.normalization = Normalization.of(self.policy, options)
-        self.optimizer = engine.optimizer(self, eps=1e-5, **options.optimizer_settings)
+        self.optimizer = make_optimizer(options, engine, self.policy, self.critic, eps=1e-5)
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
         self.batches = Minibatches(None, engine.stream("minibatches"))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.values import HasPolicy, critic_value
@@ -16,6 +16,7 @@ from canter.core.actions import Bound
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
+from canter.engine.optimizers import Optimizer
 from canter.nets.architecture import Architecture
 from canter.nets.networks import Network
 from canter.policies.exploration import Process
@@ -51,6 +52,22 @@ def make_critic(options: OnPolicyOptions, policy: Policy, share: bool | None) ->
     return policy.make_network(critic, 1, share_encoder=share, _recalled=policy.network.recalled)
 
 
+def make_optimizer(
+    options: Any,
+    engine: Engine,
+    policy: Policy,
+    *critics: nn.Module,
+    clip_apart: bool = False,
+    **settings: Any,
+) -> Optimizer:
+    """One for all, in one backward pass. What the critics share with the policy is the policy's."""
+    optimizer = engine.optimizer(policy, *critics, **options.optimizer_settings, **settings)
+    if options.critic_lr is not None or clip_apart:
+        lr = None if options.critic_lr is None else engine.scalar("critic_lr", options.critic_lr)
+        optimizer.set_apart({*optimizer.owned} - {*policy.parameters()}, lr, clip_apart)
+    return optimizer
+
+
 def outputs(learner: ActorCritic, obs: Leaves) -> tuple[Tensor, Tensor]:
     """The actor's output and the critic's value [B] at prepared observations, from one torso."""
     return _outputs(learner.policy.network, learner.critic, obs)
@@ -74,6 +91,10 @@ def _both(policy: Policy, critic: Network, obs: Leaves, _: Any, state: Tensor | 
     return torch.cat([output, value[:, None]], 1)
 
 
+def _frozen(policy: Policy, obs: Leaves, state: Tensor | None) -> Tensor:
+    return policy.rule.frozen(policy.output(obs, state)[0])
+
+
 def value_pass(learner: HasPolicy, critic: Network) -> Callable[..., Tensor]:
     """That critic, as ``Rollout.values`` takes it."""
     return learner.engine.over_rows(_value, learner.policy, critic)
@@ -91,6 +112,12 @@ def gae(
     reward, (value, next_value) = learner.normalization.scale(reward), rollout.values(critic)
     advantage = rollout.advantages(reward, value, next_value, gamma, gae_lambda)
     return {"advantage": advantage.flatten(), "target": (value + advantage).flatten()}
+
+
+def distributions(learner: HasPolicy, rollout: Rollout) -> Tensor:
+    """The policy at each step [T * N, ...], as its head freezes it."""
+    frozen = learner.engine.over_rows(_frozen, learner.policy)
+    return rollout.map(frozen, rollout.obs, rollout.state)
 
 
 def assess(

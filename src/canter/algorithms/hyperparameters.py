@@ -66,6 +66,7 @@ Critics = Annotated[int, Option("Q-functions in the ensemble.", low=1, high=100)
 CriticHidden = Annotated[
     tuple[int, ...] | None, Option("The critics' hidden layers, if not hidden.", low=1)
 ]
+CriticLr = Annotated[Rate | None, Option("The critic's learning rate, if not lr.", low=0)]
 CriticNetwork = Annotated[Style | None, Option("The critics' bodies, if not network.")]
 CriticDropout = Annotated[float, Option("Dropout in the critics.", low=0, high=0.9)]
 Atoms = Annotated[

@@ -24,6 +24,8 @@ class MAPPO(PPO):
     def __post_init__(self) -> None:
         if self.share_encoder:
             raise UsageError("MAPPO's critic sees more than its actor. Leave share_encoder out.")
+        if self.symmetry is not None:
+            raise UsageError("MAPPO cannot mirror the game's state. For symmetry, use PPO.")
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> PPOLearner:
         """``spec`` is that of ``central.widened``."""

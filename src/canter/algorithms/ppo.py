@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017). Legend: T time, N envs, B batch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -12,13 +12,14 @@ from canter.algorithms import hyperparameters as hp
 from canter.algorithms.advantages import AdvantageScale, lag_metrics
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
+from canter.algorithms.symmetry import Symmetry, mean_over_images
 from canter.algorithms.values import critic_value, state_value
 from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
-from canter.core.options import Option, options
+from canter.core.options import ImportName, Option, options
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -73,6 +74,19 @@ class PPO(OnPolicyOptions):
     target_kl: Annotated[
         float | None, Option("End a round's updates once the KL passes 1.5 times this.", above=0)
     ] = None
+    desired_kl: Annotated[
+        Rate | None, Option("Adapt the learning rate, so that a round moves by this KL.", above=0)
+    ] = None
+    critic_hidden: hp.CriticHidden = None
+    critic_lr: hp.CriticLr = None
+    separate_grad_norms: Annotated[
+        bool, Option("Clip the actor's and the critic's gradient apart.", needs="max_grad_norm")
+    ] = False
+    optimizer_eps: Annotated[float, Option("The ε of Adam and RMSprop.", above=0)] = 1e-5
+    symmetry: Annotated[
+        Callable[..., Any] | ImportName | None,
+        Option("Also learn from mirror images: symmetry(obs, action) -> (obs, action)."),
+    ] = None
     share_encoder: hp.ShareEncoder = None
 
     def build(self, spec: EnvSpec, seed: int = 0, **setup: Any) -> "PPOLearner":
@@ -92,9 +106,14 @@ class PPOLearner(nn.Module):
         self.critic = new_critic()
         self.extra_critics = nn.ModuleDict({name: new_critic() for name in extra_critics})
         self.normalization = Normalization.of(self.policy, options)
-        self.optimizer = engine.optimizer(
-            self.policy, self.critic, self.extra_critics, eps=1e-5, **options.optimizer_settings
+        self.optimizer = actor_critic.make_optimizer(
+            *(options, engine, self.policy, self.critic, self.extra_critics),
+            clip_apart=options.separate_grad_norms,
+            desired_kl=options.desired_kl,
+            eps=options.optimizer_eps,
         )
+        mirror = options.symmetry
+        self.symmetry = None if mirror is None else Symmetry(mirror, self.policy, engine)
         self.clip = engine.scalar("clip", options.clip)
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
@@ -118,21 +137,25 @@ class PPOLearner(nn.Module):
         distribution = self.policy.rule.distribution(output, batch.mask)
         log_ratio = distribution.log_prob(batch.action) - batch["log_prob"]
         log_ratio = log_ratio.where(batch.weight > 0, 0)
+        kl = approximate_kl(log_ratio)
+        if "distribution" in batch:  # a rate should not follow the noise of that estimate
+            kl = self.policy.rule.distribution(batch["distribution"], batch.mask).kl(distribution)
         by_sample = {
             **self.actor_loss(log_ratio, self.advantage_scale(batch)),
             "loss/critic": clipped_squared_error(
                 value, batch["target"], batch["value"], self.options.value_clip
             ),
             "policy/entropy": distribution.entropy(),
-            "policy/kl": approximate_kl(log_ratio),
+            "policy/kl": kl,
             "policy/clip_fraction": (log_ratio.exp() - 1).abs() > self.clip,
         }
         return {name: batch.mean(values) for name, values in by_sample.items()}
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        losses, share = self.losses(batch) | lag_metrics(batch), self.advantage_scale.step_share
+        losses = mean_over_images(self.losses, batch) | lag_metrics(batch)
+        share = self.advantage_scale.step_share
         loss = actor_critic.total_loss(losses, self.value_coef, self.entropy_coef)
-        norm = self.optimizer.minimize(loss, share)
+        norm = self.optimizer.minimize(loss, share, losses.get("policy/kl"))
         return {**losses, "grad_norm/all": norm, "policy/step_share": share.clone()}
 
     def estimate(self, rollout: Rollout, columns: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -151,7 +174,10 @@ class PPOLearner(nn.Module):
     def update(self, buffer: RolloutBuffer) -> None:
         options, rollout = self.options, read_round(self, buffer)
         with self.engine.inference():
+            rollout = self.symmetry(rollout) if self.symmetry else rollout
             columns = actor_critic.assess(self, rollout, options.gamma, options.gae_lambda)
+            if options.desired_kl:  # under the new statistics, whose shift is not the rate's doing
+                columns["distribution"] = actor_critic.distributions(self, rollout)
             columns["value"] = columns["target"] - columns["advantage"]
             self.minibatches.load(**rollout.columns, **self._estimated(rollout, columns))
         for epoch in range(options.epochs):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.actor_critic import make_critic, make_policy, total_loss
+from canter.algorithms.actor_critic import make_critic, make_optimizer, make_policy, total_loss
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import critic_value, state_value
@@ -36,6 +36,8 @@ class REINFORCE(OnPolicyOptions):
     normalize_obs = True
     normalize_reward = True
     baseline: Annotated[bool, Option("Subtract a learned state value from the returns.")] = True
+    critic_hidden: hp.CriticHidden = None
+    critic_lr: hp.CriticLr = None
     value_coef: hp.ValueCoef = 0.5
     normalize_advantage: hp.NormalizeAdvantage = True
     entropy_coef: hp.EntropyCoef = 0.0
@@ -59,7 +61,8 @@ class REINFORCELearner(nn.Module):
         # With no critic, the last round's mean return stands in for the rest of a cut episode.
         self.register_buffer("mean_return", torch.zeros(()))
         self.normalization = Normalization.of(self.policy, options)
-        self.optimizer = engine.optimizer(self, **options.optimizer_settings)
+        critics = [] if self.critic is None else [self.critic]
+        self.optimizer = make_optimizer(options, engine, self.policy, *critics)
         self.entropy_coef = engine.scalar("entropy_coef", options.entropy_coef)
         self.value_coef = engine.scalar("value_coef", options.value_coef)
         self.batches = Minibatches(None, engine.stream("minibatches"))

@@ -49,6 +49,7 @@ class TRPO(OnPolicyOptions):
     damping: Annotated[float, Option("Added to the Fisher matrix's diagonal.", above=0)] = 0.1
     gae_lambda: hp.GaeLambda = 0.95
     lr: Annotated[Rate, Option("The critic's learning rate.", low=0)] = 1e-3
+    critic_hidden: hp.CriticHidden = None
     epochs: Annotated[int, Option("The critic's passes over each round.", low=1)] = 10
     batch_size: hp.BatchSize = 128
     normalize_advantage: hp.NormalizeAdvantage = True

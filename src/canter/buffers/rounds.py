@@ -37,11 +37,13 @@ class Rollout:
     extras: dict[str, Tensor]  # [T, N] each
     log_prob: Tensor | None = None  # [T * N] of each action, where an older policy chose them
     added: Mapping[str, Any] = field(default_factory=dict)  # more for the batches, [T * N, ...]
+    mirrors: tuple[dict[str, Any], ...] = ()  # the columns that differ in each mirror image
 
     @property
     def columns(self) -> dict[str, Any]:
         """What losses read, for ``Minibatches.load``."""
         columns = {"obs": self.obs, "action": self.action, "mask": self.mask, **self.added}
+        columns |= {"mirrors": self.mirrors} if self.mirrors else {}
         if self.state is not None:
             by_time = {"first": self.first, "env_reward": self.env_reward}
             columns |= {"state": self.state, **{k: x.flatten() for k, x in by_time.items()}}

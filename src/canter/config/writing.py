@@ -23,7 +23,7 @@ from canter.storage.migrations import CONFIG_VERSION
 from canter.tracking import describe_logger
 
 UNNAMED = "<unnamed"
-_CODE = ("env", "eval_env", "encoder", "actor", "critic", "memory")
+_CODE = ("env", "eval_env", "encoder", "actor", "critic", "memory", "symmetry")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from canter.core.errors import DivergedError, UsageError, notice, unknown
 from canter.core.schedules import Clock, Linear, Rate
 from canter.core.seeds import derive, rank_seed, stream
+from canter.engine.adaptive_rate import AdaptiveRate
 from canter.engine.attributes import Attributes
 from canter.engine.backends import BACKENDS, check_device, choose_backend
 from canter.engine.diagnostics import Diagnostics
@@ -78,7 +79,7 @@ class Engine(nn.Module):
         self._attributes = Attributes(self)
         self._streams: dict[str, np.random.Generator] = {}
         self._schedules: list[tuple[Linear, Tensor]] = []
-        self._rates: dict[str, Rate] = {}
+        self._rates: dict[str, Rate | Tensor] = {}
         self._schedules_at: list[int] = [-1]
         self._periods: list[int] = []
         self._owned: set[int] = set()
@@ -170,13 +171,19 @@ class Engine(nn.Module):
         return self.counts.updates
 
     def optimizer(
-        self, *parts: nn.Module | nn.Parameter, lr: Rate, method: Method = "adam", **settings: Any
+        self,
+        *parts: nn.Module | nn.Parameter,
+        lr: Rate,
+        method: Method = "adam",
+        desired_kl: Rate | None = None,
+        **settings: Any,
     ) -> Optimizer:
         """An optimiser for the parameters of ``parts``.
 
         Frozen parameters are left out, and a shared one belongs to the first optimiser that names
         it. ``settings``: max_grad_norm, weight_decay, betas, eps, alpha and momentum. After each
-        step it calls ``constrain()`` on the layers that are marked ``is_constrained``.
+        step it calls ``constrain()`` on the layers that are marked ``is_constrained``. With
+        ``desired_kl``, the rate only begins at ``lr``, and follows the KL that ``minimize`` gets.
         """
         parameters = []
         for part in parts:
@@ -204,9 +211,14 @@ class Engine(nn.Module):
             for layer in dict.fromkeys(layers)
             if getattr(layer, "is_constrained", False) and id(layer.weight) in own
         ]
-        return Optimizer(
-            parameters, self.scalar("lr", lr), method, averages=self.ranks.size > 1, **settings
-        )
+        rate: Tensor | AdaptiveRate
+        if desired_kl is None:
+            rate = self.scalar("lr", lr)
+        else:
+            start = lr.start if isinstance(lr, Linear) else lr
+            rate = AdaptiveRate(start, self.scalar("desired_kl", desired_kl))
+            self._rates["lr"] = rate.value
+        return Optimizer(parameters, rate, method, averages=self.ranks.size > 1, **settings)
 
     def target(self, network: nn.Module) -> Target:
         return Target(network.to(self.device))
@@ -349,7 +361,10 @@ class Engine(nn.Module):
 
     def metrics(self) -> dict[str, float]:
         """The mean diagnostics since the last call, and where each schedule stands."""
-        rates = {f"schedule/{name}": self.clock.read(rate) for name, rate in self._rates.items()}
+        rates = {
+            f"schedule/{name}": float(rate) if isinstance(rate, Tensor) else self.clock.read(rate)
+            for name, rate in self._rates.items()
+        }
         return {**self.diagnostics.drain(), **rates, "train/updates": self.updates}
 
     def rehearse(self, update: Callable[[], None], times: int) -> dict[str, float]:

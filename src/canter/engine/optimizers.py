@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
+from canter.engine.adaptive_rate import AdaptiveRate
 from canter.engine.distributed.ranks import AVERAGE
 
 Method = Literal["adam", "adamw", "rmsprop", "sgd"]
@@ -48,7 +49,7 @@ class Optimizer(nn.Module):
     def __init__(
         self,
         parameters: Sequence[nn.Parameter],
-        lr: Tensor,
+        lr: Tensor | AdaptiveRate,
         method: Method = "adam",
         *,
         averages: bool = False,
@@ -65,9 +66,11 @@ class Optimizer(nn.Module):
         self._constraints = tuple(constraints)
         self.added_losses: list[Callable[[], Tensor]] = []
         self._gates: tuple[Tensor, ...] = ()
+        self._apart: tuple[Tensor, Tensor | None, bool] | None = None
         self._between = (AVERAGE,) if averages else ()
+        self.adaptive = lr if isinstance(lr, AdaptiveRate) else None
         # In a tuple, so that these are neither saved twice nor guarded on every call.
-        self._tensors = (flatten(parameters), lr)
+        self._tensors = (flatten(parameters), lr.value if isinstance(lr, AdaptiveRate) else lr)
         self._settings = (method, max_grad_norm, weight_decay, betas, eps, alpha, momentum)
         for name in ("first", "second"):
             self.register_buffer(f"{name}_moment", torch.zeros_like(self.flat))
@@ -93,9 +96,16 @@ class Optimizer(nn.Module):
 
         Their moments go on, so that their first steps are of the usual size.
         """
-        gated = set(map(id, parameters))
-        flags = as_vector([torch.full_like(x, id(x) in gated) for x in self.owned]).bool()
+        flags = self._flags_of(parameters)
         self._gates = (flags, is_open) if flags.any() else ()
+
+    def set_apart(self, parameters: Collection[Tensor], lr: Tensor | None, clipped: bool) -> None:
+        """Give those of its parameters any rate of their own, and if ``clipped``, their norm."""
+        self._apart = self._flags_of(parameters), lr, clipped
+
+    def _flags_of(self, parameters: Collection[Tensor]) -> Tensor:
+        chosen = set(map(id, parameters))
+        return as_vector([torch.full_like(x, id(x) in chosen) for x in self.owned]).bool()
 
     def gated(self, step: Tensor) -> Tensor:
         """A step or a rate, with zeros for the parameters that may not move."""
@@ -110,23 +120,36 @@ class Optimizer(nn.Module):
             torch.autograd.grad(loss, self.owned, create_graph=create_graph, materialize_grads=True)
         )
 
-    def minimize(self, loss: Tensor, share: Tensor | None = None) -> Tensor:
+    def minimize(
+        self, loss: Tensor, share: Tensor | None = None, kl: Tensor | None = None
+    ) -> Tensor:
         """One step down the gradient of ``loss``, at that ``share`` of the learning rate.
 
-        Returns the gradient's norm before clipping.
+        An adaptive rate first follows ``kl``. Returns the gradient's norm before clipping.
         """
         gradient = self.gradient(sum((added() for added in self.added_losses), loss))
         with torch.no_grad():
-            for exchange in self._between:
-                exchange(gradient)
+            if self.adaptive is None or kl is None:
+                for exchange in self._between:
+                    exchange(gradient)
+            else:
+                for exchange in self._between:  # so that every rank comes to the same rate
+                    exchange(both := torch.cat([gradient, kl.reshape(1)]))
+                    gradient, kl = both[:-1], both[-1]
+                self.adaptive.follow(kl, share)
             return self.apply_gradient(gradient, share)
 
     def apply_gradient(self, gradient: Tensor, share: Tensor | None = None) -> Tensor:
-        flat, lr = self.flat, self.gated(self.lr if share is None else self.lr * share)
+        flags, own_lr, is_clipped_apart = self._apart or (None, None, False)
+        lr = self.lr if flags is None or own_lr is None else own_lr.where(flags, self.lr)
+        flat, lr = self.flat, self.gated(lr if share is None else lr * share)
         method, max_grad_norm, weight_decay, betas, eps, alpha, momentum = self._settings
-        norm = torch.linalg.vector_norm(gradient)
+        norm = size = torch.linalg.vector_norm(gradient)
+        if flags is not None and is_clipped_apart:
+            own, rest = (torch.linalg.vector_norm(gradient.where(x, 0)) for x in (flags, ~flags))
+            size = own.where(flags, rest)
         if max_grad_norm is not None:
-            gradient = gradient * (max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+            gradient = gradient * (max_grad_norm / (size + 1e-6)).clamp(max=1.0)
         if weight_decay and method == "adamw":
             flat.mul_(1 - lr * weight_decay)
         elif weight_decay:

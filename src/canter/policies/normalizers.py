@@ -1,6 +1,6 @@
 """Keeps a learner's statistics current. Only its update moves them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +11,7 @@ from canter.buffers.replay import Chunk, ReplayBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
+from canter.core.spaces import Leaves
 from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
 from canter.nets.preparation import Preparation
@@ -121,7 +122,8 @@ class Normalization(nn.Module):
         """Take in a round, or what a replay buffer has gained since the last time."""
         if isinstance(data, Rollout):
             flags = data.first, data.alive, data.terminated
-            self._take([Chunk(data.obs, data.reward, *flags, data.env_reward)])
+            steps = Chunk(data.obs, data.reward, *flags, data.env_reward)
+            self._take([steps], mirrored=[image["obs"] for image in data.mirrors])
         elif self.is_due(data):
             if data.kept is not None and not self._progress["position"]:
                 self._take(data.kept.since(0))
@@ -160,7 +162,9 @@ class Normalization(nn.Module):
         reward, terminated = batch.reward[None], batch.discount[None] == 0
         self._take([Chunk(batch.obs, reward, each, each, terminated, reward)], False)
 
-    def _take(self, chunks: Iterable[Chunk], consecutive: bool = True) -> None:
+    def _take(
+        self, chunks: Iterable[Chunk], consecutive: bool = True, mirrored: Sequence[Leaves] = ()
+    ) -> None:
         if not self._in_use:
             return
         (prepare,), had_size = self._prepare, self._has_unit()
@@ -178,8 +182,8 @@ class Normalization(nn.Module):
                 if self._scales and self._by_return and consecutive:
                     returns = self._returns(steps)
                 if alive.any():
-                    if not self._held[0]:
-                        prepare.observe(tuple(leaf[rows] for leaf in steps.obs), self.pace or 1.0)
+                    for obs in () if self._held[0] else (steps.obs, *mirrored):
+                        prepare.observe(tuple(leaf[rows] for leaf in obs), self.pace or 1.0)
                     if prepare.feedback and not self._held[0]:
                         prepare.feedback.observe(steps.env_reward.flatten()[rows])
                     if self._scales:

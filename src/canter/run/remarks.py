@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from canter.config.config import Config, signals_in
 from canter.core.options import declared, idle_options
+from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 
 
@@ -27,6 +28,8 @@ def remarks(config: Config, spec: EnvSpec) -> Iterator[str]:
     if config.critic_warm_up and spec.game:
         yield "in a game, critics get no warm-up, so init's policy may get worse at first."
     own = vars(algorithm)
+    if own.get("desired_kl") and isinstance(own["lr"], Linear):
+        yield "with desired_kl, the rate begins where lr's schedule does, and then adapts instead."
     if own.get("memory") and "rollout_steps" in own:
         held, wanted = math.ceil(own["rollout_steps"] / spec.n_envs), own["sequence_length"]
         if held < wanted != declared(type(algorithm))["sequence_length"].default:
