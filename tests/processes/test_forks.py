@@ -67,19 +67,16 @@ def test_the_death_of_a_fork_is_the_childs(server, end, code):
     assert death.value.exit_code == code
 
 
-def test_a_fork_hears_sigterm_and_dies_with_its_child(server):
+def test_a_fork_dies_with_its_child(server):
     prepare = """
 def wait():
     connection = sys._getframe(2).f_locals["connection"]
-    signal.signal(signal.SIGTERM, lambda *_: connection.send("heard"))
     connection.send(os.getpid())
     while True:
         time.sleep(0.01)
 """
     with server(prepare) as child:
         assert ask(child, "wait()") != child.pid
-        os.kill(child.pid, signal.SIGTERM)
-        assert child.recv(60) == "heard"
         os.kill(child.pid, signal.SIGKILL)
         assert child.connection.poll(60)  # the socket closes once the fork has gone too
         with pytest.raises(EOFError):

@@ -1,7 +1,7 @@
 """Rounds that run on with nothing between them give what single rounds give."""
 
 import math
-from multiprocessing import Pipe
+import socket
 
 import gymnasium as gym
 import pytest
@@ -9,7 +9,8 @@ from probes import QUIET, assert_same_bits, small
 
 import canter
 from canter.engine.undisturbed import current_stretch
-from canter.sweeps.jobs import _Reporter
+from canter.processes.channel import Channel
+from canter.sweeps.reporting import OVER, Reporter
 from canter.training import stretches
 
 SETTINGS = {**QUIET, "steps": 300, "n_envs": 2, "compile": False, "eval_episodes": 1}
@@ -122,12 +123,13 @@ def test_a_stop_from_within_a_stretch_ends_it_after_that_round():
 
 def test_a_sweep_hears_of_its_runs_without_ending_their_stretches(monkeypatch):
     monkeypatch.setattr(stretches, "STRETCH_SECONDS", math.inf)
-    in_steps, (ours, theirs) = [], Pipe()
-    with ours, theirs:
+    in_steps, (ours, theirs) = [], map(Channel, socket.socketpair())
+    with ours.socket, theirs.socket:
+        ours.send(OVER)
         canter.train(
             small("dqn", learning_starts=10**6, update_every=4),
             lambda: Watching(gym.make("CartPole-v1"), in_steps),
-            callbacks=[_Reporter(theirs, None)],
+            callbacks=[Reporter(theirs, None)],
             **QUIET | {"steps": 40, "log_every": 20, "compile": False},
         )
         assert [ours.recv(), ours.recv()] == [("step", 0), ("step", 20)]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from canter import __version__
+from canter.cli.output import spell_out_the_unprintable
 from canter.core.errors import CanterError, UsageError, unknown
 
 # Each command's module is imported when it is asked for, so that --help loads no PyTorch.
@@ -38,6 +39,7 @@ def run() -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    spell_out_the_unprintable()
     try:
         return _dispatch(arguments)
     except CanterError as error:

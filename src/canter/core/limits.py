@@ -26,11 +26,11 @@ def memory_limit() -> float:
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
     """The numbers in those files, for our cgroup and each above it. Version 2 has no controller."""
     with suppress(OSError):
-        for line in MEMBERSHIP.read_text().splitlines():
+        for line in os.fsdecode(MEMBERSHIP.read_bytes()).splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
                 own = PurePosixPath(path.lstrip("/"))
                 for group in (own, *own.parents):
                     with suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
-                        texts = [(CGROUPS / controller / group / x).read_text() for x in names]
+                        texts = [(CGROUPS / controller / group / x).read_bytes() for x in names]
                         yield [int(word) for text in texts for word in text.split()]

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -71,8 +72,13 @@ def resolve(name: str) -> Any:
     module_name, colon, attribute = name.partition(":")
     if not (colon and module_name and attribute) or module_name.startswith("."):
         raise UsageError(f"{name!r} is not an import name. Write it as 'my_package.module:name'.")
-    if module_name.endswith(".py") or "/" in module_name:
-        module = module_name.removesuffix(".py").replace("/", ".")
+    if re.match(r"[A-Za-z]:[/\\]", name):  # its colon is that of a Windows drive
+        raise UsageError(
+            f"{name} is neither an import name nor a run or policy that exists. Check the path, "
+            "or name code by its module: 'my_package.module:name'."
+        )
+    if module_name.endswith(".py") or re.search(r"[/\\]", module_name):
+        module = re.sub(r"[/\\]", ".", module_name.removesuffix(".py")).lstrip(".")
         raise UsageError(f"{name!r} names a file. Name its module: '{module}:{attribute}'.")
     try:
         found: Any = import_module(module_name)

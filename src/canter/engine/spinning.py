@@ -49,7 +49,7 @@ def queued_seconds() -> dict[str, float]:
     for task in os.listdir("/proc/self/task"):
         with suppress(OSError):  # it has just ended
             found[task] = (
-                int(Path(f"/proc/self/task/{task}/schedstat").read_text().split()[1]) / 1e9
+                int(Path(f"/proc/self/task/{task}/schedstat").read_bytes().split()[1]) / 1e9
             )
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.core.errors import StorageError, UsageError, require
-from canter.storage.files import make_folder, write_error
+from canter.storage.files import make_folder, replace, write_error
 
 _CHANNELS = (1, 3, 4)
 _LEAST_SIDE = 128
@@ -81,7 +81,7 @@ def recording(path: Path, rate: float) -> Iterator[Callable[[Any], None]]:
             yield add
         if not unfinished.is_file() or not unfinished.stat().st_size:
             raise StorageError(f"cannot write {path}: FFmpeg made nothing of the env's frames.")
-        unfinished.replace(path)
+        replace(unfinished, path)
     except OSError as error:
         raise write_error(path, error) from error
     finally:

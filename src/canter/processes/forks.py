@@ -21,7 +21,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from canter.processes.child import die_with
+from canter.processes.startup import die_with
 
 _LIBRARIES = {"canter", "torch", "numpy", "chardet", "filelock", *sys.stdlib_module_names}
 """What one fork has imported of these, the next finds ready. Others may care when they are
@@ -43,21 +43,14 @@ class Forks:
         parent, known = os.getpid(), set(sys.modules)
         _flush()
         with tempfile.TemporaryFile() as imported:
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
             if not (pid := os.fork()):
                 with _exiting():
                     die_with(parent)
-                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                     self._reseed()
                     work()
                     new = [name for name in [*sys.modules] if name not in known]
                     imported.write(" ".join([__name__, *new]).encode())
                     imported.flush()
-            # Terminals and schedulers signal the fork too. Only a second SIGINT would matter to it.
-            before = signal.signal(signal.SIGTERM, lambda number, _: os.kill(pid, number))
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # which keeps its id from reuse
-            signal.signal(signal.SIGTERM, before)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             imported.seek(0)
             names = imported.read().decode().split()
@@ -87,7 +80,7 @@ def _generators() -> dict[str, object]:
 def _can_fork() -> bool:
     """A fork would lack any other thread, and could not use CUDA again. macOS has hidden ones."""
     torch = sys.modules.get("torch")
-    if sys.platform != "linux" or threading.active_count() > 1:
+    if sys.platform != "linux" or not hasattr(os, "fork") or threading.active_count() > 1:
         return False
     if torch and torch.cuda.is_initialized():
         return False

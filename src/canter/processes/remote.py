@@ -7,21 +7,20 @@ is too short for that: a ``TICK`` and a reply of ``None`` are the byte alone.
 import contextlib
 import os
 import pickle
-import select
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from canter.core.errors import CanterError
+from canter.processes.channel import Channel
 from canter.processes.child import Child
 from canter.processes.pickling import dumps
 
 TICK = (b"\0", b"\1")
 """The requests that call ``tick(0)`` and ``tick(1)``."""
 _PICKLE, _NONE, _ALIVE = b"p", b".", b"a"
-_PAUSE_MS = 100
+_PAUSE_SECONDS = 0.1
 _SPIN_SECONDS = 0.0005
 _REST_REQUESTS = 32
 
@@ -59,8 +58,7 @@ class Remote:
         self.child = Child(f"{__name__}:serve", build, args, explain, spin, fds=fds)
         self.busy = False
         """Whether a request is unanswered."""
-        self._socket, self._readable = self.child.connection.fileno(), select.poll()
-        self._readable.register(self._socket, select.POLLIN)
+        self._channel = self.child.connection
         self._header = b""
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,15 +67,15 @@ class Remote:
 
     def send(self, request: bytes) -> None:
         """Send a ``TICK``, or what ``encode`` gave, and return at once."""
-        if self.child.connection.closed:  # its descriptor may be another file's by now
+        if self._channel.closed:
             raise self.child.died()
         self.busy = True
         try:
             if len(request) == 1:
-                os.write(self._socket, request)
+                self._channel.socket.send(request)
             else:
-                os.write(self._socket, _PICKLE)
-                self.child.connection.send_bytes(request)
+                self._channel.socket.send(_PICKLE)
+                self._channel.send_bytes(request)
         except OSError:
             pass  # It is dead, which waiting for its reply will show.
 
@@ -88,11 +86,11 @@ class Remote:
         """
         silent = 0.0  # Counting pauses, not the clock, forgives time spent suspended.
         while not self._header:
-            if self.child.connection.closed:
+            if self._channel.closed:
                 raise self.child.died()
-            if self._readable.poll(0 if timeout == 0 else _PAUSE_MS):
+            if self._channel.poll(0 if timeout == 0 else _PAUSE_SECONDS):
                 try:
-                    header = os.read(self._socket, 1)
+                    header = self._channel.socket.recv(1)
                 except OSError:
                     header = b""
                 if not header:
@@ -100,9 +98,9 @@ class Remote:
                 self._header, silent = b"" if header == _ALIVE else header, 0.0
                 continue
             # A process that the child started may hold the socket open, so its end is no sure sign.
-            if self.child.exit_code is not None and not self._readable.poll(0):
+            if self.child.exit_code is not None and not self._channel.poll():
                 raise self.child.died()
-            silent += _PAUSE_MS / 1000
+            silent += _PAUSE_SECONDS
             if timeout is not None and silent >= timeout:
                 return False
         return True
@@ -116,7 +114,7 @@ class Remote:
             self.busy = False
             return None
         try:
-            reply = self.child.connection.recv_bytes()
+            reply = self._channel.recv_bytes()
         except (EOFError, OSError):
             raise self.child.died() from None
         self.busy = False
@@ -136,38 +134,37 @@ class KeepAlive:
     It speaks once in ``seconds`` at most, so the parent should allow that much more.
     """
 
-    socket: int | None = None
+    channel: Channel | None = None
     """This process's way to its parent, if it serves one."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._due = seconds, 0.0
 
     def __call__(self) -> None:
-        if self.socket is not None and (now := time.monotonic()) >= self._due:
+        if self.channel is not None and (now := time.monotonic()) >= self._due:
             self._due = now + self._seconds
-            os.write(self.socket, _ALIVE)
+            self.channel.socket.send(_ALIVE)
 
 
 def serve(
-    connection: Connection,
+    connection: Channel,
     build: Callable[..., Served],
     args: Sequence[Any],
     explain: Callable[[Exception], Exception],
     spin: bool,
 ) -> None:
     """The child's side: answers each request with its result, or with an error."""
-    socket = KeepAlive.socket = connection.fileno()
-    readable = select.poll()
-    readable.register(socket, select.POLLIN)
+    KeepAlive.channel, socket = connection, connection.socket
+    spin = spin and hasattr(os, "sched_yield")
     served: Any = None
     rest = 0
     with contextlib.ExitStack() as stack:
         while True:
             if rest:
                 rest -= 1
-            elif spin and not _spin(readable):
+            elif spin and not _spin(connection):
                 rest = _REST_REQUESTS
-            if not (header := os.read(socket, 1)):
+            if not (header := socket.recv(1)):
                 return
             request = connection.recv_bytes() if header == _PICKLE else None
             try:
@@ -184,12 +181,12 @@ def serve(
                 trace = "".join(traceback.format_exception(error.__cause__ or error))
                 own = isinstance(error, CanterError)  # made anew, without what it may hold
                 reply = dumps((type(error)(*error.args) if own else explain(error), trace))
-            os.write(socket, _NONE if reply is None else _PICKLE)
+            socket.send(_NONE if reply is None else _PICKLE)
             if reply is not None:
                 connection.send_bytes(reply)
 
 
-def _spin(readable: "select.poll") -> bool:
+def _spin(connection: Channel) -> bool:
     """Stay awake for a moment: the next step often follows at once, and waking a core takes longer.
 
     Returns false where other work took the core meanwhile. Then a sleeper gets it back sooner.
@@ -198,5 +195,5 @@ def _spin(readable: "select.poll") -> bool:
     while True:
         os.sched_yield()
         spent = time.perf_counter() - start
-        if readable.poll(0) or spent > _SPIN_SECONDS:
+        if connection.poll() or spent > _SPIN_SECONDS:
             return spent < 3 * _SPIN_SECONDS

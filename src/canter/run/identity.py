@@ -133,7 +133,7 @@ class Identity:
             return self._kept
         self._drop_state(self._read(reaches(self._config)))
         self._opened = {x: then for x, then in self._opened.items() if content_digest(x) == then}
-        opened = [[os.path.relpath(x, self._folder), str(x), y] for x, y in self._opened.items()]
+        opened = [[_relative(x, self._folder), str(x), y] for x, y in self._opened.items()]
         of_env = [x for each in self._inputs.values() for x in each.items() if "its env," in x[0]]
         values = {_VALUES: f":{digest(sorted(dict(of_env).items()))}"} if of_env else {}
         return {"code": self.code | values, "inputs": {**self._inputs, "opened": opened}}
@@ -205,6 +205,14 @@ def check_folders(config: Config, folders: Iterable[Path]) -> None:
         identity.check(past, by_name=False)
 
 
+def _relative(path: Path, folder: Path) -> str:
+    """With slashes, which every system reads."""
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # they are on different drives
+        return path.as_posix()
+
+
 def _fields(name: str, value: Any, words: set[str], depth: int = 0) -> Iterator[tuple[str, Any]]:
     """An object's parts each by itself, so that one that counts its calls hides no other.
 
@@ -237,7 +245,7 @@ def _is_now(value: Any) -> bool:
 def _paths(found: Iterable[Any], run: Path) -> Iterator[Path]:
     """A folder that holds the run changes with it, and a bare word is seldom meant as a path."""
     for atom in found:
-        is_named = isinstance(atom, str) and (os.sep in atom or "." in atom)  # as is every float
+        is_named = isinstance(atom, str) and any(sign in atom for sign in (os.sep, "/", "."))
         if (is_named or isinstance(atom, os.PathLike)) and os.path.exists(os.path.abspath(atom)):
             path = Path(os.path.abspath(atom))
             if not run.is_relative_to(path) and path != Path.cwd():

@@ -3,16 +3,22 @@
 import codecs
 import errno
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from canter.core.errors import StorageError
 
 FilePath = str | os.PathLike[str]
+Result = TypeVar("Result")
 
 TEMPORARY = ".canter-*.tmp"
 """Files still being written. They lack the final name, so that no other reader picks them up."""
+
+WRITING_PATIENCE, READING_PATIENCE = 5.0, 0.2
+"""Seconds for which a file that another program holds is waited for."""
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "cp1252", "latin-1")
@@ -20,7 +26,7 @@ _REMEDIES = {
     errno.ENOSPC: "Free some space on that disk, or write somewhere else.",
     errno.EDQUOT: "Free some of your disk quota, or write somewhere else.",
     errno.EFBIG: "Raise the limit on file size (ulimit -f), or write somewhere else.",
-    errno.EACCES: "Check the folder's permissions, or write somewhere else.",
+    errno.EACCES: "Check the folder's permissions, and that no other program has the file open.",
     errno.EPERM: "Check the folder's permissions, or write somewhere else.",
     errno.EROFS: "Write to a disk that is not read-only.",
     errno.EISDIR: "Name a file, not a folder.",
@@ -43,6 +49,26 @@ def writing(path: FilePath) -> Iterator[None]:
         yield
     except OSError as error:
         raise write_error(path, error) from error
+
+
+def _patiently(act: Callable[[], Result], path: FilePath, seconds: float) -> Result:
+    """Windows denies access to a file while it is being replaced, and will not replace or delete
+    one that is open: in a report, a backup or a virus scanner. It says the same of a folder."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return act()
+        except PermissionError as error:
+            if os.path.isdir(path):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR)) from error
+            if error.errno != errno.EACCES or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.01)
+
+
+def replace(new: Path, path: Path) -> None:
+    """``os.replace`` for a file, which waits a while for those who read the old one."""
+    _patiently(lambda: os.replace(new, path), path, WRITING_PATIENCE)
 
 
 def temporary_in(folder: Path) -> Path:
@@ -71,7 +97,7 @@ def write_bytes(path: FilePath, data: bytes) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(temporary, path)
+            replace(temporary, path)
         except BaseException:
             with suppress(OSError):
                 temporary.unlink()
@@ -111,7 +137,7 @@ def read_text(path: FilePath) -> str:
 def _contents(path: FilePath) -> bytes:
     name = os.fspath(path)
     try:
-        return Path(path).read_bytes()
+        return _patiently(Path(path).read_bytes, path, READING_PATIENCE)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise StorageError(f"{name} does not exist. Check the path.") from error
     except IsADirectoryError as error:
@@ -125,7 +151,7 @@ def _contents(path: FilePath) -> bytes:
 def remove(path: Path) -> None:
     """Delete a file, if it is there."""
     try:
-        path.unlink(missing_ok=True)
+        _patiently(lambda: path.unlink(missing_ok=True), path, WRITING_PATIENCE)
     except OSError as error:
         raise StorageError(
             f"cannot remove {path}: {error.strerror or error}. Check the folder's permissions."
@@ -136,7 +162,7 @@ def _sync_folder(path: Path) -> None:
     """Make a rename durable, wherever the file system lets a folder be synced."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:
+    except PermissionError:  # as always on Windows
         return
     try:
         os.fsync(descriptor)

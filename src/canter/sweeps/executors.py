@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from multiprocessing.connection import wait
 from typing import Any
 
 from canter.core.errors import CanterError, StorageError, UsageError, first_line, notice
 from canter.core.launch import has_other_ranks
+from canter.processes.channel import wait
 from canter.processes.child import Child
 from canter.processes.pickling import dumps
 from canter.sweeps.jobs import SERVE, Job, LocalJob, cause_of

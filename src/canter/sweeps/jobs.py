@@ -5,25 +5,24 @@ import importlib
 import logging
 import os
 import re
-import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from canter.config.config import Config
 from canter.core.errors import CanterError, first_line
 from canter.core.launch import belong_to, program_began
 from canter.core.names import resolve
-from canter.processes.child import Child, ChildDied, collecting_nothing
+from canter.processes.channel import Channel
+from canter.processes.child import Child, ChildDied
 from canter.processes.forks import Forks
 from canter.processes.pickling import Variables, adopt_variables, export_variables
+from canter.processes.startup import collecting_nothing
 from canter.run.identity import reaches
+from canter.sweeps.reporting import HALT, OVER, Reporter, tell
 from canter.tracking import provenance
-from canter.training.callbacks import Context
 
 SERVE, SERVE_ONE = f"{__name__}:serve", f"{__name__}:serve_one"
 _ON_RESUMING = re.compile("To go on: |no import name")
@@ -71,10 +70,10 @@ class LocalJob:
             child.connection.send_bytes(message)
 
     def halt(self) -> None:
-        # A run heeds signals once it has reported a step.
-        if self._begun and not self._halted and self.child.exit_code is None:
+        # A run can be halted once it has reported a step.
+        if self._begun and not self._halted:
             self._halted = True
-            os.kill(self.child.pid, signal.SIGTERM)
+            tell(self.child, HALT)
 
     def has_ended(self) -> bool:
         """Brings the job up to date."""
@@ -84,9 +83,10 @@ class LocalJob:
                 case "step", step:
                     job.step, self._begun = step, True
                 case "score", step, value if job.keep_going:
-                    child.send(job.keep_going(step, value))
+                    tell(child, job.keep_going(step, value))
                 case "done", status, error:
                     job.status, job.error = status, error
+                    tell(child, OVER)
                     self._idle.append(child)
                     return True
         except ChildDied as death:
@@ -96,29 +96,7 @@ class LocalJob:
         return False
 
 
-class _Reporter:
-    only_polls = True
-    """So its ``on_round`` comes once for each stretch of rounds."""
-
-    def __init__(self, connection: Connection, asks_by: str | None) -> None:
-        self._connection, self._asks_by, self._due = connection, asks_by, 0.0
-
-    def on_start(self, context: Context) -> None:
-        self._connection.send(("step", context.step))
-
-    def on_round(self, context: Context) -> None:
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + 0.5
-            self._connection.send(("step", context.step))
-
-    def on_evaluation(self, context: Context) -> None:
-        if self._asks_by and (score := context.score) is not None:
-            self._connection.send(("score", score.step, score.value(self._asks_by)))
-            if not self._connection.recv():
-                context.stop()
-
-
-def serve(connection: Connection) -> None:
+def serve(connection: Channel) -> None:
     """Imports once, the user's modules too, and runs each job in a fork."""
     _prepare()
     provenance(stored=False)  # the versions and the compiler are then known
@@ -130,7 +108,7 @@ def serve(connection: Connection) -> None:
         forks.call(partial(_run, connection, *message))
 
 
-def serve_one(connection: Connection, import_path: Sequence[str], folder: str) -> None:
+def serve_one(connection: Channel, import_path: Sequence[str], folder: str) -> None:
     """For an executor's job, which finds the modules and files that the sweep's process would."""
     with contextlib.suppress(OSError):
         os.chdir(folder)
@@ -155,17 +133,18 @@ def _import_code(config: Config) -> None:
 
 
 def _run(
-    connection: Connection, config: Config, path: Path, asks: bool, values: Variables, began: float
+    connection: Channel, config: Config, path: Path, asks: bool, values: Variables, began: float
 ) -> None:
     from canter.run.train import start
 
     belong_to(began)
     adopt_variables(values)
-    callbacks = (*config.callbacks, _Reporter(connection, config.score_by if asks else None))
+    reporter = Reporter(connection, config.score_by if asks else None)
     try:
-        run = start(config.replace(callbacks=callbacks, progress=False), path, "resume")
+        config = config.replace(callbacks=(*config.callbacks, reporter), progress=False)
+        run = start(config, path, "resume")
     except Exception as error:
-        connection.send(("done", "failed", cause_of(error)))
+        reporter.finish("failed", cause_of(error))
     else:
         connection.send(("step", run.steps))
-        connection.send(("done", run.status, None))
+        reporter.finish(run.status, None)

@@ -113,8 +113,8 @@ def _ask(*command: str) -> str | None:
     plain = {k: x for k, x in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.check_output(
-            command, text=True, stderr=subprocess.DEVNULL, env=plain, timeout=60
-        )
+            command, stderr=subprocess.DEVNULL, env=plain, timeout=60
+        ).decode(errors="replace")
     return None
 
 

@@ -1,8 +1,6 @@
 """``sweep``: labelled algorithms × envs × seeds."""
 
-import hashlib
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -20,6 +18,7 @@ from canter.run.auto import decide
 from canter.run.changes import callback_objects, check_same_experiment
 from canter.run.identity import check_folders
 from canter.sweeps.executors import check_launch, run_jobs
+from canter.sweeps.folder_names import FolderNames
 from canter.sweeps.jobs import Job
 from canter.tracking import Progress, RunFolder
 from canter.training.signals import pass_on
@@ -80,13 +79,13 @@ def sweep(
     seeds = list(range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
     if not seeds or (jobs is not None and jobs < 1):
         raise UsageError("a sweep needs at least one seed and one job.")
-    folder, groups = RunFolder(out), []
+    folder, groups, names = RunFolder(out), [], FolderNames()
     for label, algorithm in _labelled("algorithms", algorithms, _algorithm_label).items():
         name, changes = algorithm if _has_changes(algorithm) else (algorithm, None)
         for env_label, env in _labelled("envs", envs, _env_label).items():
             shared = {**IN_PARALLEL, **settings, "label": label, "env_label": env_label}
             config = make_config(name, env, shared, changes)
-            path = folder.path / _folder(config.label) / _folder(config.env_label)
+            path = names.within(names.within(folder.path, str(config.label)), str(config.env_label))
             begun = [RunFolder(file.parent) for file in sorted(path.glob("seed-*/config.toml"))]
             if isinstance(config.algorithm, Auto):
                 config = decide(config, stored_table(begun[0]) if begun else None)
@@ -192,10 +191,3 @@ def _labelled(what: str, given: Any, label_of: Callable[[Any], str]) -> dict[str
             f"the sweep's {what} need a name each, all different. Give a dict by label."
         )
     return labelled
-
-
-def _folder(label: str | None) -> str:
-    """A safe name that no other label has."""
-    safe = re.sub(r"[^\w.-]+", "-", str(label)).strip("-.")[:60]
-    mark = hashlib.sha256(str(label).encode()).hexdigest()[:6]
-    return safe if safe and safe == label else f"{safe or 'x'}-{mark}"

@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from canter.core.errors import CanterError, StorageError
+from canter.core.stops import mask_signals
 from canter.envs import Child
 from canter.sweeps import jobs
 from canter.sweeps.mailbox import Mailbox, News
+from canter.sweeps.reporting import HALT, tell
 from canter.tracking.lock import FolderLock
 
 POLL_SECONDS = 0.1
@@ -71,7 +73,8 @@ class Task:
         mailbox, news = Mailbox(self.path), News()
         try:
             # SLURM sends submitit's signal to all of a job's processes. They inherit this mask.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
+            if hasattr(signal, "SIGUSR2"):
+                mask_signals("SIG_BLOCK", {signal.SIGUSR2})
             with ExitStack() as stack:
                 status, error = "interrupted", None
                 if self._take_turn(mailbox, stack):
@@ -123,11 +126,11 @@ class Task:
             begun = told = False
             while True:
                 if not told and self._must_halt(mailbox):
-                    if not begun:  # it heeds no signal yet, and has nothing to lose
+                    if not begun:  # it cannot be halted yet, and has nothing to lose
                         child.close(grace=0)
                         return "interrupted", None
                     told = True
-                    os.kill(child.pid, signal.SIGTERM)
+                    tell(child, HALT)
                 if not child.poll(5 * POLL_SECONDS):
                     continue
                 kind, *content = child.recv()
@@ -139,7 +142,7 @@ class Task:
                     news.scores.append(content)
                 mailbox.post(news)
                 if kind == "score":
-                    child.send(self._verdict(mailbox, content[0]))
+                    tell(child, self._verdict(mailbox, content[0]))
 
     def _verdict(self, mailbox: Mailbox, step: int) -> bool:
         deadline = time.monotonic() + VERDICT_SECONDS

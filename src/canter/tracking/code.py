@@ -42,7 +42,8 @@ def another_experiment(folder: Path | None, change: str) -> UsageError:
 def content_digest(path: Path) -> str | None:
     """Of a file, or of the files directly in a folder. ``None`` if it is missing or empty."""
     try:
-        entries = sorted(path.iterdir())[:MAX_ENTRIES] if path.is_dir() else [path]
+        # By their text, since Windows would compare paths without regard to case.
+        entries = sorted(path.iterdir(), key=str)[:MAX_ENTRIES] if path.is_dir() else [path]
         parts = [
             (entry.name * (entry != path), _of_file(entry) if entry.is_file() else "")
             for entry in entries

@@ -51,11 +51,13 @@ class FolderLock:
     def _sign(self, descriptor: int) -> None:
         self._file = os.fstat(descriptor)
         with suppress(OSError):  # the pid only words a refusal, so a full disk does not matter
-            os.write(descriptor, f"{os.getpid():<12}\n".encode())
+            os.write(descriptor, f" {os.getpid():<11}\n".encode())
 
     def _holder(self) -> str:
         try:
-            pid = int(self._path.read_bytes())
+            with open(self._path, "rb", buffering=0) as file:
+                file.seek(1 if os.name == "nt" else 0)  # There, the locked byte cannot be read.
+                pid = int(file.read())
         except (OSError, ValueError):
             return "another process"
         return f"another run in this process ({pid})" if pid == os.getpid() else f"process {pid}"

@@ -13,8 +13,11 @@ from canter.usercode.contents import is_installed
 
 _OPENED: ContextVar[set[str] | None] = ContextVar("opened", default=None)
 _PYTHON = (sys.prefix, sys.base_prefix)
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/run", *_PYTHON)
-_CODE = (".py", ".pyc", ".so")
+_SYSTEM = (
+    *("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/run"),
+    *("/System/Library", "/private/etc", os.environ.get("SYSTEMROOT", "C:/Windows"), *_PYTHON),
+)
+_CODE = (".py", ".pyc", ".so", ".pyd", ".dll", ".dylib")
 
 
 @functools.cache

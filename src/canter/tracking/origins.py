@@ -87,7 +87,7 @@ def _changed_variables(stored: Mapping[str, Any], current: Mapping[str, Any]) ->
 
 def _hardware() -> dict[str, Any]:
     cpu: dict[str, str] = {}
-    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
         for line in file:
             if not line.strip():
                 break

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,11 @@ def write_folder(dataset: Transitions, folder: FilePath) -> None:
         if not all(map(_is_of_plain_spaces, dataset.spec.agent_specs)):
             version = 3
         save_json(staging / INDEX, index, kind="dataset", version=version)
-        # A rename replaces an empty folder and refuses any other, so two writers cannot mix.
-        staging.rename(Path(folder).expanduser().resolve())
+        # Both refuse a folder that holds anything, so two writers cannot mix.
+        path = Path(folder).expanduser().resolve()
+        with suppress(FileNotFoundError):
+            path.rmdir()  # Windows renames onto no folder, not even an empty one.
+        staging.rename(path)
 
 
 def _is_of_plain_spaces(spec: EnvSpec) -> bool:

@@ -5,14 +5,15 @@ import hashlib
 import os
 import platform
 import shutil
-import signal
 import subprocess
+import sys
 import tempfile
 import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 
 from canter.core import toolchain
@@ -28,6 +29,9 @@ _FLAGS = [
     *("-fno-math-errno", "-fno-trapping-math", "-fwrapv"),
     *(("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)),
 ]
+if os.name == "nt":
+    # Python looks for no DLL on the path, and MinGW's GCC does not align the stack for AVX.
+    _FLAGS += ["-static", *["-Wa,-muse-unaligned-vector-move"] * _IS_X86]
 
 
 class CompilerError(Exception):
@@ -44,7 +48,7 @@ def missing_compiler() -> str | None:
 def instruction_set() -> str:
     """What this processor can run. Libraries are built for exactly that."""
     try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        lines = Path("/proc/cpuinfo").read_text("utf-8", "replace").splitlines()
     except OSError:
         lines = []
     flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
@@ -104,15 +108,16 @@ class _Build:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, "TMPDIR": str(self._folder)},
+                env={**os.environ, "TMPDIR": str(self._folder), "TMP": str(self._folder)},
                 start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self.end = weakref.finalize(self, _clean_up, self.owner, self._process, self._folder)
 
     def result(self) -> Path:
         wait_for(self._process)
         if self._process.returncode or not (self._folder / "main.so").exists():
-            output = (self._folder / "output").read_text(errors="replace")
+            output = (self._folder / "output").read_text("utf-8", "replace")
             lines = [line.strip() for line in output.splitlines()]
             errors = [line[line.index("error") :] for line in lines if "error:" in line]
             said = next(filter(None, [*errors, *reversed(lines)]), "it gave no reason")
@@ -123,9 +128,21 @@ class _Build:
 def _clean_up(owner: int, process: subprocess.Popen[bytes], folder: Path) -> None:
     if owner == os.getpid():
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+            _kill(process)
             process.wait()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _kill(compiler: subprocess.Popen[bytes]) -> None:
+    """With the programs that it has started."""
+    if sys.platform != "win32" and hasattr(os, "killpg"):
+        os.killpg(compiler.pid, 9)
+        return
+    with suppress(psutil.Error):
+        driver = psutil.Process(compiler.pid)
+        for process in [driver, *driver.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def _digest(data: bytes) -> str:
@@ -147,9 +164,13 @@ def _from_cache(key: str) -> ctypes.CDLL | None:
 def _to_cache(key: str, library: Path) -> None:
     (folder := toolchain.cache_folder()).mkdir(parents=True, exist_ok=True)
     data = library.read_bytes()
+    entry = folder / f"{key}-{_digest(data)}.so"
+    with suppress(OSError):
+        if entry.read_bytes() == data:  # Windows cannot replace what another process has loaded.
+            return
     with tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as scratch:
         (new := Path(scratch) / "library").write_bytes(data)
-        new.replace(folder / f"{key}-{_digest(data)}.so")
+        new.replace(entry)
     ours = list(folder.glob("-".join(["[0-9a-f]" * 32] * 2) + ".so"))
     if len(ours) > CACHE_ENTRIES:
         with suppress(OSError):  # another process is dropping them

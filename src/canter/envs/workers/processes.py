@@ -3,11 +3,6 @@
 Actions and observations lie in shared memory, so a step costs one byte in each direction.
 """
 
-import contextlib
-import mmap
-import os
-import signal
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,9 +16,16 @@ from canter.envs.restore.journal import Begun, Call, Script
 from canter.envs.single.local import Description, Replayed
 from canter.envs.single.slots import require_alike
 from canter.envs.single.step_arrays import StepArrays
-from canter.envs.workers.worker import HEARTBEAT_SECONDS, STATUS_WORDS, Worker, explain
+from canter.envs.workers.worker import (
+    HEARTBEAT_SECONDS,
+    STATUS_BYTES,
+    STATUS_WORDS,
+    Worker,
+    explain,
+)
 from canter.processes.child import ChildDied
 from canter.processes.remote import TICK, Remote, encode
+from canter.processes.sharing import SharedBlock
 
 MAX_RESTARTS = 2
 """Of one worker, within one step or call."""
@@ -33,20 +35,6 @@ START_TIMEOUT = 120.0
 """The least time that a new worker gets for its imports, however short a step's timeout is."""
 
 PlayScripts = Callable[[Sequence[Script], int], list[Replayed]]
-
-
-def _nameless_file() -> int:
-    """Memory with no name, so that nothing is left to clean up however its users end."""
-    if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):
-            return os.memfd_create("canter-envs")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-def _share(descriptor: int, size: int) -> mmap.mmap:
-    os.ftruncate(descriptor, size)
-    return mmap.mmap(descriptor, size)
 
 
 @dataclass
@@ -71,16 +59,15 @@ class WorkerEnvs:
         edges = [config.n_envs * number // workers for number in range(workers + 1)]
         self._workers = [_Process(k, range(edges[k], edges[k + 1])) for k in range(workers)]
         self._step_requests = [[request] * workers for request in TICK]
-        self._files: list[int] = []
+        self._blocks: list[SharedBlock] = []
 
     @property
     def pids(self) -> list[int]:
         return [worker.remote.child.pid for worker in self._workers]
 
     def open(self) -> tuple[Description, StepArrays]:
-        self._files = [_nameless_file(), _nameless_file()]
-        block = _share(self._files[1], self.workers * STATUS_WORDS * 4)
-        self._status = memoryview(block).cast("i")
+        self._blocks = steps, status = [SharedBlock(), SharedBlock()]
+        self._status = memoryview(status.create(self.workers * STATUS_BYTES)).cast("i")
         for worker in self._workers:
             self._spawn(worker)
         try:
@@ -88,9 +75,7 @@ class WorkerEnvs:
             for worker in self._workers:
                 descriptions.append(self._receive(worker, max(self._timeout, START_TIMEOUT)))
                 require_alike(worker.envs[0], descriptions[-1].spec, descriptions[0].spec)
-            self._arrays = StepArrays(
-                descriptions[0].spec, lambda size: _share(self._files[0], size)
-            )
+            self._arrays = StepArrays(descriptions[0].spec, steps.create)
             for worker in self._workers:
                 self._ask(worker, "share", self._arrays.spec, 0)
         except ChildDied as death:
@@ -99,9 +84,10 @@ class WorkerEnvs:
 
     def _spawn(self, worker: _Process) -> None:
         self._status[worker.number * STATUS_WORDS] = worker.envs[0]
-        arguments = self._config, worker.number, worker.envs, *self._files
+        arguments = self._config, worker.number, worker.envs, *self._blocks
+        fds = [descriptor for block in self._blocks for descriptor in block.fds]
         failed = partial(explain, worker.envs[0])
-        worker.remote = Remote(Worker, *arguments, explain=failed, spin=True, fds=self._files)
+        worker.remote = Remote(Worker, *arguments, explain=failed, spin=True, fds=fds)
         self._send(worker, encode("start"))
 
     def _culprit(self, worker: _Process) -> int:
@@ -160,7 +146,7 @@ class WorkerEnvs:
     ) -> Any:
         """Start the worker anew, bring its envs back to this step, and repeat the request."""
         culprit, first_death = self._culprit(worker), death
-        if death is not None and death.exit_code != -signal.SIGKILL:
+        if death is not None and not death.was_killed:
             recent = [step for step in worker.crashes if step > self._steps - CRASH_WINDOW]
             worker.crashes = [*recent, self._steps]
         for _ in range(MAX_RESTARTS if len(worker.crashes) < MAX_CRASHES else 0):
@@ -241,5 +227,5 @@ class WorkerEnvs:
         for worker in started:
             worker.remote.close(grace=10.0)
         self.recover = None
-        while self._files:
-            os.close(self._files.pop())
+        while self._blocks:
+            self._blocks.pop().close()

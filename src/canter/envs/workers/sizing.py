@@ -9,7 +9,6 @@ from canter.envs.config import EnvConfig
 from canter.envs.masks import first_legal, joint_action
 from canter.envs.single.local import LocalEnvs
 from canter.envs.single.step_arrays import StepArrays
-from canter.processes.child import SUPPORTED
 
 CHEAP_STEP = 50e-6
 """Seconds. Envs that step faster stay in this process, however many there are."""
@@ -21,7 +20,7 @@ START = 4.0
 
 def suitable_workers(step_seconds: float, n_envs: int, steps: int | None = None) -> int:
     """The number of workers that takes these envs through ``steps`` soonest, or 0."""
-    if step_seconds < CHEAP_STEP or not SUPPORTED:
+    if step_seconds < CHEAP_STEP:
         return 0
 
     def seconds(workers: int) -> float:

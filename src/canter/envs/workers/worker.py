@@ -1,6 +1,5 @@
 """What a worker process serves: some of the envs, which write their steps to shared memory."""
 
-import mmap
 import pickle
 from typing import Any
 
@@ -10,16 +9,21 @@ from canter.envs.faults import Fault
 from canter.envs.single.local import LocalEnvs
 from canter.envs.single.step_arrays import StepArrays
 from canter.processes.remote import KeepAlive
+from canter.processes.sharing import SharedBlock
 
 STATUS_WORDS = 16  # A cache line for each worker, which holds the env that it is in.
+STATUS_BYTES = 4 * STATUS_WORDS
 HEARTBEAT_SECONDS = 0.1
 
 
 class Worker(LocalEnvs):
-    def __init__(self, config: bytes, number: int, envs: range, shared: int, status: int) -> None:
+    def __init__(
+        self, config: bytes, number: int, envs: range, shared: SharedBlock, status: SharedBlock
+    ) -> None:
         super().__init__(pickle.loads(config), envs)
         self._shared, self._keep_alive = shared, KeepAlive(HEARTBEAT_SECONDS)
-        self._status = memoryview(mmap.mmap(status, 0)).cast("i")[number * STATUS_WORDS :]
+        block = status.attach((number + 1) * STATUS_BYTES)
+        self._status = memoryview(block).cast("i")[number * STATUS_WORDS :]
         self.watch = self._watch
 
     def _watch(self, env: int) -> None:
@@ -27,7 +31,7 @@ class Worker(LocalEnvs):
         self._keep_alive()
 
     def share(self, spec: EnvSpec, side: int | None) -> None:
-        arrays = StepArrays(spec, lambda size: mmap.mmap(self._shared, size))
+        arrays = StepArrays(spec, self._shared.attach)
         self._action = tuple(batch[self._envs.start : self._envs.stop] for batch in arrays.action)
         self.attach(arrays, side)
 
