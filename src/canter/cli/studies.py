@@ -1,5 +1,7 @@
 """``canter sweep``, ``canter tune`` and ``canter report``."""
 
+import glob
+import os
 import re
 from typing import Any
 
@@ -104,7 +106,7 @@ def report_command(arguments: list[str]) -> int:
     files = line.given.pop("out", [])
     groups = line.given.pop("groups", None)  # a label may hold a comma
     (settings,) = line.read(flags)
-    made = canter.report(*line.words, groups=groups, **settings)
+    made = canter.report(*_expanded(line.words), groups=groups, **settings)
     for file in files:
         made.save(file)
     print(made)
@@ -129,6 +131,16 @@ def _changes(text: str, valid: Flags) -> dict[str, Any]:
 def _label(text: str) -> str:
     """``gae-lambda=0.5`` is the same group as ``gae_lambda=0.5``."""
     return re.sub(r"(?:^|,)[a-z_-]+=", lambda name: name[0].replace("-", "_"), text)
+
+
+def _expanded(paths: list[str]) -> list[str]:
+    """The shells of Windows leave ``runs/*`` to the program."""
+    found = []
+    for path in paths:
+        is_pattern = "*" in path and not os.path.exists(path)
+        matches = glob.glob(os.path.expanduser(path)) if is_pattern else []
+        found += sorted(filter(os.path.isdir, matches)) or [path]
+    return found
 
 
 def _pair(text: str) -> tuple[str, str]:

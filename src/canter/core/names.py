@@ -88,7 +88,7 @@ def resolve(name: str) -> Any:
             "folder that holds it."
         ) from error
     for part in attribute.split("."):
-        if not hasattr(found, part):
+        if part not in dir(found) and not hasattr(found, part):  # a lazy import's error is its own
             public = [candidate for candidate in dir(found) if not candidate.startswith("_")]
             raise unknown(f"name in {module_name}:", part, public)
         found = getattr(found, part)

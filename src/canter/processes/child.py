@@ -63,6 +63,8 @@ class Child:
 
     def send(self, obj: Any) -> None:
         message = dumps(obj)
+        if self.exit_code is not None:  # On Windows, the first write to a dead one succeeds.
+            raise self.died()
         try:
             self.connection.send_bytes(message)
         except OSError:

@@ -77,10 +77,15 @@ def _generators() -> dict[str, object]:
     return states
 
 
+def system_forks() -> bool:
+    """Windows has no forks, and macOS's libraries start hidden threads that make them unsafe."""
+    return sys.platform == "linux" and hasattr(os, "fork")
+
+
 def _can_fork() -> bool:
-    """A fork would lack any other thread, and could not use CUDA again. macOS has hidden ones."""
+    """A fork would lack any other thread, and could not use CUDA again."""
     torch = sys.modules.get("torch")
-    if sys.platform != "linux" or not hasattr(os, "fork") or threading.active_count() > 1:
+    if not system_forks() or threading.active_count() > 1:
         return False
     if torch and torch.cuda.is_initialized():
         return False

@@ -17,7 +17,7 @@ from canter.core.launch import belong_to, program_began
 from canter.core.names import resolve
 from canter.processes.channel import Channel
 from canter.processes.child import Child, ChildDied
-from canter.processes.forks import Forks
+from canter.processes.forks import Forks, system_forks
 from canter.processes.pickling import Variables, adopt_variables, export_variables
 from canter.processes.startup import collecting_nothing
 from canter.run.identity import reaches
@@ -61,7 +61,10 @@ def cause_of(error: BaseException) -> str:
 
 
 class LocalJob:
-    """A job in a child of this process. At its end the child joins ``idle``, for the next job."""
+    """A job in a child of this process. At its end the child joins ``idle``, for the next job.
+
+    On a system with no forks it ends instead, so that no run sees what another did to globals.
+    """
 
     def __init__(self, job: Job, message: bytes, child: Child, idle: list[Child]) -> None:
         self.job, self.child, self._idle, self._halted = job, child, idle, False
@@ -87,7 +90,10 @@ class LocalJob:
                 case "done", status, error:
                     job.status, job.error = status, error
                     tell(child, OVER)
-                    self._idle.append(child)
+                    if system_forks():
+                        self._idle.append(child)
+                    else:
+                        child.close(grace=10.0)
                     return True
         except ChildDied as death:
             child.close()

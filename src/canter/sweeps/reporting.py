@@ -12,15 +12,15 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from canter.processes.channel import Channel
-from canter.processes.child import Child
+from canter.processes.child import Child, ChildDied
 from canter.training.callbacks import Context
 
 HALT, OVER = "halt", "over"
 
 
 def tell(child: Child, word: str | bool) -> None:
-    with suppress(OSError):  # the next recv reports its death
-        child.connection.send(word)
+    with suppress(ChildDied):  # which the next recv reports
+        child.send(word)
 
 
 class Reporter:

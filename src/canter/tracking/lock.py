@@ -21,13 +21,16 @@ class FolderLock:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / ".canter.lock"
+        self._file: os.stat_result | None = None
 
     def acquire(self) -> None:
-        from filelock import FileLock, Timeout  # here, so that --help does not wait for it
+        from filelock import FileLock, SoftFileLock, Timeout  # here, so that --help need not wait
 
         if self in _held:
             return
-        lock = FileLock(self._path, thread_local=False, on_acquired=self._sign)
+        # Where Python has no locks, filelock's stand-in signs and removes the file by itself.
+        sign = None if issubclass(FileLock, SoftFileLock) else self._sign
+        lock = FileLock(self._path, thread_local=False, on_acquired=sign)
         try:
             lock.acquire(timeout=0.05)  # in which a new holder writes its pid
             _held[self] = lock
@@ -44,7 +47,8 @@ class FolderLock:
     def release(self) -> None:
         if (lock := _held.pop(self, None)) and lock.is_locked:  # which a forked child's is not
             with suppress(OSError):
-                if os.path.samestat(self._file, self._path.stat()):  # or the folder was replaced
+                # The folder may have been replaced.
+                if self._file and os.path.samestat(self._file, self._path.stat()):
                     self._path.unlink()
             lock.release()
 
@@ -57,7 +61,7 @@ class FolderLock:
         try:
             with open(self._path, "rb", buffering=0) as file:
                 file.seek(1 if os.name == "nt" else 0)  # There, the locked byte cannot be read.
-                pid = int(file.read())
+                pid = int(file.readline())
         except (OSError, ValueError):
             return "another process"
         return f"another run in this process ({pid})" if pid == os.getpid() else f"process {pid}"
