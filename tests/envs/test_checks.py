@@ -59,7 +59,7 @@ class Misnamed(CartPoleEnv):
     ("env", "problems"),
     [
         ("CartPole-v1", {}),
-        (Locked(), {}),
+        (Locked(), {"replay": "warning"}),
         (partial(Masked, "method"), {}),
         (lambda: gym.make_vec("CartPole-v1", 2), {}),
         (partial(TensorWalks, 2), {"replay": "warning"}),

@@ -49,6 +49,12 @@ class VectorEnv(Envs, Stateful, Protocol):
     def reset(self) -> None:
         """Abandon the episodes in progress and begin the next ones."""
 
+    def take_back(self) -> bool:
+        """From an evaluation that has borrowed them. If this is false, ``reset`` has to follow."""
+
+    def metrics(self) -> dict[str, float]:
+        """What the envs have logged since the last call."""
+
     def step(self, action: Leaves) -> Transition:
         """Step every env. If this raises, ``state_dict`` still describes the step before."""
 

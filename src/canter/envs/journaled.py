@@ -30,7 +30,10 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
         self._sound = True
         """False from the start of a step, a reset or a load until it has gone through."""
         self._closed = False
+        self._is_lent = self._is_lost = False
+        """Someone else has had the env, and then: its episodes could not be put back."""
         if not self.source.scoring:
+            self.source.loans.listen(self._lend)
             self.source.given_keys = self._journal.sums.given
 
     @property
@@ -44,6 +47,8 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
     def step(self, action: Leaves) -> Transition:
         if not self._sound:
             self._require_open()
+            if self._is_lent or self._is_lost:
+                raise UsageError(f"{self.source.name} was since played elsewhere. Call reset().")
             raise EnvError("the envs stopped in mid-step. Call reset() or load_state_dict() first.")
         backend, journal = self.backend, self._journal
         if type(action) is not Legal:
@@ -72,11 +77,30 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
         return step
 
     def reset(self) -> None:
+        self.take_back()
         self._restart(range(self.spec.n_envs))
 
+    def _lend(self) -> None:
+        if not (self._is_lent or self._closed):
+            self._take_snapshots()
+            self.backend.lend()
+            self._is_lent, self._sound = True, False
+
+    def take_back(self) -> bool:
+        if self._is_lent:
+            with reported("after it was lent for an evaluation"):
+                self._sound = self.backend.put_back()
+            self._is_lent, self._is_lost = False, not self._sound
+        return not self._is_lost
+
+    def metrics(self) -> dict[str, float]:
+        return self.backend.metrics()
+
     def _restart(self, envs: Iterable[int]) -> None:
-        origins = self._journal.origins
-        self.begin({env: self._config.seed_of(env, origins[env].episode + 1) for env in envs})
+        config, episodes = self._config, self._journal.origins.episode.tolist()
+        if self._is_lost:  # unseeded, it would go on from evaluation's seed, the same each time
+            config = config._replace(seeding="independent")
+        self.begin({env: config.seed_of(env, episodes[env] + 1) for env in envs})
 
     def begin(self, seeds: Mapping[int, int | None]) -> None:
         """Begin an episode in each env that is listed. A ready vector env needs all of them."""
@@ -85,6 +109,7 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
         with reported(f"after step {self._journal.step}"):
             for begun in self.backend.begin(seeds):
                 self._journal.turn(begun)
+        self._is_lent = self._is_lost = False
         self.obs, self.mask, self._sound = self.backend.obs, self.backend.mask, True
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -95,6 +120,7 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
 
     def _apply(self, call: Call) -> list[Any]:
         self._require_open()
+        self.take_back()
         with reported(f"after step {self._journal.step}"):
             results = self.backend.apply(call)
             if any(changed for _, changed in results):
@@ -126,7 +152,8 @@ class JournaledEnvs(contextlib.AbstractContextManager["JournaledEnvs"]):
                 f"the saved envs had observations of shape {saved}, but these have {own}. Use the "
                 "same env and n_envs."
             )
-        self._sound = False
+        self.take_back()
+        self._sound = self._is_lost = False
         self._journal.load_state_dict(state["journal"])
         with reported("while it was replayed"):
             self.restarted, reasons = self.backend.restore(state)

@@ -12,8 +12,8 @@ from gymnasium.envs.registration import load_env_creator
 from canter.core.errors import UsageError
 from canter.core.names import resolve
 from canter.envs import registry
-from canter.envs.external import envpool
 from canter.envs.layers import is_game, is_torch_env, layer_stacks, layers, package
+from canter.envs.simulators import ids, rsl_rl
 from canter.envs.values import brief
 from canter.envs.wrappers.action_repeat import ActionRepeat
 from canter.envs.wrappers.frame_stack import FrameStack
@@ -70,11 +70,29 @@ def require_supported(env: Any, origin: str) -> None:
             f"{origin} is a Stable-Baselines3 VecEnv, which has the old four-value step. Pass the "
             "function that makes one env, and n_envs."
         )
+    if rsl_rl.is_rsl_rl_env(env) and not isinstance(env, type) and not hasattr(env, "reset"):
+        raise UsageError(
+            f"{origin} has rsl_rl's interface, but no reset(). Give it one that begins a new "
+            "episode in each env, and returns the observations."
+        )
     if not is_env(env):
         raise UsageError(
             f"{origin} is {brief(env)}, not an env. Give a Gymnasium id, 'module:callable', an "
             "env, or a function that returns one."
         )
+
+
+def look_up(env: Any) -> tuple[Any, ids.Task | None, Any]:
+    """For an id: its entry in Gymnasium's registry, or else its factory, which may be a task's."""
+    if not isinstance(env, str):
+        return None, None, None
+    if not (task := ids.find(env)):
+        if game := registry.find_game(env):
+            return None, None, game
+        entry = registry.find(env)
+        if entry is None or not (task := ids.of_registration(env, entry)):
+            return entry, None, None
+    return None, task, task.make
 
 
 def code_behind(env: Any) -> list[Any]:
@@ -83,10 +101,9 @@ def code_behind(env: Any) -> list[Any]:
         return list({id(layer): layer for stack in layer_stacks(env) for layer in stack}.values())
     if not isinstance(env, str):
         return [env]
-    if env.startswith(envpool.PREFIX) or registry.find_game(env):
-        return []
-    if (registration := registry.find(env)) is None:
-        return code_behind(resolve(env))
+    registration, _, factory = look_up(env)
+    if registration is None:
+        return [] if factory else code_behind(resolve(env))
     return [entry_point(registration), registration]
 
 

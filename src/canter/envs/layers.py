@@ -9,6 +9,7 @@ import gymnasium as gym
 from canter.core.errors import UsageError
 from canter.core.gym_spaces import to_space
 from canter.core.spaces import Space
+from canter.envs.simulators import rsl_rl
 
 _BOOKKEEPING = (
     gym.wrappers.TimeLimit,
@@ -121,6 +122,8 @@ def single_space(env: Any, name: str) -> Any:
     for layer in layers(env):
         if (found := getattr(layer, f"single_{name}", None)) is not None:
             return found
+    if rsl_rl.is_rsl_rl_env(env):
+        return rsl_rl.space(env, name)
     raise UsageError(f"the vector env has no single_{name}. Set it to the space of one env.")
 
 

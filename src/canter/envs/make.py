@@ -68,18 +68,15 @@ def make_envs(
     source = as_source(env, env_kwargs, wrappers, frame_stack, step_keys, action_repeat, entities)
     keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
     count = int(n_envs or source.fixed_n_envs or _default_n_envs)
-    source = source.sized(count)
+    source = source.sized(count, is_asked=n_envs is not None)
     config = EnvConfig(source, count, keys, env_seeding, int(seed))
-    is_batch = is_vector(source.instance) or source.makes_batch()
-    if not source.repeatable and not is_batch and count > 1:
-        raise UsageError(
-            f"n_envs is {count}, but this {source.name} cannot be copied. Pass a function that "
-            "makes the env, or use n_envs=1."
-        )
+    is_batch = any(map(is_vector, (source.instance, source.loans.env))) or source.makes_batch()
+    if not (source.repeatable or is_batch):
+        config = _alone(config, n_envs)
     asked = 0 if workers == "auto" else int(workers)
     if asked and not is_batch:
         with contextlib.suppress(FoundVector):
-            return _in_workers(config, min(asked, count), worker_timeout)
+            return _in_workers(config, min(asked, config.n_envs), worker_timeout)
     # A copy can differ from the instance that the user set up, so that one stays where it is.
     undecided = workers == "auto" and count > 1 and cores() > 1 and source.instance is None
     before = source.fingerprint() if undecided else None
@@ -102,7 +99,9 @@ def make_envs(
                 f"{source.name} has Gymnasium wrappers, so it runs as one Gymnasium env for each "
                 "row, which is far slower. To have it compiled, do their work in the TorchEnv."
             )
-        if before is not None:
+        if not source.repeatable:
+            config = _alone(config, n_envs)
+        elif before is not None:
             # The real envs come first, so that a factory that counts its calls numbers them alike.
             deadline = time.perf_counter() + _MAKING_SECONDS
             while len(made) < count and time.perf_counter() < deadline:
@@ -112,11 +111,20 @@ def make_envs(
                     source.release(made.pop())
                 with contextlib.suppress(CanterError):
                     return _in_workers(config, chosen, worker_timeout)
-        local, made = LocalEnvs(config, range(count), made), []
+        local, made = LocalEnvs(config, range(config.n_envs), made), []
         return JournaledEnvs(SingleEnvs(config, local))
     finally:
         for spare in made:
             source.release(spare)
+
+
+def _alone(config: EnvConfig, n_envs: int | None) -> EnvConfig:
+    if n_envs not in (None, 1):
+        raise UsageError(
+            f"n_envs is {n_envs}, but this {config.source.name} cannot be copied. Pass a function "
+            "that makes a simulation of it, or use n_envs=1."
+        )
+    return config._replace(n_envs=1)
 
 
 def _is_count(value: Any, least: int) -> bool:

@@ -11,6 +11,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -100,7 +101,7 @@ def _likely_packages(name: str) -> Iterator[str]:
     if _nearly_known(name):
         return
     stem = re.escape(_VERSION.sub("", name))
-    registers = re.compile(rf"""register\(\s*(id\s*=\s*)?f?["']{stem}(-v|["'])""".encode())
+    registers = re.compile(rf"""register(_env)?\(\s*(id\s*=\s*)?f?["']{stem}(-v|["'])""".encode())
     for each in importlib.metadata.distributions():
         if any(line.lower().startswith("gymnasium") for line in each.requires or ()):
             for file in (x for x in each.files or () if x.suffix == ".py"):
@@ -113,21 +114,25 @@ def _nearly_known(name: str) -> bool:
     return lookup(_VERSION.sub("", name)) is not None
 
 
+def import_registrar(module: str, env: str) -> ModuleType:
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"cannot import {module!r} for the env {env!r} ({first_line(error)}). Install its "
+            "package, or run from the folder that holds it."
+        ) from error
+
+
 def find(text: str) -> Registration | None:
     """The entry for an id or ``module:id``; ``None`` where the text is ``module:callable``."""
     module, colon, name = text.rpartition(":")
     if colon:
         if not module or module.startswith(".") or module.endswith(".py") or "/" in module:
             return None
-        if "" not in sys.path:
-            sys.path.append("")
-        try:
-            imported = importlib.import_module(module)
-        except ImportError as error:
-            raise UsageError(
-                f"cannot import {module!r} for the env {text!r} ({first_line(error)}). Install its "
-                "package, or run from the folder that holds it."
-            ) from error
+        imported = import_registrar(module, text)
         if re.fullmatch(r"[\w.]+", name) and (
             hasattr(imported, name.partition(".")[0]) or lookup(name) is None
         ):

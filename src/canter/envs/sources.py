@@ -16,7 +16,7 @@ from canter.core.names import resolve, resolve_call
 from canter.core.options import Declared, Option
 from canter.core.seeds import derive
 from canter.core.specs import EnvSpec
-from canter.envs import registry
+from canter.envs import registry, sharing
 from canter.envs.external import envpool
 from canter.envs.kinds import (
     display_name,
@@ -24,6 +24,7 @@ from canter.envs.kinds import (
     for_gymnasium,
     is_env,
     is_vector,
+    look_up,
     opens_torch_env,
     require_supported,
 )
@@ -86,12 +87,12 @@ class EnvSource:
         for wrapper in self._wrappers:
             if not callable(wrapper):
                 raise UsageError(f"wrappers holds {brief(wrapper)}. Give functions of an env.")
-        named = isinstance(env, str) and (envpool.find_factory(env) or registry.find_game(env))
-        self._registration = registry.find(env) if isinstance(env, str) and not named else None
+        self._registration, self._task, named = look_up(env)
+        self._size: int | None = None
+        """The number of envs that the task is made with."""
         self._factory: Callable[..., Any] | None = None
         self._template: Any = None
         self._foreign_ids: dict[str, bytes] = {}
-        self._is_envpool = bool(named) and env.startswith(envpool.PREFIX)
         self._is_torch_env = self._registration is not None and opens_torch_env(
             self._registration.entry_point
         )
@@ -106,8 +107,8 @@ class EnvSource:
         self.instance: Any = None
         """The env that the user handed over, if any. Canter never closes it."""
         self.name: str = display_name(env)
-        self.repeatable = True
-        """Whether more copies can be made."""
+        self._is_copied = True
+        self.loans = sharing.Loans(env, self._kwargs, self.name)
         self.with_state = True
         """Whether a game of several agents is asked for its ``state()`` at each step."""
         self.scoring = False
@@ -139,16 +140,29 @@ class EnvSource:
                 self.instance, self._factory = None, functools.partial(envpool.remade, env)
                 return
         # A simulator of many envs may well seem to be copied, and then share its memory.
-        self.repeatable = not is_vector(env) or isinstance(core, _COPIED_VECTORS)
+        self._is_copied = not is_vector(env) or isinstance(core, _COPIED_VECTORS)
+        self._is_copied &= not sharing.says_it_is_real(env)
         try:
-            self._template = as_first_given(env) if self.repeatable else None
+            self._template = as_first_given(env) if self._is_copied else None
         except Exception:
-            self.repeatable, self.fixed_n_envs = False, self.fixed_n_envs or 1
-        if self.repeatable and differs_from_copy(env, core):
+            self._is_copied = False
+        if not self._is_copied:
+            self.fixed_n_envs = self.fixed_n_envs or 1
+        if self._is_copied and differs_from_copy(env, core):
             raise UsageError(
                 f"this {self.name} was changed after it was made, in a way that its copies would "
                 "lack. Pass a function that makes the env and changes it."
             )
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether more copies can be made. Of a factory, that shows once it has made one."""
+        return self._is_copied and self.loans.env is None
+
+    @property
+    def is_real(self) -> bool:
+        """Whether its env is to take no step but those that the user asked for."""
+        return self.loans.is_real
 
     def make(self, original: bool = False, seed: int | None = None) -> Any:
         """A new env, wrapped. With ``original``, or no way to copy it, the user's own instance.
@@ -158,7 +172,8 @@ class EnvSource:
         try:
             self.reach()
             with Streams(self.lender, derive(seed or 0, "making")).lent(), seeded_entropy():
-                return self._wrapped(self._bare(original))
+                bare = functools.partial(self._bare, original)
+                return self._wrapped(self.loans.take(bare, is_only=not self._is_copied))
         except CanterError:
             raise
         except gym.error.UnregisteredEnv as error:
@@ -175,6 +190,11 @@ class EnvSource:
             text = f"making {self.name} raised {first_line(error)}"
             if "Expected env to be a `gymnasium.Env`" in text:
                 text += ". To wrap a TorchEnv, pass wrappers=, or call its as_gymnasium() first."
+            if "Simulation context already exists" in text:
+                text += (
+                    " Isaac Lab allows one simulation in a process: close the other, or pass the "
+                    "env that is open, or evaluate with eval_workers=1."
+                )
             raise kind(text) from error
 
     def _wrapped(self, env: Any) -> Any:
@@ -245,19 +265,30 @@ class EnvSource:
     @property
     def takes_any_size(self) -> bool:
         """Whether it makes a vector env whose size Canter chooses."""
-        return self._is_envpool and "num_envs" not in self._kwargs
+        return self._can_be_sized and not (self._task and self._task.has_own_size)
 
-    def sized(self, n_envs: int) -> "EnvSource":
-        """With that many envs, where Canter chooses the size of a vector env."""
-        kwargs = {"num_envs": n_envs, **self._kwargs}
-        return self.changed(_kwargs=kwargs) if self.takes_any_size else self
+    @property
+    def is_simulator(self) -> bool:
+        """Whether it is known, with nothing made, that many rows cost little more than a few."""
+        return self._task is not None and self._task.is_simulator
+
+    @property
+    def _can_be_sized(self) -> bool:
+        return self._task is not None and "num_envs" not in self._kwargs
+
+    def sized(self, n_envs: int, *, is_asked: bool = False) -> "EnvSource":
+        """With that many envs, where the size of a vector env is Canter's or the user's to give."""
+        applies = self._can_be_sized if is_asked else self.takes_any_size
+        return self.changed(_size=n_envs) if applies else self
 
     def apart_from(self, training: "EnvSource") -> "EnvSource":
-        """This source, which must hand out no env that is training's."""
-        if not self.repeatable and layers(self.instance)[-1] is layers(training.instance)[-1]:
+        """This source, which hands out an env that is training's only if that can be lent."""
+        lent = self.loans.env
+        if self.is_real and lent is training.loans.env and not sharing.says_it_is_real(lent):
             raise UsageError(
                 f"eval_env is the very {self.name} that trains, which cannot be copied, so "
-                "evaluating would cut its episodes short. Pass a second one, or eval_episodes=0."
+                "evaluating would cut its episodes short. Pass a second one, or eval_episodes=0. "
+                f"To do so all the same, set its metadata[{sharing.REAL!r}] to True."
             )
         return self.changed(_in_use=training._in_use)
 
@@ -312,7 +343,8 @@ class EnvSource:
                 return make_atari(self._registration, kwargs)
             return gym.make(for_gymnasium(self._registration), **kwargs)
         if self._factory is not None:
-            env = envpool.made_by(functools.partial(self._factory, **self._kwargs))
+            size = {} if self._size is None else {"num_envs": self._size}
+            env = envpool.made_by(functools.partial(self._factory, **self._kwargs, **size))
             core = layers(env)[-1]
             if self._in_use.get(id(core), self) is core:
                 raise UsageError(
@@ -322,13 +354,15 @@ class EnvSource:
             with contextlib.suppress(TypeError):  # Not everything can be weakly referred to.
                 self._in_use[id(core)] = core
             return env
-        if self.instance is not None and (original or not self.repeatable):
+        if self.instance is not None and (original or not self._is_copied):
             return self.instance
         return duplicate(self._template)
 
     def release(self, env: Any) -> None:
         """Close an env that ``make`` returned, unless it is the user's own."""
         self._in_use.pop(id(layers(env)[-1]), None)
+        if self.loans.give_back(env):
+            return
         if any(layer is self.instance for layer in layers(env)):
             if self._template is not None:
                 note_use(self.instance, self._template)
@@ -353,8 +387,8 @@ class EnvSource:
             ) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        if not self.repeatable:
-            raise TypeError("it is an env instance that cannot be copied")
+        if not self._is_copied or self.is_real:
+            raise TypeError("it cannot be copied")
         # The instance may have been stepped since the template was taken.
         foreign = {**self._foreign_ids, **registry.export()}
         return {**vars(self), "instance": None, "_in_use": None, "_foreign_ids": foreign} | {

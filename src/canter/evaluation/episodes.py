@@ -23,6 +23,8 @@ from canter.policies.policy import Policy
 
 SLOTS = 8
 """Episodes played side by side. It is fixed, since another batch size would round differently."""
+MAX_ROWS = 4096
+"""The most in a simulator that is made for an evaluation."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Request:
     """The notices given so far, for requests that share this set."""
     first: int = 0
     """The position of its first episode in the evaluation."""
+    among: Sequence[int] = ()
+    """All the seeds of the evaluation."""
 
 
 def play(
@@ -155,8 +159,17 @@ class Scorer:
     def play(self, request: Request) -> list[Episode]:
         if self._runner is None:
             policy = request.policy.policy if isinstance(request.policy, Match) else request.policy
-            self._runner = EpisodeRunner(self._source.seen_by(policy), SLOTS, self._info_keys)
-        return play(self._runner, request, captured=self._captured)
+            source = self._source.seen_by(policy)
+            rows = min(len(request.among), MAX_ROWS) if source.is_simulator else SLOTS
+            self._runner = EpisodeRunner(source, max(rows, SLOTS), self._info_keys)
+        if not self._runner.envs.is_vector:
+            return play(self._runner, request, captured=self._captured)
+        # All its rows step in any case. Each request takes the batches that begin among its seeds.
+        width, first, played = self._runner.envs.width, request.first, []
+        for start in range(first + -first % width, first + len(request.seeds), width):
+            batch = replace(request, seeds=request.among[start : start + width], first=start)
+            played += play(self._runner, batch, captured=self._captured)
+        return played
 
     def close(self) -> None:
         if self._runner is not None:

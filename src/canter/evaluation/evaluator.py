@@ -19,6 +19,7 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import RANDOM
 from canter.envs.info_keys import InfoCheck
+from canter.envs.sharing import keeping_open
 from canter.envs.sources import BATCH_SLOTS, SOURCE_SETTINGS, as_source
 from canter.evaluation.episodes import SLOTS, Request, Scorer
 from canter.multiagent.matches import Match
@@ -124,9 +125,8 @@ class Evaluator:
         futures: list[Future[list[Episode]]] = []
         slots = BATCH_SLOTS if self._source.makes_batch() else SLOTS
         for part in np.array_split(range(len(seeds)), math.ceil(len(seeds) / slots)):
-            request = Request(
-                frozen, [seeds[k] for k in part], *self._settings, self._said, int(part[0])
-            )
+            own = [seeds[k] for k in part]
+            request = Request(frozen, own, *self._settings, self._said, int(part[0]), seeds)
             if self._threads:
                 futures.append(self._threads.submit(self._in_worker, request))
             else:
@@ -206,6 +206,7 @@ def _failed_in_worker(error: Exception) -> EnvError:
     return EnvError(f"evaluation failed in its worker: {first_line(error)}")
 
 
+@keeping_open()
 def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any) -> Score:
     """The score of a policy, or of any callable, on seeds that training never sees.
 

@@ -13,11 +13,13 @@ from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import SELF
 from canter.envs import EnvSource, EpisodeRunner
+from canter.envs.sharing import keeping_open
 from canter.evaluation.episodes import SLOTS, Request, play
 from canter.evaluation.video import recording
 from canter.multiagent.matches import Match
 
 
+@keeping_open()
 def watch(
     policy: Any,
     env: Any,

@@ -27,11 +27,13 @@ from canter.run.changes import callback_objects, stretches, used_once, way_on
 from canter.run.identity import Identity
 from canter.run.inputs import (
     env_source,
+    evaluating_in_place,
     evaluation_source,
     open_dataset,
     open_envs,
     spec_of,
 )
+from canter.run.observation_groups import actor_groups, seeing
 from canter.run.players import open_player
 from canter.run.remarks import remarks
 from canter.run.resources import as_before, choose_resources
@@ -100,16 +102,16 @@ class Assembly:
         source = None if config.env is None else env_source(config, config.env, config.env_kwargs)
         if source is not None:
             source.with_state = multiagent.needs_state(config)
-        self._eval_source = evaluation_source(config, source)
-        for each in filter(None, (source, self._eval_source)):
-            each.raw_obs = passes_over_normalizers(self._past)
-        envs: Any = None
-        if algorithm.needs.offline:
+            source.raw_obs = passes_over_normalizers(self._past)
+        envs: Any = None if algorithm.needs.offline else self._open_envs(config, source, stack)
+        self._source, self._eval_source = source, evaluation_source(config, source)
+        if self._eval_source is not None:
+            self._eval_source.raw_obs = passes_over_normalizers(self._past)
+        if envs is None:
             shown = spec_of(self._eval_source if config.eval_env else source)
             data = open_dataset(config, shown, first_version(self._past))
             spec = shown if shown and shown.game else data.spec
         else:
-            envs = self._open_envs(config, source, stack)
             spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
@@ -124,6 +126,7 @@ class Assembly:
             notice(line)
         self._spec, self._game = spec, spec.game
         self._opponent: Any = None
+        self._groups = self._past.get("actor_groups", []) if past else actor_groups(config, spec)
         setup = {"steps": config.steps, **self.resources.setup(config)}
         if spec.game:
             findings = Findings(source, spec.game, self._past)
@@ -152,6 +155,8 @@ class Assembly:
             "notices": [x for x in self._past.get("notices", []) if not x.startswith(UNTRAINED)],
             "callbacks": callback_objects(config),
         }
+        if self._groups:
+            self.record["actor_groups"] = self._groups
         if self._game:
             self.record["game"] = findings.record
         if algorithm.needs.offline:
@@ -180,16 +185,26 @@ class Assembly:
         multiagent.check_one_agent(config)
         if spec.raw_obs:  # the policy standardises in the wrapper's place
             algorithm = dataclasses.replace(algorithm, normalize_obs=True)
+        algorithm = seeing(algorithm, self._groups)
         self.learner: Any = algorithm.build(spec, config.seed, **setup)
         add_signals(config, self.learner, spec)
         self._members = [Member("", algorithm, spec, self.learner)]
-        if self._eval_source is not None:
+        if self._eval_source is not None and not self._evaluates_in_place:
             # So that a misfit is found now.
             with self._watching(), EpisodeRunner(self._eval_source, 1) as runner:
                 self.learner.policy.fitted_to(runner.spec)
                 self._check_scores(runner)
                 require_costs(config, self.learner.policy, runner)
+        if self._evaluates_in_place:
+            self.config = evaluating_in_place(config, self._eval_source, spec, bool(self._past))
         return PolicyActor
+
+    @property
+    def _evaluates_in_place(self) -> bool:
+        """Of some simulators, that shows only once a second has been asked for."""
+        scored = self._eval_source and self._eval_source.loans.env
+        is_online = not self.config.algorithm.needs.offline and self._source is not None
+        return is_online and scored is not None and scored is self._source.loans.env  # type: ignore[union-attr]
 
     def _check_scores(self, runner: EpisodeRunner) -> None:
         starts = runner.starts(self.config.eval_max_steps)

@@ -29,7 +29,7 @@ def env_source(config: Config, env: Any, env_kwargs: Mapping[str, Any] | None = 
     stack, repeat = config.frame_stack, config.action_repeat or 1
     source = EnvSource(env, env_kwargs, config.wrappers, stack, keys, repeat, config.entities)
     source.skills = skills_in(config.rewards)
-    return source
+    return source.sized(config.n_envs, is_asked=True) if config.n_envs else source
 
 
 def open_envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
@@ -55,18 +55,32 @@ def open_envs(config: Config, source: EnvSource | None, ranks: Ranks) -> Any:
 
 
 def evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | None:
-    if not config.eval_episodes:
+    """Call it once training's envs are open, which shows whether there can be more."""
+    if config.eval_episodes == 0:
         return None
     if config.eval_env is not None:
         own = env_source(config, config.eval_env)
         return own if source is None else own.apart_from(source)
-    if source and not source.repeatable and not config.algorithm.needs.offline:
+    if source is None or source.repeatable or config.algorithm.needs.offline:
+        return source
+    if source.loans.is_simulation:
+        return source
+    notice(
+        f"{source.name} cannot be made a second time, so this run is not evaluated. Pass eval_env, "
+        "or afterwards call canter.evaluate."
+    )
+    return None
+
+
+def evaluating_in_place(config: Config, source: Any, spec: EnvSpec, is_resumed: bool) -> Config:
+    """Every row of the one simulation steps in any case, so by default each plays an episode."""
+    if not (is_resumed or config.eval_workers):
         notice(
-            f"{source.name} cannot be made a second time, so this run is not evaluated. Pass "
-            "eval_env, or a function that makes the env."
+            f"there can be only one {source.name}, so evaluations borrow it, and after each the "
+            "training episodes begin anew, unless it has a state_dict(). With eval_every=0 there "
+            "is only the last."
         )
-        return None
-    return source
+    return config
 
 
 def with_entities_of_data(config: Config) -> Config:

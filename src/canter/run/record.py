@@ -20,6 +20,7 @@ from canter.datasets.formats.folders import check_writable
 from canter.datasets.validation import Origin, as_count
 from canter.envs import EpisodeRunner
 from canter.envs.info_keys import InfoCheck
+from canter.envs.sharing import keeping_open
 from canter.envs.sources import as_source
 from canter.evaluation.episodes import SLOTS, Request, play
 from canter.evaluation.evaluator import snapshot
@@ -30,6 +31,7 @@ EPISODES = 100
 """How many are recorded when neither steps nor episodes is given."""
 
 
+@keeping_open()
 def record(
     policy: Any,
     env: Any,
@@ -68,7 +70,7 @@ def record(
         kept = Episodes(replace(runner.spec, n_envs=1))
         steps_left, episodes_left = steps or math.inf, episodes or math.inf
         while steps_left and episodes_left:
-            count = int(min(runner.slots, steps_left, episodes_left))
+            count = int(min(1 if source.is_real else runner.slots, steps_left, episodes_left))
             cap = int(min(max_steps, steps_left))
             request = Request(
                 policy, list(itertools.islice(seeds, count)), deterministic, cap, True, said

@@ -12,6 +12,7 @@ from canter.config.trust import remember
 from canter.config.writing import to_text
 from canter.core.errors import UsageError, keeping_notices, notice, unknown
 from canter.engine.distributed.ranks import Ranks
+from canter.envs.sharing import keeping_open
 from canter.run.assembly import Assembly
 from canter.run.auto import decide
 from canter.run.changes import (
@@ -69,6 +70,7 @@ def prepared(
     assemble: Callable[..., Assembly] = Assembly,
 ) -> tuple[Assembly, Trainer]:
     """All of ``start`` but the training. ``stack`` holds the envs and the folder's lock."""
+    stack.enter_context(keeping_open())
     if if_exists not in ("error", "resume", "overwrite"):
         raise unknown("if_exists", if_exists, ("error", "resume", "overwrite"))
     folder = None if out is None else RunFolder(out)

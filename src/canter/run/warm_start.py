@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -103,6 +103,7 @@ class WarmStart:
             raise UsageError(f"init takes a Run, a policy or a path, not a {type(init).__name__}.")
         self._description = stored["description"]
         self.spec = spec = EnvSpec.from_json(self._description["spec"])
+        self.keys: Sequence[str] | None = self._description["architecture"]["keys"]
         self._action, self.action_repeat = spec.action, spec.action_repeat
         self._weights = {name: torch.as_tensor(x) for name, x in stored["weights"].items()}
 

@@ -116,7 +116,7 @@ class Collector:
         amount = episodes if steps is None else steps
         if (steps is None) == (episodes is None) or amount is None or amount < 0:
             raise UsageError("collect takes steps= or episodes=, one of them, and at least 0.")
-        self.actor.start_round()
+        self._start_round()
         clock, n_envs = self.router.clock, self.envs.spec.n_envs
         began, random_steps = clock.step, [math.inf if random else 0]
         finished: list[Episode] = []
@@ -137,11 +137,16 @@ class Collector:
         return Score(tuple(finished), self.actor.clock.step, clock.step - began)
 
     def start(self, end: int, random_steps: Sequence[float]) -> bool:
-        self.actor.start_round()
+        self._start_round()
         clock = self.router.clock
         while clock.step < end and not self.paused:
             self._step(random_steps)
         return clock.step >= end
+
+    def _start_round(self) -> None:
+        if not self.envs.take_back():
+            self.reset()
+        self.actor.start_round()
 
     def finish(self) -> None:
         self.actor.end_round()
@@ -171,7 +176,7 @@ class Collector:
         self.router.cut()
 
     def metrics(self) -> dict[str, float]:
-        return self.actor.metrics()
+        return self.actor.metrics() | self.envs.metrics()
 
     def state_dict(self) -> State:
         """A copy of all that it takes to go on: the envs, the exploration, and the buffer."""

@@ -85,7 +85,7 @@ class _SingleRows:
             self.renew(row)
 
 
-class _VectorRows:
+class VectorRows:
     """Every env of a vector env steps, but only the first episode of each counts."""
 
     is_vector = True
@@ -95,7 +95,7 @@ class _VectorRows:
         self._open(env)
         self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
         self.arrays = StepArrays(self.spec)
-        self.width = self.spec.n_envs
+        self.width, self.is_simulator = self.spec.n_envs, self._stepper.adapter.is_simulator
 
     def _open(self, env: Any) -> None:
         if envpool.is_envpool(env) and env.num_envs > self._slots:  # it is made anew for each seed
@@ -115,7 +115,7 @@ class _VectorRows:
         self._envs.begin({row: seeds.get(row, first) for row in range(self.width)})
         self._show(list(seeds), self._envs.obs, self._envs.mask, 0)
 
-    def _show(self, rows: Sequence[int], obs: Leaves, mask: Any, side: int) -> None:
+    def _show(self, rows: Any, obs: Leaves, mask: Any, side: int) -> None:
         host = self._stepper.arrays.host
         for shown, batch in zip(self.arrays.obs[side], obs, strict=True):
             shown[rows] = host(batch)[rows]
@@ -123,19 +123,21 @@ class _VectorRows:
             self.arrays.mask[side][rows] = host(mask)[rows]
 
     def step(self, rows: Sequence[int], action: Leaves) -> list[int]:
-        arrays, host = self.arrays, self._stepper.arrays.host
+        arrays, host, playing = self.arrays, self._stepper.arrays.host, np.asarray(rows)
         whole = first_legal(self.spec.action, self._stepper.host_mask, self.width)
         for batch, chosen in zip(whole, action, strict=True):
-            batch[rows] = chosen
+            batch[playing] = chosen
         step = self._envs.step(whole)
         for name in ("reward", "terminated", "truncated"):
             getattr(arrays, name)[:] = host(getattr(step, name))
         for side in (0, FINAL):
-            self._show(rows, step.next_obs, step.next_mask, side)
-        return [episode.env for episode in step.episodes if episode.env in rows]
+            self._show(playing, step.next_obs, step.next_mask, side)
+        return playing[(arrays.terminated | arrays.truncated)[playing]].tolist()
 
-    def numbers(self, row: int) -> dict[str, Any]:
-        return {name: column[row] for name, column in self._stepper.numbers.items()}
+    @property
+    def columns(self) -> dict[str, Any]:
+        """[N] each: the step keys that the latest step gave."""
+        return self._stepper.numbers
 
     def summary(self, row: int) -> dict[str, float]:
         return self._stepper.summary(row)
@@ -148,7 +150,7 @@ class _VectorRows:
         return frames[0] if isinstance(frames, tuple | list) or np.ndim(frames) == 4 else frames
 
 
-EpisodeEnvs: TypeAlias = "_SingleRows | _VectorRows | TensorRows"
+EpisodeEnvs: TypeAlias = "_SingleRows | VectorRows | TensorRows"
 
 
 def open_episode_envs(source: EnvSource, slots: int, keys: tuple[str, ...]) -> EpisodeEnvs:
@@ -157,4 +159,4 @@ def open_episode_envs(source: EnvSource, slots: int, keys: tuple[str, ...]) -> E
         from canter.envs.tensor.rows import TensorRows
 
         return TensorRows(source, first, slots, keys)
-    return (_VectorRows if is_vector(first) else _SingleRows)(source, first, slots, keys)
+    return (VectorRows if is_vector(first) else _SingleRows)(source, first, slots, keys)

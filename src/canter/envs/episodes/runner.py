@@ -9,13 +9,13 @@ import numpy as np
 from canter.core.batches import Episode
 from canter.core.errors import UsageError
 from canter.core.spaces import MASK_KEY, Leaves
-from canter.envs.episodes.episode_envs import open_episode_envs
+from canter.envs.episodes.episode_envs import EpisodeEnvs, VectorRows, open_episode_envs
 from canter.envs.episodes.starts import Starts
 from canter.envs.faults import Fault, raised, reported
 from canter.envs.kinds import is_batchable
 from canter.envs.single.step_arrays import FINAL, StepArrays
 from canter.envs.sources import EnvSource, as_source
-from canter.envs.step_keys import StepSums
+from canter.envs.step_keys import StepKeys, StepSums
 from canter.envs.values import ActionGuard, ObservationGuard, filler
 from canter.usercode.generators import own_generators
 
@@ -47,6 +47,8 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
         self.envs = open_episode_envs(self._scoring, slots, keys)
         if is_batchable(self.envs.env(0)):
             self.slots = self.envs.width
+        elif self.envs.is_vector:
+            self.slots = max(slots, self.envs.width)
         self._same_episodes, self._keep_masks = same_episodes, keep_masks
         self._starts: Starts | None = None
         self.spec = self.envs.spec
@@ -89,6 +91,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
             raise UsageError(f"got {len(seeds)} seeds for {self.slots} slots. Play them in turns.")
         if max_steps < 1:
             raise UsageError(f"max_steps is {max_steps}. Give at least 1.")
+        self.source.loans.announce()
         envs, starts = self.envs, self.starts(max_steps) if self._same_episodes else None
         width = 1 if starts and starts.alone else envs.width
         episodes: list[Episode] = []
@@ -103,8 +106,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
             with own_generators("evaluation", *(by_row[row] for row in playing)):
                 if starts:
                     with reported("before an evaluation episode"):
-                        for row, k in playing.items():
-                            starts.prepare(row, first + k, max_steps)
+                        starts.prepare({row: first + k for row, k in playing.items()}, max_steps)
                 shown = None if episodes else render
                 episodes += self._play(
                     by_row, list(playing), act, max_steps, keep_transitions, shown
@@ -125,8 +127,7 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
         active[played] = True
         returns = np.zeros(self.spec.n_envs)
         episodes, rows, step, keys = {}, played, 0, self.source.step_keys
-        # One for each episode, whose names then do not depend on which were played beside it.
-        sums = {row: StepSums(keys, self.spec, 1, self._info_keys) for row in played}
+        sums = _Sums(envs, keys, self._info_keys, played)
         try:
             self._blank(...)
             envs.begin(seeds)
@@ -145,24 +146,24 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
                     arrays.copy_rows(ended, FINAL, 0)
                 self._observations.check(arrays.obs[0])
                 np.add(returns, arrays.reward, out=returns, where=active)
-                for position, row in enumerate(rows) if keys or keep else ():
-                    found = envs.numbers(row) if keys else {}
-                    extras = sums[row].add({name: np.array([x]) for name, x in found.items()})
-                    if keep:
-                        kept[row].add([batch[position] for batch in action], extras)
+                sums.add(rows)
+                for position, row in enumerate(rows) if keep else ():
+                    kept[row].add([batch[position] for batch in action], sums.latest(row))
                 if rows[0] == 0:
                     self._render(render)
+                over = set(ended)
                 for row in rows if step == max_steps else ended:
-                    capped = row not in ended
+                    capped = row not in over
                     steps = kept[row].stack(capped, bool(keys)) if keep else None
-                    totals, summed = sums[row].end(0)
+                    totals, summed = sums.end(row)
                     info = envs.summary(row) | totals
                     episodes[row] = Episode(
                         row, float(returns[row]), step, seeds[row], info, capped, steps, summed
                     )
                     active[row] = False
                     self._blank(row)
-                rows = [row for row in rows if row not in episodes]
+                if ended or step == max_steps:
+                    rows = [row for row in rows if row not in episodes]
         except Fault as fault:
             seed = f" with seed {seeds[fault.env]}" if fault.env in seeds else ""
             raise fault.error(f"step {step} of the evaluation episode{seed}") from fault.__cause__
@@ -190,6 +191,37 @@ class EpisodeRunner(AbstractContextManager["EpisodeRunner"]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class _Sums:
+    """Of the step keys. Single envs have a set each, whose names depend on no other episode."""
+
+    def __init__(
+        self, envs: EpisodeEnvs, keys: StepKeys, info_keys: Sequence[str], rows: list[int]
+    ) -> None:
+        self._envs, self._keys = envs, keys
+        owners, size = ([0], envs.width) if envs.is_vector else (rows, 1)
+        self._sums = {row: StepSums(keys, envs.spec, size, info_keys) for row in owners}
+        self._latest: dict[int, dict[str, Any]] = {row: {} for row in owners}
+
+    def add(self, rows: list[int]) -> None:
+        if isinstance(envs := self._envs, VectorRows):
+            self._latest[0] = self._sums[0].add(envs.columns)
+            return
+        for row in rows if self._keys else ():
+            found = {name: np.array([x]) for name, x in envs.numbers(row).items()}
+            self._latest[row] = self._sums[row].add(found)
+
+    def _place(self, row: int) -> tuple[int, int]:
+        return (0, row) if self._envs.is_vector else (row, 0)
+
+    def latest(self, row: int) -> dict[str, Any]:
+        owner, k = self._place(row)
+        return {name: column[k : k + 1] for name, column in self._latest[owner].items()}
+
+    def end(self, row: int) -> tuple[dict[str, float], tuple[str, ...]]:
+        owner, k = self._place(row)
+        return self._sums[owner].end(k)
 
 
 class _KeptSteps:

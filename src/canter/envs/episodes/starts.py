@@ -4,10 +4,11 @@ Some envs carry something over a reset, such as the day in a data file. There th
 begins where a new env stands once a reference policy has played the k before it.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from canter.core.errors import UsageError
-from canter.envs.episodes.episode_envs import EpisodeEnvs
+from canter.envs.episodes.episode_envs import EpisodeEnvs, VectorRows
 from canter.envs.episodes.reference import (
     STEPS,
     Trace,
@@ -19,11 +20,15 @@ from canter.envs.kinds import is_batchable
 from canter.envs.layers import layers
 from canter.envs.quirks import is_plain, own_attributes
 from canter.envs.restore.snapshots import Snapshotter
+from canter.envs.sharing import says_it_is_real
 from canter.envs.sources import EnvSource
 from canter.usercode.contents import attributes, digest
 
-Way = Literal["reuse", "load", "resets", "episodes"]
-"""Any env will do; load a saved state; or take a new env through k resets, or k whole episodes."""
+Way = Literal["reuse", "new", "load", "resets", "episodes"]
+"""Any env will do, or a new one; load a saved state; or a new one after k resets, or k episodes."""
+
+FEW_ROWS = 8
+"""A vector env of no more may be played a row at a time, where rows disturb each other."""
 
 
 class Starts:
@@ -35,19 +40,27 @@ class Starts:
         self._clean: str | None = None
         """The attributes, just after a reset, of an env that was seen to carry nothing over."""
         self._saved: list[Any] = []
-        self._used = {0}
+        self._used, self._is_played = {0}, False
         self.alone = False
         """Whether episodes have to be played one at a time, since rows disturb each other."""
         self.repeats = True
         """Whether the same seed and actions give the same episode in two new envs."""
+        is_simulator = isinstance(envs, VectorRows) and envs.is_simulator
+        self._at_once = envs.is_vector and (
+            is_simulator or envs.width > FEW_ROWS or not source.repeatable
+        )
+        """Whether all rows play together in any case, so that one start serves them all."""
         self._is_pure = is_batchable(envs.env(0))
-        if self._is_pure or is_plain(envs.env(0)):
+        self._is_tried = not (self._is_pure or is_simulator or says_it_is_real(envs.env(0)))
+        if is_simulator and source.repeatable:  # its curriculum moves on with every step
+            self._way = "new"
+        if not self._is_tried or is_plain(envs.env(0)):
             return
         if source.repeatable:
             envs.renew(0)
             self._examine()
         elif self._snapshotter(0).saves_itself:
-            self._saved, self.alone = [self._snapshotter(0).save()], envs.is_vector
+            self._saved = [self._snapshotter(0).save()]
 
     def _snapshotter(self, row: int) -> Snapshotter:
         return Snapshotter(self._envs.env(row))
@@ -61,7 +74,7 @@ class Starts:
         second, after_two = self._episode(), self._attributes()
         moved = [name for name, now in self._shared().items() if shared.get(name, now) != now]
         if first == second and after_one == after_two:
-            self.alone = envs.is_vector and self._rows_disturb(first.length)
+            self.alone = envs.is_vector and not self._at_once and self._rows_disturb(first.length)
             if not envs.is_vector:
                 self.repeats = self._new_env_gives(None) == first
                 self._clean = self._attributes_at_a_start(0)
@@ -72,7 +85,7 @@ class Starts:
             self._give_up(moved)
             if envs.is_vector or after_one == after_two:
                 return
-        self.alone = envs.is_vector
+        self.alone = envs.is_vector and not self._at_once
         if (
             saved
             and "refused" not in saved
@@ -135,6 +148,7 @@ class Starts:
         carries = "it carries state over a reset, so each episode begins"
         return {
             "reuse": "nothing is carried from one episode to the next",
+            "new": "it is a simulator, so each batch of episodes begins in a new one",
             "load": f"{carries} from a saved state",
             "resets": f"{carries} in a new env, after as many resets as came before it",
             "episodes": f"{carries} in a new env, after replaying those before it",
@@ -143,9 +157,9 @@ class Starts:
     def check_for_training(self) -> None:
         """Refuse an env in which training's own scores would be bent."""
         envs, name = self._envs, self._source.name
-        if self._is_pure:
+        if not self._is_tried:
             return
-        if not (self._source.repeatable or self._saved or is_plain(envs.env(0))):
+        if not (self._source.repeatable or self._saved or envs.is_vector or is_plain(envs.env(0))):
             self._refuse_drift()
         is_wrapped = len(layers(envs.env(0))) > 1 and not envs.spec.game
         if is_wrapped and self.repeats and self._way != "reuse" and wrappers_learn(envs):
@@ -171,8 +185,14 @@ class Starts:
                 "give it state_dict() and load_state_dict()."
             )
 
-    def prepare(self, row: int, position: int, max_steps: int) -> None:
-        """Bring that row's env to where the episode at that position begins, but for its reset."""
+    def prepare(self, positions: Mapping[int, int], max_steps: int) -> None:
+        """Bring each row's env to where the episode at its position begins, but for its reset."""
+        if self._at_once:
+            positions = {0: min(positions.values()) // self._envs.width}
+        for row, position in positions.items():
+            self._prepare(row, position, max_steps)
+
+    def _prepare(self, row: int, position: int, max_steps: int) -> None:
         envs = self._envs
         if not self._source.repeatable:
             if self._saved:
@@ -187,6 +207,10 @@ class Starts:
             ):
                 envs.renew(row)
             self._used.add(row)
+        elif self._way == "new":
+            if self._is_played:
+                envs.renew(row)
+            self._is_played = True
         elif self._way == "load" and position:
             while len(self._saved) < position:
                 self._restore(row, len(self._saved))

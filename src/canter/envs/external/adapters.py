@@ -11,8 +11,9 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from canter.core.errors import UsageError
+from canter.core.protocols import State
 from canter.envs.external import envpool
-from canter.envs.layers import layers, owner, package, stacked_frames
+from canter.envs.layers import layers, owner, stacked_frames
 from canter.envs.masks import METHOD
 from canter.envs.restore.journal import Call, apply
 
@@ -32,12 +33,14 @@ class Adapter:
     """The one of ``ROW_ARGUMENTS`` by which ``reset`` is told the envs to reset."""
     frames = 1
     is_atari = False
+    is_simulator = False
+    """Whether it is a robot simulator, too slow to make and to step for trial episodes."""
     unrestorable = "the vector env cannot be reseeded env by env, and has no state_dict()"
 
     def __init__(self, env: Any) -> None:
         self.env, self.core = env, layers(env)[-1]
         self.size = int(self.core.num_envs)
-        self.trusted = env is self.core and type(self) not in (Adapter, _ManiSkill)
+        self.trusted = env is self.core and type(self) is not Adapter
         """Whether ``reset_rows`` is known to leave the other envs alone."""
         self.mode = self._declared_mode()
         self.resets_rows = self.resets_rows or self.mode is AutoresetMode.DISABLED
@@ -102,6 +105,13 @@ class Adapter:
 
     def cancel_autoreset(self, rows: Any) -> None:
         """For envs that have just ended, where ``reset_rows`` alone would not do it."""
+
+    def progress(self) -> State:
+        """What is kept of an env that cannot be restored, such as where its curriculum stands."""
+        return {}
+
+    def load_progress(self, progress: State) -> None:
+        """Before the reset that begins its new episodes."""
 
     def has_masks(self) -> bool:
         return owner(self.env, METHOD) is not None
@@ -246,32 +256,6 @@ class _EnvPool(Adapter):
         return spread(obs), spread(info)
 
 
-class _ManiSkill(Adapter):
-    """Its envs reset by themselves only in a ``ManiSkillVectorEnv``, whatever they declare."""
-
-    rows_by = "env_idx"
-
-    def _declared_mode(self) -> AutoresetMode:
-        resets = getattr(self.core, "auto_reset", False)
-        return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
-
-
-class _Mjlab(Adapter):
-    """Its own resets are turned off while it steps, since they lose each final observation."""
-
-    rows_by = "env_ids"
-
-    def _declared_mode(self) -> AutoresetMode:
-        return AutoresetMode.DISABLED
-
-    def step(self, action: Any) -> Any:
-        declared, self.core.cfg.auto_reset = self.core.cfg.auto_reset, False
-        try:
-            return self.env.step(action)
-        finally:
-            self.core.cfg.auto_reset = declared
-
-
 def adapter_of(env: Any) -> Adapter:
     core = layers(env)[-1]
     if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
@@ -284,8 +268,4 @@ def adapter_of(env: Any) -> Adapter:
         return _EnvPool(env)
     if envpool.is_atari_vector(core):
         return _Atari(env)
-    if "mani_skill" in package(core):
-        return _ManiSkill(env)
-    if "mjlab" in package(core):
-        return _Mjlab(env)
     return Adapter(env)

@@ -16,9 +16,11 @@ from canter.envs.config import EnvConfig
 from canter.envs.external.stepper import VectorStepper, attempt
 from canter.envs.faults import Fault, opening
 from canter.envs.layers import layers
-from canter.envs.restore.journal import Begun, BegunRows, Journal
+from canter.envs.restore.journal import NOT_REPLAYED, Begun, BegunRows, Journal
 from canter.envs.restore.snapshots import Snapshotter, saves_itself
 from canter.envs.wrappers.frame_stack import Stacker, require_unstacked
+
+_ON_DEVICE = "a tensor env is only restored through a state_dict() of its own"
 
 
 class ExternalEnvs:
@@ -29,6 +31,8 @@ class ExternalEnvs:
     def __init__(self, env: Any, config: EnvConfig, n_envs: int | None) -> None:
         self.config, source = config, config.source
         self._snapshot: tuple[int, Any] = (-1, None)
+        self._progress: State | None = None
+        """The adapter's, while the env is lent."""
         with opening(lambda: source.release(env)):
             self.stepper = stepper = VectorStepper(env, config, n_envs)
             self._adapter, self._size = stepper.adapter, stepper.size
@@ -43,7 +47,8 @@ class ExternalEnvs:
             self._show_first()
             seeds = stepper.first_seeds if self._adapter.seeds_each else [None] * self._size
             self.journal = Journal(self.spec, seeds, source.step_keys, config.info_keys)
-            self.replays = self._adapter.seeds_each and self._arrays.device is None
+            on_host = self._arrays.device is None and not source.is_real
+            self.replays = self._adapter.seeds_each and on_host
             self._snapshotter = (
                 Snapshotter(env, stepper.streams) if saves_itself(self._adapter.core) else None
             )
@@ -99,6 +104,21 @@ class ExternalEnvs:
         if self._snapshotter is not None:
             self._snapshot = self.journal.step, attempt("state_dict()", self._snapshotter.save)
 
+    def lend(self) -> None:
+        self._progress = self._adapter.progress()
+
+    def put_back(self) -> bool:
+        """After a loan. Returns whether the episodes in progress can go on."""
+        self._adapter.load_progress(self._progress or {})
+        self._progress, (step, snapshot) = None, self._snapshot
+        if self._snapshotter is None or step != self.journal.step or "refused" in snapshot:
+            return False
+        attempt("load_state_dict()", self._snapshotter.load, snapshot)
+        return True
+
+    def metrics(self) -> dict[str, float]:
+        return self.stepper.log.take()
+
     def state_dict(self) -> State:
         step, snapshot = self._snapshot
         return {
@@ -108,6 +128,8 @@ class ExternalEnvs:
             "pending": self.stepper.pending.copy(),
             "snapshot": snapshot if step == self.journal.step else None,
             "statistics": self._statistics and self._statistics.save(),
+            "progress": self._adapter.progress() if self._progress is None else self._progress,
+            "log": self.stepper.log.state_dict(),
         }
 
     def _on_host(self, obs: Leaves) -> list[Any]:
@@ -120,6 +142,7 @@ class ExternalEnvs:
             for saved in (state["obs"], state.get("latest") or state["obs"])
         )
         calls = list(self.journal.calls)
+        self.stepper.log.load_state_dict(state.get("log", {}))
         try:
             problem = self._restore(state.get("snapshot"), obs, calls)
         except Fault as fault:
@@ -129,6 +152,7 @@ class ExternalEnvs:
         if problem:
             with contextlib.suppress(Fault):
                 self._repeat(calls, float("inf"))
+            self._adapter.load_progress(state.get("progress", {}))
             return list(range(self._size)), [f"the envs began new episodes: {problem}"]
         self.stepper.pending = np.array(state.get("pending", self.stepper.pending))
         self.stepper.stand_at(obs, None if state["mask"] is None else np.array(state["mask"]))
@@ -148,9 +172,11 @@ class ExternalEnvs:
             self._repeat(calls, journal.step)
             attempt("load_state_dict()", self._snapshotter.load, snapshot)
             return None
+        if self.config.source.is_real:
+            return NOT_REPLAYED
         if not self.replays:
-            on_device = "a tensor env is only restored through a state_dict() of its own"
-            return on_device if self.spec.tensor_device else self._adapter.unrestorable
+            on_device = self.spec.tensor_device and not self._adapter.is_simulator
+            return _ON_DEVICE if on_device else self._adapter.unrestorable
         if None in journal.origins.seed:
             return "a vector env's unseeded episodes cannot be replayed"
         tape = journal.tape()

@@ -22,6 +22,8 @@ from canter.envs.external.arrays import DeviceArrays, HostArrays, is_tensor
 from canter.envs.faults import Fault, old_api, raised
 from canter.envs.layers import single_space, vector_observation_space
 from canter.envs.restore.journal import BegunRows, Call
+from canter.envs.simulators.adapters import simulator_adapter
+from canter.envs.simulators.logs import EnvLog
 from canter.envs.wrappers.normalizing import passes_observations
 
 
@@ -46,8 +48,9 @@ class VectorStepper:
         self._noted_no_finals = False
         self.numbers: dict[str, Any] = {}
         """The step keys that the latest step gave, [N] each, on the host."""
+        self.log = EnvLog()
         self.streams = config.source.streams_for(env)
-        self.adapter = adapter = adapter_of(env)
+        self.adapter = adapter = simulator_adapter(env) or adapter_of(env)
         self.size = size = adapter.size
         if n_envs not in (None, size):
             raise UsageError(
@@ -179,6 +182,7 @@ class VectorStepper:
         self.arrays.check(obs)
         self.stand_at(obs, self._read_masks(obs, raw, info))
         self.pending = np.zeros(self.size, bool)
+        self.log.pass_over(info)
 
     def stand_at(self, obs: Leaves, mask: Any) -> None:
         self.obs, self.host_mask = obs, mask
@@ -245,6 +249,7 @@ class VectorStepper:
         mask = next_mask = self._read_masks(obs, raw, info, None if same_step else ended | idle)
         self._info, self._ended_at_once = info, ended & same_step
         summaries = self._summaries(rows) if len(rows) else {}
+        self.log.add(info, 0 if adapter.resets_rows and not same_step else len(rows))
         if self._config.source.step_keys:
             self._read_numbers()
         begun = None
@@ -322,8 +327,8 @@ class VectorStepper:
         else:
             if finals is None and (truncated & ~terminated).any():
                 self._say_no_finals()
-            before = map(self.arrays.copy, self.obs)
-            next_obs = tuple(before) if finals is None else self._leaves(finals)
+            copies = map(self.arrays.copy, self.obs)
+            next_obs = tuple(copies) if finals is None else self._leaves(finals)
             for batch, going_on in zip(next_obs, obs, strict=True):
                 self.arrays.fill(batch, ~ended, going_on)
         self._check(next_obs, terminated)
@@ -352,6 +357,7 @@ class VectorStepper:
         handed = rows.copy() if adapter.seeds_each else arrays.put(rows.copy())
         with adapter.sparing(rows):
             raw, info = self._split(self._call("reset()", adapter.reset_rows, handed, seeds))
+        self.log.add(info, int(rows.sum()))
         fresh, others = self._leaves(raw), arrays.put(~rows)
         for new, old in zip(fresh, obs, strict=True):
             if not adapter.trusted and not arrays.same(new[others], old[others]):

@@ -21,6 +21,7 @@ MAX_STEPS = 100_000
 MAX_BYTES = 64 * 2**20
 MAX_CALLS = 2_000
 TIDY_EVERY = 1_024
+NOT_REPLAYED = "a real system takes no step twice"
 
 
 class Call(NamedTuple):
@@ -58,6 +59,10 @@ class Script(NamedTuple):
     """Each with the number of ``actions`` that precede it."""
     actions: Leaves | None
     """[T, ...] or ``None`` where the episode has outgrown the journal."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.actions is not None and not len(self.actions[0])
 
 
 class Journal:

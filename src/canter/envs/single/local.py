@@ -10,7 +10,7 @@ from canter.core.specs import EnvSpec
 from canter.envs.config import EnvConfig
 from canter.envs.faults import Fault, raised
 from canter.envs.kinds import is_batchable, is_vector
-from canter.envs.restore.journal import Begun, Call, Script, apply, private
+from canter.envs.restore.journal import NOT_REPLAYED, Begun, Call, Script, apply, private
 from canter.envs.restore.snapshots import Snapshotter
 from canter.envs.single.slots import Slot, require_alike
 from canter.envs.single.step_arrays import FINAL, StepArrays
@@ -192,6 +192,8 @@ class LocalEnvs:
         self._episodes[slot.index] = origin.episode
         for call in script.earlier:
             slot.streams.run(apply, slot.env, call)
+        if self._config.source.is_real and not (origin.snapshot and script.is_empty):
+            return Replayed(NOT_REPLAYED)
         if script.actions is None:
             return Replayed("its episode is too long to replay")
         if origin.episode == 0 and not origin.snapshot and self._untouched:

@@ -117,6 +117,15 @@ class SingleEnvs:
             if "refused" not in snapshot:
                 self.journal.anchor(env, snapshot)
 
+    def lend(self) -> None:
+        """Only a real system is lent, of which nothing can be kept."""
+
+    def put_back(self) -> bool:
+        return False
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
     def state_dict(self) -> State:
         mask = None if self.mask is None else self.mask.copy()
         return {"obs": [batch.copy() for batch in self.obs], "mask": mask}

@@ -233,6 +233,12 @@ class TensorEnvs(contextlib.AbstractContextManager["TensorEnvs"]):
         """Why ``step`` could not be traced, once it has run."""
         return self._stepper.engine.eager_reason if self._stepper else None
 
+    def take_back(self) -> bool:
+        return True
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
     def reset(self) -> None:
         self.prepare()
         tally = self._tally

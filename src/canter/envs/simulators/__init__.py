@@ -1,0 +1,1 @@
+"""Robot simulators as they come: mjlab, Isaac Lab, ManiSkill and MuJoCo Playground."""

@@ -1,0 +1,6 @@
+launches = []
+
+
+class AppLauncher:
+    def __init__(self, **settings):
+        launches.append(settings)
