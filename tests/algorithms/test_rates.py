@@ -66,7 +66,7 @@ def one_of_two(rank, folder):
     store = f"file://{folder / 'store'}"
     torch.distributed.init_process_group("gloo", store, timedelta(seconds=90), 2, rank)
     ppo, seen = (
-        small("ppo", desired_kl=0.003, symmetry=lambda obs, action: (obs, -action), epochs=4),
+        small("ppo", desired_kl=1e-4, symmetry=lambda obs, action: (obs, -action), epochs=4),
         {},
     )
     for backend in ("eager", "traced", "inductor"):
