@@ -1,6 +1,6 @@
 """mjlab and ManiSkill themselves, on a CPU. mjlab pins MuJoCo, so CI installs them last."""
 
-from functools import partial
+from functools import cache, partial
 
 import gymnasium as gym
 import numpy as np
@@ -31,8 +31,13 @@ def under_rsl_rls_wrapper():
     return RslRlVecEnvWrapper(mjlab(), clip_actions=100.0)
 
 
+@cache
+def do_without_a_gpu():
+    make_envs("PickCube-v1").close()
+
+
 def maniskill():
-    make_envs("PickCube-v1").close()  # which lets SAPIEN do without a GPU
+    do_without_a_gpu()
     return gym.make("PickCube-v1", render_backend="none", max_episode_steps=10)
 
 

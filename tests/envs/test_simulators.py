@@ -194,7 +194,7 @@ def test_playgrounds_wrapper(lab, asymmetric):
     assert ended == [(1, 0.25, 1), (0, 1.0, 2)]
 
 
-def test_a_simulator_by_id_is_evaluated_in_a_new_one_with_a_row_for_each_episode(lab):
+def test_a_simulator_by_id_is_evaluated_in_another_with_a_row_for_each_episode(lab):
     settings = {"steps": 320, "n_envs": 32, "frame_stack": 2, **QUIET}
     env = "mujoco_playground:Joystick"
     run = canter.train(ppo(), env, eval_episodes=50, eval_every=160, **settings)

@@ -95,7 +95,8 @@ class VectorRows:
         self._open(env)
         self.spec = dataclasses.replace(self._envs.spec, tensor_device=None)
         self.arrays = StepArrays(self.spec)
-        self.width, self.is_simulator = self.spec.n_envs, self._stepper.adapter.is_simulator
+        self.width, adapter = self.spec.n_envs, self._stepper.adapter
+        self.is_simulator, self.has_curriculum = adapter.is_simulator, bool(adapter.progress())
 
     def _open(self, env: Any) -> None:
         if envpool.is_envpool(env) and env.num_envs > self._slots:  # it is made anew for each seed

@@ -52,7 +52,7 @@ class Starts:
         """Whether all rows play together in any case, so that one start serves them all."""
         self._is_pure = is_batchable(envs.env(0))
         self._is_tried = not (self._is_pure or is_simulator or says_it_is_real(envs.env(0)))
-        if is_simulator and source.repeatable:  # its curriculum moves on with every step
+        if isinstance(envs, VectorRows) and envs.has_curriculum and source.repeatable:
             self._way = "new"
         if not self._is_tried or is_plain(envs.env(0)):
             return
@@ -148,7 +148,7 @@ class Starts:
         carries = "it carries state over a reset, so each episode begins"
         return {
             "reuse": "nothing is carried from one episode to the next",
-            "new": "it is a simulator, so each batch of episodes begins in a new one",
+            "new": "its steps may move a curriculum, so each batch of episodes begins in a new one",
             "load": f"{carries} from a saved state",
             "resets": f"{carries} in a new env, after as many resets as came before it",
             "episodes": f"{carries} in a new env, after replaying those before it",
