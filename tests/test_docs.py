@@ -24,6 +24,7 @@ NEED_EXTRAS = {
     *("agents", "clusters", "datasets", "evaluation"),
     *("export", "migrating", "reports", "sweeps", "text"),
 }
+MARKS = dict.fromkeys(NEED_EXTRAS, pytest.mark.extras) | {"simulators": pytest.mark.simulators}
 UNTRAINED = "nothing was learned"
 MEASUREMENTS = {"learning", "performance", "results"}
 """Their commands make the figures again, which takes up to hours."""
@@ -150,7 +151,7 @@ def run_page(tmp_path, monkeypatch, notices, capfd):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.extras] * (page.stem in NEED_EXTRAS))
+        pytest.param(page, id=page.stem, marks=MARKS.get(page.stem, ()))
         for page in PAGES
         if blocks(page)
     ],

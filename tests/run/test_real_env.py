@@ -113,6 +113,16 @@ def test_evaluate_record_and_check_play_only_what_they_say():
     assert counts() | {"reset": 0} == {"made": 3, "reset": 0, "step": 14 + 10, "closed": 3}
 
 
+def test_auto_gives_it_one_env_at_any_budget():
+    class Stop:
+        def on_start(self, context):
+            context.stop()
+
+    assert (
+        canter.train("auto", Rig, steps=10**7, callbacks=[Stop()], **QUIET).policy.spec.n_envs == 1
+    )
+
+
 def test_it_cannot_be_several_envs():
     for env in (Rig, Rig(), Connected()):
         with pytest.raises(UsageError, match="cannot be copied"):

@@ -107,7 +107,7 @@ class EnvSource:
         self.instance: Any = None
         """The env that the user handed over, if any. Canter never closes it."""
         self.name: str = display_name(env)
-        self._is_copied = True
+        self._is_copied, self._fixed = True, 0
         self.loans = sharing.Loans(env, self._kwargs, self.name)
         self.with_state = True
         """Whether a game of several agents is asked for its ``state()`` at each step."""
@@ -115,8 +115,6 @@ class EnvSource:
         """Whether its envs are for scores, which are in the env's own units and of whole games."""
         self.raw_obs: bool | None = True
         """Whether ``NormalizeObservation`` is passed over. With ``None``, unless it is fitted."""
-        self.fixed_n_envs: int | None = None
-        """The only number of envs that is possible, where that is known without making any."""
         self.clip_reward = self._registration is not None and is_atari(self._registration)
         if self._registration is None:
             given: Any = named or (resolve(env) if isinstance(env, str) else env)
@@ -135,7 +133,7 @@ class EnvSource:
         self.instance = env
         core = layers(env)[-1]
         if is_vector(env):
-            self.fixed_n_envs = int(next(x.num_envs for x in layers(env) if hasattr(x, "num_envs")))
+            self._fixed = int(next(x.num_envs for x in layers(env) if hasattr(x, "num_envs")))
             if envpool.can_be_remade(core):
                 self.instance, self._factory = None, functools.partial(envpool.remade, env)
                 return
@@ -146,8 +144,6 @@ class EnvSource:
             self._template = as_first_given(env) if self._is_copied else None
         except Exception:
             self._is_copied = False
-        if not self._is_copied:
-            self.fixed_n_envs = self.fixed_n_envs or 1
         if self._is_copied and differs_from_copy(env, core):
             raise UsageError(
                 f"this {self.name} was changed after it was made, in a way that its copies would "
@@ -158,6 +154,11 @@ class EnvSource:
     def repeatable(self) -> bool:
         """Whether more copies can be made. Of a factory, that shows once it has made one."""
         return self._is_copied and self.loans.env is None
+
+    @property
+    def fixed_n_envs(self) -> int | None:
+        """The only number of envs that is possible, where that is known without making more."""
+        return self._fixed or (None if self.repeatable or is_vector(self.loans.env) else 1)
 
     @property
     def is_real(self) -> bool:

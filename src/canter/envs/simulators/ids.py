@@ -99,6 +99,8 @@ def _mjlab(
     **changes: Any,
 ) -> Any:
     with quietly():
+        warp = _import("warp")
+        warp.config.log_level = warp.LOG_WARNING  # or it prints a line for each kernel
         tasks = _import("mjlab.tasks.registry")
         registry.import_registrar(module or "mjlab", name)
         if name not in tasks.list_tasks():
