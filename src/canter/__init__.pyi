@@ -45,6 +45,7 @@ from .interop.sb3 import from_sb3 as from_sb3
 from .multiagent.policy import MultiAgentPolicy as MultiAgentPolicy
 from .policies.policy import Policy as Policy
 from .run.arena import arena as arena
+from .run.live.agent import LiveAgent as LiveAgent
 from .run.loading import load as load
 from .run.record import record as record
 from .run.resume import resume as resume

@@ -13,6 +13,7 @@ from canter.tracking.lock import FolderLock
 
 CHECKPOINT_NAME = re.compile(r"step-(?P<step>\d+)-save-(?P<serial>\d+)\.safetensors")
 SEGMENT_NAME = re.compile(r".*-rows-\d+-\d+-save-(?P<serial>\d+)\.safetensors")
+JOURNAL_NAME = re.compile(r"journal-(?P<serial>\d+)\.bin")
 RANK_NAME = re.compile(r"rank-(?P<serial>[1-9]\d*)")
 EVENTS_NAME = re.compile(r"events\.out\.tfevents\.(?P<serial>\d+)\.canter(?P<owner>(-\w+)?)")
 _RECORD_VERSION = 1
@@ -87,6 +88,7 @@ class RunFolder:
         return [
             *(path for own in self._ranks() for path in matching(own.checkpoints, CHECKPOINT_NAME)),
             *(path for own in self._ranks() for path in matching(own.segments, SEGMENT_NAME)),
+            *matching(self.checkpoints, JOURNAL_NAME),
             *matching(self.tensorboard, EVENTS_NAME),
             *(self.metrics, self.episodes, self.evaluations, self.scores),
             *(self.policy, self.best, self.wandb_record, self.record, self.config),

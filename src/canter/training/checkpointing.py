@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
@@ -47,6 +47,7 @@ class Checkpointer:
             self.checkpoints = (
                 RankCheckpoints(folder, keep, ranks) if several else Checkpoints(folder, keep)
             )
+        self.on_saved: Callable[[], None] | None = None
         self._saved_at: int | None = None
         self._due = math.inf
 
@@ -105,6 +106,8 @@ class Checkpointer:
         self.checkpoints.save(step, state, histories)
         self._saved_at, now = step, perf_counter()
         self._due = now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+        if self.on_saved:
+            self.on_saved()
 
     def save_policy(self, policy: Any, best: bool = False) -> None:
         if self.folder and policy is not None:

@@ -1,0 +1,1 @@
+"""``LiveAgent``: a run whose loop is called from outside."""

@@ -1,0 +1,1 @@
+"""The collector of a live agent, whose steps come from its caller."""
