@@ -25,10 +25,10 @@ import canter
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 SEEDS = (100, 101, 102)
-BUDGETS = {"ppo": 60_000, "dqn": 20_000}
+BUDGETS = {"ppo": 60_000, "dqn": 20_000, "auto": 20_000}
 HIDDEN = (256, 256)
 PLANT = gym.spaces.Box(-np.inf, np.inf, (17,)), gym.spaces.Box(-1, 1, (6,))
-CALLS, PERIOD = 4000, 0.002
+CALLS, PERIOD = 3000, 0.002
 
 
 def learning() -> None:
@@ -129,21 +129,20 @@ def _timed(act: Callable[[Any], Any], observe: Callable[[Any], Any]) -> dict[str
 
 def _show(label: str, delays: Any) -> None:
     median, p99, most = 1000 * np.percentile(delays, [50, 99, 100])
-    print(f"{label:<44} median {median:.3f} ms, p99 {p99:.3f} ms, most {most:.1f} ms", flush=True)
+    print(f"{label:<52} median {median:.3f} ms, p99 {p99:.3f} ms, most {most:.1f} ms", flush=True)
 
 
 def latency() -> None:
     from stable_baselines3 import SAC
 
     torch.set_num_threads(1)
-    algorithms = {
-        "SAC": canter.SAC(hidden=HIDDEN, random_steps=0, learning_starts=100),
-        "PPO": canter.PPO(hidden=HIDDEN, rollout_steps=512),
-    }
-    for name, algorithm in algorithms.items():
+    sac = canter.SAC(hidden=HIDDEN, random_steps=0, learning_starts=100)
+    ppo = canter.PPO(hidden=HIDDEN, rollout_steps=512)
+    cases = {"SAC": (sac, True), "PPO": (ppo, True), "SAC with no compiler": (sac, "traced")}
+    for name, (algorithm, backend) in cases.items():
         settings = {"steps": 10**6, "checkpoint_every": 500, "log_every": 100, "background": True}
         with tempfile.TemporaryDirectory() as out:
-            agent = canter.LiveAgent(algorithm, *PLANT, out=out, **settings)
+            agent = canter.LiveAgent(algorithm, *PLANT, out=out, compile=backend, **settings)
             delays = _timed(agent.act, lambda obs, a=agent: a.observe(float(obs[0]), obs))
             updates = agent.metrics.get("train/updates", 0)
             agent.close(wait=False)

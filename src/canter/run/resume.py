@@ -138,6 +138,11 @@ def reopened(
             f"{folder.path} is the run of a LiveAgent, which has no env to go on in. Run your "
             "program again, with if_exists='resume'. To train it in an env, pass it as init."
         )
+    if past and LIVE not in past and assemble is not Assembly:
+        raise UsageError(
+            f"{folder.path} holds a run in an env, not a live agent's. Choose another folder, and "
+            "pass this one as init."
+        )
     config = check_same_experiment(decide(make(), stored_table(folder)), folder)
     parts = assemble(config, stack, folder, past, by_name)
     trainer = parts.restored(folder, lambda trainer: trainer.checkpointer.checkpoints.load())

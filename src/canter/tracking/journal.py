@@ -17,7 +17,7 @@ from pathlib import Path
 from time import monotonic
 
 from canter.core.errors import notice
-from canter.storage.files import read_bytes, remove, write_bytes, writing
+from canter.storage.files import read_bytes, remove, write_bytes, write_error, writing
 from canter.storage.formats import check_stamp, damaged, stamp
 from canter.tracking.folder import JOURNAL_NAME, RunFolder, matching
 
@@ -25,6 +25,7 @@ SYNC_SECONDS = 1.0
 FILE_BYTES = 2**20
 """A file that has grown past this is left, so that it can be removed once checkpoints cover it."""
 _VERSION = 1
+_STAMP = json.dumps(stamp("journal", _VERSION)).encode() + b"\n"
 _CRC, _HEAD = struct.Struct("<I"), struct.Struct("<IQ")
 
 
@@ -33,19 +34,22 @@ class Journal:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._lock = folder, threading.Lock()
-        self._file = self._begin_file()
-        self._latest = self._file, -1, 0  # the last record's file, number and offset
+        self._turn_to(self._begin_file())
         self._synced_at, self._is_synced = monotonic(), True
 
     def _begin_file(self) -> FileIO:
         found = matching(self._folder.checkpoints, JOURNAL_NAME).values()
         serial = 1 + max((int(match["serial"]) for match in found), default=0)
         path = self._folder.checkpoints / f"journal-{serial}.bin"
-        write_bytes(path, json.dumps(stamp("journal", _VERSION)).encode() + b"\n")
+        write_bytes(path, _STAMP)
         with writing(path):
             file = FileIO(path, "r+")
             file.seek(0, os.SEEK_END)
         return file
+
+    def _turn_to(self, file: FileIO) -> None:
+        self._file, self._end = file, len(_STAMP)
+        self._latest = -1, 0  # the last record's number and offset
 
     def append(self, number: int, contents: bytes) -> None:
         """Once this returns, the record outlasts the process.
@@ -54,22 +58,28 @@ class Journal:
         """
         body = _HEAD.pack(len(contents), number) + contents
         record, done = _CRC.pack(zlib.crc32(body)) + body, 0
-        with self._lock, writing(str(self._file.name)):
+        with self._lock:
             file, self._is_synced = self._file, False
-            if self._latest[:2] == (file, number):
-                file.seek(self._latest[2])
-            self._latest = file, number, file.tell()
-            while done < len(record):
-                done += file.write(record[done:])
+            try:
+                if self._latest[0] == number:
+                    self._end = file.seek(self._latest[1])
+                self._latest = number, self._end
+                while done < len(record):
+                    done += file.write(record[done:])
+            except OSError as error:
+                raise write_error(str(file.name), error) from error
+            self._end += done
 
     def sync(self, now: bool = False) -> None:
         """Make the records outlast a power cut too: ``now``, or if that is due."""
         if self._is_synced or not (now or monotonic() - self._synced_at >= SYNC_SECONDS):
             return
         file = self._file
-        following = file if file.tell() < FILE_BYTES else self._begin_file()
+        following = file if self._end < FILE_BYTES else self._begin_file()
         with self._lock:
-            self._file, self._synced_at, self._is_synced = following, monotonic(), True
+            self._synced_at, self._is_synced = monotonic(), True
+            if following is not file:
+                self._turn_to(following)
         with writing(str(file.name)):
             try:
                 os.fsync(file.fileno())

@@ -4,9 +4,11 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
+
+import torch
 
 from canter.core.errors import UsageError, notice
 from canter.envs.faults import Fault
@@ -44,7 +46,8 @@ class LiveAgent:
     ) -> None:
         spaces = observation_space, action_space
         plan = make_plan(algorithm, spaces, masks, out, if_exists, background, settings)
-        self._learning: Learning = (BackgroundLearning if background else LocalLearning)(plan)
+        with _outside_inference_mode():
+            self._learning: Learning = (BackgroundLearning if background else LocalLearning)(plan)
         self._finalizer = weakref.finalize(self, _close, self._learning, os.getpid())
         self._actor, self._streams = self._learning.actor, self._learning.streams
         facts, self._layout = self._learning.facts, self._actor.layout
@@ -112,14 +115,15 @@ class LiveAgent:
                     "the reward comes later, or drop if the episode is lost. Give each stream a "
                     "key of its own."
                 )
-            self._learning.choose(row, before and before.row, has_mask)
+            chosen = self._learning.choose(row, before and before.row, has_mask)
+            action = self._actions.rows(chosen)[0]
             self._take(Call("act", key, has_mask=has_mask, data=self._layout.data(row, "act")))
             if not self._streams.open[key].latest.follows:
                 self._say(
                     f"act's observation{_for(key)} is not the last that was observed, as it was "
                     "before. If an episode is lost, call drop."
                 )
-            return self._actions.rows(self.policy.layout.decode(row["action"]))[0]
+            return action
 
     def observe(
         self,
@@ -262,7 +266,7 @@ class LiveAgent:
 
     @contextmanager
     def _calling(self, name: str) -> Iterator[None]:
-        with self._lock:
+        with self._lock, _outside_inference_mode():
             self._refuse_if_busy(name)
             if self._learning.has_failed or not self._finalizer.alive:
                 how = "has failed" if self._learning.has_failed else "is closed"
@@ -270,12 +274,17 @@ class LiveAgent:
                 raise UsageError(f"this agent {how}, so it takes no more calls.{way}")
             self._is_busy = True
             try:
-                self._learning.refresh()
+                self._learning.check()
                 yield
             except Fault as fault:
                 raise UsageError(f"in {name}{_reworded(fault)}") from None
             finally:
                 self._is_busy = False
+
+
+def _outside_inference_mode() -> AbstractContextManager[Any]:
+    """Code that serves a model is often inside it, where no update could be taken."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _reworded(fault: Fault) -> str:

@@ -11,6 +11,7 @@ from canter.core.entities import as_entities
 from canter.core.errors import UsageError
 from canter.core.frames import stacked_space
 from canter.core.protocols import Actor
+from canter.core.spaces import MASK_KEY
 from canter.core.specs import EnvSpec
 from canter.datasets.dataset import Dataset
 from canter.engine.distributed.ranks import Ranks
@@ -46,9 +47,11 @@ class LiveAssembly(Assembly):
         given = {"observation_space": plan.obs.to_json(), "action_space": plan.action.to_json()}
         live: dict[str, Any] = {**given, "masks": plan.masks}
         if past and folder:
-            _check_same(past, live, folder)
-        live["data_masks"] = past[LIVE]["data_masks"] if past else _masks_of(config.data)
-        self._takes_masks = bool(plan.masks and plan.action.choices and live["data_masks"])
+            for name in (name for name in live if live[name] != past[LIVE][name]):
+                raise another_experiment(folder.path, f"its {name} has changed")
+        if plan.masks and plan.action.choices:
+            live["data_masks"] = past[LIVE]["data_masks"] if past else _masks_of(config)
+        self._takes_masks = bool(live.get("data_masks"))
         spec = EnvSpec(plan.obs, plan.action, action_repeat=config.action_repeat or 1)
         if self._takes_masks:
             spec = replace(spec, mask=find_source(plan.action, plan.obs, False, None))
@@ -92,19 +95,12 @@ class LiveAssembly(Assembly):
         return Loop(self.collector, [trainee])
 
 
-def _check_same(past: dict[str, Any], live: dict[str, Any], folder: RunFolder) -> None:
-    if LIVE not in past:
-        raise UsageError(
-            f"{folder.path} holds a run in an env, not a live agent's. Choose another folder, and "
-            "pass this one as init."
-        )
-    for name in (name for name in live if live[name] != past[LIVE][name]):
-        raise another_experiment(folder.path, f"its {name} has changed")
-
-
-def _masks_of(data: Any) -> str | None:
-    """Data with none would have values count on illegal actions, were a mask given later."""
-    if data is None:
+def _masks_of(config: Config) -> str | None:
+    """Without any in a replay's data, values would count on illegal actions once there are some."""
+    if (data := config.data) is None:
         return "all legal"
     data = data if isinstance(data, Dataset) else Dataset.load(data)
-    return "own" if data.mask is not None else "all legal" if data.all_legal else None
+    if data.mask is not None:
+        return "own"
+    is_harmless = data.all_legal or not config.algorithm.needs.takes_data
+    return "all legal" if is_harmless or MASK_KEY in data.spec.obs.children else None

@@ -7,11 +7,15 @@ global random generators, which the caller may be drawing from.
 import threading
 import time
 from collections import deque
+from contextvars import Context, copy_context
+from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from canter.core.errors import CanterError, UsageError, first_line, notice
 from canter.core.seeds import derive
+from canter.core.spaces import Leaves
 from canter.engine.threads import using_threads
+from canter.engine.undisturbed import undisturbed
 from canter.evaluation.evaluator import snapshot
 from canter.processes.child import ChildDied
 from canter.processes.remote import Remote, encode
@@ -85,11 +89,11 @@ class BackgroundLearning:
     def __init__(self, plan: Plan) -> None:
         try:
             self._remote = Remote(LearningProcess, plan, explain=_failed)
-        except (TypeError, UsageError) as error:
+        except (TypeError, PicklingError, UsageError) as error:
             raise UsageError(
-                f"the settings cannot be sent to another process ({first_line(error)}). Give "
-                "callbacks by import name, and init as a folder or a policy."
-            ) from None
+                "with background=True, the settings go to another process, and one cannot be "
+                "copied. Give callbacks by import name, and init as a folder or a policy."
+            ) from error
         try:
             self._open()
         except BaseException:
@@ -104,12 +108,15 @@ class BackgroundLearning:
 
     def _open(self) -> None:
         self.facts, acting, streams, self._report = self._remote.call("describe")
-        policy, self._sent = acting[0], self._report.calls
-        self.actor = LiveActor(*acting, seed=derive(policy.seed, "background", self._sent))
+        (policy, spec, random_steps, on_policy), self._sent = acting, self._report.calls
+        seed = derive(policy.seed, "background", self._sent)  # so that no restart repeats its noise
+        self.actor = LiveActor(policy, spec, random_steps, on_policy, seed)
         self.streams = Streams(self.actor.layout)
         self.streams.load_state_dict(streams)
         self._arrays = {name: x.numpy() for name, x in policy.state_dict().items()}
         self._weights: deque[dict[str, Any]] = deque(maxlen=1)
+        self._has_masks = self.actor.layout.spec.mask is not None  # always, so one graph serves
+        self._acting = _undisturbed_context()
         self._compile()
         path = None if self.is_over else self.facts.path
         self._journal = Journal(RunFolder(path)) if path else None
@@ -120,7 +127,7 @@ class BackgroundLearning:
         step, clock.step, row["mask"] = clock.step, max(clock.step, self.actor.random_steps), True
         with using_threads(1):
             for is_greedy in (False, True):
-                self.actor.choose(row, None, row["mask"].size > 0, is_greedy)
+                self.actor.choose(row, None, self._has_masks, is_greedy)
         clock.step = step
 
     @property
@@ -135,7 +142,7 @@ class BackgroundLearning:
     def metrics(self) -> dict[str, float]:
         return dict(self._report.metrics)
 
-    def refresh(self) -> None:
+    def _take_weights(self) -> None:
         if self._weights:
             weights = self._weights.pop()
             if weights.keys() == self._arrays.keys():  # in a tenth of load_weights's time
@@ -143,12 +150,18 @@ class BackgroundLearning:
                     array[...] = weights[name]
             else:  # a user's network has changed an attribute
                 self.actor.policy.load_weights(weights)
+                self._acting = _undisturbed_context()
+
+    def check(self) -> None:
         if self._error is not None and not self.has_failed:
             self.has_failed = True
             raise self._error
 
-    def choose(self, row: Row, before: Row | None, has_mask: bool) -> None:
-        self.actor.choose(row, before, row["mask"].size > 0, self.is_over)
+    def choose(self, row: Row, before: Row | None, has_mask: bool) -> Leaves:
+        if is_greedy := self.is_over:
+            self._take_weights()
+        with using_threads(1):
+            return self._acting.run(self.actor.choose, row, before, self._has_masks, is_greedy)
 
     def take(self, call: Call) -> None:
         if self.is_over:
@@ -166,12 +179,15 @@ class BackgroundLearning:
             raise
         if call.has_mask:
             self.actor.require_masks()
+        if call.kind != "act":  # which is the call that is in a hurry
+            self._take_weights()
 
     def wait(self) -> None:
         with self._changed:
             while not self._has_ended and self._report.calls < self._sent:
                 self._changed.wait(PAUSE_SECONDS)  # which Ctrl-C can interrupt on any system
-        self.refresh()
+        self._take_weights()
+        self.check()
 
     def close(self, wait: bool = True) -> None:
         try:
@@ -183,7 +199,8 @@ class BackgroundLearning:
                 self._thread.join()
             if self._journal:
                 self._journal.close()
-        self.refresh()
+        self._take_weights()
+        self.check()
 
     def _serve(self) -> None:
         try:
@@ -227,6 +244,12 @@ class BackgroundLearning:
                 f"learning is over {FAR_BEHIND:,} steps behind, so actions come from an old "
                 "policy. Lower updates_per_step or epochs, or call wait() now and then."
             )
+
+
+def _undisturbed_context() -> Context:
+    """No callback has this copy of the policy, so its graphs need checking only once."""
+    with undisturbed():
+        return copy_context()
 
 
 def _failed(error: Exception) -> CanterError:

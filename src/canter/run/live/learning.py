@@ -1,17 +1,15 @@
 """A live agent's run, taken on by one call at a time."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import Context
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from canter.core.errors import keeping_notices, notice
-from canter.core.spaces import Space
+from canter.core.spaces import Leaves, Space
 from canter.engine.threads import using_threads
 from canter.envs.step_keys import matches
 from canter.nets.statistics import Standardizer, blind_until_measured
@@ -56,10 +54,10 @@ class Learning(Protocol):
     @property
     def metrics(self) -> dict[str, float]: ...
 
-    def refresh(self) -> None:
-        """Give the policy its latest weights. Raises an error that has yet to reach the caller."""
+    def check(self) -> None:
+        """Raise an error that has yet to reach the caller."""
 
-    def choose(self, row: Row, before: Row | None, has_mask: bool) -> None: ...
+    def choose(self, row: Row, before: Row | None, has_mask: bool) -> Leaves: ...
 
     def take(self, call: Call) -> None: ...
 
@@ -133,10 +131,11 @@ class LocalLearning:
         """Inside, the policy is as the loop's own collectors see it."""
         return nullcontext() if self.engine.updates else blind_until_measured(self._standardizers)
 
-    def choose(self, row: Row, before: Row | None, has_mask: bool) -> None:
+    def choose(self, row: Row, before: Row | None, has_mask: bool) -> Leaves:
         has_mask |= self.actor.policy.spec.mask is not None
-        with self._own_threads(), self.as_it_acts(), self._trainer.metrics.timing("acting"):
-            self.actor.choose(row, before, has_mask, self.is_over)
+        # For one row, waking a second thread takes longer than it saves.
+        with using_threads(1), self.as_it_acts(), self._trainer.metrics.timing("acting"):
+            return self.actor.choose(row, before, has_mask, self.is_over)
 
     def take(self, call: Call) -> None:
         if self.is_over:
@@ -169,7 +168,7 @@ class LocalLearning:
             if not any(matches(key, name) for name in given):
                 notice(f"no info has had the step key {key!r}, so its sum is 0.")
 
-    def refresh(self) -> None:
+    def check(self) -> None:
         pass
 
     def wait(self) -> None:
@@ -185,21 +184,10 @@ class LocalLearning:
 
     def _run(self, work: Callable[..., None], *arguments: Any) -> None:
         """After a failure, the learner may be in mid-update, so the run ends with no checkpoint."""
-        with self._own_threads():
+        with using_threads(self._threads):  # which also undoes what opening the run sets
             try:
                 self._context.run(work, *arguments)
             except BaseException:
                 self.is_over = self.has_failed = True
                 self._context.run(self._stack.__exit__, *sys.exc_info())
                 raise
-
-    @contextmanager
-    def _own_threads(self) -> Iterator[None]:
-        """Opening and ending the run set the count too, and this undoes that as well."""
-        theirs = torch.get_num_threads()
-        try:
-            with nullcontext() if self._threads in (None, theirs) else using_threads(self._threads):
-                yield
-        finally:
-            if torch.get_num_threads() != theirs:
-                torch.set_num_threads(theirs)

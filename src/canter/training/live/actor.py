@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.policies.behaviour import Behaviour
 from canter.policies.exploration import Exploration
@@ -25,12 +26,12 @@ class LiveActor:
         seed: int | None = None,
     ) -> None:
         self.policy, self.random_steps, self.on_policy = policy, random_steps, on_policy
-        self.behaviour = Behaviour(policy, 1, seed)
+        self.behaviour = Behaviour(policy, 1, seed, decodes=True)
         assert self.behaviour.exploration is not None
         self._exploration = self.behaviour.exploration
         noise = Exploration.state_dict(self._exploration).get("parts", np.zeros(0))
         self.layout = RowLayout(spec, policy.state_size, noise.shape)
-        self._is_recurrent = bool(policy.state_size)
+        self._is_recurrent, self._is_correlated = bool(policy.state_size), bool(noise.size)
         self.has_log_prob = on_policy and hasattr(policy.rule, "distribution")
         """A step may wait past an update, and its learner then corrects for the lag."""
         self._log_prob = self.behaviour.engine.function(policy.log_prob)
@@ -38,17 +39,20 @@ class LiveActor:
 
     @cached_property
     def _greedy(self) -> Behaviour:
-        return Behaviour(self.policy, 1, explore=False)
+        return Behaviour(self.policy, 1, explore=False, decodes=True)
 
-    def choose(self, row: Row, before: Row | None, has_mask: bool, is_greedy: bool) -> None:
-        """Fill in the action for the observation in ``row``. ``before`` is that stream's last."""
+    def choose(self, row: Row, before: Row | None, has_mask: bool, is_greedy: bool) -> Leaves:
+        """Fill in the action for the observation in ``row``. ``before`` is that stream's last.
+
+        Returns it in the env's units, valid until the next.
+        """
         behaviour, exploration = self._greedy if is_greedy else self.behaviour, self._exploration
         behaviour.follow_policy()
         if before is None:
             behaviour.restart(0)
         elif self._is_recurrent:
             behaviour.seen_with[1][...] = before["next_state"]
-        if before is not None and row["noise"].size:
+        if before is not None and self._is_correlated:
             carried = {"parts": before["noise"][0], "running": before["has_noise"]}
             Exploration.load_state_dict(exploration, carried)
         obs, mask = self.layout.obs(row), row["mask"] if has_mask else None
@@ -56,11 +60,14 @@ class LiveActor:
         row["action"] = behaviour.choose(obs, mask, is_random)
         if self._is_recurrent:
             row["state"], row["next_state"] = behaviour.seen_with
-        if carried := Exploration.state_dict(exploration):
+        if self._is_correlated:
+            carried = Exploration.state_dict(exploration)
             row["noise"], row["has_noise"] = carried["parts"], carried["running"].item()
         if self.has_log_prob and not is_greedy:
             state = row["state"] if self._is_recurrent else None
             row["log_prob"] = self._log_prob(obs, row["action"], mask, state).item()
+        is_decoded = behaviour.decoded is not None and not is_random
+        return (behaviour.decoded,) if is_decoded else self.policy.layout.decode(row["action"])
 
     def correct(self, row: Row, action: np.ndarray) -> None:
         """``action`` [1, A] was taken in place of the row's own.

@@ -97,7 +97,7 @@ class Inputs:
 
     def _put(self, into: Leaves, obs: Any, stacks: Leaves | None) -> None:
         pairs = zip(self._split(obs), self._leaves, strict=True)
-        leaves = tuple([values.conform(None, name, x, *form)[None] for x, (name, *form) in pairs])
+        leaves = tuple([values.conform(None, form[0], x, *form[1:])[None] for x, form in pairs])
         self._guard.check(leaves)
         leaves = self._stacker.push(stacks, leaves) if self._stacker else leaves
         for target, leaf in zip(into, leaves, strict=True):

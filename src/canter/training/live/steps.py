@@ -82,10 +82,11 @@ class RowLayout:
         chosen += [("state", "<f4", (state_size,))]
         taken = [("action", "<f4", (spec.action.size,)), ("next_state", "<f4", (state_size,))]
         columns = [*seen("obs", "mask"), *chosen, *taken, *seen("next", "next_mask")]
-        self._dtype: Any = np.dtype(columns, align=True)
+        self._dtype = np.dtype(columns, align=True)
+        places: Any = self._dtype.fields
         # The two overlap, since observe may correct the action, and so the memory of it.
-        self._of_act = slice(0, self._dtype.fields["next0"][1])
-        self._of_observe = slice(self._dtype.fields["action"][1], None)
+        self._of_act = slice(0, places["next0"][1])
+        self._of_observe = slice(places["action"][1], None)
 
     def new(self) -> Row:
         return np.zeros(1, self._dtype)
