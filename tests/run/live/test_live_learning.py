@@ -25,7 +25,6 @@ from plants import (
 )
 
 import canter
-from canter.algorithms.dagger import DAgger
 from canter.cli.main import main
 from canter.config.registry import NAMES, algorithm_class
 from canter.core.options import declared
@@ -248,8 +247,10 @@ def test_it_takes_data_signals_and_a_simulator_to_be_scored_in(algorithm, tmp_pa
 @slow
 def test_it_copies_a_teacher():
     settings = {"steps": 300, "teacher": lambda obs: 1, "compile": "traced"}
-    dagger = replaying(DAgger, lr=0.01)
-    assert live(dagger, "CartPole-v1", **settings).policy.act(np.zeros(4)) == 1
+    assert (
+        live(canter.BC(hidden=(8,), lr=0.01), "CartPole-v1", **settings).policy.act(np.zeros(4))
+        == 1
+    )
 
 
 def test_callbacks_and_loggers_hear_the_run_and_can_stop_it():
