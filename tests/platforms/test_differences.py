@@ -1,5 +1,6 @@
 """Encodings, names and files, where Windows or macOS treats them otherwise than Linux."""
 
+import builtins
 import errno
 import io
 import os
@@ -19,6 +20,7 @@ from canter.processes.channel import Channel
 from canter.processes.child import ChildDied
 from canter.storage import files
 from canter.sweeps.folder_names import FolderNames
+from canter.tracking.tables import append
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp437", "ascii"])
@@ -98,7 +100,8 @@ def test_a_file_that_another_program_holds_is_waited_for(tmp_path, monkeypatch):
     for owner, name in ((os, "replace"), (Path, "read_bytes"), (Path, "unlink")):
         denying(monkeypatch, owner, name, 3)
     files.write_bytes(path, b"new")
-    assert files.read_bytes(path) == b"new"
+    denying(monkeypatch, builtins, "open", 3)
+    assert append(path, b"er") == 5 and files.read_bytes(path) == b"newer"
     files.remove(path)
     assert not os.listdir(tmp_path)
 

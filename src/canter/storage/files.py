@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from canter.core.errors import StorageError
 
@@ -34,6 +34,10 @@ _REMEDIES = {
     errno.EEXIST: "A file is in the way of that folder: move it, or choose another path.",
     errno.ENAMETOOLONG: "Choose a shorter name.",
 }
+if os.name == "nt":  # which says no more than these of a name that it does not allow
+    _REMEDIES[errno.EINVAL] = _REMEDIES[errno.ENOENT] = (
+        'Choose a shorter name, with none of <>:"|?* in it, on a drive that exists.'
+    )
 
 
 def write_error(path: FilePath, error: OSError) -> StorageError:
@@ -69,6 +73,11 @@ def _patiently(act: Callable[[], Result], path: FilePath, seconds: float) -> Res
 def replace(new: Path, path: Path) -> None:
     """``os.replace`` for a file, which waits a while for those who read the old one."""
     _patiently(lambda: os.replace(new, path), path, WRITING_PATIENCE)
+
+
+def open_to_append(path: Path) -> BinaryIO:
+    """Unbuffered. It waits a while for a program that keeps writers out."""
+    return _patiently(lambda: open(path, "ab", buffering=0), path, WRITING_PATIENCE)
 
 
 def temporary_in(folder: Path) -> Path:

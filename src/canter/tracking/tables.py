@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from canter.core.errors import StorageError, notice
 from canter.storage import as_cell, from_cell, write_bytes
-from canter.storage.files import writing
+from canter.storage.files import open_to_append, writing
 
 _BLOCK = 65_536
 
@@ -75,7 +75,7 @@ class Table:
         """Flush, and wait for the disk. Returns the file's length."""
         size = self.flush()
         if not self._synced:
-            with writing(self.path), open(self.path, "ab") as file:
+            with writing(self.path), open_to_append(self.path) as file:
                 os.fsync(file.fileno())
             self._synced = True
         return size
@@ -97,7 +97,7 @@ class Table:
 
 def append(path: Path, data: bytes) -> int:
     """Add all of ``data`` to a file or, if that fails, none of it. Returns the new length."""
-    with open(path, "ab", buffering=0) as file:
+    with open_to_append(path) as file:
         size, rest = file.tell(), memoryview(data)
         try:
             while rest:
