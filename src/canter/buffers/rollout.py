@@ -190,6 +190,7 @@ class RolloutBuffer:
             extras=Extras({k: x.view(-1, len(self._first)) for k, x in extras_in(steps).items()}),
             log_prob=self._log_prob(device),
             added={},
+            mirrors=(),
         )
 
     @property
