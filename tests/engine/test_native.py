@@ -4,10 +4,12 @@ import itertools
 import platform
 import random
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from c_programs import in_c
 from torch.nn import functional as F
 
 from canter.core import toolchain
@@ -37,11 +39,18 @@ def compiled(function, *args):
     return results
 
 
-def assert_as_pytorch(function, *args, wider=False, rtol=2e-5, atol=2e-6):
-    found = compiled(function, *args)
+def assert_as_pytorch(function, *args, wider=False, rtol=2e-5, atol=2e-6, run=compiled):
+    found = run(function, *args)
     wanted = function(*[x.double() if wider and x.is_floating_point() else x.clone() for x in args])
     wanted = [x.detach().to(like.dtype) for x, like in zip(wanted, found, strict=True)]
     torch.testing.assert_close(found, wanted, rtol=rtol, atol=atol, equal_nan=True)
+
+
+@pytest.fixture(params=["kernels", pytest.param("exported", marks=pytest.mark.slow)])
+def assert_on_target(request, libraries):
+    """``assert_as_pytorch`` for each target of the compiler, with nothing left to PyTorch."""
+    yield partial(assert_as_pytorch, run=compiled if request.param == "kernels" else in_c)
+    assert not any(libraries)
 
 
 def normal(*shape, seed=0):
@@ -62,9 +71,14 @@ BINARY = """add sub mul div maximum minimum atan2 hypot copysign fmod remainder 
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
+    ("dtype", "run"),
+    [
+        (torch.float32, compiled),
+        pytest.param(torch.float64, compiled, marks=pytest.mark.slow),
+        pytest.param(torch.float32, in_c, marks=pytest.mark.slow),
+    ],
 )
-def test_arithmetic_on_floats_and_their_edges(dtype, libraries):
+def test_arithmetic_on_floats_and_their_edges(dtype, run, libraries):
     def function(a, b):
         results = [getattr(torch, name)(a) for name in UNARY.split()]
         results += [getattr(torch, name)(a, b) for name in BINARY.split()]
@@ -74,12 +88,12 @@ def test_arithmetic_on_floats_and_their_edges(dtype, libraries):
         return [*results, a.add(b, alpha=3), a // b, a.div(b, rounding_mode="trunc"), a % 2.5]
 
     pairs = torch.cat([torch.tensor([*itertools.product(EDGES, EDGES)]), 2 * normal(99, 2)])
-    assert_as_pytorch(function, *pairs.to(dtype).t().contiguous())
-    assert libraries == [[]]
+    assert_as_pytorch(function, *pairs.to(dtype).t().contiguous(), run=run)
+    assert not any(libraries)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.int32])
-def test_arithmetic_on_integers_wraps_and_rounds_as_pytorch(dtype, libraries):
+def test_arithmetic_on_integers_wraps_and_rounds_as_pytorch(dtype, assert_on_target):
     def function(a, b, x):
         results = [a + b, a - b, a * b * 0x7F4A7C15, -a, a.abs(), a.sign(), a**2, a.clamp(3, 90)]
         results += [a & b, a | b, a ^ b, ~a, a >> 3, a << 5, a >> b, a << b, a / b, a * x, a < x]
@@ -91,8 +105,7 @@ def test_arithmetic_on_integers_wraps_and_rounds_as_pytorch(dtype, libraries):
     most = torch.iinfo(dtype)
     numbers = [1, 2, 7, 64, 100, most.max, *((-1, -7, most.min + 1) if most.min else ())]
     a, b = torch.tensor([*itertools.product([0, *numbers], numbers)], dtype=dtype).t()
-    assert_as_pytorch(function, a, b, 5 * normal(len(a)))
-    assert libraries == [[]]
+    assert_on_target(function, a, b, 5 * normal(len(a)))
 
 
 def test_functions_are_within_their_stated_error():
@@ -134,7 +147,7 @@ def test_activations_and_norms_with_their_gradients(libraries):
     ("shape", "threads"),
     [((3, 2, 5), 1), ((9, 1, 17), 1), ((0, 3, 2), 1), ((67, 11, 131), 1), ((67, 11, 131), 3)],
 )
-def test_reductions_along_any_axes(shape, threads, libraries):
+def test_reductions_along_any_axes(shape, threads, assert_on_target):
     def function(x):
         results = []
         for y, dim in itertools.product((x, x.permute(2, 0, 1)), (0, 1, -1, (0, 2), None)):
@@ -146,8 +159,7 @@ def test_reductions_along_any_axes(shape, threads, libraries):
         return [*results, *x.min(1), x.flatten().dot(x.flatten()), x.cumsum(1), (x > 0).cumsum(1)]
 
     with using_threads(threads):
-        assert_as_pytorch(function, normal(*shape), wider=True, atol=2e-4)
-    assert libraries == [[]]
+        assert_on_target(function, normal(*shape), wider=True, atol=2e-4)
 
 
 def test_a_long_sum_stays_accurate():
@@ -155,7 +167,7 @@ def test_a_long_sum_stays_accurate():
     assert_as_pytorch(lambda x: [x.sum(), x[1:].view(-1, 8).sum(0)], x, wider=True, rtol=5e-5)
 
 
-def test_moving_elements_about(libraries):
+def test_moving_elements_about(assert_on_target):
     def function(x, rows, picks):
         ties = x.round().where(x < 1.5, torch.nan)
         results = [x[rows], x[:, rows - 3], x[rows, rows], x[rows[:, None], :, rows], x[picks[0]]]
@@ -171,8 +183,7 @@ def test_moving_elements_about(libraries):
         return [*results, torch.arange(2, 40, 3), torch.arange(0.5, 2, 0.1), x.new_full((3,), 7)]
 
     picks = torch.randint(5, (3, 4, 2), generator=torch.Generator().manual_seed(0))
-    assert_as_pytorch(function, normal(5, 6, 17), torch.tensor([4, 0, 4, 2]), picks)
-    assert libraries == [[]]
+    assert_on_target(function, normal(5, 6, 17), torch.tensor([4, 0, 4, 2]), picks)
 
 
 # m, k, n: one row, few columns, ragged tiles, several panels deep, and each way to share out.
@@ -315,6 +326,14 @@ def test_random_graphs_give_pytorchs_numbers(seed):
     inputs = [(3 * normal(size, size, seed=seed + i)).round() for i in range(3)]
     with using_threads(1 + seed % 2):
         assert_as_pytorch(random_graph(seed), *inputs, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_so_they_do_as_exported_c(seed):
+    size = (16, 4, 9)[seed % 3]
+    inputs = [(3 * normal(size, size, seed=seed + i)).round() for i in range(3)]
+    assert_as_pytorch(random_graph(seed), *inputs, rtol=0, atol=0, run=in_c)
 
 
 def test_a_moved_storage_is_followed_and_a_failing_loop_raises():

@@ -50,6 +50,12 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
     ]
 
 
+def is_composite(operator: Any) -> bool:
+    """Whether it only calls others. A mode meets such a one where autograd is out of the way."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
 def direct_call(operator: Any) -> Callable[..., Any]:
     """The operator without its Python-level wrapper."""
     return operator._op

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -86,25 +86,31 @@ def _effort(work: Product) -> int:
 def places_of(stages: Sequence[Stage]) -> tuple[dict[Buffer, int], int]:
     """The byte at which each scratch buffer starts, and the size of the whole."""
     used = [
-        dict.fromkeys(
-            access.buffer
+        {
+            access.buffer: access.buffer.size + -access.buffer.size % _LINE
             for work in stage
             for access in work.reads + work.writes
             if access.buffer and access.buffer.tensor is None
-        )
+        }
         for stage in stages
     ]
+    return packed(used)
+
+
+def packed(used: Sequence[Mapping[Buffer, int]]) -> tuple[dict[Buffer, int], int]:
+    """From the buffers that each stage uses, with their sizes: their starts, and the whole size."""
     last = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
     places: dict[Buffer, int] = {}
     taken: dict[Buffer, range] = {}
+    end = 0
     for number, buffers in enumerate(used):
         for buffer in (each for each in buffers if each not in places):
-            start, size = 0, buffer.size + -buffer.size % _LINE
+            start, size = 0, buffers[buffer]
             for other in sorted(taken.values(), key=lambda each: each.start):
                 if start + size <= other.start:
                     break
                 start = other.stop
             places[buffer], taken[buffer] = start, range(start, start + size)
+            end = max(end, start + size)
         taken = {buffer: span for buffer, span in taken.items() if last[buffer] > number}
-    end = max((start + buffer.size for buffer, start in places.items()), default=0)
-    return places, end + -end % _LINE
+    return places, end

@@ -4,6 +4,7 @@ Each tensor's shape and strides were recorded, so an operator that only takes a 
 """
 
 import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,13 @@ from canter.engine.native.work import Foreign, Product, Statement
 from canter.engine.trace.program import Program
 from canter.engine.trace.recording import Call, UntraceableError, Value, values_in
 
+Rules = Mapping[str, Callable[..., None]]
 _BEYOND_STRIDES = frozenset({"_conj", "_neg_view", "resize_", "resize_as_", "set_"})
 
 
-def translate(program: Program, threads: int) -> list[Statement | Product | Foreign]:
+def translate(
+    program: Program, threads: int, rules: Rules = RULES
+) -> list[Statement | Product | Foreign]:
     views = {}
     for value, x in zip(program.names, program.inputs, strict=True):
         buffer = Buffer(x.numel() * x.itemsize, tensor=x)
@@ -27,7 +31,7 @@ def translate(program: Program, threads: int) -> list[Statement | Product | Fore
     working = [call for call in program.calls if _add_results(call, views)]
     lowering = Lowering(threads)
     for call in working:
-        _lower(call, views, lowering)
+        _lower(call, views, lowering, rules)
         for value in values_in(call.result):
             lowering.made_by.setdefault(views[value].buffer, len(lowering.work))
     return lowering.work
@@ -74,7 +78,7 @@ def _viewed(views: dict[Value, View], tree: Any) -> Any:
     return views[tree] if isinstance(tree, Value) else tree
 
 
-def _lower(call: Call, views: dict[Value, View], lowering: Lowering) -> None:
+def _lower(call: Call, views: dict[Value, View], lowering: Lowering, rules: Rules) -> None:
     viewed = partial(_viewed, views)
     namespace, name, overload = str(call.operator).split(".")
     args, kwargs = viewed([*call.args]), {key: viewed(x) for key, x in call.kwargs.items()}
@@ -82,7 +86,7 @@ def _lower(call: Call, views: dict[Value, View], lowering: Lowering) -> None:
     results = [views[value] for value in values_in(call.result)]
     in_place = name.endswith("_") and bool(written) and written == call.args[:1]
     name = name.removesuffix("_") if in_place and not name.startswith("__") else name
-    rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
+    rule = rules.get(f"{name}.{overload}") or rules.get(name)
     is_plain = all(view.dtype in STORED_TYPES for view in arguments + results)
     if rule and namespace == "aten" and is_plain and (in_place or not written):
         before = len(lowering.work)
