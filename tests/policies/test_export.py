@@ -10,90 +10,19 @@ import numpy as np
 import probes
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from gymnasium.vector.utils import batch_space
+from exportable import KINDS, TORQUES, VECTOR, build, fitting, observations, spec_of
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import canter
 from canter.cli.exporting import export_command
 from canter.cli.main import main
 from canter.core.specs import EnvSpec
-from canter.envs import to_gymnasium, to_space
 from canter.policies.export.checks import check, examples
 from canter.policies.export.graph import Signature
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 extras = pytest.mark.extras
 ONNX = pytest.param(".onnx", marks=extras)
-
-VECTOR, TORQUES = Box(-3, 3, (4,)), Box(np.float32([2, -1]), np.float32([6, 0]))
-NESTED = Dict(
-    arm=Dict(joints=Tuple([Discrete(3, start=-1), Box(-1, 1, (2,), np.float64)])),
-    dials=MultiDiscrete([[2], [3]], start=[[5], [1]]),
-    lamps=MultiBinary((2, 3)),
-    level=Box(0, 9, (), np.int16),
-)
-MIXED = Dict(gear=Discrete(3, start=10), grip=MultiBinary(2), push=Box(2, 6, (2, 3), np.float64))
-PIXELS = Dict(
-    first=Box(0, 255, (3, 20, 24), np.uint8),
-    last=Box(0, 255, (20, 24, 3), np.uint8),
-    grid=Box(0, 1, (10, 10, 4), bool),
-    gray=Box(0, 255, (16, 16), np.uint8),
-    depth=Box(0, 4000, (8, 8, 1), np.uint16),
-)
-SHOWN_MASK = Dict(action_mask=MultiBinary(5), observation=VECTOR)
-KINDS = {
-    "nested, mixed": ("ppo", NESTED, MIXED, "info", {}),
-    "mixed, off-policy": ("sac", NESTED, MIXED, "info", {}),
-    "images": ("sac", PIXELS, Box(-1, 1, (2, 3), np.float64), None, {}),
-    "stacked frames": ("dqn", Box(0, 255, (4, 84, 84), np.uint8), Discrete(4, start=10), None, {}),
-    "tanh bound": ("ppo", Box(-1, 1, (5, 3), np.float64), TORQUES, None, {"action_bound": "tanh"}),
-    "unbounded": ("ppo", Discrete(4, start=2), Box(-np.inf, np.inf, (3,)), None, {}),
-    "ragged": ("ppo", Box(-1, 1, ()), MultiDiscrete([[2], [4]], start=[[1], [7]]), "method", {}),
-    "tuples": (
-        "ppo",
-        Tuple([VECTOR, Box(0, 200, (3,), np.uint8), Box(-1, 1, (2,), np.float16)]),
-        Tuple([Box(-5, 5, (2,), np.int32), Box(0, 1, ()), MultiDiscrete([3], np.uint8)]),
-        None,
-        {},
-    ),
-    "combinations": ("dqn", VECTOR, MultiDiscrete([2, 3]), "info", {"dueling": True}),
-    "mask in obs": ("dqn", SHOWN_MASK, Discrete(5), "obs", {}),
-    "mask twice": ("ppo", SHOWN_MASK, Discrete(5), "method", {"actor_keys": ("observation",)}),
-    "many actions": ("ppo", VECTOR, Discrete(1400), "method", {}),
-    "own networks": (
-        "td3",
-        VECTOR,
-        TORQUES,
-        None,
-        {"encoder": probes.Encoder, "actor": probes.body},
-    ),
-    "clashing keys": ("td3", Dict(action=TORQUES, linear=VECTOR, tanh=VECTOR), TORQUES, None, {}),
-}
-
-
-def spec_of(obs, action, mask=None):
-    return EnvSpec(to_space(obs), to_space(action), mask=mask)
-
-
-def draw(space, count, seed=0):
-    batch = batch_space(to_gymnasium(space), count)
-    batch.seed(seed)
-    return tuple(np.asarray(leaf) for leaf in space.flatten(batch.sample()))
-
-
-def build(name, spec, **changes):
-    """A policy whose weights and statistics are all far from where they start."""
-    policy = probes.small(name, **{"normalize_obs": True, **changes}).build(spec).policy
-    policy.prepare.observe(tuple(torch.tensor(x) for x in draw(spec.obs, 50, seed=1)))
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for weight in policy.parameters():
-            spread = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1
-            weight += spread * torch.randn(weight.shape, generator=generator)
-        for key, buffer in policy.named_buffers():
-            if "running" in key:
-                buffer += torch.rand(buffer.shape, generator=generator)
-    return policy
 
 
 def session_of(path):
@@ -106,13 +35,7 @@ def assert_same_actions(policy, path):
     spec, rng = policy.spec, np.random.default_rng(0)
     loaded = session_of(path) if path.suffix == ".onnx" else torch.export.load(path).module()
     for count in (1, 33):
-        obs, mask = spec.obs.unflatten(draw(spec.obs, count)), None
-        if spec.mask:
-            scores = [rng.random((count, choices)) for choices in spec.action.choices]
-            mask = np.concatenate([x >= np.median(x, 1, keepdims=True) for x in scores], 1)
-        shown = "action_mask" in spec.obs.children
-        if shown:
-            obs["action_mask"] = mask.astype(np.int8)
+        (obs, mask), shown = observations(spec, count, rng), "action_mask" in spec.obs.children
         leaves, apart = spec.obs.flatten(obs), [] if shown or mask is None else [mask]
         if path.suffix == ".onnx":
             names = [name or "obs" for name, _ in spec.obs.named_leaves] + ["action_mask"]
@@ -125,17 +48,6 @@ def assert_same_actions(policy, path):
         for theirs, ours in zip(found, wanted, strict=True):
             np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-5, strict=True)
     assert any(len(np.unique(leaf, axis=0)) > 1 for leaf in wanted)
-
-
-def fitting():
-    for name in probes.ALL:
-        for kind, action, mask in (("box", TORQUES, None), ("masked", Discrete(5), "info")):
-            spec = spec_of(VECTOR, action, mask)
-            try:
-                probes.small(name).build(spec)
-            except canter.UsageError:
-                continue
-            yield pytest.param(name, spec, id=f"{name}-{kind}")
 
 
 @extras
@@ -219,7 +131,7 @@ def test_a_trained_run_plays_an_episode_without_canter(suffix, tmp_path):
     np.testing.assert_allclose(action, run.policy.act(obs), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("suffix", [ONNX, ".pt2"])
+@pytest.mark.parametrize("suffix", [ONNX, ".pt2", ".c"])
 def test_export_is_silent_and_changes_nothing(suffix, tmp_path, capfd, recwarn):
     spec = spec_of(VECTOR, TORQUES)
     policy, twin = (build("ppo", spec, encoder=probes.Encoder) for _ in range(2))
@@ -239,6 +151,39 @@ def test_export_is_silent_and_changes_nothing(suffix, tmp_path, capfd, recwarn):
     probes.assert_same_bits(policy, twin)
     obs = np.ones(4, np.float32)
     assert (policy.eval().act(obs, False) == twin.act(obs, False)).all()
+
+
+NO_FLOAT64 = {
+    "box": ("sac", VECTOR, TORQUES, {}),
+    "choices": ("dqn", VECTOR, MultiDiscrete([2, 3], start=[2**30 + 1, 0]), {}),
+    "counts, memory": (
+        "ppo",
+        Dict(n=Box(2**40, 2**40 + 99, (3,), np.int64), x=VECTOR),
+        Dict(gear=Discrete(3, start=10), push=TORQUES, slots=Box(-5, 5, (2,), np.int32)),
+        {"action_bound": "tanh", "memory": "gru", "memory_inputs": ("action", "reward")},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", NO_FLOAT64)
+@pytest.mark.parametrize("suffix", [ONNX, pytest.param(".pt2", marks=pytest.mark.slow)])
+def test_an_env_without_float64_gives_a_file_without_it(kind, suffix, tmp_path):
+    name, obs, action, changes = NO_FLOAT64[kind]
+    policy, path = build(name, spec_of(obs, action), **changes), tmp_path / f"policy{suffix}"
+    policy.export(path)
+    if suffix == ".onnx":
+        import onnx
+
+        graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+        types = {x.type.tensor_type.elem_type for x in graph.value_info}
+        types |= {x.data_type for x in graph.initializer}
+        assert onnx.TensorProto.FLOAT in types and onnx.TensorProto.DOUBLE not in types
+    else:
+        values = [node.meta.get("val") for node in torch.export.load(path).graph.nodes]
+        types = {x.dtype for x in values if isinstance(x, torch.Tensor)}
+        assert torch.float32 in types and torch.float64 not in types
+    if not policy.state_size:
+        assert_same_actions(policy, path)
 
 
 @extras

@@ -3,24 +3,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
+from exportable import Leaky
 from probes import QUIET, small
 from torch import nn
 from torch_envs import Boat
 
 import canter
-
-
-class Leaky(nn.Module):
-    """A cell of the user's, whose state is longer than its output."""
-
-    def __init__(self, inputs, size):
-        super().__init__()
-        self.state_size = size + 1
-        self.layer = nn.Sequential(nn.Linear(inputs + size + 1, size + 1), nn.Dropout(0.5))
-
-    def forward(self, inputs, state):
-        return state.mul_(0.5) + self.layer(torch.cat([inputs, state], 1)).tanh()
 
 
 def trained(memory, env="Pendulum-v1", **settings):

@@ -24,12 +24,21 @@ _CARRIED = "state", "reward"
 
 
 def check(
-    run: Runner, policy: Exportable, signature: Signature, rng: np.random.Generator
+    run: Runner,
+    policy: Exportable,
+    signature: Signature,
+    rng: np.random.Generator,
+    keeps_float64: bool = True,
 ) -> str | None:
-    """The first difference between the file and the policy, in words, if there is one."""
+    """The first difference between the file and the policy, in words, if there is one.
+
+    Unless the file ``keeps_float64``, both are given only numbers that a float32 can hold.
+    """
     spec = policy.spec
     for count in BATCHES:
         inputs, mask = examples(policy, signature, count, rng)
+        if not keeps_float64:
+            inputs = tuple(map(_as_in_float32, inputs, signature.inputs.values()))
         obs = inputs[: len(spec.obs.leaves)]
         found, (state, reward) = run(inputs), map(signature.arguments(inputs)[1].get, _CARRIED)
         action, next_state = policy.step(spec.obs.unflatten(obs), state, mask=mask, reward=reward)
@@ -62,6 +71,10 @@ def check(
                     f"where the policy gives {ours[leaf].flat[index]:.7g}, in a batch of {count}"
                 )
     return None
+
+
+def _as_in_float32(x: Any, leaf: Space) -> Any:
+    return x.astype(np.float32).astype(x.dtype) if leaf.kind == "box" else x
 
 
 def _outside(space: Space, action: Leaves, accepted: Leaves) -> tuple[int, int] | None:

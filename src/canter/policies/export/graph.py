@@ -11,6 +11,7 @@ from canter.core.actions import ActionLayout
 from canter.core.spaces import MASK_KEY, Leaves, Space
 from canter.core.specs import EnvSpec
 from canter.nets.preparation import Preparation
+from canter.policies.export.precision import NarrowLayout, narrow_inputs
 from canter.policies.inputs import shows_mask
 
 
@@ -42,7 +43,7 @@ class Signature:
     """The names and spaces of a file's inputs and outputs. Each has a leading batch axis."""
 
     def __init__(self, spec: EnvSpec, state_size: int = 0, sees_reward: bool = False) -> None:
-        self.spec, self.state_size = spec, state_size
+        self.spec, self.state_size, self.sees_reward = spec, state_size, sees_reward
         self._by_name = ["state"] * bool(state_size) + ["reward"] * sees_reward
         self.inputs: dict[str, Space] = {}
         self.outputs: dict[str, Space] = {}
@@ -80,12 +81,18 @@ class Signature:
 
 
 class Graph(nn.Module):
-    """A frozen copy of a policy on the CPU, from the env's observations to its greedy actions."""
+    """A frozen copy of a policy on the CPU, from the env's observations to its greedy actions.
 
-    def __init__(self, policy: nn.Module, signature: Signature) -> None:
+    It has no float64, unless it ``keeps_float64`` for the leaves that have that type in the env.
+    """
+
+    def __init__(self, policy: nn.Module, signature: Signature, keeps_float64: bool) -> None:
         super().__init__()
         self.signature = signature
-        self.policy = copy.deepcopy(policy).cpu().requires_grad_(False)
+        twin: Any = copy.deepcopy(policy).cpu().requires_grad_(False)
+        narrow_inputs(twin.prepare, keeps_float64)
+        twin.layout = NarrowLayout(twin.spec.action, twin.description.bound, keeps_float64)
+        self.policy = twin
         # A learner's weights are views of one flat tensor, which may hold its critic's too.
         for tensor in itertools.chain(self.parameters(), self.buffers()):
             tensor.data = tensor.data.clone()
