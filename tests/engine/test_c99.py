@@ -69,12 +69,19 @@ def images():
     ]
 
 
+def assigned(x):
+    x = x.clone()
+    x[x < -1], x[x[:, 0] > 0], x[:, x[1] > 1], x[:, 3] = 0, 2, x[2, 2].clone(), 7
+    return x
+
+
 def vectors():
     names = """CELU GLU Hardshrink Hardsigmoid Hardswish LogSigmoid PReLU SELU Softshrink Softsign
         Tanhshrink Mish GELU Dropout"""
     table, both = nn.Embedding(5, 3), nn.Bilinear(20, 20, 2)
     return (3, 20), [
         *(getattr(nn, name)().eval() for name in names.split()),
+        assigned,
         nn.RMSNorm(20),
         nn.BatchNorm1d(20, affine=False).eval(),
         nn.utils.parametrizations.spectral_norm(nn.Linear(20, 3)).eval(),

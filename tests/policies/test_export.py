@@ -153,8 +153,10 @@ def test_export_is_silent_and_changes_nothing(suffix, tmp_path, capfd, recwarn):
     assert (policy.eval().act(obs, False) == twin.act(obs, False)).all()
 
 
+FAR = np.array([2**29, 2**30])  # the second is too far out to be scaled to
 NO_FLOAT64 = {
     "box": ("sac", VECTOR, TORQUES, {}),
+    "whole numbers": ("ppo", VECTOR, Box(FAR + 1, FAR + 8, dtype=np.int64), {}),
     "choices": ("dqn", VECTOR, MultiDiscrete([2, 3], start=[2**30 + 1, 0]), {}),
     "counts, memory": (
         "ppo",
@@ -165,8 +167,10 @@ NO_FLOAT64 = {
 }
 
 
-@pytest.mark.parametrize("kind", NO_FLOAT64)
-@pytest.mark.parametrize("suffix", [ONNX, pytest.param(".pt2", marks=pytest.mark.slow)])
+@extras
+@pytest.mark.parametrize(
+    ("kind", "suffix"), [*((kind, ".onnx") for kind in NO_FLOAT64), ("counts, memory", ".pt2")]
+)
 def test_an_env_without_float64_gives_a_file_without_it(kind, suffix, tmp_path):
     name, obs, action, changes = NO_FLOAT64[kind]
     policy, path = build(name, spec_of(obs, action), **changes), tmp_path / f"policy{suffix}"

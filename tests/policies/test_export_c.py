@@ -91,9 +91,10 @@ def with_network(kind):
 
 @SLOW
 @pytest.mark.parametrize("kind", NETWORKS)
-def test_every_kind_of_network(kind, tmp_path):
+def test_every_kind_of_network(kind, tmp_path, notices):
     policy = with_network(kind)
     assert_acts_alike(exported(policy, tmp_path), *drawn_steps(policy))
+    assert not notices
 
 
 MEMORIES = {

@@ -71,6 +71,14 @@ def test_it_takes_only_what_the_actor_reads_and_holds_only_the_actors_weights(tm
     assert path.stat().st_size < 20_000
 
 
+def test_an_image_is_converted_and_scaled_in_one_pass(tmp_path):
+    policy = build("dqn", spec_of(Box(0, 255, (8, 6, 6), np.uint8), Discrete(2)), bottleneck=2)
+    policy.export(path := tmp_path / "arm.c")
+    assert declared(path) == "const uint8_t *obs, int32_t *action"
+    image, filtered = 8 * 6 * 6, 16 * 4 * 4
+    assert f"float floats[{image + filtered}];\n}} arm_context" in (tmp_path / "arm.h").read_text()
+
+
 def test_a_flat_box_is_float_whatever_its_type(tmp_path):
     policy = build("ppo", spec_of(Box(0, 255, (3,), np.uint8), Box(-50, 50, (2,), np.int64)))
     policy.export(path := tmp_path / "arm.c")

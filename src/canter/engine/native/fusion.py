@@ -109,7 +109,8 @@ class _Touch(NamedTuple):
 
 
 class _Fusion:
-    def __init__(self) -> None:
+    def __init__(self, has_vectors: bool) -> None:
+        self._has_vectors = has_vectors
         self.nodes: list[Node] = []
         self._loops: dict[tuple[int, int], list[Node]] = defaultdict(list)  # by level and count
         self._reads: dict[Buffer | None, list[_Touch]] = defaultdict(list)
@@ -142,7 +143,8 @@ class _Fusion:
                 history[access.buffer].append(_Touch(node, access, is_direct))
 
     def _place(self, statement: Statement, level: int, before: dict[Node, bool]) -> Node:
-        own = Loop(statement.target.count, _vectorises(statement), set(_cuts(statement)))
+        vectorises = self._has_vectors and _vectorises(statement)
+        own = Loop(statement.target.count, vectorises, set(_cuts(statement)))
         last = [node for node in before if node.level == level - 1]
         candidates = last if len(last) == 1 and before[last[0]] else []
         loads = {access for access in statement.reads if access.pattern != ((own.count, 0),)}
@@ -186,9 +188,12 @@ def _vectorises(statement: Statement) -> bool:
     return True
 
 
-def fuse(work: Sequence[Statement | Product | Foreign]) -> list[Node]:
-    """In the order of the graph's calls, as far as merging allows."""
-    fusion = _Fusion()
+def fuse(work: Sequence[Statement | Product | Foreign], has_vectors: bool = True) -> list[Node]:
+    """In the order of the graph's calls, as far as merging allows.
+
+    For a target that ``has_vectors``, loops that can use them stay apart from those that cannot.
+    """
+    fusion = _Fusion(has_vectors)
     for each in work:
         fusion.add(each)
     return _without_unread(_in_order(fusion.nodes))

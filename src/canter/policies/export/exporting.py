@@ -84,7 +84,7 @@ def _write_together(files: Mapping[Path, bytes]) -> None:
 
 
 def _say_what_float32_loses(policy: Exportable) -> None:
-    for path, gap in too_fine_for_float32(policy.prepare).items():
+    for path, gap in too_fine_for_float32(policy.prepare):
         name = f"the observation's {path!r}" if path else "the observation"
         notice(
             f"{name} has a number so far from 0 that floats there lie up to {gap:.2g} of its "

@@ -56,13 +56,14 @@ def narrow_inputs(prepare: Preparation, keeps_float64: bool) -> None:
         del scaler.moments  # only training reads them
 
 
-def too_fine_for_float32(prepare: Preparation) -> dict[str, float]:
-    """By leaf, the largest gap between floats near a number's mean, as a share of its deviation."""
-    gaps = {
-        path: float((steps[1].shift.abs() * steps[1].scale).max()) * torch.finfo(torch.float32).eps
-        for path, _, steps in _wide_scalers(prepare)
-    }
-    return {path: gap for path, gap in gaps.items() if gap > COARSE}
+def too_fine_for_float32(prepare: Preparation) -> Iterator[tuple[str, float]]:
+    """Leaves that C takes as floats, with the gap between two near their mean, in deviations."""
+    for path, leaf, (_, scaler) in _wide_scalers(prepare):
+        gaps = scaler.shift.abs() * torch.finfo(torch.float32).eps
+        if leaf.dtype != "float64":  # whole numbers are floats only in a flat Box
+            gaps *= (gaps > 2) & (leaf is prepare.raw and len(leaf.shape) < 2)
+        if (gap := float((gaps * scaler.scale).max())) > COARSE:
+            yield path, gap
 
 
 class NarrowLayout(ActionLayout):
@@ -78,18 +79,22 @@ class NarrowLayout(ActionLayout):
         for leaf, columns, rounded in zip(
             self.space.leaves, self._columns, self._rounded, strict=True
         ):
-            part = action[:, columns]
-            if leaf.kind == "box":
+            part, start = action[:, columns], self._shift[columns]
+            if rounded:  # from an even number, so that halves are rounded the same way
+                start = start.clip(self._low[columns], self._high[columns]) // 2 * 2
+                part = self._in_range(part, columns, np.float32, start).round()
+            if rounded or leaf.kind != "box":
+                part = part.long() + torch.tensor(start.astype(np.int64))
+            else:
                 is_wide = leaf.dtype == "float64" and self._keeps_float64
                 part = self._in_range(part, columns, np.float64 if is_wide else np.float32)
-            else:
-                part = part.long() + torch.tensor(self._low[columns].astype(np.int64))
-            part = (part.round() if rounded else part).reshape(-1, *leaf.shape)
-            leaves.append(part.to(getattr(torch, leaf.dtype)))
+            leaves.append(part.reshape(-1, *leaf.shape).to(getattr(torch, leaf.dtype)))
         return tuple(leaves)
 
-    def _in_range(self, part: Tensor, columns: slice, dtype: Any) -> Tensor:
-        scaled, scale, shift, low, high = (x[columns] for x in self._constants)
+    def _in_range(self, part: Tensor, columns: slice, dtype: Any, start: Any = 0) -> Tensor:
+        """In the env's units, counted from ``start``."""
+        scaled, scale, *places = (x[columns] for x in self._constants)
+        shift, low, high = (x - start for x in places)
         if self._tanh:
             part = torch.where(torch.tensor(scaled), part.tanh(), part)
         part = part * torch.tensor(scale.astype(dtype)) + torch.tensor(shift.astype(dtype))

@@ -38,7 +38,7 @@ def function_of(
     arguments = {address(each.tensor): each for each in (*inputs, *outputs)}
     work = _lowered(function, [*arguments.values()])
     work = _copies(work, {address(each.tensor) for each in outputs}) + work
-    fused: list[Any] = [node.work for node in fuse(work)]
+    fused: list[Any] = [node.work for node in fuse(work, has_vectors=False)]
     arrays = Arrays(fused, arguments)
     body = [line for each in fused for line in statements_of(each, arrays)]
     called = [text for name, text in FUNCTIONS.items() if any(f"{name}(" in x for x in body)]

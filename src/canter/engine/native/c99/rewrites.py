@@ -5,7 +5,7 @@ One that returns ``NotImplemented`` leaves that call as it is.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -120,6 +120,16 @@ def _distances(a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
     return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
 
 
+def _put_where(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Any:
+    """``x[mask] = number``, where the mask may follow some whole axes."""
+    *whole, mask = indices
+    is_one_mask = mask.dtype == torch.bool and all(each is None for each in whole)
+    if accumulate or value.numel() != 1 or not is_one_mask:
+        return NotImplemented
+    trailing = [1] * (x.ndim - len(whole) - mask.ndim)
+    return x.masked_fill_(mask.reshape(*mask.shape, *trailing), value.reshape(()))
+
+
 def _picked(operator: Any, x: Tensor, *settings: Any) -> Tensor:
     """For one that only moves elements: where it takes each from is worked out beforehand."""
     places = operator(torch.arange(x.numel(), dtype=torch.float64).view(x.shape), *settings)
@@ -142,6 +152,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.cumprod: partial(_running, torch.mul),
     aten.prod.dim_int: _product,
     aten.prod.default: lambda x, dtype=None: _product(x.flatten(), 0, False, dtype),
+    aten.index_put_: _put_where,
     aten.topk: _top,
     aten.linalg_vector_norm: _norm,
     aten._cdist_forward: _distances,
