@@ -177,16 +177,18 @@ while True:
 
 
 @slow
-@pytest.mark.parametrize("background", [False, True])
-def test_a_kill_loses_no_step(background, tmp_path):
-    path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+@pytest.mark.parametrize(("background", "system"), [(False, ""), (True, ""), (True, "windows")])
+def test_a_kill_loses_no_step(background, system, tmp_path):
+    tests = Path(__file__).parents[2]
+    stand_in = [tests / "platforms/stand_in"] * bool(system and sys.platform == "linux")
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, [*stand_in, tests, *sys.path]))}
+    variables |= {"STAND_IN": system, "STAND_IN_MEMORY": str(tmp_path)}
     command, known = [sys.executable, "-c", LIFE, tmp_path, str(background)], 0
-    for count in (30, 120):
-        given = {"stdout": subprocess.PIPE, "env": os.environ | {"PYTHONPATH": path}}
-        with subprocess.Popen(command, **given) as life:
+    for count in (120,) if system else (30, 120):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | variables) as life:
             said = [life.stdout.readline() for _ in range(count)]
             life.kill()
-            said += life.stdout.readlines()
+            said += life.stdout.readlines()  # until a learning process has ended too
         assert known <= int(said[0]) <= known + 1
         known = int(said[-1])
     with idle(out=tmp_path, if_exists="resume", steps=10**6) as agent:
