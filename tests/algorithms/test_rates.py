@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from probes import QUIET, assert_same_bits, small, tensors
 
 import canter
+from canter.engine import Engine
 from canter.engine.adaptive_rate import AdaptiveRate
 
 SETTINGS = {**QUIET, "n_envs": 2, "compile": False}
@@ -99,6 +100,15 @@ def test_ranks_that_see_different_kls_come_to_one_rate(tmp_path, monkeypatch):
     for backend, (rates, state, kl) in first.items():
         assert rates == second[backend][0] and len(set(rates)) > 1 and kl != second[backend][2]
         torch.testing.assert_close(state, second[backend][1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("is_open", "rate"), [(0.0, 1e-3), (1.0, 1.5e-3)])
+def test_the_rate_takes_no_rounding_for_a_small_step_while_the_actor_is_held(is_open, rate):
+    actor = torch.nn.Linear(1, 1)
+    optimizer = Engine().optimizer(actor, lr=1e-3, desired_kl=0.01)
+    optimizer.gate([*actor.parameters()], torch.tensor(is_open))
+    optimizer.minimize(actor.weight.sum(), kl=torch.tensor(1e-8))
+    assert float(optimizer.lr) == pytest.approx(rate)
 
 
 def test_a_schedule_only_starts_an_adaptive_rate_and_the_run_says_so(notices):

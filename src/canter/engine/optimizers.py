@@ -136,7 +136,8 @@ class Optimizer(nn.Module):
                 for exchange in self._between:  # so that every rank comes to the same rate
                     exchange(both := torch.cat([gradient, kl.reshape(1)]))
                     gradient, kl = both[:-1], both[-1]
-                self.adaptive.follow(kl, share)
+                # While the actor may not move, its KL is rounding.
+                self.adaptive.follow(kl * self._gates[1] if self._gates else kl, share)
             return self.apply_gradient(gradient, share)
 
     def apply_gradient(self, gradient: Tensor, share: Tensor | None = None) -> Tensor:
