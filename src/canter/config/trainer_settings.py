@@ -8,6 +8,7 @@ from canter.core.errors import UsageError
 from canter.core.launch import WORKER_TIMEOUT
 from canter.core.options import Declared, Option, options
 
+EVAL_EPISODES = 10
 MAX_STEPS = 27_000
 """The default cap on an evaluation episode: Atari's 30 minutes, the longest standard limit."""
 
@@ -35,7 +36,7 @@ class TrainerSettings:
     eval_episodes: Annotated[
         int,
         Option("Episodes in each evaluation; 0 turns the final one off too.", low=0, high=10**6),
-    ] = 10
+    ] = EVAL_EPISODES
     eval_seeds: Annotated[
         tuple[int, ...] | None, Option("Seeds to evaluate on, one episode each.", low=0)
     ] = None

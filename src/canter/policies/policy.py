@@ -388,7 +388,7 @@ class Policy(nn.Module):
         storage.save(Path(path), self.contents(), kind="policy", version=POLICY_VERSION)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the greedy policy as ``.onnx`` or ``.pt2``, checked against this one."""
+        """Write the greedy policy as ``.onnx``, ``.pt2`` or ``.c``, checked against this one."""
         export_policy(self, path)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:

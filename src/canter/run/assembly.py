@@ -9,6 +9,7 @@ from typing import Any
 
 from canter.config.config import Config
 from canter.config.paths import place_of
+from canter.config.trainer_settings import EVAL_EPISODES
 from canter.config.writing import to_table
 from canter.core.errors import UsageError, notice
 from canter.core.protocols import Actor, History, State
@@ -27,10 +28,10 @@ from canter.run.changes import callback_objects, stretches, used_once, way_on
 from canter.run.identity import Identity
 from canter.run.inputs import (
     env_source,
-    evaluating_in_place,
     evaluation_source,
     open_dataset,
     open_envs,
+    say_evaluation_borrows,
     spec_of,
 )
 from canter.run.observation_groups import actor_groups, seeing
@@ -133,6 +134,11 @@ class Assembly:
             make_actor = self._build_for_game(setup, findings)
         else:
             make_actor = self._build(setup)
+        if config.eval_episodes is None:  # all rows of the one simulation step in any case
+            rows = spec.n_envs if self._evaluates_in_place else 0
+            self.config = self.config.replace(eval_episodes=max(rows, EVAL_EPISODES))
+        if source and self._evaluates_in_place and not (past or config.eval_workers):
+            say_evaluation_borrows(source.name)
         if envs is None:
             self._loop = offline_loop(self._members, data)
             for trainee in self._loop.trainees if algorithm.needs.transitions else ():
@@ -195,8 +201,6 @@ class Assembly:
                 self.learner.policy.fitted_to(runner.spec)
                 self._check_scores(runner)
                 require_costs(config, self.learner.policy, runner)
-        if self._evaluates_in_place:
-            self.config = evaluating_in_place(config, self._eval_source, spec, bool(self._past))
         return PolicyActor
 
     @property

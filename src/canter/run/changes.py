@@ -61,7 +61,7 @@ def check_same_experiment(config: Config, folder: RunFolder) -> Config:
     file = read_config(folder.config)
     config = with_defaults_of(config, folder)
     defaults = {**default_intervals(config.steps or 1), "n_envs": None}
-    defaults |= {"critic_warm_up": None, "imitation_steps": None}
+    defaults |= {"eval_episodes": None, "critic_warm_up": None, "imitation_steps": None}
     unchosen = [name for name, default in defaults.items() if getattr(config, name) == default]
     unchosen += ["action_repeat"] * (config.init is not None and config.action_repeat is None)
     config = config.replace(**{name: file.settings.get(name) for name in unchosen})

@@ -72,15 +72,11 @@ def evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | N
     return None
 
 
-def evaluating_in_place(config: Config, source: Any, spec: EnvSpec, is_resumed: bool) -> Config:
-    """Every row of the one simulation steps in any case, so by default each plays an episode."""
-    if not (is_resumed or config.eval_workers):
-        notice(
-            f"there can be only one {source.name}, so evaluations borrow it, and after each the "
-            "training episodes begin anew, unless it has a state_dict(). With eval_every=0 there "
-            "is only the last."
-        )
-    return config
+def say_evaluation_borrows(name: str) -> None:
+    notice(
+        f"there can be only one {name}, so evaluations borrow it, and training's episodes "
+        "begin anew after each, unless it has a state_dict(). eval_every=0 leaves only the last."
+    )
 
 
 def with_entities_of_data(config: Config) -> Config:

@@ -71,7 +71,7 @@ def tune(
     optuna = require("optuna", "tune")
     base = make_config(algorithm, env, {**IN_PARALLEL, **settings})
     at_once = (1 if executor is None else UNPRUNED_TRIALS) if jobs is None else jobs
-    if trials < 1 or at_once < 1 or confirm_seeds < 0 or not base.eval_episodes:
+    if trials < 1 or at_once < 1 or confirm_seeds < 0 or base.eval_episodes == 0:
         raise UsageError("tune needs at least one trial, one job and one evaluation episode.")
     if env is None and base.eval_env is None:
         raise UsageError("tune compares trials by their scores, so it needs an env to evaluate in.")

@@ -102,7 +102,9 @@ def _refuse_config(config: Config) -> None:
         raise UsageError("DIAYN adds a skill to an env, and a live agent has none. Use train.")
     if config.teacher is not None and config.frame_stack > 1:
         raise UsageError("a live agent takes a teacher or frame_stack, not both. Use memory=.")
-    if vars(config.algorithm).get("hindsight") and not (config.eval_env and config.eval_episodes):
+    if vars(config.algorithm).get("hindsight") and (
+        not config.eval_env or config.eval_episodes == 0
+    ):
         raise UsageError("hindsight needs an env's compute_reward. Pass such an env as eval_env.")
 
 
