@@ -18,7 +18,10 @@ COMMANDS = {
     "eval": ("policies", "score a policy: canter eval runs/a"),
     "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),
     "arena": ("policies", "play policies against each other: canter arena runs/a runs/b random"),
-    "export": ("exporting", "write a policy for ONNX or torch.export: canter export runs/a a.onnx"),
+    "export": (
+        "exporting",
+        "write a policy as ONNX, torch.export or C: canter export runs/a a.onnx",
+    ),
     "record": ("policies", "play a policy into a dataset: canter record runs/a data/"),
     "envs": ("envs", "list the envs that Canter ships, which compile with the policy"),
     "check": ("envs", "look an env over before training: canter check my_pkg:make_env"),

@@ -43,7 +43,8 @@ def names_in(value: Any) -> Iterator[str]:
 def _is_code(text: str) -> bool:
     """As opposed to a path, or a schedule such as ``1e-3:0``."""
     is_schedule = re.fullmatch(r"[-+.\d][-+.\d_ekmb\s]*(:\s*[-+.\d][-+.\d_ekmb\s]*)+", text, re.I)
-    return ":" in text and not (is_schedule or os.path.isabs(text) or text.startswith(UNNAMED))
+    is_path = re.match(r"[/\\]|[A-Za-z]:[/\\]", text)  # of any system, since folders are copied
+    return ":" in text and not (is_schedule or is_path or text.startswith(UNNAMED))
 
 
 def check_trusted(table: Mapping[str, Any], folder: Path, allow: Iterable[str]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -134,7 +135,8 @@ def way_on(config: Config, record: dict[str, Any], path: Path | None) -> str:
     if again := [*to_pass_again(config), *["callbacks"] * bool(record["callbacks"])]:
         return f"canter.resume({str(path)!r}, {', '.join(f'{name}=...' for name in again)})"
     command = "torchrun ... -m canter" if record["ranks"] > 1 else "canter"
-    return f"{command} resume {shlex.quote(str(path))}"
+    quoted = f'"{path}"' if os.name == "nt" else shlex.quote(str(path))  # cmd has no single quotes
+    return f"{command} resume {quoted}"
 
 
 def stretches(past: dict[str, Any], config: Config, step: int) -> list[int]:

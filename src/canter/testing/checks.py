@@ -268,7 +268,13 @@ def compiles_and_resumes_in_a_new_process(subject: Subject, folder: Path) -> Non
     if import_name(subject.cls):
         command = [sys.executable, "-c", RESUME, str(run.path), "2"]
         paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
-        done = subprocess.run(command, env={**os.environ, **paths}, capture_output=True, text=True)
+        done = subprocess.run(
+            command,
+            env={**os.environ, **paths},
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
         expect(not done.returncode, f"resuming in a new process failed: {done.stderr[-500:]}")
     else:
         resume(run, callbacks=[], workers=2)

@@ -37,6 +37,6 @@ def assert_same_files(first: Path, second: Path) -> None:
     for name in _FILES:
         if (first / name).exists() or (second / name).exists():  # a run may have no evaluation
             expect((first / name).read_bytes() == (second / name).read_bytes(), f"{name} differs")
-    rows = [(folder / "metrics.csv").read_text().splitlines() for folder in (first, second)]
+    rows = [(folder / "metrics.csv").read_text("utf-8").splitlines() for folder in (first, second)]
     ours, theirs = ([row for row in each if ",time/" not in row] for each in rows)
     expect(ours == theirs, f"metrics.csv differs, as in {sorted({*ours} ^ {*theirs})[:2]}")

@@ -17,6 +17,7 @@ _PACKAGES = (
     *("canter", "torch", "triton", "numpy", "gymnasium"),
     *("mujoco", "box2d", "box2d-py", "ale-py", "minatar", "envpool", "pettingzoo", "mpe2"),
     *("gymnasium-robotics", "minigrid", "dm-control"),
+    *("mjlab", "mujoco-warp", "isaaclab", "mani-skill", "sapien", "playground"),
 )
 # Widest first: numerical libraries choose their kernels by the widest that the CPU has.
 _INSTRUCTION_SETS = ("avx512f", "avx2", "avx", "sse4_2", "sve2", "sve", "asimd")
