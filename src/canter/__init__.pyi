@@ -36,6 +36,7 @@ from .core.errors import UsageError as UsageError
 from .core.schedules import Linear as Linear
 from .core.scores import Score as Score
 from .datasets.dataset import Dataset as Dataset
+from .diagnosis import diagnose as diagnose
 from .envs import check_env as check_env
 from .envs import make_envs as make_envs
 from .envs.tensor.env import TorchEnv as TorchEnv

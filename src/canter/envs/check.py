@@ -5,11 +5,12 @@ import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from canter.core.errors import CanterError
+from canter.core.findings import Finding
 from canter.core.gym_spaces import bounds
 from canter.core.protocols import VectorEnv
 from canter.core.seeds import episode_seed, stream
@@ -35,18 +36,6 @@ STEPS = 2_000
 SECONDS = 2.0
 TYPICAL_ENVS = 8
 """The number of envs for which workers are suggested."""
-
-Level = Literal["ok", "warning", "error"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    topic: str
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.level:8}{self.topic + ':':14}{self.message}"
 
 
 @dataclass(repr=False)

@@ -1,0 +1,193 @@
+"""Rules that read one learner's metrics. They go by which metrics and options it has."""
+
+import math
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+from canter.core.findings import Finding
+from canter.diagnosis.evidence import Evidence
+from canter.diagnosis.outcome import LATE, MIN_UPDATES, Outcome
+from canter.diagnosis.remedies import again
+
+USUAL_RATE = 1e-3
+HIGH_RATE = 0.01
+HIGH_KL = 0.1
+
+
+def _typical(run: Evidence, name: str, start: float = 0, end: float = 1) -> float:
+    """The median, or NaN, with which every comparison is false."""
+    return median(run.values(name, start, end) or [math.nan])
+
+
+def _rate(run: Evidence) -> float:
+    return run.option("lr") or max(run.values("schedule/lr"), default=0)
+
+
+def _own(run: Evidence, **changes: Any) -> dict[str, Any]:
+    """Those that the algorithm has, and that would change anything."""
+    return {k: x for k, x in changes.items() if run.options.get(k, x) != x}
+
+
+def _lower_rate(run: Evidence) -> float:
+    return min(_rate(run) / 3, USUAL_RATE) or USUAL_RATE
+
+
+def _in_raw_units(run: Evidence) -> dict[str, Any]:
+    return _own(run, normalize_obs=True)
+
+
+def not_finite(run: Evidence, outcome: Outcome) -> Finding | None:
+    error = str(run.record.get("error", ""))
+    if run.record.get("status") != "failed" or not run.record.get("diverged", " became " in error):
+        return None
+    changes = _own(run, normalize_obs=True, normalize_reward=True)
+    evidence = f"the run failed: {error.partition('. ')[0]!r:.200}."
+    return again(run, "diverged", evidence, "error", lr=_lower_rate(run), **changes)
+
+
+def rate_too_high(run: Evidence, outcome: Outcome) -> Finding | None:
+    rate, kl = _rate(run), max(_typical(run, "policy/kl", 0, 0.5), _typical(run, "policy/kl"))
+    is_adapted = run.option("desired_kl") or "line_search" in run.options
+    if kl > HIGH_KL and rate > USUAL_RATE and not is_adapted and run.share_done >= 0.1:
+        seen = f"policy/kl is about {kl:.2g}, where 0.01 is usual, so each round undoes the last"
+    elif rate >= HIGH_RATE and outcome.is_poor and run.options.get("optimizer") != "sgd":
+        seen = f"the return is poor, and few networks bear more than {HIGH_RATE / 3:.1g}"
+    else:
+        return None
+    return again(run, "high lr", f"lr is {rate:.3g}, and {seen}.", lr=_lower_rate(run))
+
+
+def rate_too_low(run: Evidence, outcome: Outcome) -> Finding | None:
+    """Adam and RMSprop move a weight by about the rate, at most, in each update."""
+    rates, updates = dict(run.points("schedule/lr")), [(0, 0.0), *run.points("train/updates")]
+    reach = sum(rates.get(step, 0) * (now - then) for (_, then), (step, now) in pairwise(updates))
+    rate, kl = _rate(run), _typical(run, "policy/kl")
+    if run.share_done < 0.5 or run.updates < MIN_UPDATES or not rates or run.setting("init"):
+        return None
+    if rate > USUAL_RATE / 20 or not (reach / run.share_done < 0.1 or outcome.is_poor):
+        return None
+    evidence = f"lr is {rate:.3g}, so {run.updates:,.0f} updates can have moved a weight by "
+    evidence += f"{reach:.2g} at most"
+    evidence += f", and policy/kl is about {kl:.2g}, where 0.01 is usual." if kl < 1e-3 else "."
+    return again(run, "low lr", evidence, lr=USUAL_RATE)
+
+
+def critic_diverges(run: Evidence, outcome: Outcome) -> Finding | None:
+    values = run.values("critic/value")
+    if len(values) < 8:
+        return None
+    late = max(values[-(len(values) // 4) :], key=abs)
+    bound = _largest_value(run)
+    if bound and abs(late) > 10 * bound and not run.setting("rewards"):
+        seen = f"though the returns so far allow about {bound:.3g} in size"
+    elif not bound and abs(late) > 1e3 * (early := max(map(abs, values[: len(values) // 2]))) > 0:
+        seen = f"from at most {early:.3g} in the first half of the run"
+    else:
+        return None
+    changes = _own(run, network="layer_norm") if run.options.get("network") == "mlp" else {}
+    if (every := run.option("target_every")) and every < 100:
+        changes["target_every"] = 250
+    if (run.option("tau") or 0) > 0.05:
+        changes["tau"] = 0.005
+    if (run.option("gamma") or 0) > 0.999:
+        changes["gamma"] = 0.99
+    evidence = f"critic/value has reached {late:.3g}, {seen}. The critic feeds on its own errors."
+    return again(run, "critic", evidence, **changes or {"lr": _lower_rate(run)})
+
+
+def _largest_value(run: Evidence) -> float:
+    """Of an episode's return, or of its mean reward for ever, since a time limit ends no value."""
+    if run.is_game or len(set(run.values("train/return") or run.values("eval/return"))) < 2:
+        return 0.0
+    horizon, sizes = 1 / max(1 - (run.option("gamma") or 0.99), 1e-4), []
+    for part in ("train", "eval"):
+        episodes = zip(run.values(f"{part}/return"), run.values(f"{part}/length"), strict=False)
+        sizes += [abs(total) * max(1, horizon / max(length, 1)) for total, length in episodes]
+    return max(sizes, default=0.0)
+
+
+def critic_explains_nothing(run: Evidence, outcome: Outcome) -> Finding | None:
+    explained = run.values("critic/explained_variance", 0.25)
+    if not outcome.is_poor or len(explained) < 3 or sorted(explained)[-2] > 0.1:
+        return None
+    changes = _own(run, normalize_obs=True, normalize_reward=True)
+    if (run.option("critic_lr") or math.inf) < _rate(run) / 3:
+        changes["critic_lr"] = _rate(run)
+    if (weight := run.option("value_coef")) is not None and weight < 0.05:
+        changes["value_coef"] = 0.5
+    if not changes:
+        return None  # then the returns are noise to any critic, which is another rule's to say
+    evidence = (
+        f"critic/explained_variance is about {median(explained):.2f}, where 1 is perfect and 0 no "
+        "better than a constant, so the advantages are mostly noise."
+    )
+    return again(run, "critic", evidence, **changes)
+
+
+def entropy_collapse(run: Evidence, outcome: Outcome) -> Finding | None:
+    scalars, most = run.facts.get("continuous_actions"), run.facts.get("most_entropy")
+    entropy = max(_typical(run, "policy/entropy", *part) for part in ((0.2, 0.5), (0.5, 1)))
+    if not outcome.is_poor:
+        return None
+    if scalars and not most and entropy / scalars < -1.5:
+        seen = f"that of a deviation of {math.exp(entropy / scalars - 1.419):.1g} in each action"
+        changes = _own(run, log_std=-0.5) if (run.option("log_std") or 0) < -1 else {}
+        changes |= _own(run, target_entropy="none")
+    elif (
+        most
+        and not scalars
+        and entropy < 0.1 * min(most, max(run.values("policy/entropy"), default=0) * 10)
+    ):
+        seen = f"of a possible {most:.2g}"
+        changes = _own(run, target_entropy_share=0.5)
+    else:
+        return None
+    if (weight := run.option("entropy_coef")) is not None and "log_std" not in changes:
+        is_learnable = "initial_entropy_coef" in run.options
+        changes["entropy_coef"] = "auto" if is_learnable else max(3.0 * weight, 0.02)
+    if _rate(run) > 3 * USUAL_RATE or not changes:
+        changes["lr"] = _lower_rate(run)
+    evidence = (
+        f"policy/entropy has been about {entropy:.2g}, {seen}, since early in the run, and the "
+        "return is poor. The policy settled before it had explored."
+    )
+    return again(run, "entropy", evidence, **changes)
+
+
+def entropy_dominates(run: Evidence, outcome: Outcome) -> Finding | None:
+    weight, entropies = run.option("entropy_coef") or 0, run.values("policy/entropy")
+    late = _typical(run, "policy/entropy", LATE)
+    if not (outcome.is_poor and weight >= 0.2 and entropies):
+        return None
+    if not late >= entropies[0] - 0.1 * abs(entropies[0]):
+        return None
+    evidence = (
+        f"policy/entropy began at {entropies[0]:.2g} and is {late:.2g}, and the return is poor. "
+        f"With entropy_coef at {weight:g}, the bonus outweighs the reward."
+    )
+    lower = "auto" if "initial_entropy_coef" in run.options else 0.01
+    return again(run, "entropy", evidence, entropy_coef=lower)
+
+
+def saturation(run: Evidence, outcome: Outcome) -> Finding | None:
+    share = _typical(run, "policy/saturation", 0.5)
+    if not (outcome.is_poor and share > 0.9):
+        return None
+    evidence = (
+        f"{share:.0%} of the greedy actions lie at a bound (policy/saturation), where no gradient "
+        "brings them back, and the return is poor."
+    )
+    return again(run, "saturation", evidence, **_in_raw_units(run) or {"lr": _lower_rate(run)})
+
+
+def dead_units(run: Evidence, outcome: Outcome) -> Finding | None:
+    share = _typical(run, "policy/dead_units", 0.5)
+    if not (share >= 0.99 or (outcome.is_poor and share > 0.8)):
+        return None
+    evidence = (
+        f"in one layer of the policy's network, {share:.0%} of the units give the same output for "
+        "every observation (policy/dead_units)."
+    )
+    changes = _in_raw_units(run) or _own(run, activation="elu", network="layer_norm")
+    return again(run, "dead units", evidence, **changes or {"lr": _lower_rate(run)})

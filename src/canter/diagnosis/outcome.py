@@ -1,0 +1,117 @@
+"""How well a run has done, as far as it can know: against chance, its own best, and any goal.
+
+Many symptoms are harmless where a task is solved, so they count only where this is poor.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from canter.diagnosis.evidence import Evidence
+
+LATE = 0.75
+"""Where the end of a run begins."""
+MIN_UPDATES = 10
+MIN_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    error: float
+    """The mean's standard error."""
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate | None":
+        if (count := len(values)) < 3:
+            return None
+        mean = sum(values) / count
+        return cls(
+            mean, math.sqrt(sum((x - mean) * (x - mean) for x in values) / (count - 1) / count)
+        )
+
+    def beats(self, other: "Estimate | None", errors: float = 2) -> bool:
+        if other is None:
+            return False
+        rounding = 1e-6 * abs(other.mean)
+        return self.mean - other.mean > errors * math.hypot(self.error, other.error) + rounding
+
+
+class Outcome:
+    def __init__(self, run: Evidence) -> None:
+        self._run = run
+        # A game's return may be the sum of rivals', and rewards that are learned or limited are
+        # meant to trade the env's away.
+        self.is_judged = not (
+            run.is_game or run.setting("limits") or run.setting("env_reward") == 0
+        )
+        self.chance = Estimate.of(run.chance) if self.is_judged else None
+        self.training = self.trained(LATE, 1)
+        """The return of the latest training episodes."""
+        root = math.sqrt(len(run.setting("eval_seeds") or ()) or run.setting("eval_episodes") or 10)
+        spreads = dict(run.points("eval/return_std"))
+        self.scores = {
+            step: Estimate(mean, spreads.get(step, 0) / root)
+            for step, mean in run.points("eval/return")
+        }
+        last = max(self.scores, default=0)
+        self.score = self.scores[last] if last and last >= LATE * run.step else None
+        self.is_one_task = not run.setting("eval_env")
+        """Whether evaluation and training can be compared."""
+
+    def trained(self, start: float, end: float) -> Estimate | None:
+        return Estimate.of(self._run.values("train/return", start, end))
+
+    @cached_property
+    def final(self) -> Estimate | None:
+        """The better of the greedy policy and the one that explores."""
+        known = [x for x in (self.training, self.score if self.is_one_task else None) if x]
+        return max(known, key=lambda x: x.mean, default=None)
+
+    @cached_property
+    def is_solved(self) -> bool:
+        run, goals = self._run, [self._run.facts.get("reward_threshold")]
+        if run.setting("score_by") in (None, "return"):
+            goals.append(run.setting("stop_at"))
+        successes = run.values("eval/is_success")[-1:] or run.values("train/is_success", LATE)
+        if successes and min(successes) >= 0.9:
+            return True
+        last = self.score or self.training
+        return bool(last) and any(x is not None and last.mean >= x for x in goals)  # type: ignore[union-attr]
+
+    @cached_property
+    def has_learned(self) -> bool | None:
+        """``None`` where it is too early to say, or nothing tells."""
+        run, first, score = self._run, self.scores.get(0), self.score
+        updates = max(run.of(name).updates for name in run.learners)
+        if not (self.is_judged and self.final and self.chance):
+            return None
+        if run.share_done < 0.5 or updates < MIN_UPDATES or run.step < MIN_STEPS:
+            return None
+        if self.training and any(map(self.training.beats, (self.chance, self.trained(0, 0.25)))):
+            return True
+        # An untrained network's greedy policy may beat chance too.
+        beats_chance = bool(score and (score.beats(self.chance) or not self.is_one_task))
+        return beats_chance and (first is None or score.beats(first))  # type: ignore[union-attr]
+
+    @cached_property
+    def peak(self) -> tuple[int, Estimate] | None:
+        """The best evaluation, if the run has since lost most of what it had gained by then."""
+        floor = self.chance if self.is_one_task and self.chance else self.scores.get(0)
+        if not (self.is_judged and self.score and floor) or self._run.share_done < 1:
+            return None
+        step, best = max(self.scores.items(), key=lambda item: item[1].mean)
+        has_fallen = best.mean - self.score.mean > 0.6 * (best.mean - floor.mean)
+        is_clear = best.beats(self.score, 4) and best.beats(floor, 4)
+        return (step, best) if step and has_fallen and is_clear else None
+
+    @cached_property
+    def is_poor(self) -> bool:
+        if self.is_solved or self.has_learned is None:
+            return False
+        goal, chance, final = self._run.facts.get("reward_threshold"), self.chance, self.final
+        assert chance is not None
+        assert final is not None
+        is_far = goal is not None and final.mean - chance.mean < 0.25 * (goal - chance.mean)
+        return not self.has_learned or is_far or self.peak is not None

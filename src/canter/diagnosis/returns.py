@@ -1,0 +1,108 @@
+"""Rules that read a run's returns. Each gives a finding, or nothing."""
+
+from typing import Any
+
+from canter.core.findings import Finding
+from canter.diagnosis.evidence import Evidence
+from canter.diagnosis.outcome import LATE, Outcome
+from canter.diagnosis.remedies import again, longer, sampled
+
+
+def no_reward(run: Evidence, outcome: Outcome) -> Finding | None:
+    returns, scores = run.values("train/return"), run.values("eval/return")
+    if not outcome.is_judged or len(returns) < 5 or run.share_done < 0.25 or not run.updates:
+        return None
+    lengths, goal = run.values("train/length"), run.facts.get("reward_threshold")
+    all_run_out = len(set(lengths)) == 1
+    if len(set(returns)) == 1 and (returns[0] == 0 or (returns[0] < 0 and all_run_out)):
+        seen = f"every training episode returned {returns[0]:.4g}"
+        if max(scores, default=returns[0]) > returns[0] + 1e-6 * abs(returns[0]):
+            return None
+    elif all_run_out and goal is not None and max(returns + scores) <= 0 < goal:
+        seen = f"every episode ran out of time with a return of 0 or less, and {goal:g} solves it"
+    else:
+        return None
+    evidence = (
+        f"{seen}, so exploration has not met the reward in {run.step:,} steps. Reward progress, "
+        "start nearer the goal, give demonstrations, or explore more widely."
+    )
+    return again(run, "no reward", evidence, **_wider_exploration(run))
+
+
+def _wider_exploration(run: Evidence) -> dict[str, Any]:
+    """Actions that are held carry an agent further than ones that cancel out."""
+    length = max(run.values("train/length"), default=0)
+    if length >= 40 and not (run.setting("action_repeat") or run.setting("data")):
+        return {"action_repeat": int(min(length // 20, 16))}
+    return {"steps": 4 * run.step} if run.setting("rewards") else {"rewards": "rnd"}
+
+
+def greedy_gap(run: Evidence, outcome: Outcome) -> Finding | None:
+    greedy, exploring, chance = outcome.score, outcome.training, outcome.chance
+    if not (
+        greedy
+        and exploring
+        and chance
+        and outcome.is_one_task
+        and run.setting("eval_deterministic")
+    ):
+        return None
+    before = [x for step, x in outcome.scores.items() if step >= LATE * run.step]
+    gap = exploring.mean - max(x.mean for x in before)
+    scale = max(abs(exploring.mean - chance.mean), 0.5 * abs(exploring.mean))
+    if run.share_done < 0.5 or gap < 0.5 * scale or not exploring.beats(greedy, 4):
+        return None
+    if not (exploring.beats(chance) or exploring.beats(outcome.trained(0, 0.25))):
+        return None
+    evidence = (
+        f"the greedy policy scores {greedy.mean:.4g}, and the one that samples its actions in "
+        f"training {exploring.mean:.4g}. It may get stuck where noise frees it, as when two "
+        "states look alike. Act with deterministic=False, or add frame_stack or a memory."
+    )
+    return sampled(run, "greedy", evidence)
+
+
+def collapse(run: Evidence, outcome: Outcome) -> Finding | None:
+    if not (outcome.peak and outcome.score and (rate := run.option("lr"))):
+        return None
+    step, best = outcome.peak
+    evidence = (
+        f"eval/return was {best.mean:.4g} at step {step:,}, and fell to {outcome.score.mean:.4g}. "
+        "The best policy is kept. Smaller updates, which shrink as the run goes on, may hold it."
+    )
+    return again(run, "collapse", evidence, lr=f"{rate / 2:.2g}:0")
+
+
+def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
+    final, chance = outcome.final, outcome.chance
+    if outcome.has_learned is not False or not (final and chance) or final.beats(chance):
+        return None
+    if not (final.error or chance.error) and final.mean == chance.mean > 0:
+        return None  # chance does as well as can be seen
+    evidence = (
+        f"the return is {final.mean:.4g} ± {final.error:.2g} after {run.step:,} steps, no better "
+        f"than the {chance.mean:.4g} ± {chance.error:.2g} of its first {len(run.chance)} episodes, "
+        "on random actions. Check that the observation shows what the reward depends on, and "
+        "that a simple rule scores more. If so, it may need longer."
+    )
+    return again(run, "random", evidence, steps=4 * max(run.step, run.setting("steps") or 0))
+
+
+def still_improving(run: Evidence, outcome: Outcome) -> Finding | None:
+    before, late, start = outcome.trained(0.6, 0.8), outcome.trained(0.8, 1), outcome.chance
+    if run.record.get("status") != "finished" or not (before and late and start):
+        return None
+    if not late.beats(before) or late.mean - before.mean < 0.15 * (late.mean - start.mean):
+        return None
+    if not late.beats(start):
+        return None
+    # Training's return also rises as exploration fades, when the policy has long stood still.
+    earlier = [x.mean for step, x in outcome.scores.items() if 0 < step <= 0.81 * run.step]
+    last = outcome.score if outcome.is_one_task else None
+    if last and earlier and last.mean - max(earlier) < 0.1 * (last.mean - start.mean):
+        return None
+    evidence = (
+        f"train/return was still rising at the end: from {before.mean:.4g} to {late.mean:.4g} "
+        f"between the last two fifths of the run, after {start.mean:.4g} at its start."
+    )
+    return longer(run, "improving", evidence)
