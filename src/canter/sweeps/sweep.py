@@ -20,7 +20,8 @@ from canter.run.identity import check_folders
 from canter.sweeps.executors import check_launch, run_jobs
 from canter.sweeps.folder_names import FolderNames
 from canter.sweeps.jobs import Job
-from canter.tracking import Progress, RunFolder
+from canter.sweeps.overview import Overview
+from canter.tracking import RunFolder
 from canter.training.signals import pass_on
 
 IN_PARALLEL = {"threads": 1, "workers": 0}
@@ -102,7 +103,7 @@ def sweep(
         else:
             folder.lock()  # two sweeps would take each other's runs over
             stack.callback(folder.unlock)
-        display = Progress(total, "sweep", progress and bool(waiting))
+        display = Overview(folder.path, every, total, progress and bool(waiting))
         at_once = jobs or (1 if executor is None else len(waiting))
         number = run_jobs(iter(waiting), at_once, executor, display, total - left)
     if number:
