@@ -25,6 +25,7 @@ PPO = canter.PPO(
     critic_keys=["critic"],
     hidden=(128, 128),
     activation="elu",
+    orthogonal_init=False,
     rollout_steps=24 * 256,
     batch_size=6 * 256,
     epochs=5,

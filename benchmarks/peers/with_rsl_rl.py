@@ -54,6 +54,7 @@ def runner_like(ppo, env, seed, **more):
     """It writes no log and no checkpoint. `more` goes into its config."""
     unchangeable = ppo.normalize_reward, ppo.optimizer_eps, ppo.separate_grad_norms, ppo.critic_lr
     assert unchangeable == (False, 1e-8, True, None) and ppo.value_clip in (None, ppo.clip)
+    assert not ppo.orthogonal_init
     model = {"class_name": "MLPModel", "activation": ppo.activation}
     model["obs_normalization"] = ppo.normalize_obs
     gaussian = {"class_name": "GaussianDistribution", "std_type": "log"}

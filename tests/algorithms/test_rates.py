@@ -172,3 +172,14 @@ def test_a_critic_has_its_own_widths(name):
         for part in (learner.policy, learner.critic)
     )
     assert (actor, critic) == ([5, 1], [7, 6, 1])
+
+
+@pytest.mark.parametrize("orthogonal", [True, False])
+def test_layers_start_orthogonal_or_as_pytorch_makes_them(orthogonal):
+    with canter.make_envs("Pendulum-v1") as envs:
+        learner = small("ppo", hidden=(16, 16), orthogonal_init=orthogonal).build(envs.spec)
+    squares = [x for x in learner.parameters() if x.shape == (16, 16)]
+    assert [torch.allclose(x @ x.T, 2 * torch.eye(16), atol=1e-5) for x in squares] == [
+        orthogonal
+    ] * 2
+    assert all(x.abs().max() <= 16**-0.5 for x in squares) != orthogonal

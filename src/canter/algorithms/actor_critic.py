@@ -37,8 +37,13 @@ class ActorCritic(HasPolicy, Protocol):
     critic: Network
 
 
+def _architecture(options: Any, role: str, last_gain: float) -> Architecture:
+    is_orthogonal = getattr(options, "orthogonal_init", True)
+    return Architecture.of(options, role, last_gain=last_gain if is_orthogonal else None)
+
+
 def make_policy(options: GaussianOptions, spec: EnvSpec, engine: Engine) -> Policy:
-    actor = Architecture.of(options, "actor", last_gain=0.01)
+    actor = _architecture(options, "actor", last_gain=0.01)
     noise = {"process": options.noise_process, "theta": options.noise_theta}
     bound, log_std = options.action_bound, options.log_std
     return Policy.for_learner(
@@ -48,7 +53,7 @@ def make_policy(options: GaussianOptions, spec: EnvSpec, engine: Engine) -> Poli
 
 def make_critic(options: OnPolicyOptions, policy: Policy, share: bool | None) -> Network:
     """It reads the policy's memory, if there is one, and with ``share`` its encoder too."""
-    critic = Architecture.of(options, "critic", last_gain=1.0)
+    critic = _architecture(options, "critic", last_gain=1.0)
     return policy.make_network(critic, 1, share_encoder=share, _recalled=policy.network.recalled)
 
 

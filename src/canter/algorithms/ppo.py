@@ -83,6 +83,9 @@ class PPO(OnPolicyOptions):
         bool, Option("Clip the actor's and the critic's gradient apart.", needs="max_grad_norm")
     ] = False
     optimizer_eps: Annotated[float, Option("The ε of Adam and RMSprop.", above=0)] = 1e-5
+    orthogonal_init: Annotated[
+        bool, Option("Start the default layers orthogonal, and not as PyTorch does.")
+    ] = True
     symmetry: Annotated[
         Callable[..., Any] | ImportName | None,
         Option("Also learn from mirror images: symmetry(obs, action) -> (obs, action)."),
