@@ -156,3 +156,11 @@ def test_a_project_whose_code_lies_on_the_way_to_its_run_may_be_moved(
     monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
     del sys.modules["theirs"], sys.modules["theirs.trap"]
     assert main(["eval", "theirs/runs/a", "--episodes", "1"]) == 0
+
+
+@pytest.mark.parametrize("name", ["a:/x", "a:\\x"])
+def test_a_windows_path_imports_no_module_of_its_drives_name(name, tmp_path, monkeypatch):
+    (tmp_path / "a.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(canter.UsageError, match="neither an import name"):
+        canter.make_envs(name)

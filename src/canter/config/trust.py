@@ -18,7 +18,7 @@ from typing import Any
 
 from canter.config.writing import UNNAMED
 from canter.core.errors import UsageError
-from canter.core.names import is_allowed, resolve, without_arguments
+from canter.core.names import is_allowed, is_on_a_drive, resolve, without_arguments
 from canter.core.toolchain import cache_folder
 from canter.tracking import content_digest
 from canter.usercode.contents import is_installed, is_the_users
@@ -43,7 +43,7 @@ def names_in(value: Any) -> Iterator[str]:
 def _is_code(text: str) -> bool:
     """As opposed to a path, or a schedule such as ``1e-3:0``."""
     is_schedule = re.fullmatch(r"[-+.\d][-+.\d_ekmb\s]*(:\s*[-+.\d][-+.\d_ekmb\s]*)+", text, re.I)
-    is_path = re.match(r"[/\\]|[A-Za-z]:[/\\]", text)  # of any system, since folders are copied
+    is_path = text.startswith(("/", "\\")) or is_on_a_drive(text)  # folders move between systems
     return ":" in text and not (is_schedule or is_path or text.startswith(UNNAMED))
 
 

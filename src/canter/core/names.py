@@ -67,12 +67,17 @@ def is_allowed(name: str, allow: Iterable[str]) -> bool:
     return "__" not in attribute and (not above or isinstance(resolve(f"{module}:{above}"), type))
 
 
+def is_on_a_drive(text: str) -> bool:
+    """Whether its colon is that of a Windows path, and so names no module."""
+    return bool(re.match(r"[A-Za-z]:[/\\]", text))
+
+
 def resolve(name: str) -> Any:
     """Import ``module:attribute``."""
     module_name, colon, attribute = name.partition(":")
     if not (colon and module_name and attribute) or module_name.startswith("."):
         raise UsageError(f"{name!r} is not an import name. Write it as 'my_package.module:name'.")
-    if re.match(r"[A-Za-z]:[/\\]", name):  # its colon is that of a Windows drive
+    if is_on_a_drive(name):
         raise UsageError(
             f"{name} is neither an import name nor a run or policy that exists. Check the path, "
             "or name code by its module: 'my_package.module:name'."

@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
 from canter.core.errors import UsageError
-from canter.core.names import resolve
+from canter.core.names import is_on_a_drive, resolve
 from canter.envs import registry
 from canter.envs.layers import is_game, is_torch_env, layer_stacks, layers, package
 from canter.envs.simulators import ids, rsl_rl
@@ -84,7 +84,7 @@ def require_supported(env: Any, origin: str) -> None:
 
 def look_up(env: Any) -> tuple[Any, ids.Task | None, Any]:
     """For an id: its entry in Gymnasium's registry, or else its factory, which may be a task's."""
-    if not isinstance(env, str):
+    if not isinstance(env, str) or is_on_a_drive(env):
         return None, None, None
     if not (task := ids.find(env)):
         if game := registry.find_game(env):
