@@ -15,6 +15,7 @@ from canter.core.errors import CanterError, UsageError, unknown
 COMMANDS = {
     "train": ("training", "train an agent: canter train auto Pendulum-v1"),
     "resume": ("training", "go on with a run: canter resume runs/a"),
+    "status": ("status", "show all the runs under a folder: canter status runs --watch"),
     "eval": ("policies", "score a policy: canter eval runs/a"),
     "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),
     "arena": ("policies", "play policies against each other: canter arena runs/a runs/b random"),

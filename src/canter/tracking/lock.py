@@ -1,17 +1,20 @@
 """An operating-system lock on a folder, which dies with the process that holds it."""
 
 import errno
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import StorageError, notice
 from canter.storage.files import write_error
+from canter.tracking.owners import this_process
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+LOCK_NAME = ".canter.lock"
 _held: dict["FolderLock", "BaseFileLock"] = {}
 """A ``FileLock`` that nothing refers to is released."""
 
@@ -20,7 +23,7 @@ class FolderLock:
     """Keeps out every other ``FolderLock`` on the folder, in this process or another."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / ".canter.lock"
+        self._folder, self._path = folder, folder / LOCK_NAME
         self._file: os.stat_result | None = None
 
     def acquire(self) -> None:
@@ -54,14 +57,29 @@ class FolderLock:
 
     def _sign(self, descriptor: int) -> None:
         self._file = os.fstat(descriptor)
-        with suppress(OSError):  # the pid only words a refusal, so a full disk does not matter
-            os.write(descriptor, f" {os.getpid():<11}\n".encode())
+        with suppress(OSError):  # this only informs others, so a full disk does not matter
+            os.write(descriptor, f" {os.getpid():<11}\n{json.dumps(this_process())}\n".encode())
 
-    def _holder(self) -> str:
+    def signature(self) -> dict[str, Any] | None:
+        """Who took it last and has not let go, alive or not. Reading this takes no lock.
+
+        ``None`` if nobody has. An earlier release gave only its ``pid``, and a disk with no locks
+        gives nothing.
+        """
+        owner: dict[str, Any] = {}
         try:
             with open(self._path, "rb", buffering=0) as file:
                 file.seek(1 if os.name == "nt" else 0)  # There, the locked byte cannot be read.
-                pid = int(file.readline())
-        except (OSError, ValueError):
+                lines = file.read(4096).splitlines()
+            owner["pid"] = int(lines[0])
+            owner |= json.loads(lines[1])
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, IndexError, TypeError):
+            pass
+        return owner
+
+    def _holder(self) -> str:
+        if not (pid := (self.signature() or {}).get("pid")):
             return "another process"
         return f"another run in this process ({pid})" if pid == os.getpid() else f"process {pid}"

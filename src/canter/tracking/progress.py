@@ -43,11 +43,11 @@ class Progress:
             return
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         if console.is_jupyter:
-            self._screen = _Notebook()
+            self._screen = _Notebook(console)
         elif sys.stderr.isatty() and console.is_interactive:
             self._screen = _Terminal(console)
         else:
-            self._screen = _Lines()
+            self._screen = _Lines(console)
         self._step, self._began = step, (monotonic(), step)
         self._marks = deque([self._began], maxlen=2 + int(10 / self._screen.interval))
         self._draw(self._began[0], None, last=False)
@@ -100,44 +100,52 @@ class Progress:
         if speed is not None:
             parts.append(f"{speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s")
         if last:
-            parts.append(f"took {_clock(now - self._began[0])}")
+            parts.append(f"took {duration(now - self._began[0])}")
         elif speed is not None:
-            parts.append(f"{_clock(max(0, self.total - self._step) / speed)} left")
+            parts.append(f"{duration(max(0, self.total - self._step) / speed)} left")
         for label, value in (("return", self._recent_return), ("eval", self._evaluation)):
             if value is not None and not math.isnan(value):
-                parts.append(f"{label} {value:{',.0f' if 1e3 <= abs(value) < 1e9 else '.4g'}}")
+                parts.append(f"{label} {brief(value)}")
         self._due = now + self._screen.interval
+        below = self.below(self._screen.console, last)
         # A closed pipe or a terminal that hung up is no reason to lose a run.
         with suppress(OSError, ValueError):
-            self._screen.show(self.title, done, "  ".join(parts), last)
+            self._screen.show(self.title, done, "  ".join(parts), below, last)
+
+    def below(self, console: Console, last: bool) -> list[Text]:
+        """Further lines, to fit that console."""
+        return []
 
 
 class _Lines:
     interval = 5.0
 
-    def show(self, title: str, done: float, status: str, last: bool) -> None:
-        print(f"{title}: {status}", file=sys.stderr, flush=True)
+    def __init__(self, console: Console) -> None:
+        self.console = console
+
+    def show(self, title: str, done: float, status: str, below: list[Text], last: bool) -> None:
+        print(f"{title}: {status}", *below, sep="\n", file=sys.stderr, flush=True)
 
 
 class _Terminal:
     interval = 0.25
 
     def __init__(self, console: Console) -> None:
-        self._console = console
+        self.console = console
         self._live: Live | None = None
 
-    def show(self, title: str, done: float, status: str, last: bool) -> None:
-        panel = _panel(title, done, status)
+    def show(self, title: str, done: float, status: str, below: list[Text], last: bool) -> None:
+        panel = _panel(title, done, status, below)
         if last:
             logging.getLogger("canter").removeFilter(self)
             self._stop()
-            self._console.print(panel)
+            self.console.print(panel)
         elif self._live is not None:
             self._live.update(panel, refresh=True)
         else:
             self._live = Live(
                 panel,
-                console=self._console,
+                console=self.console,
                 auto_refresh=False,
                 transient=True,
                 # Rich would send it to this console, and so take it out of a pipe.
@@ -145,7 +153,7 @@ class _Terminal:
             )
             self._live.start(refresh=True)
             # A process that is killed could not bring a hidden cursor back.
-            self._console.show_cursor(True)
+            self.console.show_cursor(True)
             logging.getLogger("canter").addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
@@ -165,31 +173,37 @@ class _Notebook:
 
     interval = 0.5
 
-    def __init__(self) -> None:
+    def __init__(self, console: Console) -> None:
+        self.console = console
         self._output: Any = None
 
-    def show(self, title: str, done: float, status: str, last: bool) -> None:
+    def show(self, title: str, done: float, status: str, below: list[Text], last: bool) -> None:
         from IPython.display import DisplayHandle
 
         if self._output is None:
             self._output = DisplayHandle()
-            self._output.display(_panel(title, done, status))
+            self._output.display(_panel(title, done, status, below))
         else:
-            self._output.update(_panel(title, done, status))
+            self._output.update(_panel(title, done, status, below))
 
 
-def _panel(title: str, done: float, status: str) -> Table:
+def _panel(title: str, done: float, status: str, below: list[Text]) -> Table:
     """The title and the bar, over the figures: together they would not fit 80 columns."""
     heading = Table.grid(padding=(0, 1))
     name = Text(title, style="bold", no_wrap=True, overflow="ellipsis")
     heading.add_row(name, ProgressBar(total=1.0, completed=done, width=36))
     panel = Table.grid()
     panel.add_row(heading)
-    panel.add_row(Text(status))
+    for line in (Text(status), *below):
+        panel.add_row(line)
     return panel
 
 
-def _clock(seconds: float) -> str:
+def brief(value: float) -> str:
+    return f"{value:{',.0f' if 1e3 <= abs(value) < 1e9 else '.4g'}}"
+
+
+def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hour, minute = divmod(minutes, 60)
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
