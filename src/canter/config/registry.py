@@ -39,6 +39,11 @@ def algorithm_class(name: str | type) -> Any:
 
 def check_algorithm(algorithm: Any) -> Any:
     sound = dataclasses.is_dataclass(algorithm) and hasattr(algorithm, "build")
+    if not sound and hasattr(algorithm, "policy_aliases"):
+        raise UsageError(
+            "that is an algorithm of Stable-Baselines3. Give Canter's own, such as canter.PPO(). "
+            "To go on from a saved model, add init=canter.from_sb3('model.zip', env)."
+        )
     if not sound or getattr(algorithm, "family", None) not in FAMILIES:
         raise UsageError(
             f"{algorithm!r:.80} is not an algorithm. Give 'auto', a name such as 'ppo', an object "

@@ -7,28 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
+from typing import Any
+
+from canter.core.habits import advice, attribute_advice
 
 MAX_NOTICES = 100
 _KEPT: ContextVar[list[str] | None] = ContextVar("notices", default=None)
-_ELSEWHERE = {
-    "learning_rate": "lr",
-    "total_timesteps": "steps",
-    "n_steps": "rollout_steps",
-    "n_epochs": "epochs",
-    "ent_coef": "entropy_coef",
-    "vf_coef": "value_coef",
-    "net_arch": "hidden",
-    "train_freq": "update_every",
-    "gradient_steps": "updates_per_step",
-    "target_update_interval": "target_every",
-    "policy_kwargs": "hidden",
-    "eval_env_kwargs": "eval_env",
-    "maskableppo": "ppo",
-    "recurrentppo": "ppo",
-    "on_step": "on_round",
-    "on_rollout_end": "on_round",
-}
-"""Other libraries' names for ours, where spelling would not lead from one to the other."""
 _ONLY = {
     "burn_in": "off-policy and offline algorithms, such as DQN and SAC",
     **dict.fromkeys(
@@ -45,6 +29,10 @@ class CanterError(Exception):
 
 class UsageError(CanterError, ValueError):
     """A name, option or combination that cannot work, found before any training."""
+
+
+class ForeignAttributeError(UsageError, AttributeError):
+    """Another library's method was asked for. To ``hasattr``, it is simply missing."""
 
 
 class EnvError(CanterError, RuntimeError):
@@ -91,10 +79,13 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:
     message = f"unknown {what} {name!r}."
     if owners := _ONLY.get(str(name).lstrip("-").replace("-", "_")):
         return UsageError(f"{message} It is an option of {owners}.")
+    by_name = {x.lstrip("-").replace("-", "_"): choice for x, choice in by_folded.items()}
+    if advised := advice(what, str(name), by_name):
+        ours, form = advised
+        meant = f" Did you mean {by_name[ours]!r}?" if ours else ""
+        return UsageError(f"{message}{meant} {form}")
     few = len(by_folded) <= 12
     near = difflib.get_close_matches(str(name).lower(), by_folded, 1, 0.4 if few else 0.6)
-    alias = _ELSEWHERE.get(str(name).lower().lstrip("-_").replace("-", "_"), "")
-    near = [x for x in by_folded if x.lstrip("-").replace("-", "_") == alias] or near
     if near:
         message += f" Did you mean {by_folded[near[0]]!r}?"
     if few and by_folded:
@@ -102,6 +93,18 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:
     elif not near:
         message += " Nothing has a similar name."
     return UsageError(message)
+
+
+def refuse_habit(owner: str, attribute: str) -> None:
+    """For an attribute that is missing: if it is another library's, say what Canter has for it."""
+    if remark := attribute_advice(attribute):
+        raise ForeignAttributeError(f"{owner} has no {attribute}. {remark}") from None
+
+
+def missing_attribute(self: object, name: str) -> Any:
+    """A ``__getattr__`` that adds nothing but ``refuse_habit``."""
+    refuse_habit(type(self).__name__, name)
+    return object.__getattribute__(self, name)
 
 
 def require(module: str, extra: str) -> ModuleType:

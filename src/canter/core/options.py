@@ -18,7 +18,8 @@ from typing import Annotated, Any, Literal, NewType, TypeVar, dataclass_transfor
 
 import numpy as np
 
-from canter.core.errors import UsageError, unknown
+from canter.core.errors import UsageError, missing_attribute, refuse_habit, unknown
+from canter.core.habits import without_model
 from canter.core.numbers import parse_count, parse_number
 from canter.core.schedules import Linear
 
@@ -189,8 +190,9 @@ def options(cls: type[T]) -> type[T]:
         if len(unnamed) == 1 and (name := getattr(cls, "by_position", None)) and name not in given:
             given[name] = unnamed[0]
         elif unnamed:
-            of_env = " The env goes to train." * hasattr(cls, "family")
-            raise UsageError(f"{cls.__name__} takes options by name only.{of_env}")
+            name = type(self).__name__
+            how = f" {without_model(name)}" if hasattr(cls, "family") else ""
+            raise UsageError(f"{name} takes options by name only.{how}")
         for kind in type(self).__mro__[: type(self).__mro__.index(cls)]:
             if _has_options(kind, declared(cls)) and not _is_dataclass_itself(kind):
                 raise UsageError(f"{kind.__name__} sets options. Put @parts.options above it.")
@@ -198,7 +200,17 @@ def options(cls: type[T]) -> type[T]:
         generated(self, **given)
 
     cls.__init__ = checked_init  # type: ignore[method-assign]
+    if hasattr(cls, "family") and not hasattr(cls, "__getattr__"):
+        cls.__getattr__ = missing_attribute  # type: ignore[attr-defined]
+        cls.load = vars(cls).get("load", _NoLoad())  # type: ignore[attr-defined]
     return cls
+
+
+class _NoLoad:
+    """``PPO.load`` is asked of the class, which ``__getattr__`` does not serve."""
+
+    def __get__(self, instance: Any, owner: type) -> None:
+        refuse_habit(owner.__name__, "load")
 
 
 def _has_options(kind: type, inherited: Iterable[str]) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from canter import storage
 from canter.core.actions import ActionLayout, Bound
-from canter.core.errors import UsageError, notice
+from canter.core.errors import UsageError, notice, refuse_habit
 from canter.core.masks import parts_of
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
@@ -91,6 +91,13 @@ class Policy(nn.Module):
         self._said_scale = False
         self._built = self._layers()
         self.eval()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            refuse_habit("Policy", name)
+            raise
 
     @classmethod
     def for_learner(

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from canter.core.errors import missing_attribute
 from canter.core.scores import Score
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
@@ -49,6 +50,9 @@ class Run:
 
     def for_exception(self) -> "Run":
         return _Carried(**vars(self))
+
+    if not TYPE_CHECKING:  # which would take any name for an attribute
+        __getattr__ = missing_attribute
 
     def __repr__(self) -> str:
         score = f", score={self.score.mean:.6g}" if self.score else ""
