@@ -144,7 +144,7 @@ HABITS = (
     _ours("PPO", "ent_coef autotune alpha", "entropy_coef", 0.01,
           "SAC learns it by default, from initial_entropy_coef."),
     Habit("normalize_images", "Images are recognised, and scaled, by their dtype and bounds."),
-    Habit("ortho_init", "For weights that start otherwise, pass an actor and a critic factory."),
+    _ours("PPO", "ortho_init", "orthogonal_init", False),
     Habit("use_masking", "The env's action mask is always obeyed."),
     Habit("clip_obs clip_reward", "Normalised observations are clipped at 10, and rewards never."),
     Habit("observation_space action_space init_setup_model", "train builds the networks from the "

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from canter.tracking import RunFolder
@@ -17,14 +18,14 @@ WHOLE_BYTES = 2**18
 """A file up to this size is read whole. Of a longer one, its end and a window for each part are."""
 _END_BYTES, _WINDOW_BYTES = 2**16, 2**13
 _RECENT_ROWS = 5
+_START = (0, 0.0)
 _EPISODE = re.compile(rb"(\d{1,18}),\d*,([^,]+),")
 
 
 @dataclass(frozen=True)
 class Logged:
     step: int = 0
-    elapsed: float | None = None
-    """Seconds of training, up to the last row."""
+    mean_speed: float | None = None
     speed: float | None = None
     """Steps a second, over the last few rows."""
     pace: float | None = None
@@ -46,13 +47,20 @@ def read_logs(folder: RunFolder) -> Logged:
     if not returns:  # as offline
         returns = _points(text, b"eval/return") or _episodes(_sample(folder.evaluations))
         recent = [value for step, value in returns if step == returns[-1][0]]
-    step, elapsed = times[-1] if times else (0, None)
-    times = times if len(times) > 1 else [(0, 0.0), *times]
-    gaps = [after[1] - before[1] for before, after in zip(times, times[1:], strict=False)]  # noqa: RUF007
-    speed = (step - times[0][0]) / sum(gaps) if sum(gaps) > 1e-9 and step > times[0][0] else None
-    latest = _mean(recent) if recent else None
-    step = max(step, returns[-1][0] if returns else 0)
-    return Logged(step, elapsed, speed, max(gaps, default=None), _curve(returns), latest)
+    times = times if len(times) > 1 else [_START, *times]
+    return Logged(
+        step=max(step for step, _ in (times[-1], *returns[-1:])),
+        mean_speed=_speed(_START, times[-1]),
+        speed=_speed(times[0], times[-1]),
+        pace=max((after - before for (_, before), (_, after) in pairwise(times)), default=None),
+        curve=_curve(returns),
+        latest=_mean(recent) if recent else None,
+    )
+
+
+def _speed(before: tuple[int, float], after: tuple[int, float]) -> float | None:
+    steps, seconds = after[0] - before[0], after[1] - before[1]
+    return steps / seconds if steps > 0 and 1e-9 < seconds < 1e12 else None
 
 
 def _sample(path: Path) -> bytes:

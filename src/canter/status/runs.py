@@ -92,8 +92,8 @@ def status_of(folder: RunFolder, name: str, stored: Stored, place: Place | None)
         recent_return=logged.latest,
         returns=logged.curve,
     )
-    if state in ENDED and logged.elapsed and logged.elapsed > 1e-9:
-        return replace(status, steps_per_second=logged.step / logged.elapsed)
+    if state in ENDED:
+        return replace(status, steps_per_second=logged.mean_speed)
     if state != "running" or not logged.speed or _is_overdue(logged, quiet):
         return status
     # It has gone on since its last row, but by no more than one row.

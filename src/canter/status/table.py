@@ -140,5 +140,5 @@ def _totals(runs: Sequence[RunStatus], shown: int) -> str:
     if any(run.findings for run in runs):
         text += " canter diagnose RUN explains a finding."
     if skipped := sum(run.findings is None for run in runs):
-        text += f" {skipped} with long logs (?) need --diagnose-all."
+        text += f" {skipped} not diagnosed (?): use canter status --diagnose-all."
     return text

@@ -50,8 +50,7 @@ class Overview(Progress):
                 self._plan().remove(self._folder)
         super().close()
 
-    def below(self, console: Console, last: bool) -> list[Text]:
-        is_screen = console.is_interactive or console.is_jupyter
+    def below(self, console: Console, is_screen: bool, last: bool) -> list[Text]:
         is_due = monotonic() - self._looked >= (LOOK_SECONDS if is_screen else LOG_SECONDS)
         if is_due or last or (is_screen and not self._rows):
             self._rows, self._looked = self._survey.look_at(self._plan()), monotonic()

@@ -107,13 +107,13 @@ class Progress:
             if value is not None and not math.isnan(value):
                 parts.append(f"{label} {brief(value)}")
         self._due = now + self._screen.interval
-        below = self.below(self._screen.console, last)
+        below = self.below(self._screen.console, not isinstance(self._screen, _Lines), last)
         # A closed pipe or a terminal that hung up is no reason to lose a run.
         with suppress(OSError, ValueError):
             self._screen.show(self.title, done, "  ".join(parts), below, last)
 
-    def below(self, console: Console, last: bool) -> list[Text]:
-        """Further lines, to fit that console."""
+    def below(self, console: Console, is_screen: bool, last: bool) -> list[Text]:
+        """Further lines, to fit that console. A screen is drawn over, and a log file is not."""
         return []
 
 
