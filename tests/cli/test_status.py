@@ -121,7 +121,7 @@ def test_a_terminal_follows_a_run_to_its_death_and_a_window_that_shrinks(tmp_pat
             file.write("2500,time/elapsed,50.0\n")
         terminal.showing("running", "2.5k/9k")
         holder.kill()
-        terminal.showing("z", "dead", "its process")
+        terminal.showing("z", "dead", "last wrote")
         assert terminal.screen.buffer[6][lines[0].index("state")].fg == "red"
         terminal.resize(40, 5)
         lines = until(lambda: (x := terminal.lines())[0].startswith("run") and len(x) == 5 and x)

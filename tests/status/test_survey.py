@@ -200,3 +200,16 @@ def test_a_live_agent_runs_until_it_is_closed(tmp_path):
         run = only(tmp_path)
         assert (run.state, run.step, run.env) == ("running", 6, "live")
     assert only(tmp_path).state == "stopped"
+
+
+@pytest.mark.slow
+def test_a_sweeps_log_ends_with_the_table_and_its_plan_stays_only_for_a_failure(capsys, tmp_path):
+    quick = {"seeds": 1, "steps": 8, "n_envs": 1, "eval_episodes": 0, "compile": False}
+    groups = {"a b": canter.PPO(rollout_steps=8, batch_size=8), "unfit": "sac"}
+    (failed,) = canter.sweep(groups, "CartPole-v1", out=tmp_path, **quick).failed
+    *_, done, unfit, totals = capsys.readouterr().err.splitlines()
+    assert done.split()[:4] == ["a", "b/CartPole-v1/seed-0", "finished", "8/8"]
+    assert unfit.endswith(failed.error) and totals == "2 runs: 1 failed, 1 finished."
+    assert [run.note for run in Survey(tmp_path).look()] == [None, failed.error]
+    canter.sweep({"a b": groups["a b"]}, "CartPole-v1", out=tmp_path, **quick)
+    assert len(list(tmp_path.glob(".canter-sweep-*"))) == 1

@@ -31,7 +31,7 @@ def test_the_columns():
         "run   state       step  steps/s     left  return  trend  finding",
         "a     running  999k/1M    1,234  1:02:05  -1,235  ▁▂█    lr",
         "日本  waiting   0/1.5k",
-        "2 runs: 1 running, 1 waiting. canter diagnose RUN explains a finding.",
+        "2 runs: 1 running, 1 waiting. For evidence and a remedy: canter diagnose a",
     ]
 
 
@@ -51,6 +51,6 @@ def test_a_short_screen_keeps_the_runs_that_need_watching():
 @given(TEXT, TEXT, st.integers(12, 120), st.sampled_from(["utf-8", "cp1252"]))
 def test_any_text_fits_any_width_and_stays_text(name, note, width, encoding):
     run = status(f"{name}\udcff\x1b[2J", "running", note=note, **BUSY)
-    head, row, _ = lines([run], width, encoding=encoding)
+    head, row, totals = lines([run], width, encoding=encoding)
     assert max(cell_len(head), cell_len(row)) <= width and "running" in row
-    assert row.isprintable() and row.encode(encoding)
+    assert (row + totals).isprintable() and (row + totals).encode(encoding)

@@ -129,8 +129,8 @@ def _state(
     if recorded in ENDED:
         return recorded, _typed(stored.record, "error", str) if recorded == "failed" else None
     if recorded is None and place and owner is None:
-        return "waiting", "its sweep has ended. Run that again"
-    return "dead", f"its process is gone; it last wrote {duration(quiet)} ago"
+        return "waiting", "sweep has ended"
+    return "dead", f"last wrote {duration(quiet)} ago"
 
 
 def _is_to_come(stored: Stored, place: Place) -> bool:

@@ -1,7 +1,10 @@
 """Runs as lines of text that fit a console, in the characters that it can show."""
 
+import os
+import shlex
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -48,7 +51,8 @@ def table(runs: Sequence[RunStatus], console: Console, height: int | None = None
     lines = [_line(rows[0], widths, dots, dict.fromkeys(_HEADS, "bold"))]
     for run, row in zip(shown, rows[1:], strict=True):
         lines.append(_line(row, widths, dots, {"state": _STYLES[run.state]}))
-    lines.append(Text(_totals(runs, len(shown)), no_wrap=height is not None, overflow="crop"))
+    totals = _showable(_totals(runs, len(shown), height), console)
+    lines.append(Text(totals, no_wrap=height is not None, overflow="fold"))
     return lines
 
 
@@ -69,7 +73,7 @@ def _most_pressing(runs: Sequence[RunStatus], count: int) -> list[RunStatus]:
 
 def _cells(run: RunStatus, console: Console) -> Cells:
     topics = ", ".join(dict.fromkeys(finding.topic for finding in run.findings or ()))
-    said = [run.note, "?" if run.findings is None else topics]
+    said = ["?" if run.findings is None else topics, run.note]
     speed = run.steps_per_second
     return {
         "run": _showable(run.name, console),
@@ -131,14 +135,19 @@ def _line(cells: Cells, widths: dict[str, int], dots: str, styles: dict[str, str
     return line
 
 
-def _totals(runs: Sequence[RunStatus], shown: int) -> str:
+def _totals(runs: Sequence[RunStatus], shown: int, height: int | None) -> str:
     counts = Counter(run.state for run in runs)
     listed = ", ".join(f"{counts[state]} {state}" for state in _STYLES if counts[state])
     text = f"{len(runs)} run{'s' * (len(runs) != 1)}: {listed}." if runs else "No runs yet."
     if shown < len(runs):
         text += f" {len(runs) - shown} not shown."
-    if any(run.findings for run in runs):
-        text += " canter diagnose RUN explains a finding."
     if skipped := sum(run.findings is None for run in runs):
         text += f" {skipped} not diagnosed (?): use canter status --diagnose-all."
+    if height is None and (found := next((run for run in runs if run.findings), None)):
+        # A run's name is not always its folder's.
+        path = str(found.path)
+        with suppress(OSError, ValueError):
+            path = str(found.path.relative_to(os.getcwd()))
+        quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
+        text += f" For evidence and a remedy: canter diagnose {quoted}"
     return text
