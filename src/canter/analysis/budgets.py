@@ -47,6 +47,7 @@ def score_env(
     *,
     best: bool,
     at: int | None,
+    sign: int,
     warnings: list[str],
 ) -> EnvScores | None:
     """Score the runs at one step, warning of each departure from a held-out final score."""
@@ -59,7 +60,7 @@ def score_env(
     step = min((r[len(r) // 2] for r in reaches if r), default=0) if at is None else at
     scored: dict[str, list[Scored]] = {}
     for name, runs in groups.items():
-        results = {run: _score(run, step, best) for run in runs if run.reach >= step}
+        results = {run: _score(run, step, best, sign) for run in runs if run.reach >= step}
         kept = [s for s in results.values() if s is not None and math.isfinite(s.value)]
         if kept:
             scored[name] = kept
@@ -72,7 +73,7 @@ def score_env(
     return on_env
 
 
-def _score(run: StoredRun, step: int, best: bool) -> Scored | None:
+def _score(run: StoredRun, step: int, best: bool, sign: int) -> Scored | None:
     at_end = run.ended and step >= (run.step if run.met_target else run.reach)
     # A run that was given more steps keeps its old final scores until it ends again.
     if at_end and (policy := "best" if best else "last") in run.held_out:
@@ -85,7 +86,8 @@ def _score(run: StoredRun, step: int, best: bool) -> Scored | None:
         return None
     value = float(values[-1] if at_end else np.interp(step, steps, values))
     if best and run.source == EVALUATIONS:
-        return Scored(run, max([value, *values[steps <= step].tolist()]), _BEST_EVALUATION)
+        so_far = [value, *values[steps <= step].tolist()]
+        return Scored(run, max(so_far, key=lambda x: sign * x), _BEST_EVALUATION)
     if at_end and "last" in run.held_out:
         return Scored(run, run.held_out["last"], HELD_OUT)
     return Scored(run, value, run.source)

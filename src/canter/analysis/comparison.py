@@ -1,15 +1,18 @@
 """Everything that a report states, worked out from the runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from canter.analysis.budgets import HELD_OUT, EnvScores, score_env
-from canter.analysis.groups import Groups, differences, group_runs, natural
+from canter.analysis.baselines import StoredBaseline
+from canter.analysis.budgets import HELD_OUT, EnvScores, Scored, score_env
+from canter.analysis.findings import Found, Topic, by_topic, findings_of
+from canter.analysis.groups import Groups, differences, group_runs, natural, trained
+from canter.analysis.pairing import Pairing, episodes_of, pair, pairing_warnings
 from canter.analysis.phrases import counted, listed, printable
-from canter.analysis.reading import StoredRun
+from canter.analysis.reading import LOGGED, StoredRun
 from canter.analysis.remarks import notices, over_limits, too_few_seeds, untrained_runs
 from canter.analysis.scales import Scale, find_scales
 from canter.analysis.statistics import (
@@ -18,6 +21,7 @@ from canter.analysis.statistics import (
     Floats,
     estimate_improvement,
     estimate_iqm,
+    estimate_paired_improvement,
     estimate_profile,
 )
 from canter.core.errors import UsageError, unknown
@@ -48,6 +52,7 @@ class Comparison:
         warnings: list[str],
         *,
         metric: str,
+        sign: int,
         baseline: str | None,
         chosen: Mapping[str, str] | None,
         best: bool,
@@ -57,39 +62,53 @@ class Comparison:
         seed: int,
     ) -> None:
         self.metric, self.best, self.resamples, self.seed = metric, best, resamples, seed
+        self.sign = sign
+        """1, or -1 where lower is better."""
         grouped = group_runs(runs, warnings)
         if chosen is not None:
             grouped = _renamed(grouped, chosen)
             baseline = baseline and chosen.get(baseline, baseline)
-            runs = [
-                run for on_env in grouped.values() for group in on_env.values() for run in group
-            ]
-        self.runs, self.differences = runs, differences(grouped)
+            shown = (run for on_env in grouped.values() for x in on_env.values() for run in x)
+            runs = list(dict.fromkeys(shown))
+        self._trained = trained(grouped)
+        self.runs, self.differences = runs, differences(self._trained)
         self.by_env: dict[str, EnvScores] = {}
-        for env, members in grouped.items():
-            if on_env := score_env(env, members, best=best, at=at, warnings=warnings):
+        for env, members in self._trained.items():
+            if on_env := score_env(env, members, best=best, at=at, sign=sign, warnings=warnings):
                 self.by_env[env] = on_env
+        of_runs = dict(self.by_env)
+        self.stored: dict[str, StoredBaseline] = {}
+        """The groups that are stored baselines."""
+        for env, members in grouped.items():
+            for name, (first, *_) in members.items():
+                if isinstance(first, StoredBaseline):
+                    self.stored[name] = first
+                    self._add(env, name, first, of_runs, warnings)
 
         known = {name for members in grouped.values() for name in members}
         if baseline is not None and baseline not in known:
             raise unknown("baseline", baseline, sorted(known, key=natural))
-        order = sorted(known, key=_usual_place) if chosen is None else list(chosen.values())
+        order = sorted(known, key=self._usual_place) if chosen is None else list(chosen.values())
         self.palette = sorted(order, key=lambda name: name != baseline)
         """Every group, with a score or not, so that each keeps its colour from metric to metric."""
         self.groups = [g for g in self.palette if any(g in c.groups for c in self.by_env.values())]
         """Those with a score. The baseline comes first."""
-        self.shared = [env for env, c in self.by_env.items() if len(c.groups) == len(self.groups)]
-        """The envs on which every group has a score."""
+        self._needed = [g for g in self.groups if g not in self.stored] or self.groups
+        self.shared = [env for env, c in self.by_env.items() if c.groups.keys() >= {*self._needed}]
+        """The envs on which every group has a score, or every one that has trained."""
+        self.overall = [g for g in self.groups if self._is_on(g, self.shared)]
+        """The groups that have a score on all of those."""
         self.aggregated = len(self.shared) > 1
 
-        warnings += self._gaps()
-        self.scales = find_scales(self.by_env, reference, warnings)
+        self.pairings = list(self._pairings())
+        warnings += [*pairing_warnings(self.pairings), *self._gaps()]
+        self.scales = find_scales(self.by_env, reference, sign, warnings)
         if self.aggregated and (level := [env for env in self.shared if self.scales[env].is_level]):
             warnings.append(
                 f"All runs score alike on {listed(level)}, with no gain from training, so there "
                 f"each counts as 0 over {ALL_ENVS}. reference sets another scale."
             )
-        found = [too_few_seeds(self.by_env), *warnings, *untrained_runs(grouped), *notices(grouped)]
+        found = [too_few_seeds(of_runs), *warnings, *untrained_runs(grouped), *notices(grouped)]
         found += over_limits(self.by_env, best)
         self.warnings = [printable(warning) for warning in found if warning]
 
@@ -102,8 +121,16 @@ class Comparison:
             if group in on_env.groups
         ]
         if self.aggregated:
-            rows += [self._result(ALL_ENVS, group, self.shared, None) for group in self.groups]
+            rows += [self._result(ALL_ENVS, group, self.shared, None) for group in self.overall]
         return rows
+
+    @cached_property
+    def findings(self) -> list[Found]:
+        return findings_of(self._trained)
+
+    @property
+    def topics(self) -> list[Topic]:
+        return by_topic(self.findings, self._trained)
 
     @cached_property
     def limited(self) -> list[str]:
@@ -119,29 +146,48 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        used = sum(len(on_env.scored) for on_env in self.by_env.values())
-        runs = counted(len(self.runs), "run")
-        return (
-            f"{runs if used == len(self.runs) else f'{used} of {runs}'} in "
-            f"{counted(len(self.groups), 'group')} on {counted(len(self.by_env), 'env')}"
+        used = sum(not s.run.is_baseline for c in self.by_env.values() for s in c.scored)
+        count, fixed = (
+            sum(not run.is_baseline for run in self.runs),
+            {*self.groups} & {*self.stored},
         )
+        runs = counted(count, "run") if used == count else f"{used} of {counted(count, 'run')}"
+        parts = [f"{runs} in {counted(len(self.groups) - len(fixed), 'group')}"] * bool(count)
+        parts += [counted(len(fixed), "baseline")] * bool(fixed)
+        return f"{' and '.join(parts)} on {counted(len(self.by_env), 'env')}"
 
     @property
     def method(self) -> list[str]:
         """How to read the table."""
         lines = [
             f"IQM is the interquartile mean of {self.metric} over training seeds, with a 95% "
-            f"bootstrap interval.{self._protocol()}"
+            f"bootstrap interval.{' Lower is better.' * (self.sign < 0)}{self._protocol()}"
         ]
         if len(self.groups) > 1:
+            rival = "a run of " * (self.groups[0] not in self.stored) + self.groups[0]
             lines.append(
-                f"P(better) is the chance that a run beats a run of {self.groups[0]} on the same "
-                "env; 0.5 is no difference."
+                f"P(better) is the chance that a run beats {rival} on the same env; 0.5 is no "
+                "difference."
             )
         if self.limited:
             lines.append(f"{listed(self.limited)}: the mean over seeds of an episode's sum.")
         if self.aggregated:
             lines.append(f"Over {ALL_ENVS}, scores are normalised: {self.scaling}.")
+        return lines
+
+    @property
+    def scored_as(self) -> str:
+        return self.metric + " (lower is better)" * (self.sign < 0)
+
+    @property
+    def pairing_method(self) -> list[str]:
+        lines = [
+            f"The difference is a group's mean {self.metric} less the baseline's. Its interval "
+            "allows for the luck of the training seeds and of the episodes, and the verdict is "
+            "undecided while it includes 0. More episodes or more seeds narrow it."
+        ]
+        if any(x.seeds == 1 and x.group not in self.stored for x in self.pairings):
+            lines.append("With one seed, the verdict is on that policy, not on its algorithm.")
         return lines
 
     @property
@@ -158,7 +204,7 @@ class Comparison:
         """Each group's performance profile over the shared envs."""
         if not self.shared:
             return {}
-        strata = {group: self._normalised(group, self.shared) for group in self.groups}
+        strata = {group: self._normalised(group, self.shared) for group in self.overall}
         scores = np.concatenate([stratum for group in strata.values() for stratum in group])
         low, high = min(0.0, scores.min()), max(1.0, scores.max())
         margin = 0.02 * (high - low)
@@ -167,13 +213,68 @@ class Comparison:
         resamples = min(self.resamples, BAND_RESAMPLES)
         return {g: estimate_profile(s, thresholds, resamples, self.seed) for g, s in strata.items()}
 
+    def _add(
+        self,
+        env: str,
+        name: str,
+        baseline: StoredBaseline,
+        of_runs: Mapping[str, EnvScores],
+        warnings: list[str],
+    ) -> None:
+        """Its score is over the episodes of the runs beside it, if it has played those."""
+        beside = of_runs[env].scored if env in of_runs else []
+        played = filter(None, (episodes_of(scored, self.best) for scored in beside))
+        baseline = baseline.over({seed for each in played for seed in each.seeds})
+        if baseline.held_out:
+            on_env = self.by_env.get(env, EnvScores(0, {}))
+            own = [Scored(baseline, baseline.held_out["last"], HELD_OUT)]
+            self.by_env[env] = EnvScores(on_env.step, {**on_env.groups, name: own})
+            if of_runs and not self._trained[env]:
+                warnings.append(
+                    f"No run is on {env}, so none is compared with the baseline {name} there. If "
+                    "that is the runs' env, evaluate the baseline with a run as its env."
+                )
+        elif any(scored.source != LOGGED for scored in beside) or not beside:
+            warnings.append(
+                f"The baseline {name} on {env} has no {self.metric}. Evaluate it with that among "
+                "its info_keys or step_keys."
+            )
+
+    def _is_on(self, group: str, envs: Iterable[str]) -> bool:
+        return all(group in self.by_env[env].groups for env in envs)
+
+    def _usual_place(self, name: str) -> tuple[int, bool, list[str | int]]:
+        """A rule that all can be set against is first. Chance is, if there is no other rival."""
+        rank = 0 if name in ("base", "baseline") else 3
+        if name in self.stored:
+            rivals = {group for members in self._trained.values() for group in members}
+            rank = (2 if len(rivals) < 2 else 5) if self.stored[name].is_chance else min(rank, 1)
+            rank = rank if self._is_on(name, self.by_env) else max(rank, 4)
+        # A built-in algorithm comes before a user's, which is named module:Class.
+        return rank, ":" in name.partition(" ")[0], natural(name)
+
+    def _pairings(self) -> Iterator[Pairing]:
+        """Two baselines are paired once, and chance is the one to beat."""
+        for env, on_env in self.by_env.items():
+            present = [group for group in self.groups if group in on_env.groups]
+            fixed = [group for group in present if group in self.stored]
+            fixed.sort(key=lambda name: self.stored[name].is_chance)
+            for index, baseline in enumerate(fixed):
+                for group in (group for group in present if group not in fixed[index:]):
+                    yield self._pair(env, group, baseline)
+
+    def _pair(self, env: str, group: str, baseline: str) -> Pairing:
+        scored = self.by_env[env].groups
+        return pair(
+            (env, group, baseline), scored[group], scored[baseline][0], self.best, self.sign
+        )
+
     def _gaps(self) -> Iterator[str]:
         groups = self.groups
-        if groups and groups[0] != self.palette[0]:
+        if groups and groups[0] != self.palette[0] and self.palette[0] not in self.stored:
             yield f"The baseline {self.palette[0]} has no score, so {groups[0]} takes its place."
-        gaps = [
-            f"{g} on {env}" for env, c in self.by_env.items() for g in groups if g not in c.groups
-        ]
+        envs = [env for env, c in self.by_env.items() if c.groups.keys() & {*self._needed}]
+        gaps = [f"{g} on {env}" for env in envs for g in self._needed if not self._is_on(g, [env])]
         if gaps:
             yield f"There is no score for {listed(gaps)}. " + (
                 f"The rows for {ALL_ENVS} cover only {listed(self.shared)}."
@@ -183,7 +284,7 @@ class Comparison:
 
     def _protocol(self) -> str:
         scored = (s for on_env in self.by_env.values() for s in on_env.scored)
-        if not (runs := [s.run for s in scored if s.source == HELD_OUT]):
+        if not (runs := [s.run for s in scored if s.source == HELD_OUT and not s.run.is_baseline]):
             return ""
         counts = " to ".join(
             dict.fromkeys(str(f(run.episodes for run in runs)) for f in (min, max))
@@ -204,16 +305,23 @@ class Comparison:
         strata = self._normalised(group, envs) if step is None else scores
         improvement = None
         if group != baseline and all(baseline in on_env.groups for on_env in by_env):
-            theirs = [on_env.scores(baseline) for on_env in by_env]
-            improvement = estimate_improvement(scores, theirs, self.resamples, self.seed)
+            improvement = self._improvement(group, baseline, envs)
         score = estimate_iqm(strata, self.resamples, self.seed)
         sources = " + ".join(sorted({s.source for c in by_env for s in c.groups[group]}))
         return Result(name, group, min(map(len, scores)), step, score, improvement, sources)
 
-
-def _usual_place(name: str) -> tuple[bool, bool, list[str | int]]:
-    """A built-in algorithm comes before a user's, which is named ``module:Class``."""
-    return name not in ("base", "baseline"), ":" in name.partition(" ")[0], natural(name)
+    def _improvement(self, group: str, baseline: str, envs: Sequence[str]) -> Estimate:
+        if baseline in self.stored or group in self.stored:
+            way = 1 if baseline in self.stored else -1
+            pairs = [self._pair(env, *(group, baseline)[::way]).differences for env in envs]
+            strata = [way * self.sign * each for each in pairs if each is not None]
+            if len(strata) == len(envs):
+                return estimate_paired_improvement(strata, self.resamples, self.seed)
+        ours, theirs = (
+            [self.sign * self.by_env[env].scores(name) for env in envs]
+            for name in (group, baseline)
+        )
+        return estimate_improvement(ours, theirs, self.resamples, self.seed)
 
 
 def _renamed(grouped: Groups, chosen: Mapping[str, str]) -> Groups:

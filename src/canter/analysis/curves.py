@@ -6,7 +6,7 @@ import numpy as np
 
 from canter.analysis.comparison import BAND_RESAMPLES, Comparison
 from canter.analysis.reading import StoredRun
-from canter.analysis.result_files import Series
+from canter.analysis.result_files import NO_SERIES, Series
 from canter.analysis.statistics import Band, Floats, estimate_curve
 
 _POINTS = 100
@@ -23,10 +23,21 @@ def env_curves(comparison: Comparison, env: str, *, by_time: bool = False) -> di
     return bands
 
 
+def logged_curves(comparison: Comparison, env: str, name: str | None = None) -> dict[str, Band]:
+    """The same for one of the runs' diagnostics, or with no name, for their training episodes."""
+    bands = {}
+    for group, scored in comparison.by_env[env].groups.items():
+        every = [s.run.diagnostics.get(name, NO_SERIES) if name else s.run.training for s in scored]
+        curves = [curve for curve in every if len(curve.steps)]
+        if curves and len(x := _grid(curves, [False] * len(curves))):
+            bands[group] = _band(comparison, [_sample(curves, x)], x)
+    return bands
+
+
 def overall_curves(comparison: Comparison) -> dict[str, Band]:
     """Each group's normalised curve over the shared envs, by share of each env's budget."""
     bands = {}
-    for group in comparison.groups:
+    for group in comparison.overall:
         strata: list[list[Series]] = []
         for env in comparison.shared:
             budget, scale = max(comparison.by_env[env].step, 1), comparison.scales[env]

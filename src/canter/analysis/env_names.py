@@ -47,6 +47,11 @@ def env_settings(run: StoredRun) -> dict[str, str]:
     return {**run.env_kwargs, "wrappers": UNSET if wrappers == "[]" else wrappers}
 
 
+def scoring_env(run: StoredRun) -> str | None:
+    """The env that it was scored on, if that is not the one that it trained on."""
+    return None if (name := run.options.get("eval_env", UNSET)) == UNSET else name
+
+
 def _origin(run: StoredRun) -> _Origin:
     module, _, name = run.env_source.rpartition(":")
     own = name.rpartition(".")[2] if module else name

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from canter.analysis.env_names import env_names
+from canter.analysis.env_names import env_names, scoring_env
 from canter.analysis.options import UNSET, assignments, split, varied
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
@@ -14,7 +14,7 @@ Groups = dict[str, dict[str, list[StoredRun]]]
 """Runs by env, then by group."""
 
 # These change how closely a run is measured, not what it learns or how it is played.
-_MEASURING = frozenset(("eval_every", "eval_episodes", "eval_seeds", "info_keys"))
+MEASURING = frozenset(("eval_every", "eval_episodes", "eval_seeds", "info_keys"))
 _PROTOCOL = ("eval_seeds", "eval_deterministic", "eval_max_steps", "eval_env")
 
 
@@ -26,9 +26,9 @@ class Difference(NamedTuple):
     values: dict[str, str]
 
 
-def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
-    """Sort runs into envs and groups, with one run for each seed."""
-    envs = env_names(runs)
+def group_runs(everyone: Sequence[StoredRun], warnings: list[str]) -> Groups:
+    """Sort runs into envs and groups, with one run for each seed. A baseline is a group of one."""
+    envs, runs = env_names(everyone), [run for run in everyone if not run.is_baseline]
     names = _group_names(runs, envs)
     groups: Groups = {}
     for env in sorted(set(envs.values()), key=natural):
@@ -44,7 +44,7 @@ def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
             if edited := differing_parts(run.code for run in members[name]):
                 warnings.append(f"{where} mixes runs whose code differs in its {listed(edited)}.")
             groups[env][name] = _one_per_seed(members[name], where, warnings)
-        settings = [_settings(run) for group in groups[env].values() for run in group]
+        settings = [settings_of(run) for group in groups[env].values() for run in group]
         if unlike := [k for k in varied(settings) if k.startswith(("env_kwargs.", *_PROTOCOL))]:
             warnings.append(
                 f"Runs on {env} differ in {listed(unlike)}, so they were not scored on the same "
@@ -52,14 +52,46 @@ def group_runs(runs: Sequence[StoredRun], warnings: list[str]) -> Groups:
             )
         if "env" in differing_parts(_env_code(groups[env])):
             warnings.append(f"The groups on {env} differ in the code of that env.")
-    return groups
+    baselines = [each for each in everyone if each.is_baseline]
+    for baseline in sorted(baselines, key=lambda each: -each.episodes):
+        name = f"{baseline.label}{' (baseline)' * (baseline.label in names.values())}"
+        for env in _homes(baseline, runs, envs):
+            if (kept := groups[env].setdefault(name, [baseline])[0]) is not baseline:
+                warnings.append(
+                    f"Two baselines on {env} have the label {name}. {kept.path} is shown, and "
+                    f"{baseline.path} is left out."
+                )
+    return {env: members for env, members in groups.items() if members}
+
+
+def trained(groups: Groups) -> Groups:
+    """Without the baselines."""
+    return {
+        env: {name: runs for name, runs in members.items() if not runs[0].is_baseline}
+        for env, members in groups.items()
+    }
+
+
+def _homes(
+    baseline: StoredRun, runs: Sequence[StoredRun], envs: Mapping[StoredRun, str]
+) -> set[str]:
+    """Its own env; or those on which runs know it by a label, or as their ``eval_env``."""
+
+    def is_scored_there(run: StoredRun) -> bool:
+        if name := scoring_env(run):
+            return name == baseline.env_source
+        is_alike = (run.env_source, run.env_kwargs) == (baseline.env_source, baseline.env_kwargs)
+        return is_alike and not differing_parts([run.code, baseline.code])
+
+    own = {envs[baseline]}
+    return own & {envs[run] for run in runs} | {envs[x] for x in runs if is_scored_there(x)} or own
 
 
 def differences(groups: Groups) -> list[Difference]:
     """Compared within each env, since a preset sets one algorithm's options by env."""
     found: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = {}
     for env, members in groups.items():
-        settings = {name: [_settings(run) for run in runs] for name, runs in members.items()}
+        settings = {name: [settings_of(run) for run in runs] for name, runs in members.items()}
         for key in dict.fromkeys(k for group in settings.values() for s in group for k in s):
             default = {"env_kwargs": UNSET}.get(key.partition(".")[0])
             # An option that only one algorithm has is covered by the difference in algorithm.
@@ -93,13 +125,13 @@ def _has_peer(
     return any(key in s and s["algorithm"] == algorithm for g in settings.values() for s in g)
 
 
-def _settings(run: StoredRun) -> dict[str, str]:
+def settings_of(run: StoredRun) -> dict[str, str]:
     env_kwargs = {f"env_kwargs.{key}": value for key, value in run.env_kwargs.items()}
     return {"algorithm": run.algorithm, **run.options, **env_kwargs}
 
 
 def _experiment(run: StoredRun) -> dict[str, str]:
-    options = {key: value for key, value in run.options.items() if key not in _MEASURING}
+    options = {key: value for key, value in run.options.items() if key not in MEASURING}
     return {"algorithm": run.algorithm, **options}
 
 

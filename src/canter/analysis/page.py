@@ -4,9 +4,13 @@ from collections.abc import Collection, Iterable
 from html import escape
 
 from canter.analysis.comparison import Comparison
-from canter.analysis.figures import colour, draw, render
+from canter.analysis.drawing import colour
+from canter.analysis.figures import draw, render
+from canter.analysis.pairing import BETTER, WORSE
 from canter.analysis.phrases import printable, rounded
-from canter.analysis.tables import NUMERIC, Grid, option_grid, result_grid
+from canter.analysis.reading import TRAINING
+from canter.analysis.tables import NUMERIC, Grid, option_grid, pairing_grid, result_grid
+from canter.analysis.variation import variations
 
 _STYLE = """
 :root { color-scheme: light; }
@@ -32,6 +36,11 @@ td:first-child { font-weight: 600; }
 .dot { display: inline-block; width: 9px; height: 9px; margin-right: 7px; border-radius: 50%; }
 figure { margin: 12px 0 0; }
 svg { display: block; max-width: 100%; height: auto; }
+h3 { margin: 14px 0 2px; font-size: 15px; }
+pre { margin: 6px 0 0; padding: 8px 12px; background: #f4f6f8; border-radius: 6px; font-size: 13px;
+  white-space: pre-wrap; overflow-wrap: anywhere; user-select: all; }
+.better { color: #00714f; font-weight: 600; }
+.worse { color: #b3430b; font-weight: 600; }
 summary { font-size: 18px; font-weight: 700; cursor: pointer; }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -40,7 +49,21 @@ _FIGURES = {
         "Learning curves",
         "The interquartile mean over seeds, with a 95% interval at each point. Periodic "
         "evaluations play other episodes than the held-out ones. Where curves go on past the "
-        "step that the table compares, a dotted line marks it.",
+        "step that the table compares, a dotted line marks it. A baseline is a level line, at its "
+        "held-out score. Lines that lie on each other have markers.",
+    ),
+    "varied": (
+        "Score against the varied value",
+        "Each line joins groups that differ in nothing else. A bar is a 95% interval.",
+    ),
+    "seeds": (
+        "Single seeds",
+        "Each line is one run, which shows the failures that an interquartile mean leaves out.",
+    ),
+    "training": (
+        "Training curves",
+        "The episodes that were learned from, with exploration: each run's trailing mean, and the "
+        "interquartile mean of those.",
     ),
     "time": (
         "By wall-clock time",
@@ -59,6 +82,10 @@ _FIGURES = {
         "Performance profiles",
         "The share of runs above each score. A curve that lies above another is better.",
     ),
+    "diagnostics": (
+        "Diagnostics",
+        "What the learners logged, as the interquartile mean over seeds.",
+    ),
 }
 
 
@@ -69,23 +96,32 @@ def as_page(comparison: Comparison) -> str:
         sections.append(f'<section class="warnings"><h2>Warnings</h2><ul>{items}</ul></section>')
     if c.results:
         sections.append(_section("Scores", c.method, _table(c, result_grid(c), NUMERIC)))
+    if c.pairings:
+        body = _table(c, pairing_grid(c), NUMERIC) + _figure(c, "baselines", "Differences")
+        sections.append(_section("Against the baselines", c.pairing_method, body))
+    if c.findings:
+        sections.append(_section("Findings", [], _findings(c)))
     if c.differences:
         sections.append(_section("Options that differ", [], _table(c, option_grid(c))))
+    runs = [s.run for on_env in c.by_env.values() for s in on_env.scored]
     has_content = {
+        "curves": any(len(run.curve.steps) for run in runs),
+        "varied": bool(variations(c)),
+        "seeds": any(len(run.curve.steps) and run.seed != runs[0].seed for run in runs),
+        "training": any(len(run.training.steps) and run.source != TRAINING for run in runs),
+        "diagnostics": any(run.diagnostics for run in runs),
         "time": any(len(run.clock.steps) for run in c.runs),
         "improvement": any(result.improvement for result in c.results),
         "profiles": bool(c.shared),
     }
     for kind, (title, caption) in _FIGURES.items():
         if c.results and has_content.get(kind, True):
-            svg = render(draw(c, kind), "svg").decode()
-            figure = f'<figure aria-label="{title}">{svg[svg.index("<svg") :]}</figure>'
-            sections.append(_section(title, [caption], figure))
+            sections.append(_section(title, [caption], _figure(c, kind, title)))
     if c.shared:
         table = _table(c, _scale_grid(c), ("0", "1"))
         sections.append(_section("Normalisation", [f"To take envs together, {c.scaling}."], table))
-    runs = _table(c, _run_grid(c), ("seed", "step", "score"))
-    sections.append(f"<section><details><summary>Runs</summary>{runs}</details></section>")
+    table = _table(c, _run_grid(c), ("seed", "step", "score"))
+    sections.append(f"<section><details><summary>Runs</summary>{table}</details></section>")
     return "\n".join(
         [
             '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
@@ -104,6 +140,19 @@ def _section(title: str, paragraphs: Iterable[str], body: str) -> str:
     return f"<section><h2>{title}</h2>{text}{body}</section>"
 
 
+def _figure(comparison: Comparison, kind: str, title: str) -> str:
+    svg = render(draw(comparison, kind), "svg").decode()
+    return f'<figure aria-label="{title}">{svg[svg.index("<svg") :]}</figure>'
+
+
+def _findings(comparison: Comparison) -> str:
+    return "".join(
+        f"<h3>{escape(name)}: {escape(runs)}</h3><p>{escape(example)}</p>"
+        + (f"<pre>{escape(command)}</pre>" if command else "")
+        for name, runs, example, command in comparison.topics
+    )
+
+
 def _table(comparison: Comparison, grid: Grid, numeric: Collection[str] = ()) -> str:
     header, *rows = grid
 
@@ -112,6 +161,8 @@ def _table(comparison: Comparison, grid: Grid, numeric: Collection[str] = ()) ->
         if tag == "td" and heading == "group" and text in comparison.groups:
             dot = f'<span class="dot" style="background: {colour(comparison, text)}"></span>'
         start = f'{tag} class="number"' if heading in numeric else tag
+        if heading == "verdict" and text in (BETTER, WORSE):
+            start = f'{tag} class="{text}"'
         return f"<{start}>{dot}{escape(text)}</{tag}>"
 
     head = "".join(cell("th", heading, heading) for heading in header)
@@ -135,14 +186,22 @@ def _scale_grid(comparison: Comparison) -> Grid:
 
 def _run_grid(comparison: Comparison) -> Grid:
     scores = {
-        scored.run: (env, group, rounded([scored.value])[0], scored.source)
+        (scored.run.path, scored.run.is_baseline): (
+            env,
+            group,
+            rounded([scored.value])[0],
+            scored.source,
+        )
         for env, on_env in comparison.by_env.items()
         for group, members in on_env.groups.items()
         for scored in members
     }
-    grid = [["env", "group", "seed", "status", "step", "score", "score from", "folder"]]
+    grid = [["env", "group", "seed", "status", "step", "score", "score from", "findings", "folder"]]
     for run in comparison.runs:
-        env, group, *score = scores.get(run, (run.env, run.label or run.algorithm, "", "left out"))
-        state = [str(run.seed), run.status, f"{run.step:,}"]
-        grid.append([env, group, *state, *score, printable(run.path)])
+        left_out = (run.env, run.label or run.algorithm, "", "left out")
+        env, group, *score = scores.get((run.path, run.is_baseline), left_out)
+        trains = not run.is_baseline
+        state = [str(run.seed) * trains, run.status, f"{run.step:,}" * trains]
+        topics = ", ".join(x.finding.topic for x in comparison.findings if x.run is run)
+        grid.append([env, group, *state, *score, topics, printable(run.path)])
     return grid

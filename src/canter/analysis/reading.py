@@ -27,6 +27,13 @@ from canter.tracking.log import info_column
 
 EVALUATIONS, TRAINING, LOGGED = "evaluation", "training episodes", "logged value"
 
+RUN_FILES = ("config.toml", "run.json")
+DIAGNOSTICS = (
+    *("policy/entropy", "policy/kl", "policy/clip_fraction", "critic/explained_variance"),
+    *("critic/value", "loss/critic", "loss/actor", "grad_norm/all", "grad_norm/actor"),
+)
+"""The logged values that a report draws, of those runs that have them."""
+
 _NOT_OPTIONS = frozenset(
     (
         *("version", "env", "env_kwargs", "env_label", "seed", "label", "algorithm", "out"),
@@ -39,6 +46,8 @@ _NOT_OPTIONS = frozenset(
 
 class StoredRun:
     """What a report needs of one run, for one metric. A ``StorageError`` says why there is none."""
+
+    is_baseline = False
 
     def __init__(self, path: Path, metric: str) -> None:
         folder = RunFolder(path)
@@ -67,6 +76,14 @@ class StoredRun:
         """Whether ``stop_at`` ended it early, so that its score stands for its whole budget."""
 
         self.curve, self.source, self.held_out = _measurements(files, metric)
+        column = metric if metric in EPISODE_METRICS else as_cell(info_column(metric))
+        self.played = files.played(column) if self.held_out else {}
+        """By policy, the episodes behind its held-out score."""
+        self.training = (
+            files.training_curve(metric)
+            if metric in EPISODE_METRICS
+            else files.logged_curve(f"train/{metric}")
+        )
         self.limits = {str(key): x for key, x in _table(config.get("limits")).items()}
         summed = [x for x in config.get("step_keys", ()) if isinstance(x, str)]
         self.sums = {
@@ -83,6 +100,9 @@ class StoredRun:
         self.notices = [printable(each) for each in record.get("notices", ())]
         self.problems = [*files.problems, *_gaps(files, metric)]
         logged = {from_cell(name) for name in set(files.metrics.text("name"))}
+        # With several learners, each one's metrics end in its name.
+        drawn = [x for x in sorted(logged) if "/".join(x.split("/")[:2]) in DIAGNOSTICS]
+        self.diagnostics = {name: files.logged_curve(name) for name in drawn}
         self.metric_names = logged | {name.removeprefix("eval/") for name in logged}
 
     @property
@@ -104,8 +124,9 @@ class StoredRun:
         return min(int(self.curve.steps[-1]), self.budget) if len(self.curve.steps) else 0
 
 
-def find_runs(paths: Sequence[FilePath]) -> list[Path]:
-    """The run folders at or under the paths, each once however many links lead to it."""
+def find_runs(paths: Sequence[FilePath], marks: Sequence[str] = RUN_FILES) -> list[Path]:
+    """The folders at or under the paths that hold one of those files, each once however many
+    links lead to it."""
     found: list[Path] = []
     seen: set[str] = set()
     for path in paths:
@@ -121,7 +142,7 @@ def find_runs(paths: Sequence[FilePath]) -> list[Path]:
                 continue
             seen.add(real)
             children[:] = sorted(child for child in children if not child.startswith("."))
-            if "config.toml" in files or "run.json" in files:
+            if any(mark in files for mark in marks):
                 found.append(Path(folder))
     return found
 

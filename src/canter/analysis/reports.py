@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from canter.analysis.baselines import BASELINE_FILE, StoredBaseline
 from canter.analysis.comparison import Comparison
 from canter.analysis.curves import env_curves
 from canter.analysis.figures import draw, render
 from canter.analysis.page import as_page
 from canter.analysis.phrases import listed, printable
-from canter.analysis.reading import LOGGED, StoredRun, find_runs
+from canter.analysis.reading import LOGGED, RUN_FILES, StoredRun, find_runs
 from canter.analysis.result_files import EPISODE_METRICS
 from canter.analysis.scales import Reference, check_reference
 from canter.analysis.statistics import RESAMPLES
-from canter.analysis.tables import as_csv, as_latex, as_rows, as_text
+from canter.analysis.tables import as_csv, as_latex, as_rows, as_text, pairing_rows
 from canter.core.errors import StorageError, UsageError, first_line, unknown
 from canter.storage import write_bytes
 from canter.storage.files import FilePath
@@ -38,6 +40,19 @@ class Report:
     def table(self) -> list[dict[str, Any]]:
         """A row for each env and group, then one for each group over ``"all envs"``."""
         return as_rows(self._comparison)
+
+    @property
+    def baselines(self) -> list[dict[str, Any]]:
+        """A row for each group against each stored baseline: the difference, and the verdict."""
+        return pairing_rows(self._comparison)
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """What ``diagnose`` finds in each run."""
+        return [
+            {"env": env, "group": group, "seed": run.seed, "path": str(run.path), **asdict(finding)}
+            for env, group, run, finding in self._comparison.findings
+        ]
 
     @property
     def scores(self) -> dict[str, dict[str, dict[int, float]]]:
@@ -71,7 +86,8 @@ class Report:
         return list(self._comparison.warnings)
 
     def plot(self, kind: str = "curves", *, size: tuple[float, float] | None = None) -> "Figure":
-        """``"curves"``, ``"time"``, ``"intervals"``, ``"improvement"`` or ``"profiles"``.
+        """A figure: curves, seeds, training, time, intervals, baselines, improvement, profiles,
+        diagnostics, varied, or the name of one option that is varied.
 
         ``size`` is the width and the height, in inches.
         """
@@ -102,20 +118,21 @@ def report(
     baseline: str | None = None,
     groups: Sequence[str] | Mapping[str, str] | None = None,
     metric: str = "return",
+    lower_is_better: bool | None = None,
     best: bool = False,
     at: int | None = None,
     reference: Reference | None = None,
     resamples: int = RESAMPLES,
     seed: int = 0,
 ) -> Report:
-    """Compare the runs at or under ``paths``. A run or a sweep stands for its folder.
+    """Compare the runs and baselines at or under ``paths``. A run or a sweep stands for its folder.
 
     Args:
         baseline: The group that the others are set against. By default it is the one named
-            ``base`` or ``baseline``, or else the first by name.
+            ``base`` or ``baseline``, or else a rule that ``evaluate`` stored, or the first by name.
         groups: Those to show, in order, or a dict that also gives each a new name.
         metric: ``"return"``, ``"length"``, a recorded ``info`` key or a name in ``metrics.csv``.
-            Higher counts as better.
+        lower_is_better: As for a cost. By default it is so if runs have a limit on ``metric``.
         best: Score each run's best policy, not its last.
         at: The step to compare at. By default, the furthest that half of each group has reached.
         reference: For each env, the scores that count as 0 and 1 when envs are taken together.
@@ -128,10 +145,15 @@ def report(
     for name, value, least in (("at", at or 0, 0), ("resamples", resamples, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:
             raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    scales = check_reference({} if reference is None else reference)
+    if lower_is_better not in (None, True, False):
+        raise UsageError(f"lower_is_better is {lower_is_better!r}. Give True or False.")
     warnings: list[str] = []
     runs = _read_all(paths, metric, warnings)
-    if best and all(run.source == LOGGED for run in runs):
+    if lower_is_better is None:
+        lower_is_better = any(metric in run.limits for run in runs)
+    sign = -1 if lower_is_better else 1
+    scales = check_reference({} if reference is None else reference, sign)
+    if best and {run.source for run in runs if not run.is_baseline} == {LOGGED}:
         raise UsageError(
             f"the best policy has no {metric!r} of its own. Drop best, or report return, length "
             "or an info key."
@@ -140,6 +162,7 @@ def report(
         runs,
         warnings,
         metric=metric,
+        sign=sign,
         baseline=baseline,
         chosen=None if groups is None else _shown_as(groups),
         best=best,
@@ -159,9 +182,14 @@ def _shown_as(groups: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
 
 def _read_all(paths: Sequence[FilePath], metric: str, warnings: list[str]) -> list[StoredRun]:
     runs, problems = [], []
-    for path in find_runs(paths):
+    found = []
+    for path in find_runs(paths, (*RUN_FILES, BASELINE_FILE)):
+        marks = [name for name in (*RUN_FILES, BASELINE_FILE) if os.path.lexists(path / name)]
+        found += [(StoredRun, path)] * (marks != [BASELINE_FILE])
+        found += [(StoredBaseline, path)] * (BASELINE_FILE in marks)
+    for kind, path in found:
         try:
-            runs.append(StoredRun(path, metric))
+            runs.append(kind(path, metric))
         except (StorageError, OSError) as error:
             problems.append(str(error) if isinstance(error, StorageError) else first_line(error))
             warnings.append(f"{path} cannot be read, and is left out: {problems[-1]}")

@@ -1,6 +1,6 @@
 """A run's curves and final scores, from result files that agree with each other and its record."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,27 @@ class Series(NamedTuple):
 
     steps: Floats
     values: Floats
+
+
+NO_SERIES = Series(np.empty(0), np.empty(0))
+
+
+class Played(NamedTuple):
+    """The episodes of one evaluation that have a value. A seed is ``None`` where it is unknown."""
+
+    seeds: list[int | None]
+    values: Floats
+    longest: float
+
+    @classmethod
+    def of(cls, seeds: Sequence[int | None], values: Floats, lengths: Floats) -> "Played":
+        known = ~np.isnan(values)
+        kept = [seed for seed, is_known in zip(seeds, known, strict=True) if is_known]
+        return cls(kept, values[known], lengths.max(initial=0))
+
+    def on(self, seeds: Sequence[int | None]) -> Floats:
+        by_seed = dict(zip(self.seeds, self.values, strict=True))
+        return np.array([by_seed[seed] for seed in seeds])
 
 
 class ResultFiles:
@@ -86,13 +107,20 @@ class ResultFiles:
 
     def held_out(self, column: str) -> dict[str, float]:
         """By policy, the mean over the episodes that have this column."""
-        if column not in self.scores.header:
-            return {}
-        # Many envs report success only when there is one.
-        values = self.scores.numbers(column, blank="0" if column == "is_success" else "nan")
-        parts = {name: values[self.scores.text("policy") == name] for name in ("last", "best")}
-        known = {name: part[~np.isnan(part)].tolist() for name, part in parts.items()}
-        return {name: sum(numbers) / len(numbers) for name, numbers in known.items() if numbers}
+        return {
+            name: sum(x.values.tolist()) / len(x.values) for name, x in self.played(column).items()
+        }
+
+    def played(self, column: str) -> dict[str, Played]:
+        """By policy, the held-out episodes that have this column."""
+        found = {}
+        for name in ("last", "best") if column in self.scores.header else ():
+            rows = self.scores[self.scores.text("policy") == name]
+            # Many envs report success only when there is one.
+            values = rows.numbers(column, blank="0" if column == "is_success" else "nan")
+            seeds = [int(seed) if seed.isdecimal() else None for seed in rows.text("seed")]
+            found[name] = Played.of(seeds, values, rows.numbers("length"))
+        return {name: played for name, played in found.items() if played.seeds}
 
     def _read(
         self, path: Path, columns: tuple[str, ...], check: Callable[[ResultTable], ResultTable]

@@ -32,7 +32,7 @@ class Scale(NamedTuple):
         return (scores - self.zero) / (self.one - self.zero)
 
 
-def check_reference(reference: Reference) -> dict[str, Scale]:
+def check_reference(reference: Reference, sign: int) -> dict[str, Scale]:
     if not isinstance(reference, Mapping):
         raise UsageError(f"reference is {reference!r}. Give a dict such as {{env: (low, high)}}.")
     scales = {}
@@ -41,17 +41,17 @@ def check_reference(reference: Reference) -> dict[str, Scale]:
             zero, one = map(float, pair)
         except (TypeError, ValueError):
             zero = one = math.nan
-        if not -math.inf < zero < one < math.inf:
+        if not -math.inf < sign * zero < sign * one < math.inf:
             raise UsageError(
-                f"the reference for {env} is {pair!r}. Give two finite numbers, the lower first, "
-                "such as a random policy's score and an expert's."
+                f"the reference for {env} is {pair!r}. Give two finite numbers, the "
+                f"{'lower' if sign > 0 else 'higher'} first, such as a random policy's score and an expert's."
             )
         scales[env] = Scale(zero, one, given=True)
     return scales
 
 
 def find_scales(
-    by_env: Mapping[str, EnvScores], given: Mapping[str, Scale], warnings: list[str]
+    by_env: Mapping[str, EnvScores], given: Mapping[str, Scale], sign: int, warnings: list[str]
 ) -> dict[str, Scale]:
     envs: dict[str, set[str]] = {}
     for env, on_env in by_env.items():
@@ -66,19 +66,19 @@ def find_scales(
             f"reference has no scores for {listed(missing)}, so the runs there set the scale. It "
             f"names {listed(given)}."
         )
-    return {env: found.get(env) or _observed(on_env.scored) for env, on_env in by_env.items()}
+    return {env: found.get(env) or _observed(c.scored, sign) for env, c in by_env.items()}
 
 
-def _observed(scored: list[Scored]) -> Scale:
-    scores = [s.value for s in scored]
+def _observed(scored: list[Scored], sign: int) -> Scale:
+    scores = [sign * s.value for s in scored]
     # Without the untrained policies, the noise among runs that all did well would fill the scale.
-    curves = [s.run.curve.values for s in scored if s.run.curve.steps[:1].tolist() == [0]]
+    curves = [sign * s.run.curve.values for s in scored if s.run.curve.steps[:1].tolist() == [0]]
     zero = min(min(scores), float(np.mean([x[0] for x in curves])) if curves else math.inf)
     # Held-out episodes are other ones, so a gain over the untrained has to show in a curve too.
     gained = any(x.max() > x[0] and not _alike(x.max(), x[0]) for x in curves)
     if _alike(zero, max(scores)) or (_alike(min(scores), max(scores)) and not gained):
         zero = max(scores)
-    return Scale(zero, max(scores), given=False)
+    return Scale(sign * zero, sign * max(scores), given=False)
 
 
 def _alike(one: float, other: float) -> bool:

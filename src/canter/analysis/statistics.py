@@ -3,9 +3,10 @@
 The definitions are those of the rliable package. A *stratum* holds one env's scores, one row for
 each training seed. Strata may differ in size, and every env still counts equally.
 
-Shapes: ``S`` seeds, ``R`` resamples, ``P`` points of a curve or thresholds of a profile.
+Shapes: ``S`` seeds, ``E`` episodes, ``R`` resamples, ``P`` points of a curve or thresholds of a profile.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ Floats = NDArray[np.float64]
 
 RESAMPLES = 10_000
 _PERCENTILES = (2.5, 97.5)
+_T_DRAWS = 200_000
+"""They give a quantile of Student's t to within about 1%, with no need of SciPy."""
+_UNANIMOUS = 6
+"""The fewest episodes that all fall one way by chance less than 5% of the time."""
 
 
 class Estimate(NamedTuple):
@@ -80,6 +85,53 @@ def estimate_improvement(
     return Estimate(value / len(ours), *np.percentile(draws / len(ours), _PERCENTILES).tolist())
 
 
+def estimate_difference(ours: Floats, unpaired: Floats | None = None) -> Estimate:
+    """The mean of ``ours``, ``[S, E]``, less that of any ``unpaired`` episodes.
+
+    All seeds play the same episodes, so more seeds do not average away the luck of those. Each
+    source of luck has its own standard error and Student's t, and the interval is that of their
+    sum (Behrens and Fisher). For one seed, it is the paired t interval.
+    """
+    seeds, episodes = ours.shape
+    others = [] if unpaired is None else [unpaired]
+    value = float(ours.mean() - sum(each.mean() for each in others))
+    fewest = min([episodes, *map(len, others)])
+    if fewest < 2:
+        return Estimate(value, None, None)
+    by_seed, by_episode = ours.mean(axis=1), ours.mean(axis=0)
+    parts = [(x.var(ddof=1) / len(x), len(x) - 1) for x in (by_episode, *others)]
+    if seeds > 1:
+        # What is left to neither is in the spread of the seeds too, and counts once.
+        left = ours - by_seed[:, None] - by_episode + ours.mean()
+        twice = (left**2).sum() / ((seeds - 1) * (episodes - 1) * ours.size)
+        parts[0] = (max(parts[0][0] - twice, 0.0), episodes - 1)
+        parts.append((by_seed.var(ddof=1) / seeds, seeds - 1))
+    draws = sum(np.sqrt(variance) * _t_draws(n, k) for k, (variance, n) in enumerate(parts))
+    half = float(np.percentile(np.abs(draws), 95))
+    if half <= 1e-9 * abs(value) and fewest < _UNANIMOUS:
+        return Estimate(value, None, None)
+    return Estimate(value, value - half, value + half)
+
+
+def estimate_paired_improvement(
+    strata: Sequence[Floats], resamples: int = RESAMPLES, seed: int = 0
+) -> Estimate:
+    """The chance that a run's mean difference is above 0, from strata of shape ``[S, E]``."""
+    rng = np.random.default_rng(seed)
+    value, draws = 0.0, np.zeros(resamples)
+    for stratum in strata:
+        seeds, episodes = stratum.shape
+        value += float(np.heaviside(stratum.sum(axis=1), 0.5).mean())
+        # In parts, since an evaluation may have very many episodes.
+        for part in np.array_split(draws, min(1 + resamples * episodes // 10**6, resamples)):
+            wins = np.heaviside(_counts(rng, episodes, len(part)) @ stratum.T, 0.5)
+            part += (wins * _counts(rng, seeds, len(part))).mean(axis=1)
+    if min(min(stratum.shape) for stratum in strata) < 2:
+        return Estimate(value / len(strata), None, None)
+    ends = np.percentile(draws / len(strata), _PERCENTILES).tolist()
+    return Estimate(value / len(strata), *ends)
+
+
 def estimate_profile(
     strata: Sequence[Floats], thresholds: Floats, resamples: int = RESAMPLES, seed: int = 0
 ) -> Band:
@@ -109,6 +161,11 @@ def estimate_curve(
             draws = iqm([s[point][rows] for s, rows in zip(strata, drawn, strict=True)])
             low[point], high[point] = np.percentile(draws, _PERCENTILES)
     return Band(x, iqm(strata), low, high)
+
+
+@functools.lru_cache(16)
+def _t_draws(degrees: int, stream: int) -> Floats:
+    return np.random.default_rng(stream).standard_t(degrees, _T_DRAWS)
 
 
 def _can_resample(strata: Sequence[Floats]) -> bool:

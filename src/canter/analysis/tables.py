@@ -17,11 +17,12 @@ from canter.storage import as_cell
 Grid = list[list[str]]
 """Cells ready to show, with the headings as the first row."""
 
-NUMERIC = frozenset(("seeds", "step", "IQM", "P(better)"))
+NUMERIC = frozenset(("seeds", "step", "IQM", "P(better)", "difference"))
 _COLUMNS = (
     *("env", "group", "seeds", "step", "iqm", "iqm_low", "iqm_high"),
     *("baseline", "p_better", "p_better_low", "p_better_high", "metric", "source"),
 )
+_MATHS = ("IQM", "P(better)", "difference", "95% interval")
 _WIDTH = 100
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -63,14 +64,38 @@ def result_grid(comparison: Comparison) -> Grid:
         texts = [f"{n:z.3f}" for n in numbers] if step is None else rounded(numbers)
         shown = dict(zip(numbers, texts, strict=True))
         for result in results:
-            row = [env if result is results[0] else "", result.group, str(result.seeds)]
-            row += ["" if step is None else f"{step:,}", *_cells(result.score, shown)]
+            trains = result.group not in comparison.stored
+            row = [env if result is results[0] else "", result.group, str(result.seeds) * trains]
+            row += ["" if step is None else f"{step:,}" * trains, *_cells(result.score, shown)]
             if chance := result.improvement:
                 row += _cells(chance, {n: f"{n:.2f}" for n in chance if n is not None})
             elif paired:
                 row += ["", ""]
             means = (comparison.cost(result, key) for key in comparison.limited)
             grid.append([*row, *("" if x is None else f"{x:.4g}" for x in means), result.source])
+    return grid
+
+
+def pairing_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    return [
+        {"env": x.env, "group": x.group, "baseline": x.baseline, "seeds": x.seeds}
+        | {"paired": x.episodes > 0, "episodes": x.episodes}
+        | dict(zip(("difference", "low", "high"), x.difference, strict=True))
+        | {"verdict": x.verdict}
+        for x in comparison.pairings
+    ]
+
+
+def pairing_grid(comparison: Comparison) -> Grid:
+    grid = [["env", "group", "baseline", "difference", "95% interval", "episodes", "verdict"]]
+    for env, members in groupby(comparison.pairings, lambda x: x.env):
+        pairings = list(members)
+        numbers = [n for each in pairings for n in each.difference if n is not None]
+        shown = dict(zip(numbers, rounded(numbers), strict=True))
+        for each in pairings:
+            row = [env if each is pairings[0] else "", each.group, each.baseline]
+            episodes = f"{each.episodes:,} paired" if each.episodes else "not the same"
+            grid.append([*row, *_cells(each.difference, shown), episodes, each.verdict])
     return grid
 
 
@@ -91,8 +116,14 @@ def as_text(comparison: Comparison) -> str:
         blocks.append("\n".join(map(_wrap, comparison.method)))
     else:
         blocks = ["No run has a score to compare."]
+    if comparison.pairings:
+        blocks.append(f"Against the baselines:\n{_align(pairing_grid(comparison), NUMERIC)}")
+        blocks.append("\n".join(map(_wrap, comparison.pairing_method)))
     if comparison.differences:
         blocks.append(f"Options that differ:\n{_align(option_grid(comparison))}")
+    for name, runs, example, command in comparison.topics:
+        text = _wrap(f"Finding ({name}) in {runs}. {example}")
+        blocks.append(f"{text}\n    {command}" if command else text)
     if comparison.warnings:
         blocks.append("\n".join(_wrap(f"Warning: {text}") for text in comparison.warnings))
     return "\n\n".join(blocks)
@@ -108,20 +139,29 @@ def as_csv(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    """A ``tabular`` that needs no package, under the method and the warnings as comments."""
-    header, *rows = result_grid(comparison)
+    """Each table as a ``tabular`` that needs no package, with its method and the warnings as
+    comments."""
     lines = [f"% {line}" for line in comparison.method]
     lines += [f"% Warning: {line}" for line in comparison.warnings]
-    lines.append(rf"\begin{{tabular}}{{{''.join('r' if h in NUMERIC else 'l' for h in header)}}}")
+    lines += _tabular(result_grid(comparison))
+    if comparison.pairings:
+        lines += [f"% {line}" for line in comparison.pairing_method]
+        lines += _tabular(pairing_grid(comparison))
+    return "\n".join(lines)
+
+
+def _tabular(grid: Grid) -> list[str]:
+    header, *rows = grid
+    lines = [rf"\begin{{tabular}}{{{''.join('r' if h in NUMERIC else 'l' for h in header)}}}"]
     for row in (header, *rows):
         cells = [
             f"${cell}$"
-            if cell and row is not header and heading in ("IQM", "P(better)", "95% interval")
+            if cell and row is not header and heading in _MATHS
             else cell.translate(_LATEX).replace("--", "-{}-{}")
             for heading, cell in zip(header, row, strict=True)
         ]
         lines += [r"\hline"] * bool(row[0]) + [" & ".join(cells) + r" \\"]
-    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+    return [*lines, r"\hline", r"\end{tabular}", ""]
 
 
 def _mean_of(key: str) -> str:

@@ -1,0 +1,91 @@
+"""The figure of a score against the value that was varied."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from canter.analysis.comparison import Comparison
+from canter.analysis.drawing import COLOURS, MARKERS, TEXT, line_style, make_panels, name_entries
+from canter.analysis.options import UNSET
+from canter.analysis.variation import Variation, numbers
+from canter.core.errors import require
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SHIFT = 5 / 72
+"""Inches between lines at the same value, so that none hides another."""
+
+
+def draw_variations(comparison: Comparison, found: list[Variation]) -> "Figure":
+    entries = max((len(x.lines) + len({p.group for p in x.baselines}) for x in found), default=0)
+    figure, panels = make_panels([each.env for each in found], 2.9 + 0.17 * entries)
+    for axes, variation in zip(panels, found, strict=False):
+        places = _axis(axes, variation.values)
+        handles = _lines(axes, variation, places) | _baselines(axes, comparison, variation, places)
+        axes.set_xlabel(variation.option, **TEXT)
+        axes.set_ylabel(f"IQM of {comparison.scored_as}", **TEXT)
+        axes.margins(x=0.1)
+        # Under the label of the axis, however high the panel is.
+        below = axes.transAxes + _shifted(axes, 0, -0.5)
+        where: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0)}
+        name_entries(axes, handles, bbox_transform=below, borderaxespad=0, **where)
+    return figure
+
+
+def _axis(axes: "Axes", values: list[str]) -> dict[str, float]:
+    """Numbers keep their distances, on a log scale if that spaces them more evenly."""
+    x = numbers(values) or list(map(float, range(len(values))))
+    if len(x) > 2 and x[0] > 0 and _unevenness(np.log(x)) < _unevenness(x):
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    is_crowded = max(map(len, values)) * len(values) > 40
+    slant: dict[str, Any] = {"rotation": 15, "ha": "right"} if is_crowded else {}
+    axes.set_xticks(x, values, **TEXT, **slant)
+    return dict(zip(values, x, strict=True))
+
+
+def _unevenness(x: Any) -> float:
+    return float(np.diff(x).max() / (x[-1] - x[0] or 1))
+
+
+def _lines(axes: "Axes", variation: Variation, places: dict[str, float]) -> dict[str, Any]:
+    handles = {}
+    for index, (name, line) in enumerate(variation.lines.items()):
+        values = [value for value in places if value in line]
+        x = [places[value] for value in values]
+        y, low, high = np.array([line[value].score for value in values], np.float64).T
+        style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
+        joined = "-" if numbers(places) else ""  # nothing lies between two words
+        marker = MARKERS[index % len(MARKERS)]
+        (handles[name],) = axes.plot(x, y, marker=marker, linestyle=joined, label=name, **style)
+        bars = axes.vlines(x, low, high, linewidth=4, alpha=0.35, **style)
+        shift = _shifted(axes, _SHIFT * (index - (len(variation.lines) - 1) / 2), 0)
+        for drawn in (handles[name], bars):
+            drawn.set_transform(axes.transData + shift)
+    return handles
+
+
+def _baselines(
+    axes: "Axes", comparison: Comparison, variation: Variation, places: dict[str, float]
+) -> dict[str, Any]:
+    """A level line, unless the env changes along the axis."""
+    handles: dict[str, Any] = {}
+    envs = {point.env for line in variation.lines.values() for point in line.values()}
+    for name in dict.fromkeys(point.group for point in variation.baselines):
+        own = [point for point in variation.baselines if point.group == name and point.env in envs]
+        style = line_style(comparison, name)
+        if variation.option.startswith("env_kwargs."):
+            at = {point.settings.get(variation.option, UNSET): point.score.value for point in own}
+            known = [(x, at[value]) for value, x in places.items() if value in at]
+            if len(at) == len(own) and known:
+                (handles[name],) = axes.plot(*zip(*known, strict=True), marker="x", **style)
+        elif len(own) == len(envs) == 1:
+            handles[name] = axes.axhline(own[0].score.value, **style)
+    return handles
+
+
+def _shifted(axes: Any, right: float, up: float) -> Any:
+    transforms = require("matplotlib.transforms", "report")
+    return transforms.ScaledTranslation(right, up, axes.figure.dpi_scale_trans)
