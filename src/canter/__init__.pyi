@@ -41,11 +41,11 @@ from .envs import check_env as check_env
 from .envs import make_envs as make_envs
 from .envs.tensor.env import TorchEnv as TorchEnv
 from .evaluation.evaluator import Evaluator as Evaluator
-from .evaluation.evaluator import evaluate as evaluate
 from .interop.sb3 import from_sb3 as from_sb3
 from .multiagent.policy import MultiAgentPolicy as MultiAgentPolicy
 from .policies.policy import Policy as Policy
 from .run.arena import arena as arena
+from .run.evaluate import evaluate as evaluate
 from .run.live.agent import LiveAgent as LiveAgent
 from .run.loading import load as load
 from .run.record import record as record

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import tomli_w
 
+from canter.analysis import baselines
 from canter.core.batches import Episode
 from canter.core.scores import Score
 from canter.tracking import RunFolder, RunLog
@@ -14,12 +15,32 @@ def played(step, mean):
     return Score(tuple(Episode(0, mean + d, 10, seed=i) for i, d in enumerate((-1.0, 1.0))), step)
 
 
+def episodes(step, returns, seeds=None):
+    pairs = zip(returns, seeds or range(len(returns)), strict=True)
+    return Score(tuple(Episode(0, float(total), 10, seed=seed) for total, seed in pairs), step)
+
+
+@pytest.fixture
+def write_baseline(runs, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    serial = itertools.count()
+
+    def write(label, returns, *, seeds=None, env="A-v0", player="rule", **config):
+        folder = runs / f"baseline-{next(serial)}"
+        about = {"label": label, "player": player, "env": env, "config": {"env": env, **config}}
+        baselines.write_baseline(folder, about | {"code": {}}, episodes(0, returns, seeds))
+        return folder
+
+    return write
+
+
 @pytest.fixture
 def write_run(tmp_path, monkeypatch):
     """A run whose evaluations rise in a line from 0 to ``score`` at the end of its budget.
 
     Its held-out scores are ``score + 1`` (last) and ``score + 2`` (best), and its training episodes
-    lie 5 below its evaluations, so that a number shows where it came from.
+    lie 5 below its evaluations, so that a number shows where it came from. ``returns`` are other
+    held-out episodes.
     """
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     serial = itertools.count()
@@ -37,6 +58,7 @@ def write_run(tmp_path, monkeypatch):
         held_out=None,
         algorithm=None,
         record=None,
+        returns=None,
         **options,
     ):
         status = status or ("finished" if until is None else "running")
@@ -54,7 +76,9 @@ def write_run(tmp_path, monkeypatch):
         for step in range(250, until + 1, 250):
             log.episodes(step, [Episode(0, score * step / steps - 5, 10)])
             log.metrics(step, {"time/elapsed": step / 100, "loss/actor": step / 10})
-        if status in ("finished", "stopped") if held_out is None else held_out:
+        if returns is not None:
+            log.final(*[episodes(until, returns)] * 2)
+        elif status in ("finished", "stopped") if held_out is None else held_out:
             log.final(played(until, score + 1), played(until, score + 2))
         log.close()
         return folder

@@ -27,7 +27,7 @@ def test_fallbacks_are_taken_in_order_and_named(write_run, runs):
         "trained": (1000, 95, "training episodes"),
     }
     assert warned(found, "the periodic evaluations") and warned(found, "include exploration")
-    assert warned(report(runs, best=True), "biased upwards")
+    assert warned(report(runs, best=True), "biased in its favour")
 
 
 def test_overshooting_by_a_round_is_the_same_budget(write_run, runs):

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -9,7 +10,16 @@ from canter.core.errors import UsageError
 
 pytestmark = pytest.mark.extras
 
-KINDS = ("curves", "time", "intervals", "improvement", "profiles")
+KINDS = (
+    "curves",
+    "seeds",
+    "training",
+    "time",
+    "diagnostics",
+    "intervals",
+    "improvement",
+    "profiles",
+)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -33,12 +43,50 @@ def test_the_figure_draws_the_curve(write_run, runs):
         report(runs).plot("profile")
 
 
+def test_single_seeds_training_curves_and_a_baselines_level(write_run, write_baseline, runs):
+    write_run(score=100, seed=0)
+    write_run(score=200, seed=1)
+    write_baseline("rule", [6, 8])
+    found = report(runs)
+    ends = {
+        kind: [line.get_ydata()[-1] for line in found.plot(kind).axes[0].lines]
+        for kind in ("curves", "seeds", "training", "diagnostics")
+    }
+    assert ends == {
+        "curves": [150, 7],
+        "seeds": [100, 200, 7],
+        "training": [145],
+        "diagnostics": [100],
+    }
+
+
+@pytest.mark.parametrize("kind", ["curves", "seeds", "training"])
+def test_each_of_many_curves_that_coincide_is_seen(write_run, runs, kind):
+    from matplotlib.colors import to_rgb
+    from matplotlib.image import imread
+
+    for label in "abcdefg":
+        write_run(label, 0)
+    figure = report(runs).plot(kind)
+    colours = [to_rgb(line.get_color()) for line in figure.axes[0].lines]
+    figure.legends[0].remove()
+    pixels = imread(io.BytesIO(figure._repr_png_()))[..., :3]
+    assert all((abs(pixels - colour).max(axis=-1) < 0.01).sum() > 30 for colour in colours)
+
+
+def test_curves_that_only_meet_have_no_markers(write_run, runs):
+    write_run("a", 100)
+    write_run("b", -100)
+    (axes,) = report(runs).plot("seeds").axes
+    assert not axes.collections
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("until", [0, 250])
 @pytest.mark.parametrize("every", [0, 250])
 def test_a_run_that_has_barely_begun_can_be_drawn(write_run, runs, tmp_path, until, every):
     write_run(until=until, every=every)
-    for kind in KINDS:
+    for kind in (*KINDS, "varied", "baselines"):
         assert report(runs).save(tmp_path / "f.png", kind).read_bytes().startswith(b"\x89PNG")
 
 

@@ -39,10 +39,13 @@ def open_in_chromium(page, profile):
     return Document(done.stdout)
 
 
-def test_chromium_sees_the_figures_and_the_labels_as_text(awkward, awkward_labels, tmp_path):
+def test_chromium_sees_the_figures_and_the_labels_as_text(
+    awkward, awkward_labels, write_baseline, tmp_path
+):
+    write_baseline("<b>$rule_$", [1, 2], env="<i>A$_$")
     page = report(awkward, resamples=100).save(tmp_path / "report.html")
     document = open_in_chromium(page, tmp_path / "profile")
-    assert document.tags.count("svg") == 5
+    assert document.tags.count("svg") == 10
     assert not {"b", "i", "script", "link", "img", "iframe"} & set(document.tags)
     assert all(link.startswith("#") for link in document.links)
     # In the table after the group's dot, as a heading of the options, and in the figures.

@@ -1,8 +1,10 @@
 import csv
+import functools
 import json
 import subprocess
 import sys
 
+import gymnasium
 import pytest
 from probes import QUIET, BySeed, small
 
@@ -51,6 +53,41 @@ def test_envs_are_scaled_from_the_untrained_policy_to_the_best_run(ablation):
     found = report(ablation)
     assert rows(found)["all envs", "base"]["iqm"] == 15 / 40
     assert "untrained" in str(found)
+
+
+def test_where_lower_is_better_chances_and_scales_turn_round(write_run, runs):
+    for env in "AB":
+        for label, scores in (("base", (-10, -20)), ("alt", (-15, -40))):
+            for seed, score in enumerate(scores):
+                write_run(label, score - 1, seed=seed, env=env)
+    found = report(runs, lower_is_better=True)
+    assert (rows(found)["A", "alt"]["iqm"], rows(found)["A", "alt"]["p_better"]) == (-27.5, 0.75)
+    assert rows(found)["all envs", "base"]["iqm"] == 15 / 40
+    assert "Lower is better" in str(found)
+    given = report(runs, lower_is_better=True, reference=dict.fromkeys("AB", (-10, -20)))
+    assert rows(given)["all envs", "base"]["iqm"] == 0.5
+    with pytest.raises(UsageError, match="the higher first"):
+        report(runs, lower_is_better=True, reference={"A": (0, 1)})
+
+
+def test_a_metric_with_a_limit_is_a_cost(write_run, runs):
+    write_run("base", steps=1000, limits={"loss/actor": 1})
+    assert "Lower is better" in str(report(runs, metric="loss/actor"))
+    assert "Lower is better" not in str(report(runs))
+
+
+def test_runs_with_one_trouble_draw_one_finding(tmp_path):
+    settings = {**QUIET, "steps": 256, "eval_episodes": 1, "compile": False}
+    unpaid = functools.partial(gymnasium.wrappers.TransformReward, func=lambda reward: 0.0)
+    for seed in range(2):
+        out = tmp_path / str(seed)
+        canter.train(small("ppo"), "CartPole-v1", wrappers=[unpaid], seed=seed, out=out, **settings)
+    found, (expected,) = report(tmp_path), canter.diagnose(out)
+    assert [(x["seed"], x["topic"]) for x in found.findings] == [
+        (n, expected.topic) for n in (0, 1)
+    ]
+    assert found.findings[1]["message"] == expected.message
+    assert str(found).count("Finding") == 1 and "(2 of 2 runs)" in str(found)
 
 
 def test_reference_scores_set_the_scale(ablation):

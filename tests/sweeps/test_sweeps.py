@@ -75,13 +75,6 @@ def test_seeds_with_other_callbacks_are_not_pooled_in_silence(tmp_path, notices)
     assert any("differ in callbacks" in line for line in canter.report(tmp_path).warnings)
 
 
-def test_a_runs_setting_cannot_be_varied_and_the_error_says_what_to_do(tmp_path, capsys):
-    with pytest.raises(canter.UsageError, match="n_envs is a setting of the run"):
-        canter.sweep({"few": ("ppo", {"n_envs": 2})}, "CartPole-v1", out=tmp_path)
-    assert main(["sweep", "ppo", "CartPole-v1", "--vary", "n_envs=2", "--out", str(tmp_path)]) == 2
-    assert "a label of its own" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 def test_from_an_idea_to_a_table_in_two_commands_with_an_interrupt(tmp_path, capsys):
     command = [

@@ -15,7 +15,7 @@ HELD_OUT = "held-out"
 _BEST_EVALUATION = "best evaluation"
 _FALLBACKS = {
     EVALUATIONS: "the periodic evaluations",
-    _BEST_EVALUATION: "the best periodic evaluation, which is biased upwards",
+    _BEST_EVALUATION: "the best periodic evaluation, which is biased in its favour",
     TRAINING: "the latest training episodes, which include exploration",
 }
 

@@ -11,7 +11,7 @@ from canter.analysis.budgets import HELD_OUT, EnvScores, Scored, score_env
 from canter.analysis.findings import Found, Topic, by_topic, findings_of
 from canter.analysis.groups import Groups, differences, group_runs, natural, trained
 from canter.analysis.pairing import Pairing, episodes_of, pair, pairing_warnings
-from canter.analysis.phrases import counted, listed, printable
+from canter.analysis.phrases import listed, printable
 from canter.analysis.reading import LOGGED, StoredRun
 from canter.analysis.remarks import notices, over_limits, too_few_seeds, untrained_runs
 from canter.analysis.scales import Scale, find_scales
@@ -145,60 +145,8 @@ class Comparison:
         return float(np.mean(np.array(sums))) if is_known else None
 
     @property
-    def headline(self) -> str:
-        used = sum(not s.run.is_baseline for c in self.by_env.values() for s in c.scored)
-        count, fixed = (
-            sum(not run.is_baseline for run in self.runs),
-            {*self.groups} & {*self.stored},
-        )
-        runs = counted(count, "run") if used == count else f"{used} of {counted(count, 'run')}"
-        parts = [f"{runs} in {counted(len(self.groups) - len(fixed), 'group')}"] * bool(count)
-        parts += [counted(len(fixed), "baseline")] * bool(fixed)
-        return f"{' and '.join(parts)} on {counted(len(self.by_env), 'env')}"
-
-    @property
-    def method(self) -> list[str]:
-        """How to read the table."""
-        lines = [
-            f"IQM is the interquartile mean of {self.metric} over training seeds, with a 95% "
-            f"bootstrap interval.{' Lower is better.' * (self.sign < 0)}{self._protocol()}"
-        ]
-        if len(self.groups) > 1:
-            rival = "a run of " * (self.groups[0] not in self.stored) + self.groups[0]
-            lines.append(
-                f"P(better) is the chance that a run beats {rival} on the same env; 0.5 is no "
-                "difference."
-            )
-        if self.limited:
-            lines.append(f"{listed(self.limited)}: the mean over seeds of an episode's sum.")
-        if self.aggregated:
-            lines.append(f"Over {ALL_ENVS}, scores are normalised: {self.scaling}.")
-        return lines
-
-    @property
     def scored_as(self) -> str:
         return self.metric + " (lower is better)" * (self.sign < 0)
-
-    @property
-    def pairing_method(self) -> list[str]:
-        lines = [
-            f"The difference is a group's mean {self.metric} less the baseline's. Its interval "
-            "allows for the luck of the training seeds and of the episodes, and the verdict is "
-            "undecided while it includes 0. More episodes or more seeds narrow it."
-        ]
-        if any(x.seeds == 1 and x.group not in self.stored for x in self.pairings):
-            lines.append("With one seed, the verdict is on that policy, not on its algorithm.")
-        return lines
-
-    @property
-    def scaling(self) -> str:
-        given = [env for env in self.shared if self.scales[env].given]
-        observed = "0 is the untrained policies' mean (or the worst run, if lower), 1 the best run"
-        if not given:
-            return f"on each env {observed}"
-        if len(given) == len(self.shared):
-            return "0 and 1 are each env's reference scores"
-        return f"0 and 1 are the reference scores on {listed(given)}; elsewhere {observed}"
 
     def profiles(self) -> dict[str, Band]:
         """Each group's performance profile over the shared envs."""
@@ -281,20 +229,6 @@ class Comparison:
                 if self.aggregated
                 else "The groups share too few envs for a score over all of them."
             )
-
-    def _protocol(self) -> str:
-        scored = (s for on_env in self.by_env.values() for s in on_env.scored)
-        if not (runs := [s.run for s in scored if s.source == HELD_OUT and not s.run.is_baseline]):
-            return ""
-        counts = " to ".join(
-            dict.fromkeys(str(f(run.episodes for run in runs)) for f in (min, max))
-        )
-        greedy = {run.options.get("eval_deterministic") != "False" for run in runs}
-        how = " or ".join("greedily" if each else "with exploration" for each in sorted(greedy))
-        return (
-            f" Held-out scores are those of each run's {'best' if self.best else 'last'} policy, "
-            f"played {how} for {counts} episode{'s' * (counts != '1')}."
-        )
 
     def _normalised(self, group: str, envs: Sequence[str]) -> list[Floats]:
         return [self.scales[env](self.by_env[env].scores(group)) for env in envs]

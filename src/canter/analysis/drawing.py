@@ -19,13 +19,14 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#4
 _DASHES = ("-", "--", ":", "-.")
 _GREYS = ("#111111", "#8a94a0")
 """For baselines."""
-MARKERS = "osD^vPX<>h"
-_MARKS, _NEAR = 5, 0.012
-"""The most markers on a hidden line, and the share of the panel's height within which it is."""
+MARKERS = "osD^v<>ph8"
+_MARKS = 5
+_NEAR, _STRETCH = 0.008, 0.03
+"""A line is hidden where it is that near another for that long, in shares of the panel's sides."""
 _INK, FAINT, _GRID = "#1f2933", "#66717e", "#e6e9ed"
 # A user's text is neither mathtext nor TeX.
 TEXT: dict[str, Any] = {"parse_math": False, "usetex": False, "color": _INK, "fontsize": "small"}
-_WIDTH = 10.0
+WIDTH = 10.0
 
 
 def colour(comparison: Comparison, group: str) -> str:
@@ -45,7 +46,7 @@ def make_panels(titles: Sequence[str], height: float) -> tuple["Figure", list["A
     count = max(len(titles), 1)
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    size = (6.4 if count == 1 else _WIDTH, rows * height + 0.3)
+    size = (6.4 if count == 1 else WIDTH, rows * height + 0.3)
     figure = require("matplotlib.figure", "report").Figure(size, layout="constrained")
     figure.get_layout_engine().set(wspace=0.04, hspace=0.06)
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
@@ -90,17 +91,20 @@ def mark_hidden(axes: "Axes", comparison: Comparison) -> None:
         return
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     count = max(2, min(_MARKS, 24 // len(present))) * len(present)
-    x = left + (right - left) * (np.arange(count) + 0.5) / count
-    heights = np.array([_heights(line, x) for _, line in lines])
+    x = left + (right - left) * np.linspace(2 * _STRETCH, 1 - 2 * _STRETCH, count)
+    # On both sides too, since lines that only cross hide nothing.
+    around = x[:, None] + (right - left) * np.array([0, -_STRETCH, _STRETCH])
+    heights = np.array([_heights(line, around) for _, line in lines])
     owners = np.array([present.index(group) for group, _ in lines])
     for turn, group in enumerate(present):
         places = slice(turn, None, len(present))
         own, others = heights[owners == turn, places], heights[owners != turn, places]
-        rows, columns = np.nonzero((np.abs(own[:, None] - others) < _NEAR * (top - bottom)).any(1))
+        is_near = (np.abs(own[:, None] - others) < _NEAR * (top - bottom)).all(axis=-1)
+        rows, columns = np.nonzero(is_near.any(axis=1))
         if len(rows):
             style = {"color": colour(comparison, group), "marker": _marker(comparison, group)}
-            points = x[places][columns], own[rows, columns]
-            axes.scatter(*points, s=34, edgecolors="white", linewidths=0.6, zorder=3, **style)
+            points = x[places][columns], own[rows, columns, 0]
+            axes.scatter(*points, s=42, edgecolors="white", linewidths=0.6, zorder=3, **style)
     axes.set(xlim=(left, right), ylim=(bottom, top))
 
 

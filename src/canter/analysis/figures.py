@@ -13,6 +13,7 @@ from canter.analysis.curves import env_curves, logged_curves, overall_curves
 from canter.analysis.drawing import (
     FAINT,
     TEXT,
+    WIDTH,
     add_legend,
     colour,
     draw_bands,
@@ -35,8 +36,13 @@ _MOST_POINTS = 300
 _VARYING = {"svg": ("Date", "Creator", "Format", "Type"), "pdf": ("CreationDate",)}
 
 
-def draw(comparison: Comparison, kind: str, size: tuple[float, float] | None = None) -> "Figure":
+def draw(
+    comparison: Comparison, kind: str, size: tuple[float, float] | None = None, wide: bool = False
+) -> "Figure":
+    """A ``wide`` one fills the page, even with a single panel."""
     figure: Any = _KINDS[kind](comparison) if kind in _KINDS else _varied(comparison, kind)
+    if wide:
+        figure.set_figwidth(WIDTH)
     if size is not None:
         figure.set_size_inches(size)
     if kind in _OF_LINES:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from canter.analysis.groups import Groups
-from canter.analysis.phrases import listed, printable
+from canter.analysis.phrases import counted, listed, printable
 from canter.analysis.reading import StoredRun
 from canter.core.errors import StorageError
 from canter.diagnosis import Finding, stored_findings
@@ -44,12 +44,12 @@ def by_topic(found: list[Found], groups: Groups) -> list[Topic]:
         for each in own:
             seeds.setdefault((each.env, each.group), set()).add(each.run.seed)
         runs = [
-            f"{name} on {env} ({len(some)} of {len(groups[env][name])})"
+            f"{name} on {env} ({len(some)} of {counted(len(groups[env][name]), 'run')})"
             for (env, name), some in seeds.items()
         ]
         _, name, run, finding = own[0]
         message = finding.message.removesuffix(finding.command or "").strip()
-        example = f"In {name}, seed {run.seed}: {message}" if len(own) > 1 else message
+        example = f"Seed {run.seed}{f' of {name}' * (len(seeds) > 1)}: {message}"
         command = finding.command and printable(finding.command)
         topics.append(Topic(printable(topic), listed(runs, 12), printable(example), command))
     return topics

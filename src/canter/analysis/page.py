@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from html import escape
 
+from canter.analysis.captions import headline, method, pairing_method, scaling
 from canter.analysis.comparison import Comparison
 from canter.analysis.drawing import colour
 from canter.analysis.figures import draw, render
@@ -91,16 +92,16 @@ _FIGURES = {
 
 def as_page(comparison: Comparison) -> str:
     c, sections = comparison, []
+    if c.findings:
+        sections.append(_section("Findings", [], _findings(c)))
     if c.warnings:
         items = "".join(f"<li>{escape(warning)}</li>" for warning in c.warnings)
         sections.append(f'<section class="warnings"><h2>Warnings</h2><ul>{items}</ul></section>')
     if c.results:
-        sections.append(_section("Scores", c.method, _table(c, result_grid(c), NUMERIC)))
+        sections.append(_section("Scores", method(c), _table(c, result_grid(c), NUMERIC)))
     if c.pairings:
         body = _table(c, pairing_grid(c), NUMERIC) + _figure(c, "baselines", "Differences")
-        sections.append(_section("Against the baselines", c.pairing_method, body))
-    if c.findings:
-        sections.append(_section("Findings", [], _findings(c)))
+        sections.append(_section("Against the baselines", pairing_method(c), body))
     if c.differences:
         sections.append(_section("Options that differ", [], _table(c, option_grid(c))))
     runs = [s.run for on_env in c.by_env.values() for s in on_env.scored]
@@ -119,7 +120,7 @@ def as_page(comparison: Comparison) -> str:
             sections.append(_section(title, [caption], _figure(c, kind, title)))
     if c.shared:
         table = _table(c, _scale_grid(c), ("0", "1"))
-        sections.append(_section("Normalisation", [f"To take envs together, {c.scaling}."], table))
+        sections.append(_section("Normalisation", [f"To take envs together, {scaling(c)}."], table))
     table = _table(c, _run_grid(c), ("seed", "step", "score"))
     sections.append(f"<section><details><summary>Runs</summary>{table}</details></section>")
     return "\n".join(
@@ -128,7 +129,7 @@ def as_page(comparison: Comparison) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>Canter report</title>\n<style>{_STYLE}</style>\n</head>\n<body>\n<main>",
-            f"<h1>Canter report</h1>\n<p>{escape(c.headline)}</p>",
+            f"<h1>Canter report</h1>\n<p>{escape(headline(c))}</p>",
             *sections,
             "</main>\n</body>\n</html>\n",
         ]
@@ -141,7 +142,7 @@ def _section(title: str, paragraphs: Iterable[str], body: str) -> str:
 
 
 def _figure(comparison: Comparison, kind: str, title: str) -> str:
-    svg = render(draw(comparison, kind), "svg").decode()
+    svg = render(draw(comparison, kind, wide=True), "svg").decode()
     return f'<figure aria-label="{title}">{svg[svg.index("<svg") :]}</figure>'
 
 

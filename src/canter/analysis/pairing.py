@@ -63,8 +63,8 @@ def pair(
             estimate = estimate_difference(differences)
             if len(shared) < most:
                 caveats.append(
-                    f"played the same episodes only in part, so the difference is over {len(shared)}"
-                    f" of {most}. Evaluate the baseline with the run as its env, to play them all."
+                    "played the same episodes only in part, so the difference is over "
+                    f"{len(shared)} of {most}. Evaluate the baseline with the run as its env."
                 )
         else:
             estimate = _unpaired(played, fixed)

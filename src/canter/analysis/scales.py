@@ -44,7 +44,8 @@ def check_reference(reference: Reference, sign: int) -> dict[str, Scale]:
         if not -math.inf < sign * zero < sign * one < math.inf:
             raise UsageError(
                 f"the reference for {env} is {pair!r}. Give two finite numbers, the "
-                f"{'lower' if sign > 0 else 'higher'} first, such as a random policy's score and an expert's."
+                f"{'lower' if sign > 0 else 'higher'} first, such as a random policy's score and "
+                "an expert's."
             )
         scales[env] = Scale(zero, one, given=True)
     return scales

@@ -3,7 +3,8 @@
 The definitions are those of the rliable package. A *stratum* holds one env's scores, one row for
 each training seed. Strata may differ in size, and every env still counts equally.
 
-Shapes: ``S`` seeds, ``E`` episodes, ``R`` resamples, ``P`` points of a curve or thresholds of a profile.
+Shapes: ``S`` seeds, ``E`` episodes, ``R`` resamples, ``P`` points of a curve or thresholds of a
+profile.
 """
 
 import functools

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from canter.analysis.captions import headline, method, pairing_method
 from canter.analysis.comparison import ALL_ENVS, Comparison
 from canter.analysis.phrases import listed, printable, rounded
 from canter.analysis.statistics import Estimate
@@ -112,13 +113,13 @@ def option_grid(comparison: Comparison) -> Grid:
 
 def as_text(comparison: Comparison) -> str:
     if comparison.results:
-        blocks = [comparison.headline, _align(result_grid(comparison), NUMERIC)]
-        blocks.append("\n".join(map(_wrap, comparison.method)))
+        blocks = [headline(comparison), _align(result_grid(comparison), NUMERIC)]
+        blocks.append("\n".join(map(_wrap, method(comparison))))
     else:
         blocks = ["No run has a score to compare."]
     if comparison.pairings:
         blocks.append(f"Against the baselines:\n{_align(pairing_grid(comparison), NUMERIC)}")
-        blocks.append("\n".join(map(_wrap, comparison.pairing_method)))
+        blocks.append("\n".join(map(_wrap, pairing_method(comparison))))
     if comparison.differences:
         blocks.append(f"Options that differ:\n{_align(option_grid(comparison))}")
     for name, runs, example, command in comparison.topics:
@@ -141,11 +142,11 @@ def as_csv(comparison: Comparison) -> str:
 def as_latex(comparison: Comparison) -> str:
     """Each table as a ``tabular`` that needs no package, with its method and the warnings as
     comments."""
-    lines = [f"% {line}" for line in comparison.method]
+    lines = [f"% {line}" for line in method(comparison)]
     lines += [f"% Warning: {line}" for line in comparison.warnings]
     lines += _tabular(result_grid(comparison))
     if comparison.pairings:
-        lines += [f"% {line}" for line in comparison.pairing_method]
+        lines += [f"% {line}" for line in pairing_method(comparison)]
         lines += _tabular(pairing_grid(comparison))
     return "\n".join(lines)
 

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,14 +10,8 @@ import canter
 from canter.analysis.phrases import printable
 from canter.cli.flags import CommandLine, Flags, flag, parse
 from canter.cli.training import ALLOW_FLAG, RUN_FLAGS
-from canter.config.reading import read_config
 from canter.config.trainer_settings import MAX_STEPS
-from canter.config.trust import check_trusted
-from canter.config.writing import unnamed_in
-from canter.core.errors import UsageError
 from canter.core.scores import Score
-from canter.run.changes import check_unedited
-from canter.tracking import RunFolder
 
 if TYPE_CHECKING:
     from canter.run.arena import Arena
@@ -51,10 +43,25 @@ def eval_command(arguments: list[str]) -> int:
         **_WORKERS,
         **{name: RUN_FLAGS[name] for name in ("info_keys", "step_keys")},
         **flag("json", bool, "Print every episode, as JSON.", False),
+        **flag("out", str, "A folder to keep the episodes in, as a baseline for canter report."),
+        **flag("label", str, "The baseline's name there. By default, the folder's."),
     }
-    policy, settings = _open_for_playing("eval", arguments, own)
+    more = (
+        "In place of a policy file, give random, or a rule as module:function. ENV may be a folder "
+        "of runs, which stands for their env: canter eval random runs/a --out runs/random"
+    )
+    line = _parse_for_playing("eval", arguments, own, more)
+    opening, env, settings = line.read(OPENING_FLAGS, _ENV_FLAGS, own)
     as_json = settings.pop("json", False)
-    score = canter.evaluate(policy, **({} if "seeds" in settings else {"episodes": 100}) | settings)
+
+    from canter.run.scoring_setup import ScoringSetup
+
+    like = ScoringSetup.for_env(env.get("env"))
+    usual: dict[str, Any] = {} if like.settings else {"deterministic": True, "max_steps": MAX_STEPS}
+    # No fewer than a run's own, so that each of those has its pair.
+    if "seeds" not in settings and "seeds" not in (theirs := like.episodes()):
+        usual["episodes"] = max(100, theirs["episodes"] or 0)
+    score = canter.evaluate(line.words[0], **opening, **env, **usual | settings)
     print(_as_json(score) if as_json else _in_words(score))
     return 0
 
@@ -65,7 +72,7 @@ def play_command(arguments: list[str]) -> int:
         **flag("episodes", int, "How many episodes to play.", 1, low=1),
         **_EPISODE_FLAGS,
     }
-    policy, settings = _open_for_playing("play", arguments, own)
+    policy, settings = _open_with_env(_parse_for_playing("play", arguments, own), own)
 
     from canter.evaluation.rendering import watch
 
@@ -120,8 +127,11 @@ def arena_command(arguments: list[str]) -> int:
     usage, sections = "canter arena PLAYER PLAYER... [flags]", _sections(own, "the players")
     line = parse(arguments, usage, (2, None), sections, closing)
     opening, given, settings = line.read(*sections.values())
-    path = next((word for word in line.words if _stored_settings(word)), line.words[0])
-    env = _chosen_env(path, _stored_settings(path), given, opening.get("allow", ()))
+
+    from canter.run.scoring_setup import ScoringSetup
+
+    setups = [ScoringSetup.of(word, opening.get("allow", ())) for word in line.words]
+    env = next((setup for setup in setups if setup.settings), setups[0]).env(given)
     as_json = settings.pop("json", False)
     results = canter.arena(line.words, **env, **opening, **settings)
     print(_results_as_json(results) if as_json else results)
@@ -132,39 +142,14 @@ def _sections(own: Flags, first: str = "the policy") -> dict[str, Flags]:
     return {first: OPENING_FLAGS, "the env": _ENV_FLAGS, "the episodes": own}
 
 
-def _stored_settings(path: str) -> dict[str, Any]:
-    """A run folder's settings. A policy file has none."""
-    config = RunFolder(path).config
-    return read_config(config).settings if config.is_file() else {}
-
-
-def _chosen_env(
-    path: str, stored: dict[str, Any], given: dict[str, Any], allow: Iterable[str]
-) -> dict[str, Any]:
-    """The arguments that make the env: the run's own, unless flags give others."""
-    folder, own = RunFolder(path), "eval_env" if stored.get("eval_env") else "env"
-    taken = [name for name, flag in ((own, "env"), ("wrappers", "wrappers")) if flag not in given]
-    check_trusted({name: stored.get(name) for name in (*taken, "env_kwargs")}, folder.path, allow)
-    if folder.config.is_file() and "env" not in given:
-        check_unedited(read_config(folder.config), folder)
-    env = {"env": stored.get(own), "wrappers": stored.get("wrappers", ())}
-    if not stored.get("eval_env") and given.get("env", env["env"]) == env["env"]:
-        env["env_kwargs"] = {**(stored.get("env_kwargs") or {}), **given.pop("env_kwargs", {})}
-    env.update(given)
-    if env["env"] is None or unnamed_in(env):
-        raise UsageError(
-            f"{path} does not say by name how to make its env. Give --env, as an id or "
-            "module:callable, with --wrappers and --env-kwargs if it needs them."
-        )
-    return env
-
-
-def _open_for_playing(command: str, arguments: list[str], own: Flags) -> tuple[Any, dict[str, Any]]:
+def _parse_for_playing(
+    command: str, arguments: list[str], own: Flags, more: str = ""
+) -> CommandLine:
     usage = f"canter {command} FOLDER [flags], or canter {command} POLICY_FILE ENV [flags]"
-    line = parse(arguments, usage, (1, 2), _sections(own))
+    line = parse(arguments, usage, (1, 2), _sections(own), more)
     if line.words[1:]:
         line.given["env"] = line.words[1:]
-    return _open_with_env(line, own)
+    return line
 
 
 def _open_with_env(line: CommandLine, own: Flags) -> tuple[Any, dict[str, Any]]:
@@ -172,25 +157,15 @@ def _open_with_env(line: CommandLine, own: Flags) -> tuple[Any, dict[str, Any]]:
     opening, given, settings = line.read(OPENING_FLAGS, _ENV_FLAGS, own)
 
     from canter.run.loading import load_trusting
-    from canter.run.players import open_player
+    from canter.run.scoring_setup import ScoringSetup
 
-    path, allow = line.words[0], opening.get("allow", ())
-    stored, policy = _stored_settings(path), load_trusting(path, **opening)
-    settings |= _chosen_env(path, stored, given, allow)
+    setup = ScoringSetup.of(line.words[0], opening.get("allow", ()))
+    policy = load_trusting(line.words[0], **opening)
+    settings |= setup.env(given)
     if "opponent" in own:
-        usual = stored.get("eval_opponent") or ("random" if stored.get("self_play") else None)
-        if "opponent" not in settings:
-            check_trusted({"eval_opponent": usual}, RunFolder(path).path, allow)
-        if (opponent := settings.pop("opponent", usual)) is not None:
-            settings["opponent"] = open_player(opponent, "--opponent", allow=allow)
-    summed = tuple(stored.get("step_keys", ()))
+        settings |= setup.opponent(settings)
     if "step_keys" in own:
-        settings.setdefault("step_keys", summed)
-    if "info_keys" in own:
-        keys, score_by = tuple(stored.get("info_keys", ())), stored.get("score_by", "return")
-        if not any(fnmatchcase(score_by, key) for key in ("return", *summed)):
-            keys += (score_by,)
-        settings = {"info_keys": keys, "_known_keys": keys + summed} | settings
+        settings.setdefault("step_keys", setup.step_keys)
     return policy, settings
 
 

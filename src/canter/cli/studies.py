@@ -6,20 +6,22 @@ import re
 from typing import Any
 
 import canter
-from canter.cli.flags import Flags, flag, parse, shown
+from canter.cli.flags import CommandLine, Flags, flag, parse, shown
 from canter.cli.training import FORMS, RUN_FLAGS
 from canter.config.auto import options_of
-from canter.config.config import refuse_settings
+from canter.config.config import Config
 from canter.config.presets import run_defaults, tuned
 from canter.core.errors import UsageError
-from canter.core.options import check_names
+from canter.core.options import declared
 from canter.sweeps.slurm import slurm_executor
+from canter.sweeps.variants import check_variable
 from canter.training.signals import result_of
 
 _OUT = flag("out", str, "The folder for all the runs. Run the command again to finish it.")
 _SLURM = flag(
     "slurm", dict[str, Any] | bool, "Make each run a SLURM job: partition=gpu time=MINUTES ..."
 )
+_NAME = r"(?:env[_-]kwargs\.\w+|[a-z_-]+)"
 _LABELS = ("label", "env_label")
 
 
@@ -30,7 +32,13 @@ def sweep_command(arguments: list[str]) -> int:
         **flag("seeds", tuple[int, ...], "How many seeds, or several seeds.", (5,), low=0),
         **flag("jobs", int, "Runs at once. By default 1, or all with --slurm.", low=1),
         **_SLURM,
-        **flag("vary", tuple[str, ...], "A further group for each OPTION=VALUE: clip=0.1 clip=0.3"),
+        **flag(
+            "vary",
+            tuple[str, ...],
+            "A further group for each value of an option, a setting or an argument of the env: "
+            "clip=0.1 n_envs=4 n_envs=16 env_kwargs.size=7",
+        ),
+        **flag("grid", bool, "Make a group of each combination of those values instead.", False),
     }
     run_flags = {name: item for name, item in RUN_FLAGS.items() if name not in ("seed", *_LABELS)}
     more = "An algorithm's own flags, such as --lr, apply to every group that has them."
@@ -46,9 +54,11 @@ def sweep_command(arguments: list[str]) -> int:
         others = {key: item for key, item in known.items() if key not in valid}
         chosen, settings, options, _ = line.read(own, run_flags, valid, others)
         groups[name] = (name, options)
-        for text in varied:
-            if (changes := _changes(text, known | valid)).keys() <= valid.keys():
+        for text in () if chosen.get("grid") else varied:
+            if not (changes := _changes(text, known | valid)).keys() & others.keys():
                 groups[f"{name} {_label(text)}"] = (name, options | changes)
+    if chosen.pop("grid", False):
+        chosen["vary"] = _grid(varied, known)
     _choose_executor(chosen, usage)
     seeds = chosen.pop("seeds", (5,))
     envs = [env for word in line.words[1:] for env in word.split(",")] or None
@@ -92,11 +102,13 @@ def report_command(arguments: list[str]) -> int:
     usage = "canter report FOLDER [FOLDER ...] [flags]"
     flags = {
         **flag("out", tuple[str, ...], "Files to write: .html, .svg, .png, .pdf, .csv, .tex."),
+        **flag("figure", str, "Which figure an image shows: curves, seeds, varied, ...", "curves"),
         **flag("groups", tuple[str, ...], "The groups to show, in order."),
         **flag("baseline", str, "The group that the others are compared with."),
         **flag(
             "metric", str, "What to compare: return, length, an info key or a metric.", "return"
         ),
+        **flag("lower_is_better", bool, "For a cost. A key with a limit is one by default."),
         **flag(
             "at", int, "The step to compare at, if not the furthest that all groups reach.", low=0
         ),
@@ -106,9 +118,13 @@ def report_command(arguments: list[str]) -> int:
     files = line.given.pop("out", [])
     groups = line.given.pop("groups", None)  # a label may hold a comma
     (settings,) = line.read(flags)
+    kind = settings.pop("figure", None)
+    images = [file for file in files if file.lower().endswith((".svg", ".png", ".pdf"))]
+    if kind and not images:
+        raise UsageError("--figure is for an image. Give --out a .svg, .png or .pdf file.")
     made = canter.report(*_expanded(line.words), groups=groups, **settings)
     for file in files:
-        made.save(file)
+        made.save(file, kind if file in images else None)
     print(made)
     return 0
 
@@ -122,15 +138,45 @@ def _choose_executor(chosen: dict[str, Any], usage: str) -> None:
 
 def _changes(text: str, valid: Flags) -> dict[str, Any]:
     """``clip=0.1``, or several at once: ``clip=0.1,hidden=32,32``."""
-    changes = dict(_pair(part) for part in re.split(r",(?=[a-z_-]+=)(?!steps=)", text))
-    refuse_settings(changes, valid)
-    check_names("option", changes, valid)
-    return {name: valid[name].convert(value) for name, value in changes.items()}
+    return {name: _converted(name, value, valid) for name, value in _pairs(text)}
+
+
+def _grid(texts: list[str], valid: Flags) -> dict[str, dict[str, Any]]:
+    """Each name's values, under the text that they were given as."""
+    if not texts:
+        raise UsageError("--grid combines the values of --vary. Give those too.")
+    grid: dict[str, dict[str, Any]] = {}
+    for name, value in (pair for text in texts for pair in _pairs(text)):
+        grid.setdefault(name, {})[value] = _converted(name, value, valid)
+    return grid
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    """A comma inside brackets, as in a schedule or a wrapper's arguments, is part of a value."""
+    parts: list[str] = []
+    for part in re.split(rf",(?={_NAME}=)", text):
+        last = parts[-1] if parts else ""
+        if sum(map(last.count, "([{")) > sum(map(last.count, ")]}")):
+            parts[-1] += f",{part}"
+        else:
+            parts.append(part)
+    return [_pair(part) for part in parts]
+
+
+def _converted(name: str, value: str, valid: Flags) -> Any:
+    """As the flag of that name would read it."""
+    check_variable([name], valid)
+    if name in valid:
+        return valid[name].convert(value)
+    setting, _, key = name.partition(".")
+    line = CommandLine(given={setting: [f"{key}={value}" if key else value]})
+    found = line.read(declared(Config))[0][setting]
+    return found[key] if key else found
 
 
 def _label(text: str) -> str:
     """``gae-lambda=0.5`` is the same group as ``gae_lambda=0.5``."""
-    return re.sub(r"(?:^|,)[a-z_-]+=", lambda name: name[0].replace("-", "_"), text)
+    return re.sub(rf"(?:^|,){_NAME}=", lambda name: name[0].replace("-", "_"), text)
 
 
 def _expanded(paths: list[str]) -> list[str]:

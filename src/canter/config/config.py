@@ -1,7 +1,7 @@
 """Everything that defines a run. Loads without PyTorch."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from canter.config.auto import Auto, options_of
@@ -158,7 +158,6 @@ def make_config(
     """A name takes the env's preset, with ``changes``. An object is used as given."""
     settings = dict(settings)
     if isinstance(algorithm, str) or changes is not None:
-        refuse_settings(changes or {}, options_of(algorithm))
         given = {name: value for name, value in settings.items() if value is not None}
         settings = {**settings, **run_defaults(algorithm, env, given.get("steps")), **given}
         algorithm = tuned(algorithm, env, **(changes or {}))
@@ -195,16 +194,6 @@ def completed(config: Config) -> Config:
     _check_inputs(config)
     _check_signals(config)
     return config
-
-
-def refuse_settings(changes: Iterable[str], options: Container[str]) -> None:
-    """A sweep's groups differ in their algorithms alone."""
-    for name in changes:
-        if name in declared(Config) and name not in options:
-            raise UsageError(
-                f"{name} is a setting of the run, which a sweep's groups share. For each value, "
-                "call canter.sweep with the same folder and a label of its own."
-            )
 
 
 def all_algorithms(config: Config) -> list[Any]:

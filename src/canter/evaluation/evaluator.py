@@ -1,6 +1,7 @@
 """Scores on fixed seeds, in this process or in workers."""
 
 import copy
+import functools
 import inspect
 import math
 import queue
@@ -18,9 +19,11 @@ from canter.core.options import Declared, Option, check_names
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import RANDOM
+from canter.envs import EpisodeRunner
 from canter.envs.info_keys import InfoCheck
 from canter.envs.sharing import keeping_open
 from canter.envs.sources import BATCH_SLOTS, SOURCE_SETTINGS, as_source
+from canter.evaluation.chance import Chance
 from canter.evaluation.episodes import SLOTS, Request, Scorer
 from canter.multiagent.matches import Match
 from canter.multiagent.policy import MultiAgentPolicy
@@ -113,12 +116,16 @@ class Evaluator:
         """Evaluate ``policy`` as it is now. ``step`` labels the score."""
         if self._closed:
             raise UsageError("this evaluator is closed. Make a new one.")
-        plays_games = isinstance(policy, Match) or (isinstance(policy, str) and policy == RANDOM)
-        if not (callable(policy) or hasattr(policy, "predict") or plays_games):
+        is_chance = isinstance(policy, str) and policy == RANDOM
+        if not (
+            callable(policy) or hasattr(policy, "predict") or isinstance(policy, Match) or is_chance
+        ):
             raise UsageError(
                 f"cannot evaluate a {type(policy).__name__}. Pass run.policy, canter.load(path), "
-                "or a function from an observation to an action."
+                "'random', or a function from an observation to an action."
             )
+        if is_chance and not self._facing:
+            policy = self._chance
         frozen, seeds = snapshot(policy), seeds or self.seeds
         if self._facing:
             frozen = Match(frozen, *self._facing)
@@ -160,6 +167,12 @@ class Evaluator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _chance(self) -> Any:
+        """A game has a random player of its own."""
+        with EpisodeRunner(self._source.seen_by(RANDOM), 1) as probe:
+            return RANDOM if probe.spec.game else Chance(probe.spec)
 
     def _start(self) -> Remote:
         return Remote(Scorer, self._source, self.info_keys, explain=_failed_in_worker)
@@ -208,12 +221,7 @@ def _failed_in_worker(error: Exception) -> EnvError:
 
 @keeping_open()
 def evaluate(policy: Any, env: Any, episodes: int | None = None, **settings: Any) -> Score:
-    """The score of a policy, or of any callable, on seeds that training never sees.
-
-    ``settings`` are those of ``Evaluator``: seeds, workers, deterministic, max_steps, info_keys,
-    transitions, env_kwargs, wrappers, frame_stack, action_repeat, step_keys, entities, opponent,
-    side and worker_timeout. A policy gets the frames, repeat and entities that it was trained with.
-    """
+    """One score from an ``Evaluator`` with these settings, in an env that suits ``policy``."""
     valid, known = inspect.signature(Evaluator).parameters, set(settings.pop("_known_keys", ()))
     check_names("argument of evaluate:", settings, valid)
     making = [settings.pop(name, valid[name].default) for name in SOURCE_SETTINGS]

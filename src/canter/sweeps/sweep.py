@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.config.auto import Auto
-from canter.config.config import Config, make_config
+from canter.config.config import Config
 from canter.config.registry import AUTO, algorithm_name
 from canter.config.stored_defaults import began_in, stored_table, with_defaults_of
 from canter.core.errors import CanterError, StorageError, UsageError, notice
@@ -21,6 +21,7 @@ from canter.sweeps.executors import check_launch, run_jobs
 from canter.sweeps.folder_names import FolderNames
 from canter.sweeps.jobs import Job
 from canter.sweeps.overview import Overview
+from canter.sweeps.variants import Variant, check_env_arguments, combinations
 from canter.tracking import RunFolder
 from canter.training.signals import pass_on
 
@@ -61,6 +62,7 @@ def sweep(
     *,
     out: str | os.PathLike[str],
     seeds: int | Iterable[int] = 5,
+    vary: Mapping[str, Any] | None = None,
     jobs: int | None = None,
     executor: Any = None,
     progress: bool = True,
@@ -69,10 +71,14 @@ def sweep(
     """Train every algorithm in every env with every seed, in ``out/label/env/seed-n``.
 
     ``algorithms`` and ``envs`` are each one, a list, or a dict by label. An algorithm is an object,
-    a name, which takes each env's preset, or ``(name or class, {option: value})`` for the preset
-    with changes. ``seeds`` is a count or the seeds. ``settings`` go to ``train``. Called again,
-    this finishes what is left. ``jobs`` runs go at once, and it changes no result. By default that
-    is one, or all with an ``executor``: a ``concurrent.futures.Executor``, or one of submitit's.
+    a name, which takes each env's preset, or ``(algorithm, {name: value})`` for one with changes to
+    options, settings or ``"env_kwargs.NAME"``. ``vary`` has a list of values for any such names,
+    and makes a group of each combination. ``seeds`` is a count or the seeds. ``settings`` go to
+    ``train``.
+
+    Called again, this finishes what is left. ``jobs`` runs go at once, and it changes no result.
+    By default that is one, or all with an ``executor``: a ``concurrent.futures.Executor``, or one
+    of submitit's.
     """
     check_launch("sweep", executor)
     if taken := {"seed", "label", "env_label", "if_exists"} & settings.keys():
@@ -81,11 +87,16 @@ def sweep(
     if not seeds or (jobs is not None and jobs < 1):
         raise UsageError("a sweep needs at least one seed and one job.")
     folder, groups, names = RunFolder(out), [], FolderNames()
-    for label, algorithm in _labelled("algorithms", algorithms, _algorithm_label).items():
-        name, changes = algorithm if _has_changes(algorithm) else (algorithm, None)
+    variants = {
+        label: Variant(*algorithm) if _has_changes(algorithm) else Variant(algorithm, {})
+        for label, algorithm in _labelled("algorithms", algorithms, _algorithm_label).items()
+    }
+    for label, variant in combinations(variants, {} if vary is None else vary).items():
         for env_label, env in _labelled("envs", envs, _env_label).items():
             shared = {**IN_PARALLEL, **settings, "label": label, "env_label": env_label}
-            config = make_config(name, env, shared, changes)
+            config = variant.config(env, shared)
+            if variant.env_arguments and executor is None:
+                check_env_arguments(env, variant.env_arguments)
             path = names.within(names.within(folder.path, str(config.label)), str(config.env_label))
             begun = [RunFolder(file.parent) for file in sorted(path.glob("seed-*/config.toml"))]
             if isinstance(config.algorithm, Auto):
@@ -145,7 +156,7 @@ def _earlier_status(job: Job) -> str:
 
 def _look_up_envs(configs: list[Config]) -> None:
     """So that a mistyped name is found now, and not hours on, when its turn comes."""
-    for config in {config.env_label: config for config in configs}.values():
+    for config in {(config.label, config.env_label): config for config in configs}.values():
         for env in (config.env, config.eval_env):
             if isinstance(env, str):
                 EnvSource(env, wrappers=config.wrappers)
