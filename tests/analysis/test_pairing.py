@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,9 +29,16 @@ def test_one_run_gets_the_paired_t_interval(write_run, write_baseline, runs):
     found = report(runs)
     half = T_9 * GAIN.std(ddof=1) / 10**0.5
     assert only(found) == {
-        "env": "A-v0", "group": "ppo", "baseline": "rule", "seeds": 1, "paired": True,
-        "episodes": 10, "difference": pytest.approx(2), "verdict": "better",
-        "low": pytest.approx(2 - half, abs=0.01), "high": pytest.approx(2 + half, abs=0.01),
+        "env": "A-v0",
+        "group": "ppo",
+        "baseline": "rule",
+        "seeds": 1,
+        "paired": True,
+        "episodes": 10,
+        "difference": pytest.approx(2),
+        "verdict": "better",
+        "low": pytest.approx(2 - half, abs=0.01),
+        "high": pytest.approx(2 + half, abs=0.01),
     }
     assert [(row["group"], row["iqm"], row["baseline"]) for row in found.table] == [
         ("rule", 268, None),
@@ -117,6 +125,15 @@ def test_a_baseline_finds_its_runs_under_a_label_or_as_their_eval_env(
     assert [row["group"] for row in found.table if row["env"] == "all envs"] == ["ppo"]
 
 
+def test_arguments_of_the_training_env_do_not_reach_an_eval_env(write_run, write_baseline, runs):
+    for size in (5, 7):
+        write_run(f"{size}", returns=HARD, eval_env="A-v0", env_kwargs={"size": size})
+    write_baseline("rule", HARD)
+    found = report(runs)
+    assert [row["paired"] for row in found.baselines] == [True, True]
+    assert not said(found, "same episodes")
+
+
 def test_a_rule_is_the_one_to_beat_and_chance_only_with_no_other(write_run, write_baseline, runs):
     write_run("ppo", returns=HARD + GAIN)
     write_baseline("random", HARD - 5, player="random")
@@ -171,3 +188,9 @@ def test_a_damaged_or_newer_baseline_is_left_out(write_run, write_baseline, runs
         report(runs)
     write_run()
     assert said(report(runs), "cannot be read") and not report(runs).baselines
+
+
+def test_the_stored_baseline_of_format_1_still_opens():
+    folder = Path(__file__).parents[1] / "fixtures" / "baseline-1"
+    assert report(folder).scores == {"shop:Shop": {"rule": {0: pytest.approx(45.7)}}}
+    assert report(folder, metric="lost").table[0]["iqm"] == 20.5

@@ -63,7 +63,7 @@ def test_where_lower_is_better_chances_and_scales_turn_round(write_run, runs):
     found = report(runs, lower_is_better=True)
     assert (rows(found)["A", "alt"]["iqm"], rows(found)["A", "alt"]["p_better"]) == (-27.5, 0.75)
     assert rows(found)["all envs", "base"]["iqm"] == 15 / 40
-    assert "Lower is better" in str(found)
+    assert "Lower is better" in " ".join(str(found).split())
     given = report(runs, lower_is_better=True, reference=dict.fromkeys("AB", (-10, -20)))
     assert rows(given)["all envs", "base"]["iqm"] == 0.5
     with pytest.raises(UsageError, match="the higher first"):
@@ -72,12 +72,13 @@ def test_where_lower_is_better_chances_and_scales_turn_round(write_run, runs):
 
 def test_a_metric_with_a_limit_is_a_cost(write_run, runs):
     write_run("base", steps=1000, limits={"loss/actor": 1})
-    assert "Lower is better" in str(report(runs, metric="loss/actor"))
-    assert "Lower is better" not in str(report(runs))
+    assert "Lower is better" in " ".join(str(report(runs, metric="loss/actor")).split())
+    assert "Lower is better" not in " ".join(str(report(runs)).split())
 
 
+@pytest.mark.slow
 def test_runs_with_one_trouble_draw_one_finding(tmp_path):
-    settings = {**QUIET, "steps": 256, "eval_episodes": 1, "compile": False}
+    settings = {**QUIET, "steps": 2048, "eval_episodes": 1, "compile": False}
     unpaid = functools.partial(gymnasium.wrappers.TransformReward, func=lambda reward: 0.0)
     for seed in range(2):
         out = tmp_path / str(seed)

@@ -44,8 +44,7 @@ def pairing_method(c: Comparison) -> list[str]:
     lines = [
         f"The difference is a group's mean {c.metric} less the baseline's. Its interval "
         "allows for the luck of the training seeds and of the episodes, and the verdict is "
-        "undecided while it includes 0. More episodes or more seeds narrow it. Unlike "
-        "the bootstrap's intervals, it widens to allow for few seeds."
+        "undecided while it includes 0. More episodes or more seeds narrow it."
     ]
     if any(x.seeds == 1 and x.group not in c.stored for x in c.pairings):
         lines.append("With one seed, the verdict is on that policy, not on its algorithm.")
@@ -54,7 +53,7 @@ def pairing_method(c: Comparison) -> list[str]:
 
 def scaling(c: Comparison) -> str:
     given = [env for env in c.shared if c.scales[env].given]
-    observed = "0 is the untrained policies' mean (or the worst run, if lower), 1 the best run"
+    observed = "0 is the untrained policies' mean (or the worst run, if worse), 1 the best run"
     if not given:
         return f"on each env {observed}"
     if len(given) == len(c.shared):

@@ -99,17 +99,19 @@ def mark_hidden(axes: "Axes", comparison: Comparison) -> None:
     for turn, group in enumerate(present):
         places = slice(turn, None, len(present))
         own, others = heights[owners == turn, places], heights[owners != turn, places]
-        is_near = (np.abs(own[:, None] - others) < _NEAR * (top - bottom)).all(axis=-1)
+        is_near: Any = (np.abs(own[:, None] - others) < _NEAR * (top - bottom)).all(axis=-1)
         rows, columns = np.nonzero(is_near.any(axis=1))
         if len(rows):
-            style = {"color": colour(comparison, group), "marker": _marker(comparison, group)}
+            tint, marker = colour(comparison, group), _marker(comparison, group)
+            style: dict[str, Any] = {"color": tint, "marker": marker}
             points = x[places][columns], own[rows, columns, 0]
             axes.scatter(*points, s=42, edgecolors="white", linewidths=0.6, zorder=3, **style)
     axes.set(xlim=(left, right), ylim=(bottom, top))
 
 
 def _heights(line: Any, x: Floats) -> Floats:
-    return np.interp(x, *line.get_path().vertices.T, left=np.nan, right=np.nan)
+    known, heights = line.get_path().vertices.T
+    return np.interp(x, known, heights, left=np.nan, right=np.nan)
 
 
 def draw_line(

@@ -45,7 +45,9 @@ def group_runs(everyone: Sequence[StoredRun], warnings: list[str]) -> Groups:
                 warnings.append(f"{where} mixes runs whose code differs in its {listed(edited)}.")
             groups[env][name] = _one_per_seed(members[name], where, warnings)
         settings = [settings_of(run) for group in groups[env].values() for run in group]
-        if unlike := [k for k in varied(settings) if k.startswith(("env_kwargs.", *_PROTOCOL))]:
+        is_own = not all(scoring_env(run) for group in groups[env].values() for run in group)
+        scored_by = (*_PROTOCOL, *["env_kwargs."] * is_own)  # an eval_env takes none of those
+        if unlike := [key for key in varied(settings) if key.startswith(scored_by)]:
             warnings.append(
                 f"Runs on {env} differ in {listed(unlike)}, so they were not scored on the same "
                 "episodes."

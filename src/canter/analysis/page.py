@@ -30,7 +30,8 @@ li + li { margin-top: 4px; }
 table { width: 100%; border-collapse: collapse; font-size: 14px;
   font-variant-numeric: tabular-nums; }
 th, td { padding: 5px 10px; text-align: left; white-space: pre; }
-th { color: #56616e; font-weight: 600; border-bottom: 2px solid #d5dae0; }
+th { white-space: pre-wrap; vertical-align: bottom; color: #56616e;
+  font-weight: 600; border-bottom: 2px solid #d5dae0; }
 tr.first td { border-top: 1px solid #e6e9ed; }
 td:first-child { font-weight: 600; }
 .number { text-align: right; }

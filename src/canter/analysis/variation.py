@@ -30,10 +30,18 @@ class Variation(NamedTuple):
     def values(self) -> list[str]:
         return ordered({value for line in self.lines.values() for value in line})
 
+    @property
+    def changes_the_env(self) -> bool:
+        """The one that scores are from."""
+        points = (point for line in self.lines.values() for point in line.values())
+        is_own = any(point.settings.get("eval_env", UNSET) == UNSET for point in points)
+        return is_own and self.option.startswith("env_kwargs.")
+
 
 def variations(comparison: Comparison) -> list[Variation]:
     """Each option in which some groups differ, and in nothing else."""
-    points, envs = [], {}
+    points = []
+    envs: dict[str, str] = {}
     for result in (result for result in comparison.results if result.step is not None):
         runs = [s.run for s in comparison.by_env[result.env].groups[result.group]]
         settings = {k: x for k, x in settings_of(runs[0]).items() if k not in MEASURING}
@@ -68,7 +76,7 @@ def _lines(points: list[Point], option: str) -> dict[str, dict[str, Point]]:
     alike = split(points, lambda point: repr(sorted(rest(point).items()))).values()
     lines = [{p.settings.get(option, UNSET): p for p in members} for members in alike]
     tables = [(rest(next(iter(line.values()))), line) for line in lines if len(line) > 1]
-    named = {}
+    named: dict[str, dict[str, Point]] = {}
     for algorithm, own in split(tables, lambda pair: pair[0]["algorithm"]).items():
         keys = varied(table for table, _ in own)
         named |= {f"{algorithm} {assignments(table, keys)}".strip(): line for table, line in own}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SHIFT = 5 / 72
+_SHIFT = 8 / 72
 """Inches between lines at the same value, so that none hides another."""
 
 
@@ -76,7 +76,7 @@ def _baselines(
     for name in dict.fromkeys(point.group for point in variation.baselines):
         own = [point for point in variation.baselines if point.group == name and point.env in envs]
         style = line_style(comparison, name)
-        if variation.option.startswith("env_kwargs."):
+        if variation.changes_the_env:
             at = {point.settings.get(variation.option, UNSET): point.score.value for point in own}
             known = [(x, at[value]) for value, x in places.items() if value in at]
             if len(at) == len(own) and known:

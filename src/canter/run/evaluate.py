@@ -78,7 +78,7 @@ def evaluate(
     folder = RunFolder(out)
     about = _about(policy, label, settings, opponent, folder)
     _claim(folder, about)
-    made = {name: settings.get(name) for name in ENV_SETTINGS if settings.get(name) is not None}
+    made = {name: settings[name] for name in ENV_SETTINGS if settings.get(name) is not None}
     # With any algorithm, since only the digests of the env are kept.
     identity = Identity(Config(algorithm=PPO(), **made), folder.path)
     score = evaluator.evaluate(player, **settings)

@@ -17,6 +17,7 @@ from canter.core.options import Declared, declared
 from canter.core.schedules import Linear
 from canter.envs import EnvSource
 from canter.envs.kinds import display_name
+from canter.envs.layers import is_torch_env
 
 ENV_ARGUMENT = "env_kwargs."
 _OWN = {
@@ -99,6 +100,8 @@ def combinations(groups: Mapping[str, Variant], vary: Any) -> dict[str, Variant]
 def check_env_arguments(env: Any, names: Iterable[str]) -> None:
     """As far as the signature of what makes it tells, with no env made."""
     maker = EnvSource(env, dict.fromkeys(names)).code[0]
+    if is_torch_env(owner := getattr(maker, "__self__", None)):  # and this is its as_gymnasium
+        maker = owner
     try:
         parameters = inspect.signature(maker).parameters
     except (TypeError, ValueError):
