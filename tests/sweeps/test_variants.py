@@ -103,3 +103,14 @@ def test_a_mistake_is_found_before_any_run_starts(tmp_path, vary, message):
     with pytest.raises(canter.UsageError, match=message):
         canter.sweep("ppo", ENV, vary=vary, out=tmp_path / "s")
     assert not (tmp_path / "s").exists()
+
+
+def test_the_arguments_of_a_torch_env_are_checked_too(planned, tmp_path):
+    class Boat(canter.TorchEnv):
+        def __init__(self, drag=0.0):
+            self.drag = drag
+
+    canter.sweep("ppo", Boat, vary={"env_kwargs.drag": [0.1]}, out=tmp_path)
+    assert planned["ppo env_kwargs.drag=0.1"].env_kwargs == {"drag": 0.1}
+    with pytest.raises(canter.UsageError, match="Did you mean 'drag'"):
+        canter.sweep("ppo", Boat, vary={"env_kwargs.drg": [0.1]}, out=tmp_path)

@@ -38,7 +38,7 @@ def read_baseline(folder: Path) -> tuple[dict[str, Any], Score]:
     try:
         score = Score.from_json(about.pop("score"))
         columns = [score.returns, score.lengths, *score.info.values()]
-        is_whole = np.array(columns, np.float64).size and np.isfinite(score.returns).all()
+        is_whole = bool(np.array(columns, np.float64).size and np.isfinite(score.returns).all())
     except (KeyError, TypeError, ValueError, OverflowError):
         is_whole = False
     if not is_whole or not all(isinstance(seed, int | None) for seed in score.seeds):

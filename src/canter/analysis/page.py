@@ -34,6 +34,7 @@ th { white-space: pre-wrap; vertical-align: bottom; color: #56616e;
   font-weight: 600; border-bottom: 2px solid #d5dae0; }
 tr.first td { border-top: 1px solid #e6e9ed; }
 td:first-child { font-weight: 600; }
+.name { min-width: 6em; overflow-wrap: anywhere; }
 .number { text-align: right; }
 .dot { display: inline-block; width: 9px; height: 9px; margin-right: 7px; border-radius: 50%; }
 figure { margin: 12px 0 0; }
@@ -163,6 +164,8 @@ def _table(comparison: Comparison, grid: Grid, numeric: Collection[str] = ()) ->
         if tag == "td" and heading == "group" and text in comparison.groups:
             dot = f'<span class="dot" style="background: {colour(comparison, text)}"></span>'
         start = f'{tag} class="number"' if heading in numeric else tag
+        if tag == "th" and heading in comparison.groups:
+            start = 'th class="name"'
         if heading == "verdict" and text in (BETTER, WORSE):
             start = f'{tag} class="{text}"'
         return f"<{start}>{dot}{escape(text)}</{tag}>"

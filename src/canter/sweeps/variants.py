@@ -1,6 +1,7 @@
 """A sweep's groups: each algorithm with its changes to options, settings and env arguments."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import os
@@ -100,8 +101,8 @@ def combinations(groups: Mapping[str, Variant], vary: Any) -> dict[str, Variant]
 def check_env_arguments(env: Any, names: Iterable[str]) -> None:
     """As far as the signature of what makes it tells, with no env made."""
     maker = EnvSource(env, dict.fromkeys(names)).code[0]
-    if is_torch_env(owner := getattr(maker, "__self__", None)):  # and this is its as_gymnasium
-        maker = owner
+    if isinstance(maker, functools.partial) and maker.args and is_torch_env(maker.args[0]):
+        maker = maker.args[0]  # whose as_gymnasium this is
     try:
         parameters = inspect.signature(maker).parameters
     except (TypeError, ValueError):
