@@ -165,7 +165,11 @@ def test_a_tasks_config_is_changed_by_path_and_only_in_its_numbers(lab):
     for changes, message in (
         ({"lenght": 9}, "Did you mean 'length'"),
         ({"scene": 3}, "Pass a function"),
-        ({"device": "cpu", "length": "os:system"}, "Pass a function"),
+        ({"scene": {"num_envs": 3}}, "by its path: scene.num_envs"),
+        ({"rewards.efort": 1}, "Did you mean 'rewards.effort'"),
+        ({"length": "2s"}, "Give a number"),
+        ({"action_limit": -1}, "above 0"),
+        ({"length": "os:system"}, "Pass a function"),
         ({"__class__.x": 1}, "__class__"),
     ):
         with pytest.raises(UsageError, match=message):

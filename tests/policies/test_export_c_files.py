@@ -146,6 +146,11 @@ def test_a_failure_is_one_line_and_keeps_both_files(actor, message, old):
     assert "\n" not in str(caught.value)
 
 
+def test_a_header_of_the_users_own_is_not_replaced(old):
+    with pytest.raises(canter.UsageError, match=r"arm\.h was not written by Canter"):
+        build("td3", spec_of(VECTOR, TORQUES)).export(old)
+
+
 def test_nothing_is_written_unchecked(old, monkeypatch):
     policy = build("td3", spec_of(VECTOR, TORQUES))
     monkeypatch.setenv("CXX", "false")
@@ -156,7 +161,7 @@ def test_nothing_is_written_unchecked(old, monkeypatch):
         policy.export(old)
 
 
-@pytest.mark.parametrize("header", [{}, {"arm.h": "old"}])
+@pytest.mark.parametrize("header", [{}, {"arm.h": "/* written by Canter */"}])
 def test_the_header_is_put_back_if_the_source_cannot_be_written(header, tmp_path):
     (tmp_path / "arm.c").mkdir()
     for name, text in header.items():

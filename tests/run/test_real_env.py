@@ -123,6 +123,36 @@ def test_auto_gives_it_one_env_at_any_budget():
     )
 
 
+class Mark(gym.Wrapper):
+    metadata = {"real_system": True}
+
+
+class Vendors(Rig):
+    metadata = {}
+
+
+@pytest.mark.parametrize("wrapper", [Mark, lambda env: Mark(env)])
+@pytest.mark.parametrize("is_made", [True, False])
+def test_the_mark_may_come_in_wrappers(wrapper, is_made):
+    env = Vendors() if is_made else Vendors
+    run = canter.train(small("ppo"), env, wrappers=[wrapper], steps=20, **QUIET)
+    assert counts()["step"] == 20 and counts()["made"] == 1
+    assert canter.check_env(env, wrappers=[wrapper]).ok
+    canter.evaluate(run.policy, env, 2, wrappers=[wrapper])
+    assert counts()["step"] == 20 + 14 and (not is_made or env.t == 7)
+    assert wrapper is not Mark or "copied" not in CALLS
+
+
+def test_one_that_canter_made_is_closed_after_each_use():
+    policy = canter.train(small("ppo"), Rig, steps=8, **QUIET).policy
+    for episodes in (1, 2, 11):
+        canter.evaluate(policy, Rig, episodes)
+        assert counts()["made"] == counts()["closed"]
+    with pytest.raises(UsageError):
+        canter.train(small("ppo"), Rig, wrappers=[lambda env: None], **QUIET)
+    assert counts()["made"] == counts()["closed"] == 5
+
+
 def test_it_cannot_be_several_envs():
     for env in (Rig, Rig(), Connected()):
         with pytest.raises(UsageError, match="cannot be copied"):

@@ -26,6 +26,7 @@ def check_command(arguments: list[str]) -> int:
         advice = f"{report.workers} workers suit 8 envs on this machine"
         if any(finding.topic == "compiling" for finding in report.findings):
             advice = "that is one env, stepped from Python, and not the compiled loop"
-        print(Finding("ok", "speed", f"{report.steps_per_second:,.0f} steps/s; {advice}"))
+        if report.steps_per_second:  # a real system takes no step
+            print(Finding("ok", "speed", f"{report.steps_per_second:,.0f} steps/s; {advice}"))
         print(Finding("ok", "algorithms", ", ".join(suitable_algorithms(report.spec))))
     return 0 if report.ok else 1

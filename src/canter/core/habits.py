@@ -153,7 +153,7 @@ HABITS = (
     _ours("PPO", "n_steps num_steps", "rollout_steps", 2048, _ALL_ENVS),
     _ours("PPO", "n_epochs update_epochs n_critic_updates", "epochs", 10),
     _ours("PPO", "num_minibatches", "batch_size", 64, "It is the size of each."),
-    _ours("PPO", "clip_range clip_coef", "clip", 0.2),
+    _ours("PPO", "clip_range clip_coef clip_param", "clip", 0.2),
     _ours("PPO", "clip_range_vf clip_vloss", "value_clip", 0.2),
     _ours("PPO", "vf_coef", "value_coef", 0.5),
     _ours("PPO", "norm_adv", "normalize_advantage", True),

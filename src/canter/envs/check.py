@@ -23,7 +23,7 @@ from canter.envs.journaled import JournaledEnvs
 from canter.envs.layers import layers
 from canter.envs.make import make_envs
 from canter.envs.masks import random_action
-from canter.envs.sharing import keeping_open, says_it_is_real
+from canter.envs.sharing import keeping_open
 from canter.envs.single.single_envs import SingleEnvs
 from canter.envs.single.slots import Slot
 from canter.envs.sources import EnvSource, as_source
@@ -97,7 +97,7 @@ def _run_checks(source: EnvSource, report: EnvReport) -> None:
     with envs, _failing_as(report, "steps"):
         report.spec = spec = envs.spec
         _check_spaces(spec, report, is_batch=not isinstance(envs, JournaledEnvs))
-        if says_it_is_real(source.loans.env):
+        if source.loans.is_marked:
             report.add("steps", None, "it is a real system, so it was reset and took no step")
             return
         tape, seen = _play(envs, report)

@@ -121,8 +121,8 @@ def make_envs(
 def _alone(config: EnvConfig, n_envs: int | None) -> EnvConfig:
     if n_envs not in (None, 1):
         raise UsageError(
-            f"n_envs is {n_envs}, but this {config.source.name} cannot be copied. Pass a function "
-            "that makes a simulation of it, or use n_envs=1."
+            f"n_envs is {n_envs}, but {config.source.name} is a real system, or an env that cannot "
+            "be copied. Pass a function that makes a simulation of it, or use n_envs=1."
         )
     return config._replace(n_envs=1)
 

@@ -41,6 +41,7 @@ _SUITES = {
     "panda[a-z]+-": "panda_gym",
     "(highway|merge|roundabout|parking|intersection|racetrack)-": "highway_env",
     "popgym-": "popgym",
+    "(pick|push|pull|stack|poke)cube|peginsertion|ms-": "mani_skill.envs",
 }
 """How their ids begin, and the packages that register them when they are imported."""
 
@@ -93,7 +94,7 @@ def _register_suite(name: str) -> None:
 def _likely_packages(name: str) -> Iterator[str]:
     """A known suite, or else any installed env package whose source seems to register that id."""
     if known := [x for start, x in _SUITES.items() if re.match(start, name.lower())]:
-        if importlib.util.find_spec(known[0]) or not _nearly_known(name):
+        if importlib.util.find_spec(known[0].partition(".")[0]) or not _nearly_known(name):
             yield known[0]
         return
     if importlib.util.find_spec("ale_py"):  # ids such as "Pong-v4" do not show that they are its

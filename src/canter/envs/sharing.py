@@ -27,6 +27,8 @@ class _Shared:
     is_ours: bool
     """Whether Canter made it, and so closes it."""
     is_real: bool
+    is_marked: bool = False
+    """Whether it or a wrapper says that it is real, which otherwise is only assumed."""
     users: int = 1
 
 
@@ -36,7 +38,9 @@ _keepers: list[None] = []
 
 
 def says_it_is_real(env: Any) -> bool:
-    held = (getattr(layer, "metadata", None) for stack in layer_stacks(env) for layer in stack)
+    """For an env, or the class of a wrapper."""
+    stacks = [[env]] if isinstance(env, type) else layer_stacks(env)
+    held = (getattr(layer, "metadata", None) for stack in stacks for layer in stack)
     return any(isinstance(each, Mapping) and each.get(REAL) for each in held)
 
 
@@ -61,6 +65,10 @@ class Loans:
         return self._key in _open and _open[self._key].is_real
 
     @property
+    def is_marked(self) -> bool:
+        return self._key in _open and _open[self._key].is_marked
+
+    @property
     def is_simulation(self) -> bool:
         """Whether its one env is a batch that evaluation may borrow without being asked to."""
         is_apart = isinstance(layers(self.env)[-1], gym.vector.AsyncVectorEnv)
@@ -82,18 +90,22 @@ class Loans:
 
     def _noted(self, env: Any, is_only: bool) -> Any:
         is_local = not is_vector(env) or isinstance(layers(env)[-1], gym.vector.SyncVectorEnv)
-        is_real = says_it_is_real(env) or (is_only and is_local)
-        if is_real and self._is_sent:
-            env.close()
+        if is_only or is_isaac_lab(env):
+            _open[self._key] = _Shared(env, not is_only, is_only and is_local)
+        elif not is_local:
+            self._vectors.append(env)
+        return env
+
+    def mark(self, env: Any, is_ours: bool) -> None:
+        """An env that ``take`` gave, or the user's own, has turned out to be a real system."""
+        shared = _open.setdefault(self._key, _Shared(env, is_ours, True))
+        shared.is_real = shared.is_marked = True
+        if self._is_sent:
+            self.give_back(env)
             raise UsageError(
                 f"{self._name} is a real system, which stays in one process. Use workers=0 and "
                 "eval_workers=0, and leave overlap out."
             )
-        if is_real or is_only or is_isaac_lab(env):
-            _open[self._key] = _Shared(env, not is_only, is_real)
-        elif not is_local:
-            self._vectors.append(env)
-        return env
 
     def give_back(self, env: Any) -> bool:
         """Returns whether it was lent. If not, it is the caller's to close."""

@@ -139,7 +139,7 @@ class EnvSource:
                 return
         # A simulator of many envs may well seem to be copied, and then share its memory.
         self._is_copied = not is_vector(env) or isinstance(core, _COPIED_VECTORS)
-        self._is_copied &= not sharing.says_it_is_real(env)
+        self._is_copied &= not any(map(sharing.says_it_is_real, (env, *self._wrappers)))
         try:
             self._template = as_first_given(env) if self._is_copied else None
         except Exception:
@@ -173,8 +173,7 @@ class EnvSource:
         try:
             self.reach()
             with Streams(self.lender, derive(seed or 0, "making")).lent(), seeded_entropy():
-                bare = functools.partial(self._bare, original)
-                return self._wrapped(self.loans.take(bare, is_only=not self._is_copied))
+                return self._taken(original)
         except CanterError:
             raise
         except gym.error.UnregisteredEnv as error:
@@ -198,8 +197,22 @@ class EnvSource:
                 )
             raise kind(text) from error
 
+    def _taken(self, original: bool) -> Any:
+        bare = self.loans.take(functools.partial(self._bare, original), not self._is_copied)
+        require_supported(bare, f"what {self.name} returned")
+        try:
+            env = self._wrapped(bare)
+        except UsageError:
+            self.release(bare)
+            raise
+        if not sharing.says_it_is_real(env):
+            return env
+        if self.instance is not None and bare is not self.instance:  # a copy must take no step
+            env = self._wrapped(bare := self.instance)
+        self.loans.mark(bare, is_ours=self.instance is None)
+        return env
+
     def _wrapped(self, env: Any) -> Any:
-        require_supported(env, f"what {self.name} returned")
         env = env.as_gymnasium() if is_torch_env(env) else env
         env = envpool.with_game_scores(env, whole_games=self.scoring)
         for wrapper in self._wrappers:
@@ -209,20 +222,14 @@ class EnvSource:
             pass_observations(env, unless_fitted=self.raw_obs is None)
         if self.scoring:
             pass_rewards(env)
-        try:
-            if (times := self.action_repeat or 1) > 1:
-                env = repeat_actions(env, times, self.step_keys, self.name, is_vector(env))
-            env = WithSkill(env, self.skills) if self.skills else env
-            if is_game(env):
-                return JointEnv(
-                    env, self.with_state, self.step_keys, self.frame_stack, self.entities
-                )
-            if self.frame_stack == 1 or is_vector(env):  # whose frames are stacked as it is stepped
-                return env
-            return stack_frames(env, self.frame_stack, self.name)
-        except UsageError:
-            self.release(env)
-            raise
+        if (times := self.action_repeat or 1) > 1:
+            env = repeat_actions(env, times, self.step_keys, self.name, is_vector(env))
+        env = WithSkill(env, self.skills) if self.skills else env
+        if is_game(env):
+            return JointEnv(env, self.with_state, self.step_keys, self.frame_stack, self.entities)
+        if self.frame_stack == 1 or is_vector(env):  # whose frames are stacked as it is stepped
+            return env
+        return stack_frames(env, self.frame_stack, self.name)
 
     def makes_batch(self) -> bool:
         """Whether it is known, with nothing made, to give a ``TorchEnv`` with no wrapper."""
@@ -284,8 +291,7 @@ class EnvSource:
 
     def apart_from(self, training: "EnvSource") -> "EnvSource":
         """This source, which hands out an env that is training's only if that can be lent."""
-        lent = self.loans.env
-        if self.is_real and lent is training.loans.env and not sharing.says_it_is_real(lent):
+        if self.is_real and self.loans.env is training.loans.env and not self.loans.is_marked:
             raise UsageError(
                 f"eval_env is the very {self.name} that trains, which cannot be copied, so "
                 "evaluating would cut its episodes short. Pass a second one, or eval_episodes=0. "

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from canter.config.trainer_settings import MAX_STEPS
-from canter.core.errors import UsageError
+from canter.core.batches import Episode
+from canter.core.errors import UsageError, first_line, notice
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
 from canter.core.specs import SELF
@@ -43,11 +44,12 @@ def watch(
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     mode = "rgb_array" if video else "human"
-    source, rate = _rendering(env, env_kwargs or {}, wrappers, entities, mode)
-    played, source = [], source.seen_by(policy).stacked_for(policy)
-    rate /= source.action_repeat or 1
+    played: list[Episode] = []
     with ExitStack() as stack:
-        runner = stack.enter_context(EpisodeRunner(source, SLOTS, same_episodes=False))
+        runner = _rendering(policy, env, env_kwargs or {}, wrappers, entities, mode)
+        stack.callback(_close, runner)
+        rate = getattr(runner.envs.env(0), "metadata", {}).get("render_fps") or 30
+        rate /= runner.source.action_repeat or 1
         if runner.spec.game or opponent is not None or side is not None:
             policy = Match(policy, SELF if opponent is None else opponent, side)
         # In human mode an env draws by itself at each step.
@@ -58,14 +60,26 @@ def watch(
 
 
 def _rendering(
-    env: Any, env_kwargs: Mapping[str, Any], wrappers: Sequence[Any], entities: Any, mode: str
-) -> tuple[EnvSource, float]:
-    source = EnvSource(env, {**env_kwargs, "render_mode": mode}, wrappers, entities=entities)
+    policy: Any,
+    env: Any,
+    env_kwargs: Mapping[str, Any],
+    wrappers: Sequence[Any],
+    entities: Any,
+    mode: str,
+) -> EpisodeRunner:
+    def opened(kwargs: Mapping[str, Any]) -> EpisodeRunner:
+        source = EnvSource(env, kwargs, wrappers, entities=entities)
+        return EpisodeRunner(source.seen_by(policy).stacked_for(policy), SLOTS, same_episodes=False)
+
     try:
-        made = source.make()
+        return opened({**env_kwargs, "render_mode": mode})
     except UsageError:  # a factory that takes no render_mode may set its own
-        source = EnvSource(env, env_kwargs, wrappers, entities=entities)
-        made = source.make()
-    rate = getattr(made, "metadata", {}).get("render_fps") or 30
-    source.release(made)
-    return source, rate
+        return opened(env_kwargs)
+
+
+def _close(runner: EpisodeRunner) -> None:
+    """A renderer that fails as it is closed has drawn all that was asked."""
+    try:
+        runner.close()
+    except Exception as error:
+        notice(f"closing {runner.source.name} raised {first_line(error)}")

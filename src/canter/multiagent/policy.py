@@ -13,7 +13,7 @@ from torch import nn
 
 from canter import storage
 from canter.core.actions import ActionLayout
-from canter.core.errors import UsageError, unknown
+from canter.core.errors import UsageError, refuse_habit, unknown
 from canter.core.names import import_name
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
@@ -93,6 +93,13 @@ class MultiAgentPolicy(nn.Module):
             if role.learned:
                 role.player.clock = self.clock
         self.eval()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            refuse_habit("MultiAgentPolicy", name)
+            raise
 
     @property
     def agents(self) -> tuple[str, ...]:

@@ -99,7 +99,10 @@ def _needs_a_bounded_part(layout: ActionLayout) -> Misfit:
     if not layout.continuous:
         return "continuous actions", "Use"
     if not layout.scaled[: layout.continuous].all():
-        return "bounded actions", "Give the Box finite bounds, or use"
+        return (
+            "bounded actions",
+            "Give the Box finite bounds (a simulator's id: action_limit), or use",
+        )
     if sum(layout.choices) > MAX_ALTERNATIVES:
         return f"at most {MAX_ALTERNATIVES:,} values in all its discrete choices", "Use"
     return None

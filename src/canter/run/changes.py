@@ -16,6 +16,7 @@ from canter.config.stored_defaults import with_defaults_of
 from canter.config.trainer_settings import default_intervals
 from canter.config.writing import UNNAMED, to_table, unnamed_in, written
 from canter.core.errors import StorageError, UsageError, notice, unknown
+from canter.core.habits import advice
 from canter.core.memories import KINDS, MEMORY
 from canter.core.names import package_of
 from canter.core.options import declared
@@ -50,7 +51,8 @@ def check_changes(changes: Mapping[str, Any]) -> None:
         allowed.remove("memory")
     for name in (name for name in changes if name not in allowed):
         is_known = name in declared(Config) or name in MEMORY
-        if is_known or not difflib.get_close_matches(name, allowed, cutoff=0.8):
+        is_habit = (advised := advice("argument", name, allowed)) and advised[0]
+        if is_known or not (is_habit or difflib.get_close_matches(name, allowed, cutoff=0.8)):
             raise UsageError(
                 f"{name} cannot change on resume. For that, start a new run with init."
             )

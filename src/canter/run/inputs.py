@@ -65,9 +65,10 @@ def evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | N
         return source
     if source.loans.is_simulation:
         return source
+    why = "is a real system" if source.loans.is_marked else "cannot be made a second time"
     notice(
-        f"{source.name} cannot be made a second time, so this run is not evaluated. Pass eval_env, "
-        "or afterwards call canter.evaluate."
+        f"{source.name} {why}, so this run is not evaluated. Pass eval_env, or afterwards call "
+        "canter.evaluate."
     )
     return None
 

@@ -3,6 +3,7 @@
 import random
 import threading
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -213,3 +214,30 @@ def test_a_callback_that_calls_the_agent_is_told_so():
     with idle(callbacks=[Meddler()]) as agent:
         agent.act(at(0, 0))
         agent.observe(0, at(0, 1))
+
+
+def test_a_ticket_from_after_its_end_pays_no_action_of_a_longer_run(tmp_path):
+    def opened(steps):
+        spaces = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+        settings = {"out": tmp_path, "if_exists": "resume", "compile": False}
+        return canter.LiveAgent(canter.DQN(hidden=(8,)), *spaces, steps=steps, **settings)
+
+    with opened(2) as agent:
+        while not agent.done:
+            agent.act([1])
+            agent.observe(1, [1])
+        agent.act([1], key="late")
+        late = agent.defer([1], key="late")
+        agent.act([1], key="unanswered")
+    with opened(2) as agent:
+        agent.reward(late, 1)
+        agent.observe(1, [1], key="unanswered")
+    with opened(9) as agent:
+        agent.act([1], key="new")
+        new = agent.defer([1], key="new")
+        agent.reward(late, -100)
+        assert (agent.step, agent.tickets) == (2, [new])
+        with pytest.raises(canter.UsageError, match=rf"call drop\(ticket={new}\)"):
+            agent.drop(new)
+        with pytest.raises(canter.UsageError, match="and then the reward"):
+            agent.reward(-1.0, new)

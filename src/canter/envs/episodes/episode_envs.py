@@ -56,7 +56,9 @@ class _SingleRows:
 
     def renew(self, row: int) -> None:
         if row in self._slots:
-            self._source.release(self._slots.pop(row).env)
+            env = self._slots.pop(row).env
+            if all(env is not other.env for other in self._slots.values()):
+                self._source.release(env)
 
     def begin(self, seeds: Mapping[int, int]) -> None:
         for row, seed in seeds.items():

@@ -20,7 +20,6 @@ from canter.envs.kinds import is_batchable
 from canter.envs.layers import layers
 from canter.envs.quirks import is_plain, own_attributes
 from canter.envs.restore.snapshots import Snapshotter
-from canter.envs.sharing import says_it_is_real
 from canter.envs.sources import EnvSource
 from canter.usercode.contents import attributes, digest
 
@@ -51,7 +50,7 @@ class Starts:
         )
         """Whether all rows play together in any case, so that one start serves them all."""
         self._is_pure = is_batchable(envs.env(0))
-        self._is_tried = not (self._is_pure or is_simulator or says_it_is_real(envs.env(0)))
+        self._is_tried = not (self._is_pure or is_simulator or source.loans.is_marked)
         if isinstance(envs, VectorRows) and envs.has_curriculum and source.repeatable:
             self._way = "new"
         if not self._is_tried or is_plain(envs.env(0)):

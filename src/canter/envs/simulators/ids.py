@@ -9,6 +9,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -42,10 +43,10 @@ def find(text: str) -> Task | None:
         _require("mani_skill", "mani_skill", text)
         return Task(functools.partial(maniskill.make, module, name))
     entry = gym.registry.get(name)
-    if entry is None and (module == "mjlab" or name.startswith("Mjlab-")):
+    if entry is None and (module == "mjlab" or name.lower().startswith("mjlab-")):
         _require("mjlab", "mjlab", text)
         return Task(functools.partial(_mjlab, module, name))
-    if entry is None and (module == "isaaclab" or name.startswith("Isaac-")):
+    if entry is None and (module == "isaaclab" or name.lower().startswith("isaac-")):
         _require("isaaclab", "isaaclab", text)
         return Task(functools.partial(_isaac_lab, module, name), has_own_size=True)
     return None
@@ -140,6 +141,9 @@ def _isaac_lab(
 
 def _bounded(env: Any, limit: float | None) -> Any:
     if limit is not None:
+        if not (isinstance(limit, Real) and limit > 0):
+            env.close()
+            raise UsageError(f"action_limit is {limit!r}. Give a number above 0.")
         shape = env.unwrapped.single_action_space.shape
         env.unwrapped.single_action_space = gym.spaces.Box(-limit, limit, shape)
     return env
@@ -173,21 +177,31 @@ def _changed(settings: Any, changes: Mapping[str, Any]) -> Any:
         for depth, part in enumerate(parts, 1):
             entries = _entries(holder)
             if part not in entries:
-                raise unknown(f"setting of the task, in {path!r},", part, entries)
+                known = [".".join([*parts[: depth - 1], name, *parts[depth:]]) for name in entries]
+                raise unknown("setting of the task", path, known)
             if depth < len(parts):
                 holder = entries[part]
-        # A stored config can come from anyone, and Isaac Lab calls what "module:name" names.
-        if value is not None and (not isinstance(entries[part], _PLAIN) or ":" in str(value)):
-            raise UsageError(
-                f"env_kwargs changes a task's numbers and words, and {path}={value!r} is more. "
-                "Pass a function that makes the env."
-            )
+        _check_change(path, entries[part], value)
         value = tuple(value) if isinstance(value, list) and type(entries[part]) is tuple else value
         if hasattr(holder, "items"):
             holder[part] = value
         else:
             setattr(holder, part, value)
     return settings
+
+
+def _check_change(path: str, old: Any, new: Any) -> None:
+    if isinstance(new, Mapping):
+        inner = next(iter(new), "NAME")
+        raise UsageError(f"{path} is given a table. Give each entry by its path: {path}.{inner}.")
+    # A stored config can come from anyone, and Isaac Lab calls what "module:name" names.
+    if new is not None and (not isinstance(old, _PLAIN) or ":" in str(new)):
+        raise UsageError(
+            f"env_kwargs changes a task's numbers and words, and {path}={new!r} is more. Pass a "
+            "function that makes the env."
+        )
+    if isinstance(old, int | float) and not isinstance(new, Real | None):
+        raise UsageError(f"{path} is {new!r}. Give a number, such as the task's own {old}.")
 
 
 def _entries(holder: Any) -> dict[str, Any]:

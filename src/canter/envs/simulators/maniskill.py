@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from canter.core.errors import unknown
+from canter.core.errors import UsageError, unknown
 from canter.envs import registry
 
 _UNRENDERED = (None, "none", "state", "state_dict")
@@ -21,6 +21,11 @@ def make(module: str, name: str, /, *, num_envs: int = 1, **settings: Any) -> An
     if settings.get("obs_mode") in _UNRENDERED and settings.get("render_mode") is None:
         settings = {"render_backend": "none", **settings}
         _do_without_materials()
+    elif not _can_draw():
+        raise UsageError(
+            "ManiSkill draws images only on a GPU, and SAPIEN finds none. Use obs_mode='state', "
+            "and no video."
+        )
     backend = settings.pop("sim_backend", "auto")
     if backend == "auto":
         backend = "physx_cuda" if sys.modules["torch"].cuda.is_available() else "physx_cpu"
@@ -54,14 +59,22 @@ class _Unseen:
 
 
 @functools.cache
+def _can_draw() -> bool:
+    try:
+        sys.modules["sapien"].render.RenderMaterial()
+    except RuntimeError:
+        return False
+    return True
+
+
+@functools.cache
 def _do_without_materials() -> None:
     """With no GPU, SAPIEN refuses to make a material, which a task does even if it draws none."""
+    if _can_draw():
+        return
     render = sys.modules["sapien"].render
-    try:
-        render.RenderMaterial()
-    except RuntimeError:
-        kinds = {name: getattr(render, name) for name in ("RenderMaterial", "RenderTexture2D")}
-        for name, module in list(sys.modules.items()):
-            for kind in kinds if name.startswith(("sapien", "mani_skill")) else ():
-                if vars(module).get(kind) is kinds[kind]:
-                    setattr(module, kind, _Unseen)
+    kinds = {name: getattr(render, name) for name in ("RenderMaterial", "RenderTexture2D")}
+    for name, module in list(sys.modules.items()):
+        for kind in kinds if name.startswith(("sapien", "mani_skill")) else ():
+            if vars(module).get(kind) is kinds[kind]:
+                setattr(module, kind, _Unseen)

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +19,7 @@ from canter.core.errors import CanterError, DivergedError, UsageError, first_lin
 from canter.engine.randomness import seeded
 from canter.engine.trace.recording import UntraceableError
 from canter.nets.layers import evaluating
+from canter.policies.export.c.text import MARK
 from canter.policies.export.checks import check, examples
 from canter.policies.export.formats import FORMATS, Export
 from canter.policies.export.graph import Exportable, Graph, Signature
@@ -55,10 +56,22 @@ def export_policy(policy: Exportable, path: str | os.PathLike[str]) -> Export:
             raise UsageError(f"cannot export the policy to {path} ({why}). {remedy}") from error
     if difference:
         raise CanterError(f"{path} was not written, since the export {difference}. {remedy}")
+    _spare_the_users_own(export.files.keys() - {path})
     _write_together(export.files)
     if not keeps_float64:
         _say_what_float32_loses(policy)
     return export
+
+
+def _spare_the_users_own(beside: Iterable[Path]) -> None:
+    """Of the files that the user has not named, such as a header."""
+    for path in filter(Path.is_file, beside):
+        with writing(path), open(path, "rb") as file:
+            start = file.read(400)
+        if start and MARK.encode() not in start:
+            raise UsageError(
+                f"{path} was not {MARK}, and the export would replace it. Choose another name."
+            )
 
 
 def _write_together(files: Mapping[Path, bytes]) -> None:

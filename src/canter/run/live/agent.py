@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,6 +57,7 @@ class LiveAgent:
         self._lock, self._is_busy, self._was_done = threading.RLock(), False, False
         self._restored = set(self._streams.open)
         """The streams that were open at the restart, and have not been heard of since."""
+        self._began_over = self._learning.is_over
         self._said: set[str] = set()
 
     @property
@@ -161,12 +163,21 @@ class LiveAgent:
                     "come late. Take reward out of memory_inputs."
                 )
             outcome = next_obs, terminated, truncated, info, action, next_mask
-            return self._observe(as_key(key), None, *outcome)
+            was_over = self._learning.is_over
+            ticket = self._observe(as_key(key), None, *outcome)
+            if not was_over:
+                return ticket
+            # It is not stored, so a longer run would give its number to another action.
+            if ticket in self._streams.unpaid:
+                self._take(Call("forgo", ticket=ticket))
+            return -2 - ticket
 
     def reward(self, ticket: int, reward: float, info: Info = None) -> None:
         """The reward that ``defer`` left open, with any step keys that came late too."""
         with self._calling("reward"):
-            step, extras = self._unpaid(ticket), self._inputs.extras(info)
+            if (step := self._unpaid(ticket)) is None:
+                return
+            extras = self._inputs.extras(info)
             self._require_limits({**step.extras, **extras})
             self._take(Call("reward", None, step.ticket, as_reward(reward), extras))
 
@@ -179,9 +190,15 @@ class LiveAgent:
             if ticket is not None and key is not None:
                 raise UsageError("drop takes a key or a ticket, not both. Call it for each.")
             if ticket is not None:
-                self._take(Call("forgo", ticket=self._unpaid(ticket).ticket))
+                if step := self._unpaid(ticket):
+                    self._take(Call("forgo", ticket=step.ticket))
             elif (key := as_key(key)) in self._streams.open:
                 self._take(Call("drop", key))
+            elif key in self._streams.unpaid:
+                raise UsageError(
+                    f"{key} is a ticket, and the key of no open stream. To give its reward up, "
+                    f"call drop(ticket={key})."
+                )
 
     def wait(self) -> None:
         """Until the background has learned from all so far. Other threads' calls wait too."""
@@ -219,6 +236,8 @@ class LiveAgent:
     ) -> int:
         step = self._streams.latest(key)
         if step is None or step.is_observed:
+            if self._began_over:
+                return -1  # it may have acted after its end, which no restart remembers
             raise UsageError(
                 f"no action{_for(key)} is waiting for its outcome. Call act first, with the same "
                 "key, and observe once for each action."
@@ -243,10 +262,15 @@ class LiveAgent:
         if call.ticket is None:
             self._restored.discard(call.key)
 
-    def _unpaid(self, ticket: Any) -> Step:
-        if (step := self._streams.unpaid.get(as_key(ticket))) is None:  # type: ignore[arg-type]
+    def _unpaid(self, ticket: Any) -> Step | None:
+        """``None`` for a ticket from after the run's end, whose reward is of no use."""
+        is_whole = isinstance(ticket, Integral)
+        if is_whole and ticket < 0:
+            return None
+        if (step := self._streams.unpaid.get(int(ticket)) if is_whole else None) is None:
             raise UsageError(
-                f"no reward is due for the ticket {ticket!r:.40}. Pass what defer returned, once."
+                f"no reward is due for the ticket {ticket!r:.40}. Pass what defer returned, once, "
+                "and then the reward."
             )
         return step
 

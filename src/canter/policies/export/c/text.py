@@ -10,6 +10,8 @@ from canter.engine.native.c99.arrays import scratch_name
 from canter.policies.export.c.interface import Parameter, quoted
 from canter.policies.export.c.translation import Step
 
+MARK = "written by Canter"
+"""Near the top of the header, by which a later export knows that it may replace it."""
 _WIDTH = 100
 _ROLES = {
     "obs": "The observation",
@@ -41,7 +43,7 @@ def files_of(step: Step, spec: EnvSpec, header_name: str) -> tuple[str, str]:
     is_plain = re.fullmatch(r"[\w .+=,@()-]+", header_name, re.ASCII)
     return header, _joined(
         [
-            "/* A policy, written by Canter. Its header says how to call it. */",
+            f"/* A policy, {MARK}. Its header says how to call it. */",
             f'#include "{header_name}"' if is_plain else header,
             "#include <math.h>",
             f'#if {macro} != {stamp}\n#error "the header comes from another export"\n#endif',
@@ -72,7 +74,7 @@ def _comment(*paragraphs: str) -> str:
 
 def _overview(step: Step) -> str:
     return _comment(
-        "A greedy policy, written by Canter. It is C99 in float32, allocates nothing, and needs "
+        f"A greedy policy, {MARK}. It is C99 in float32, allocates nothing, and needs "
         "only libm. Normalisation, masks and action scaling are inside.",
         f"It takes {sizes(step)}.",
     )
