@@ -19,14 +19,14 @@ DEFAULT_STEPS = 100_000
 
 @options
 class Config(TrainerSettings):
-    eval_episodes: Annotated[  # type: ignore[assignment]
+    eval_episodes: Annotated[
         int | None,
         Option(
             "Episodes in each evaluation; 0 for none. By default 10, or a lone simulator's rows.",
             low=0,
             high=10**6,
         ),
-    ] = None
+    ] = None  # type: ignore[assignment]
     algorithm: Annotated[Any, Option("auto, a name, module:Class, or an algorithm object.")] = None
     env: Annotated[Any, Option("A Gymnasium id, module:callable, a factory or an env.")] = None
     env_kwargs: Annotated[dict[str, Any] | None, Option("Arguments for making the env.")] = None
