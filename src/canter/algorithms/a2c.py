@@ -10,6 +10,7 @@ from canter.algorithms.actor_critic import (
     make_critic,
     make_optimizer,
     make_policy,
+    offer_fit,
     outputs,
     total_loss,
     value_pass,
@@ -92,6 +93,7 @@ class A2CLearner(nn.Module):
             self.normalization.follow(rollout)
             critic = value_pass(self, self.critic)
             columns = gae(self, rollout, critic, rollout.reward, options.gamma, options.gae_lambda)
+        offer_fit(self, rollout, columns)
         self.batches.load(**rollout.columns, **columns)
         self.step(self.batches.whole(rollout.alive, options.unrolled))
 

@@ -4,6 +4,7 @@ Legend: T time, N envs, B batch, S recurrent state.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -119,6 +120,17 @@ def gae(
     return {"advantage": advantage.flatten(), "target": (value + advantage).flatten()}
 
 
+def offer_fit(learner: HasPolicy, rollout: Rollout, columns: dict[str, Tensor]) -> None:
+    """Let the run ask how well the critic foresaw the targets among ``gae``'s columns."""
+    fit = partial(_explained_variance, columns["advantage"], columns["target"], rollout.alive)
+    learner.engine.diagnostics.on_request["critic/explained_variance"] = fit
+
+
+def _explained_variance(error: Tensor, target: Tensor, alive: Tensor) -> float:
+    error, target = (x.flatten()[alive.flatten()].double() for x in (error, target))
+    return 1 - (error.var(correction=0) / target.var(correction=0)).item()
+
+
 def distributions(learner: HasPolicy, rollout: Rollout) -> Tensor:
     """The policy at each step [T * N, ...], as its head freezes it."""
     frozen = learner.engine.over_rows(_frozen, learner.policy)
@@ -152,6 +164,7 @@ def assess(
         learner.normalization.follow(rollout)
         critic = value_pass(learner, learner.critic)
         columns = gae(learner, rollout, critic, rollout.reward, gamma, gae_lambda)
+    offer_fit(learner, rollout, columns)
     lag = {} if rollout.log_prob is None else {"lag": now - rollout.log_prob}
     return {**columns, "log_prob": now, **lag}
 

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from canter.algorithms import hyperparameters as hp
-from canter.algorithms.actor_critic import make_critic, make_optimizer, make_policy, total_loss
+from canter.algorithms.actor_critic import (
+    make_critic,
+    make_optimizer,
+    make_policy,
+    offer_fit,
+    total_loss,
+)
 from canter.algorithms.options import OnPolicyOptions
 from canter.algorithms.sampling import read_round
 from canter.algorithms.values import critic_value, state_value
@@ -99,6 +105,8 @@ class REINFORCELearner(nn.Module):
             # With λ = 1 the values cancel, but for the one after a cut episode's last step.
             returns = value + rollout.advantages(reward, value, next_value, self.options.gamma, 1)
             self.mean_return.copy_(returns[rollout.alive].mean())
+        if self.critic is not None:
+            offer_fit(self, rollout, {"advantage": returns - value, "target": returns})
         self.batches.load(**rollout.columns, returns=returns.flatten())
         self.step(self.batches.whole(rollout.alive, self.options.unrolled))
 

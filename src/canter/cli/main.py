@@ -16,6 +16,7 @@ COMMANDS = {
     "train": ("training", "train an agent: canter train auto Pendulum-v1"),
     "resume": ("training", "go on with a run: canter resume runs/a"),
     "status": ("status", "show all the runs under a folder: canter status runs --watch"),
+    "diagnose": ("diagnosing", "say why a run does not learn: canter diagnose runs/a"),
     "eval": ("policies", "score a policy: canter eval runs/a"),
     "play": ("policies", "watch a policy, or write a video: canter play runs/a --video a.gif"),
     "arena": ("policies", "play policies against each other: canter arena runs/a runs/b random"),
@@ -67,7 +68,7 @@ def _dispatch(arguments: list[str]) -> int:
     if command in ("-h", "--help", "help"):
         print("usage: canter COMMAND ...\n\nDeep reinforcement learning in plain PyTorch.\n")
         for name, (_, summary) in COMMANDS.items():
-            print(f"  {name:8}{summary}")
+            print(f"  {name:10}{summary}")
         print("\ncanter COMMAND --help lists a command's flags.")
         return 0 if arguments else 2
     if command not in COMMANDS:

@@ -12,6 +12,7 @@ from canter.config.reading import is_stored_config, read_config
 from canter.config.registry import NAMES
 from canter.core.errors import UsageError
 from canter.core.options import declared
+from canter.diagnosis import diagnose
 from canter.run.changes import FREE, check_changes
 from canter.tracking import RunFolder
 from canter.training.signals import result_of
@@ -110,4 +111,6 @@ def _finish(run: "canter.Run") -> int:
             print(f"{key}: {run.score.value(key):.6g}")
     if run.path:
         print(f"folder: {run.path}")
+    for finding in diagnose(run):
+        print(finding)
     return status

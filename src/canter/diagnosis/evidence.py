@@ -29,7 +29,7 @@ class Evidence:
 
     record: Mapping[str, Any]
     """As in ``run.json``."""
-    read: Callable[[str], Points]
+    read: Callable[[str], Points | None]
     opening: Sequence[Opening]
     path: Path | None
     learners: Sequence[str] = ("",)
@@ -43,7 +43,7 @@ class Evidence:
         if self.learner and not name.startswith(("eval/", "train/return", "train/length")):
             name = f"{name}/{self.learner}"
         if name not in self._series:
-            self._series[name] = [point for point in self.read(name) if math.isfinite(point[1])]
+            self._series[name] = [x for x in self.read(name) or () if math.isfinite(x[1])]
         return self._series[name]
 
     def values(self, name: str, start: float = 0, end: float = 1) -> list[float]:
@@ -70,7 +70,7 @@ class Evidence:
 
     @property
     def is_game(self) -> bool:
-        return "game" in self.record or len(self.learners) > 1 or "agents" in self.facts
+        return "game" in self.record or len(self.learners) > 1 or "game" in self.facts
 
     @property
     def facts(self) -> Mapping[str, Any]:
@@ -117,7 +117,7 @@ def in_memory(
     path: Path | None,
 ) -> Evidence:
     learners = [x.removeprefix(f"{_UPDATES}/") for x in metrics if x.startswith(f"{_UPDATES}/")]
-    return Evidence(record, lambda name: metrics.get(name, ()), opening, path, learners or [""])
+    return Evidence(record, metrics.get, opening, path, learners or [""])
 
 
 def stored(folder: RunFolder) -> Evidence:

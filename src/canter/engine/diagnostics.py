@@ -1,7 +1,7 @@
 """The numbers that updates report, summed on the device until someone asks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -55,6 +55,8 @@ class Diagnostics:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tallies: dict[tuple[str, ...], Tally] = {}
+        self.on_request: dict[str, Callable[[], float]] = {}
+        """Measures of the latest update that are taken only now and then, right after it."""
 
     def tally(self, names: tuple[str, ...]) -> Tally:
         if names not in self._tallies:

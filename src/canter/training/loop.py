@@ -4,7 +4,8 @@ One agent is a list of one trainee. Overlap is the collector in another process,
 has one that collects nothing.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Protocol
 
@@ -124,6 +125,9 @@ class Trainee:
         self.rhythm = learner.options.rhythm(n_envs, learner.engine.ranks.size)
         self.rhythm.take_due(learner.engine.clock.step, 0, True)  # earlier steps earn nothing
         self._has_data = False
+        self.watcher: Callable[[Trainee, int], None] | None = None
+        self.watched_at: float = math.inf
+        """From this step on, the ``watcher`` is called after an update, while its data is there."""
         self.rollout = data if self.rhythm.on_policy and not isinstance(data, Dataset) else None
 
     def learn(self, step: int, is_last: bool) -> None:
@@ -135,5 +139,7 @@ class Trainee:
             for _ in range(updates):
                 self.learner.update(self.data)
             self._has_data = not self.rhythm.on_policy
+            if step >= self.watched_at and self.watcher:
+                self.watcher(self, step)
         if self.rhythm.on_policy and self.writer is not None:
             self.writer.clear()

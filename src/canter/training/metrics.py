@@ -10,6 +10,7 @@ from typing import Any
 from canter.core.batches import Episode
 from canter.core.protocols import State
 from canter.core.scores import Score
+from canter.diagnosis.evidence import OPENING_ENVS, OPENING_EPISODES, Opening
 from canter.engine.distributed.ranks import Ranks
 from canter.evaluation.periodic import episode_metrics
 from canter.tracking import RunLog
@@ -25,6 +26,7 @@ class Metrics:
         self.seconds = dict.fromkeys(("env", "acting", "update", "evaluation", "checkpoint"), 0.0)
         self.latest: dict[str, float] = {}
         self.logged_at = -1
+        self.opening: list[Opening] = []
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._episodes: list[Episode] = []
         self._unpooled: list[dict[str, Any]] = []
@@ -74,6 +76,9 @@ class Metrics:
         self._episodes += episodes
         for episode in episodes:
             self._recent.append(episode.total_reward)
+        if room := OPENING_EPISODES - len(self.opening):
+            first = [x for x in episodes if x.env < OPENING_ENVS][:room]
+            self.opening += [(step, int(x.env), float(x.total_reward)) for x in first]
 
     def _pooled(self, reported: Mapping[str, float]) -> dict[str, float]:
         everyone, self._unpooled = self._ranks.gather([self._unpooled, reported]), []
@@ -87,6 +92,7 @@ class Metrics:
         return {
             "episodes": Score(tuple(self._episodes)).to_json(),
             "unpooled": list(self._unpooled),
+            "opening": [*map(list, self.opening)],
             "seconds": dict(self.seconds),
             "elapsed": perf_counter() - self._origin,
         }
@@ -94,5 +100,6 @@ class Metrics:
     def load_state_dict(self, state: State, step: int) -> None:
         self._episodes = list(Score.from_json(state["episodes"]).episodes)
         self._unpooled = list(state["unpooled"])
+        self.opening = [(step, env, total) for step, env, total in state.get("opening", ())]
         self.seconds.update(state["seconds"])
         self.start(step, state["elapsed"])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from canter.core.errors import missing_attribute
 from canter.core.scores import Score
+from canter.diagnosis.evidence import Evidence
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
 
@@ -42,6 +43,7 @@ class Run:
     signal: int | None = None
     """The signal that asked the run to stop, even if it came too late to cut it short."""
     _continuation: Any = field(default=None, repr=False)
+    _evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
     @property
     def policy(self) -> Any:

@@ -23,6 +23,7 @@ from canter.core.errors import (
 )
 from canter.core.protocols import State
 from canter.datasets.dataset import Dataset
+from canter.diagnosis.evidence import in_memory
 from canter.evaluation.periodic import PeriodicEvaluation
 from canter.multiagent.learner import MultiAgentLearner
 from canter.policies.protocols import Learner
@@ -38,6 +39,7 @@ from canter.training.scoring import Scoring
 from canter.training.signals import catching_signals, pass_on
 from canter.training.stopping import VOTE_EVERY, Stopping
 from canter.training.stretches import Stretches
+from canter.training.vitals import Vitals, task_facts
 from canter.usercode.contents import digest
 
 
@@ -109,6 +111,8 @@ class Trainer:
         self._scoring = Scoring(
             self.evaluation, held_out, options, self.metrics, self._callbacks, self.checkpointer
         )
+        self._vitals = Vitals(loop.trainees, self._log_every, self._eval_every)
+        self._failure: dict[str, Any] = {}
         self._begun = self._has_trained = False
         self._notices: list[str] = []
 
@@ -138,18 +142,20 @@ class Trainer:
         return self._result()
 
     def _result(self) -> Run:
-        evaluation = self.evaluation
+        evaluation, history = self.evaluation, self.log.history
+        record = {**self.record, **self._standing()}
         return Run(
             self.learner,
             self.step,
             self.status,
             self.path,
             list(evaluation.scores) if evaluation else [],
-            self.log.history,
+            history,
             score=self._scoring.finals[0],
             best_policy=evaluation.best if evaluation else None,
             best_score=self._scoring.finals[1],
             signal=self._stopping.signal,
+            _evidence=in_memory(record, history, list(self.metrics.opening), self.path),
         )
 
     def stop(self) -> None:
@@ -184,8 +190,9 @@ class Trainer:
                     if self._has_trained and is_sound:
                         self.learner.engine.check_finite()
                         self.checkpointer.save_policy(self.learner.policy)
+                self._failure = {"error": str(error), "diverged": isinstance(error, DivergedError)}
                 with suppress(CanterError):
-                    self._write_record(error=str(error))
+                    self._write_record()
                 raise
 
     def advance(self) -> Iterator[Interval]:
@@ -208,6 +215,7 @@ class Trainer:
             "evaluation": self._scoring.state_dict(),
             "callbacks": self._callbacks.state_dict(),
             "metrics": self.metrics.state_dict(),
+            "vitals": self._vitals.state_dict(),
             "log": self.log.state_dict(),
             **self._stretches.state_dict(),
             "backend": self.learner.engine.backend,
@@ -233,6 +241,7 @@ class Trainer:
         reasons = [*reasons, *self._callbacks.load_state_dict(state["callbacks"])]
         self._stretches.load_state_dict(state)
         self.metrics.load_state_dict(state["metrics"], self.step)
+        self._vitals.load_state_dict(state.get("vitals"), self.step)
         self.log.load_state_dict(state["log"])
         self._begun = True
         return reasons
@@ -251,10 +260,15 @@ class Trainer:
             stack.callback(self.evaluation.close)
         self.status, collector = "running", self.loop.collector
         self._stopping.forget()
+        self._failure = {}
+        self.record["task"] = task_facts(self.learner, self.config)
         collector.paused = False
         # Only while it runs, or these would keep each other alive.
         collector.router.listener, self._scoring.on_failure = self._stretches.hear, self._rescue
         stack.callback(setattr, self._scoring, "on_failure", None)
+        for trainee in self.loop.trainees:
+            trainee.watcher = self._vitals.look
+            stack.callback(setattr, trainee, "watcher", None)
         stack.callback(setattr, collector.router, "listener", None)
         self._write_record()
 
@@ -358,7 +372,7 @@ class Trainer:
     def _write_metrics(self) -> None:
         engine = self.learner.engine
         engine.diagnostics.check()
-        reported = {**engine.metrics(), **self.loop.collector.metrics()}
+        reported = {**engine.metrics(), **self.loop.collector.metrics(), **self._vitals.drain()}
         engine.align()
         self.metrics.write_row(self.step, reported)
 
@@ -389,10 +403,13 @@ class Trainer:
         if saves:
             self._callbacks.fire("on_checkpoint")
 
-    def _write_record(self, **more: Any) -> None:
-        state = {"status": self.status, "step": self.step, "backend": self.learner.engine.backend}
+    def _standing(self) -> dict[str, Any]:
+        backend = self.learner.engine.backend
+        return {"status": self.status, "step": self.step, "backend": backend, **self._failure}
+
+    def _write_record(self) -> None:
         if self.checkpointer.folder:
             self.record["notices"] = [
                 *dict.fromkeys(self.record.get("notices", []) + self._notices)
             ]
-            self.checkpointer.write_record({**self.record, **self.identify(), **state, **more})
+            self.checkpointer.write_record({**self.record, **self.identify(), **self._standing()})
