@@ -15,10 +15,11 @@ from canter.tracking import RunFolder
 Rule = Callable[[Evidence, Outcome], Finding | None]
 
 _OF_A_LEARNER: tuple[Rule, ...] = (
+    learners.too_little_noise,
     learners.rate_too_high,
     learners.rate_too_low,
-    learners.critic_diverges,
     learners.entropy_dominates,
+    learners.critic_diverges,
     learners.dead_units,
     learners.saturation,
     learners.entropy_collapse,

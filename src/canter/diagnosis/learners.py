@@ -78,46 +78,62 @@ def critic_diverges(run: Evidence, outcome: Outcome) -> Finding | None:
     if len(values) < 8:
         return None
     late = max(values[-(len(values) // 4) :], key=abs)
-    bound = _largest_value(run)
-    if bound and abs(late) > 10 * bound and not run.setting("rewards"):
+    early, bound = max(map(abs, values[: len(values) // 2])), _largest_value(run)
+    # A soft critic's values hold an entropy bonus, which at most doubles in the second half.
+    is_growing = abs(late) > (2.2 if "initial_entropy_coef" in run.options else 1.5) * early
+    times = 100 if not is_growing else 3 if outcome.is_poor else 10
+    if bound and abs(late) > times * bound:
         seen = f"though the returns so far allow about {bound:.3g} in size"
-    elif not bound and abs(late) > 1e3 * (early := max(map(abs, values[: len(values) // 2]))) > 0:
+    elif not bound and abs(late) > 1000 * early > 0 and abs(late) > 1000:
         seen = f"from at most {early:.3g} in the first half of the run"
     else:
         return None
-    changes = _own(run, network="layer_norm") if run.options.get("network") == "mlp" else {}
+    changes: dict[str, Any] = {}
     if (every := run.option("target_every")) and every < 100:
         changes["target_every"] = 250
-    if (run.option("tau") or 0) > 0.05:
+    if (run.option("tau") or 0) > 0.1:
         changes["tau"] = 0.005
     if (run.option("gamma") or 0) > 0.999:
         changes["gamma"] = 0.99
+    if not changes and run.options.get("network") == "mlp":
+        changes["network"] = "layer_norm"
     evidence = f"critic/value has reached {late:.3g}, {seen}. The critic feeds on its own errors."
     return again(run, "critic", evidence, **changes or {"lr": _lower_rate(run)})
 
 
 def _largest_value(run: Evidence) -> float:
-    """Of an episode's return, or of its mean reward for ever, since a time limit ends no value."""
-    if run.is_game or len(set(run.values("train/return") or run.values("eval/return"))) < 2:
+    """Of an episode's return, or of its mean reward for ever, since a time limit ends no value.
+
+    It is 0 where the returns do not tell: offline, a critic values episodes that were never played.
+    """
+    lengths, gamma = run.values("train/length"), run.option("gamma")
+    is_the_envs = not (run.setting("rewards") or run.setting("limits") or run.setting("data"))
+    if run.is_game or not (lengths and gamma and is_the_envs):
         return 0.0
-    horizon, sizes = 1 / max(1 - (run.option("gamma") or 0.99), 1e-4), []
+    horizon = 1 / (1 - gamma) if gamma < 0.9999 else 1
+    episodes = [(total, lengths[0]) for _, _, total in run.opening]
     for part in ("train", "eval"):
-        episodes = zip(run.values(f"{part}/return"), run.values(f"{part}/length"), strict=False)
-        sizes += [abs(total) * max(1, horizon / max(length, 1)) for total, length in episodes]
-    return max(sizes, default=0.0)
+        episodes += zip(run.values(f"{part}/return"), run.values(f"{part}/length"), strict=False)
+    weight = max(run.setting("env_reward") or 1, 1)
+    return weight * max((abs(x) * max(1, horizon / max(n, 1)) for x, n in episodes), default=0)
 
 
 def critic_explains_nothing(run: Evidence, outcome: Outcome) -> Finding | None:
-    explained = run.values("critic/explained_variance", 0.25)
-    if not outcome.is_poor or len(explained) < 3 or sorted(explained)[-2] > 0.1:
+    """That is harmless where the future does not depend on the state, as once a task is solved."""
+    explained = sorted(run.values("critic/explained_variance"))
+    if len(explained) < 4 or median(explained) > 0.15 or explained[-2] > 0.35:
         return None
-    changes = _own(run, normalize_obs=True, normalize_reward=True)
-    if (run.option("critic_lr") or math.inf) < _rate(run) / 3:
+    changes: dict[str, Any] = {}
+    if (rate := run.option("critic_lr")) is not None and rate < _rate(run) / 10:
         changes["critic_lr"] = _rate(run)
-    if (weight := run.option("value_coef")) is not None and weight < 0.05:
+    if (weight := run.option("value_coef")) is not None and weight < 1e-3:
         changes["value_coef"] = 0.5
+    if not changes and outcome.is_poor:
+        changes = _own(run, normalize_obs=True, normalize_reward=True)
+        if outcome.has_learned and not changes and run.setting("frame_stack") == 1:
+            changes = {"frame_stack": 4}  # it may not see what the return depends on
     if not changes:
-        return None  # then the returns are noise to any critic, which is another rule's to say
+        return None
     evidence = (
         f"critic/explained_variance is about {median(explained):.2f}, where 1 is perfect and 0 no "
         "better than a constant, so the advantages are mostly noise."
@@ -125,27 +141,36 @@ def critic_explains_nothing(run: Evidence, outcome: Outcome) -> Finding | None:
     return again(run, "critic", evidence, **changes)
 
 
-def entropy_collapse(run: Evidence, outcome: Outcome) -> Finding | None:
-    scalars, most = run.facts.get("continuous_actions"), run.facts.get("most_entropy")
-    entropy = max(_typical(run, "policy/entropy", *part) for part in ((0.2, 0.5), (0.5, 1)))
-    if not outcome.is_poor:
+def too_little_noise(run: Evidence, outcome: Outcome) -> Finding | None:
+    """From the start. It makes every update a large one, so it comes before the rate."""
+    log_std = run.option("log_std") or 0
+    if not (outcome.is_modest and run.facts.get("continuous_actions") and log_std < -2.5):
         return None
-    if scalars and not most and entropy / scalars < -1.5:
+    evidence = (
+        f"policy/entropy began at {_typical(run, 'policy/entropy', 0, 0.1):.2g}, since log_std "
+        f"gives each action a deviation of only {math.exp(log_std):.1g}. It hardly explores, and "
+        "the return has gained little."
+    )
+    return again(run, "entropy", evidence, log_std=-0.5)
+
+
+def entropy_collapse(run: Evidence, outcome: Outcome) -> Finding | None:
+    scalars, choices = run.facts.get("continuous_actions"), run.facts.get("most_entropy")
+    entropy = max(_typical(run, "policy/entropy", *part) for part in ((0.2, 0.5), (0.5, 1)))
+    most = max(run.values("policy/entropy"), default=0) if choices is None else choices
+    if not outcome.is_poor or (run.option("log_std") or 0) < -2.5:
+        return None
+    if scalars and not choices and entropy / scalars < -2:
         seen = f"that of a deviation of {math.exp(entropy / scalars - 1.419):.1g} in each action"
-        changes = _own(run, log_std=-0.5) if (run.option("log_std") or 0) < -1 else {}
-        changes |= _own(run, target_entropy="none")
-    elif (
-        most
-        and not scalars
-        and entropy < 0.1 * min(most, max(run.values("policy/entropy"), default=0) * 10)
-    ):
+        changes = _own(run, target_entropy="none")
+    elif scalars == 0 and entropy < 0.15 * most:
         seen = f"of a possible {most:.2g}"
         changes = _own(run, target_entropy_share=0.5)
     else:
         return None
-    if (weight := run.option("entropy_coef")) is not None and "log_std" not in changes:
+    if (weight := run.option("entropy_coef")) is not None:
         is_learnable = "initial_entropy_coef" in run.options
-        changes["entropy_coef"] = "auto" if is_learnable else max(3.0 * weight, 0.02)
+        changes["entropy_coef"] = "auto" if is_learnable else max(3.0 * weight, 0.05)
     if _rate(run) > 3 * USUAL_RATE or not changes:
         changes["lr"] = _lower_rate(run)
     evidence = (
@@ -158,13 +183,13 @@ def entropy_collapse(run: Evidence, outcome: Outcome) -> Finding | None:
 def entropy_dominates(run: Evidence, outcome: Outcome) -> Finding | None:
     weight, entropies = run.option("entropy_coef") or 0, run.values("policy/entropy")
     late = _typical(run, "policy/entropy", LATE)
-    if not (outcome.is_poor and weight >= 0.2 and entropies):
+    if not (outcome.is_modest and weight >= 0.2 and entropies):
         return None
     if not late >= entropies[0] - 0.1 * abs(entropies[0]):
         return None
     evidence = (
-        f"policy/entropy began at {entropies[0]:.2g} and is {late:.2g}, and the return is poor. "
-        f"With entropy_coef at {weight:g}, the bonus outweighs the reward."
+        f"policy/entropy began at {entropies[0]:.2g} and is {late:.2g}, and the return has "
+        f"gained little. With entropy_coef at {weight:g}, the bonus outweighs the reward."
     )
     lower = "auto" if "initial_entropy_coef" in run.options else 0.01
     return again(run, "entropy", evidence, entropy_coef=lower)

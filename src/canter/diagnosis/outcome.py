@@ -91,9 +91,12 @@ class Outcome:
             return None
         if self.training and any(map(self.training.beats, (self.chance, self.trained(0, 0.25)))):
             return True
-        # An untrained network's greedy policy may beat chance too.
-        beats_chance = bool(score and (score.beats(self.chance) or not self.is_one_task))
-        return beats_chance and (first is None or score.beats(first))  # type: ignore[union-attr]
+        if score is None:
+            return False
+        # Noise that is correlated in time may solve a task by itself.
+        is_plain = run.options.get("noise_process", "gaussian") == "gaussian"
+        beats_chance = score.beats(self.chance) or not (self.is_one_task and is_plain)
+        return beats_chance and (first is None or score.beats(first))  # which may be lucky too
 
     @cached_property
     def peak(self) -> tuple[int, Estimate] | None:
@@ -103,15 +106,21 @@ class Outcome:
             return None
         step, best = max(self.scores.items(), key=lambda item: item[1].mean)
         has_fallen = best.mean - self.score.mean > 0.6 * (best.mean - floor.mean)
-        is_clear = best.beats(self.score, 4) and best.beats(floor, 4)
+        is_clear = all(best.beats(x, 4) for x in (self.score, floor, self.scores.get(0, floor)))
         return (step, best) if step and has_fallen and is_clear else None
 
     @cached_property
     def is_poor(self) -> bool:
-        if self.is_solved or self.has_learned is None:
-            return False
         goal, chance, final = self._run.facts.get("reward_threshold"), self.chance, self.final
-        assert chance is not None
-        assert final is not None
+        if self.is_solved or self.has_learned is None or not (chance and final):
+            return False
         is_far = goal is not None and final.mean - chance.mean < 0.25 * (goal - chance.mean)
         return not self.has_learned or is_far or self.peak is not None
+
+    @cached_property
+    def is_modest(self) -> bool:
+        """Poor, or within half of chance's return. The task may allow no more than that."""
+        chance, final = self.chance, self.final
+        if self.has_learned is None or not (chance and final):
+            return False
+        return self.is_poor or final.mean - chance.mean < 0.5 * abs(chance.mean)

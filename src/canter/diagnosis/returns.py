@@ -1,5 +1,6 @@
 """Rules that read a run's returns. Each gives a finding, or nothing."""
 
+from statistics import fmean
 from typing import Any
 
 from canter.core.findings import Finding
@@ -52,8 +53,8 @@ def greedy_gap(run: Evidence, outcome: Outcome) -> Finding | None:
     scale = max(abs(exploring.mean - chance.mean), 0.5 * abs(exploring.mean))
     if run.share_done < 0.5 or gap < 0.5 * scale or not exploring.beats(greedy, 4):
         return None
-    if not (exploring.beats(chance) or exploring.beats(outcome.trained(0, 0.25))):
-        return None
+    if not exploring.beats(chance) and gap < 0.9 * abs(exploring.mean):
+        return None  # any policy that has learned nothing may be worse than chance
     evidence = (
         f"the greedy policy scores {greedy.mean:.4g}, and the one that samples its actions in "
         f"training {exploring.mean:.4g}. It may get stuck where noise frees it, as when two "
@@ -89,20 +90,48 @@ def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
 
 
 def still_improving(run: Evidence, outcome: Outcome) -> Finding | None:
-    before, late, start = outcome.trained(0.6, 0.8), outcome.trained(0.8, 1), outcome.chance
-    if run.record.get("status") != "finished" or not (before and late and start):
-        return None
-    if not late.beats(before) or late.mean - before.mean < 0.15 * (late.mean - start.mean):
-        return None
-    if not late.beats(start):
+    if run.record.get("status") != "finished" or not outcome.has_learned:
         return None
     # Training's return also rises as exploration fades, when the policy has long stood still.
-    earlier = [x.mean for step, x in outcome.scores.items() if 0 < step <= 0.81 * run.step]
-    last = outcome.score if outcome.is_one_task else None
-    if last and earlier and last.mean - max(earlier) < 0.1 * (last.mean - start.mean):
+    seen = _rising_scores(run, outcome) if len(outcome.scores) > 4 else _rising_returns(outcome)
+    return longer(run, "improving", f"it was still improving at its end: {seen}.") if seen else None
+
+
+def _rising_scores(run: Evidence, outcome: Outcome) -> str | None:
+    last, scores = outcome.score, outcome.scores
+    start = outcome.chance if outcome.is_one_task else scores.get(0)
+    if not (last and start and last.beats(start)):
         return None
-    evidence = (
-        f"train/return was still rising at the end: from {before.mean:.4g} to {late.mean:.4g} "
-        f"between the last two fifths of the run, after {start.mean:.4g} at its start."
+    if not last.error and any(x.error for x in scores.values()):
+        return None  # every episode has come to the same return, which looks like the most
+    earlier, lately = (
+        max((x.mean for step, x in scores.items() if step <= end * run.step), default=last.mean)
+        for end in (0.65, 0.85)
     )
-    return longer(run, "improving", evidence)
+    gain, rates = last.mean - start.mean, run.values("schedule/lr") or [1]
+    before, late = run.values("train/return", 0.5, 0.8), run.values("train/return", 0.8)
+    if last.mean - earlier < 0.2 * gain or (before and late and fmean(late) <= fmean(before)):
+        return None
+    if last.mean - lately < 0.05 * gain:
+        # A rate that has run down ends progress too. Training then tells whether there was more.
+        is_rising = (
+            before and late and fmean(late) - fmean(before) > 0.2 * (fmean(late) - start.mean)
+        )
+        if not (is_rising and rates[-1] < 0.2 * rates[0] and max(late) < last.mean - 0.1 * gain):
+            return None
+    return (
+        f"eval/return rose from {earlier:.4g} to {last.mean:.4g} in the last third of the run, "
+        f"after {start.mean:.4g} at its start"
+    )
+
+
+def _rising_returns(outcome: Outcome) -> str | None:
+    before, late, start = outcome.trained(0.6, 0.8), outcome.trained(0.8, 1), outcome.chance
+    if not (before and late and start and late.beats(before) and late.beats(start)):
+        return None
+    if late.mean - before.mean < 0.2 * (late.mean - start.mean):
+        return None
+    return (
+        f"train/return rose from {before.mean:.4g} to {late.mean:.4g} between the last two "
+        f"fifths of the run, after {start.mean:.4g} at its start"
+    )
