@@ -48,11 +48,16 @@ def not_finite(run: Evidence, outcome: Outcome) -> Finding | None:
 
 def rate_too_high(run: Evidence, outcome: Outcome) -> Finding | None:
     rate, kl = _rate(run), max(_typical(run, "policy/kl", 0, 0.5), _typical(run, "policy/kl"))
+    entropy = _typical(run, "policy/entropy", 0.1, 0.3)
     is_adapted = run.option("desired_kl") or "line_search" in run.options
     if kl > HIGH_KL and rate > USUAL_RATE and not is_adapted and run.share_done >= 0.1:
         seen = f"policy/kl is about {kl:.2g}, where 0.01 is usual, so each round undoes the last"
     elif rate >= HIGH_RATE and outcome.is_poor and run.options.get("optimizer") != "sgd":
         seen = f"the return is poor, and few networks bear more than {HIGH_RATE / 3:.1g}"
+    elif rate >= 3 * HIGH_RATE and entropy < 0.1 * (
+        most := run.facts.get("most_entropy") or math.nan
+    ):
+        seen = f"policy/entropy fell to {entropy:.2g}, of a possible {most:.2g}, almost at once"
     else:
         return None
     return again(run, "high lr", f"lr is {rate:.3g}, and {seen}.", lr=_lower_rate(run))
@@ -80,7 +85,7 @@ def critic_diverges(run: Evidence, outcome: Outcome) -> Finding | None:
     late = max(values[-(len(values) // 4) :], key=abs)
     early, bound = max(map(abs, values[: len(values) // 2])), _largest_value(run)
     # A soft critic's values hold an entropy bonus, which at most doubles in the second half.
-    is_growing = abs(late) > (2.2 if "initial_entropy_coef" in run.options else 1.5) * early
+    is_growing = abs(late) > (2.2 if "initial_entropy_coef" in run.options else 1.25) * early
     times = 100 if not is_growing else 3 if outcome.is_poor else 10
     if bound and abs(late) > times * bound:
         seen = f"though the returns so far allow about {bound:.3g} in size"

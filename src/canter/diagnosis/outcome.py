@@ -89,14 +89,22 @@ class Outcome:
             return None
         if run.share_done < 0.5 or updates < MIN_UPDATES or run.step < MIN_STEPS:
             return None
-        if self.training and any(map(self.training.beats, (self.chance, self.trained(0, 0.25)))):
+        if (training := self.training) and self._has_gained(training, self.chance):
             return True
         if score is None:
             return False
         # Noise that is correlated in time may solve a task by itself.
         is_plain = run.options.get("noise_process", "gaussian") == "gaussian"
         beats_chance = score.beats(self.chance) or not (self.is_one_task and is_plain)
-        return beats_chance and (first is None or score.beats(first))  # which may be lucky too
+        if beats_chance and first and not score.beats(first):  # an untrained policy may be lucky
+            return False if training else None
+        return beats_chance
+
+    def _has_gained(self, training: Estimate, chance: Estimate) -> bool:
+        """Clearly, and by enough to matter beside the spread of single episodes."""
+        spread = chance.error * math.sqrt(len(self._run.chance))
+        is_clear = training.beats(chance) or training.beats(self.trained(0, 0.25))
+        return is_clear and training.mean - chance.mean > 0.3 * spread
 
     @cached_property
     def peak(self) -> tuple[int, Estimate] | None:

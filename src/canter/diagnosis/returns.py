@@ -5,13 +5,15 @@ from typing import Any
 
 from canter.core.findings import Finding
 from canter.diagnosis.evidence import Evidence
-from canter.diagnosis.outcome import LATE, Outcome
+from canter.diagnosis.outcome import LATE, MIN_STEPS, Outcome
 from canter.diagnosis.remedies import again, longer, sampled
 
 
 def no_reward(run: Evidence, outcome: Outcome) -> Finding | None:
     returns, scores = run.values("train/return"), run.values("eval/return")
-    if not outcome.is_judged or len(returns) < 5 or run.share_done < 0.25 or not run.updates:
+    if not outcome.is_judged or len(returns) < 3 or run.share_done < 0.25:
+        return None
+    if not run.updates or run.step < MIN_STEPS:
         return None
     lengths, goal = run.values("train/length"), run.facts.get("reward_threshold")
     all_run_out = len(set(lengths)) == 1
@@ -76,15 +78,15 @@ def collapse(run: Evidence, outcome: Outcome) -> Finding | None:
 
 def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
     final, chance = outcome.final, outcome.chance
-    if outcome.has_learned is not False or not (final and chance) or final.beats(chance):
+    if outcome.has_learned is not False or not (final and chance) or final.beats(chance, 3):
         return None
     if not (final.error or chance.error) and final.mean == chance.mean > 0:
         return None  # chance does as well as can be seen
     evidence = (
-        f"the return is {final.mean:.4g} ± {final.error:.2g} after {run.step:,} steps, no better "
-        f"than the {chance.mean:.4g} ± {chance.error:.2g} of its first {len(run.chance)} episodes, "
-        "on random actions. Check that the observation shows what the reward depends on, and "
-        "that a simple rule scores more. If so, it may need longer."
+        f"the return is {final.mean:.4g} ± {final.error:.2g} after {run.step:,} steps, not "
+        f"clearly better than the {chance.mean:.4g} ± {chance.error:.2g} of random actions in its "
+        f"first {len(run.chance)} episodes. Check that the observation shows what the reward "
+        "depends on, and that a simple rule scores more. If so, it may need longer."
     )
     return again(run, "random", evidence, steps=4 * max(run.step, run.setting("steps") or 0))
 
@@ -93,7 +95,9 @@ def still_improving(run: Evidence, outcome: Outcome) -> Finding | None:
     if run.record.get("status") != "finished" or not outcome.has_learned:
         return None
     # Training's return also rises as exploration fades, when the policy has long stood still.
-    seen = _rising_scores(run, outcome) if len(outcome.scores) > 4 else _rising_returns(outcome)
+    is_scored = len(outcome.scores) > 4 and outcome.score and outcome.score.beats(outcome.chance)
+    is_scored = is_scored or (len(outcome.scores) > 4 and not outcome.is_one_task)
+    seen = _rising_scores(run, outcome) if is_scored else _rising_returns(outcome)
     return longer(run, "improving", f"it was still improving at its end: {seen}.") if seen else None
 
 
