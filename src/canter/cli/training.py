@@ -1,6 +1,7 @@
 """``canter train`` and ``canter resume``."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
 import canter
@@ -10,7 +11,7 @@ from canter.config.config import Config, make_config
 from canter.config.presets import run_defaults, tuned
 from canter.config.reading import is_stored_config, read_config
 from canter.config.registry import NAMES
-from canter.core.errors import UsageError
+from canter.core.errors import DivergedError, UsageError
 from canter.core.options import declared
 from canter.diagnosis import diagnose
 from canter.run.changes import FREE, check_changes
@@ -65,7 +66,8 @@ def train_command(arguments: list[str]) -> int:
     from canter.run.train import start
 
     under = None if "out" in folder else "runs"
-    return _finish(start(config, folder.get("out"), folder.get("if_exists", "error"), under=under))
+    if_exists = folder.get("if_exists", "error")
+    return _finish(lambda: start(config, folder.get("out"), if_exists, under=under))
 
 
 def resume_command(arguments: list[str]) -> int:
@@ -74,7 +76,7 @@ def resume_command(arguments: list[str]) -> int:
     line = parse(arguments, usage, (1, 1), {"what may change": flags}, "--steps is the new total.")
     check_changes({name.removeprefix("no_"): None for name in line.given if name != "allow"})
     (changes,) = line.read(flags)
-    return _finish(result_of(lambda: canter.resume(line.words[0], **changes)))
+    return _finish(lambda: result_of(lambda: canter.resume(line.words[0], **changes)))
 
 
 def _train_help(usage: str, words: list[str]) -> NoReturn:
@@ -99,7 +101,13 @@ def _with_defaults(flags: Flags, defaults: dict[str, Any]) -> Flags:
     }
 
 
-def _finish(run: "canter.Run") -> int:
+def _finish(training: Callable[[], "canter.Run"]) -> int:
+    try:
+        run = training()
+    except DivergedError as error:
+        if failed := getattr(error, "result", None):
+            _show_findings(failed)
+        raise
     status = 128 + run.signal if run.signal else 0
     if run.learner.engine.ranks.rank:
         return status
@@ -111,6 +119,10 @@ def _finish(run: "canter.Run") -> int:
             print(f"{key}: {run.score.value(key):.6g}")
     if run.path:
         print(f"folder: {run.path}")
-    for finding in diagnose(run):
-        print(finding)
+    _show_findings(run)
     return status
+
+
+def _show_findings(run: "canter.Run") -> None:
+    for finding in () if run.learner.engine.ranks.rank else diagnose(run):
+        print(finding)

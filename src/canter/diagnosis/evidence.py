@@ -1,11 +1,11 @@
 """What a run has recorded, from its folder or from memory."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import cached_property
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class Evidence:
         low, high = start * self.step, end * self.step
         return [value for step, value in self.points(name) if low <= step <= high]
 
-    @property
+    @cached_property
     def step(self) -> int:
         """A run's record is only as new as its last checkpoint."""
         updates = self.points(_UPDATES)
@@ -95,16 +95,24 @@ class Evidence:
         return value if isinstance(value, int | float) else None
 
     @property
+    def kl_option(self) -> str | None:
+        """The option that sets the size of the policy's updates, where ``lr`` does not."""
+        name = "target_kl" if "line_search" in self.options else "desired_kl"
+        return name if self.option(name) else None
+
+    @cached_property
     def chance(self) -> list[float]:
         """The returns of the episodes that began before the first update, on random actions."""
         first_update = self.option("learning_starts") or self.option("rollout_steps") or 0
         if self.setting("init") or self.setting("teacher"):
             return []
-        began: dict[int, int] = Counter()
+        began: dict[int, int] = {}
         returns = []
         # Going by when they began favours neither short episodes nor long ones.
         for step, env, total in self.opening:
-            if began[env] < max(first_update, 1) and step <= max(self.step / 2, first_update):
+            if began.get(env, 0) < max(first_update, 1) and step <= max(
+                self.step / 2, first_update
+            ):
                 returns.append(total)
             began[env] = step
         return returns
@@ -140,9 +148,9 @@ def _read(path: Path, parse: Callable[[Any], Any]) -> Any:
 
 
 def _points(text: str, name: str) -> Points:
-    """Few of the names are ever asked for, and this is ten times as fast as parsing them all."""
+    """Few of the names are ever asked for, so they are searched for and the rest is not parsed."""
     parts, points = text.split(f",{text_field(name)},"), []
-    for before, after in zip(parts, parts[1:], strict=False):  # noqa: RUF007
+    for before, after in pairwise(parts):
         with suppress(ValueError):
             points.append((int(before.rpartition("\n")[2]), float(after.partition("\n")[0])))
     return points

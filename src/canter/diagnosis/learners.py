@@ -7,7 +7,7 @@ from typing import Any
 
 from canter.core.findings import Finding
 from canter.diagnosis.evidence import Evidence
-from canter.diagnosis.outcome import LATE, MIN_UPDATES, Outcome
+from canter.diagnosis.outcome import LATE, MIN_STEPS, MIN_UPDATES, Outcome
 from canter.diagnosis.remedies import again
 
 USUAL_RATE = 1e-3
@@ -49,8 +49,7 @@ def not_finite(run: Evidence, outcome: Outcome) -> Finding | None:
 def rate_too_high(run: Evidence, outcome: Outcome) -> Finding | None:
     rate, kl = _rate(run), max(_typical(run, "policy/kl", 0, 0.5), _typical(run, "policy/kl"))
     entropy = _typical(run, "policy/entropy", 0.1, 0.3)
-    is_adapted = run.option("desired_kl") or "line_search" in run.options
-    if kl > HIGH_KL and rate > USUAL_RATE and not is_adapted and run.share_done >= 0.1:
+    if kl > HIGH_KL and rate > USUAL_RATE and not run.kl_option and run.share_done >= 0.1:
         seen = f"policy/kl is about {kl:.2g}, where 0.01 is usual, so each round undoes the last"
     elif rate >= HIGH_RATE and outcome.is_poor and run.options.get("optimizer") != "sgd":
         seen = f"the return is poor, and few networks bear more than {HIGH_RATE / 3:.1g}"
@@ -68,9 +67,12 @@ def rate_too_low(run: Evidence, outcome: Outcome) -> Finding | None:
     rates, updates = dict(run.points("schedule/lr")), [(0, 0.0), *run.points("train/updates")]
     reach = sum(rates.get(step, 0) * (now - then) for (_, then), (step, now) in pairwise(updates))
     rate, kl = _rate(run), _typical(run, "policy/kl")
-    if run.share_done < 0.5 or run.updates < MIN_UPDATES or not rates or run.setting("init"):
+    if run.share_done < 0.5 or run.updates < MIN_UPDATES or run.step < MIN_STEPS:
         return None
-    if rate > USUAL_RATE / 20 or not (reach / run.share_done < 0.1 or outcome.is_poor):
+    if run.setting("init") or not rates:  # fine-tuning is meant to move little
+        return None
+    is_stuck = reach / run.share_done < 0.1
+    if rate > USUAL_RATE / 20 or not (outcome.is_poor or (is_stuck and not run.kl_option)):
         return None
     evidence = f"lr is {rate:.3g}, so {run.updates:,.0f} updates can have moved a weight by "
     evidence += f"{reach:.2g} at most"

@@ -46,7 +46,6 @@ class Outcome:
         self.is_judged = not (
             run.is_game or run.setting("limits") or run.setting("env_reward") == 0
         )
-        self.chance = Estimate.of(run.chance) if self.is_judged else None
         self.training = self.trained(LATE, 1)
         """The return of the latest training episodes."""
         root = math.sqrt(len(run.setting("eval_seeds") or ()) or run.setting("eval_episodes") or 10)
@@ -57,8 +56,15 @@ class Outcome:
         }
         last = max(self.scores, default=0)
         self.score = self.scores[last] if last and last >= LATE * run.step else None
-        self.is_one_task = not run.setting("eval_env")
+        self.is_one_task = not (run.setting("eval_env") and run.points("train/return"))
         """Whether evaluation and training can be compared."""
+        self.chance, self.chance_is = (
+            Estimate.of(run.chance),
+            "random actions in its first episodes",
+        )
+        if self.chance is None and self.is_one_task and not run.setting("init"):
+            self.chance, self.chance_is = self.scores.get(0), "its untrained policy"
+        self.chance = self.chance if self.is_judged else None
 
     def trained(self, start: float, end: float) -> Estimate | None:
         return Estimate.of(self._run.values("train/return", start, end))

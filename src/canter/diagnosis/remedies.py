@@ -1,10 +1,10 @@
 """A finding's last words: a command, or what to change where no command can repeat the run."""
 
 import json
-import shlex
 from typing import Any
 
 from canter.core.findings import Finding, Level
+from canter.core.shell import quoted
 from canter.diagnosis.evidence import Evidence
 from canter.tracking import RunFolder
 
@@ -14,7 +14,7 @@ def again(
 ) -> Finding:
     """To train anew, with those settings or options changed."""
     changes = {name: _rounded(value) for name, value in changes.items()}
-    if not (_can_repeat(run) and run.path and run.options):
+    if not (_can_repeat(run) and run.path and run.options) or run.record.get("callbacks"):
         listed = ", ".join(f"{name}={value!r}" for name, value in changes.items())
         return _finding(run, level, topic, evidence, f"train again with {listed}.")
     words = ["train", "--config", str(RunFolder(run.path).config)]
@@ -61,7 +61,7 @@ def _can_repeat(run: Evidence) -> bool:
 def _with_command(
     run: Evidence, level: Level, topic: str, evidence: str, words: list[str]
 ) -> Finding:
-    command = shlex.join(["canter", *words])
+    command = " ".join(map(quoted, ["canter", *words]))
     return _finding(run, level, topic, evidence, command, command)
 
 

@@ -35,9 +35,16 @@ def no_reward(run: Evidence, outcome: Outcome) -> Finding | None:
 def _wider_exploration(run: Evidence) -> dict[str, Any]:
     """Actions that are held carry an agent further than ones that cancel out."""
     length = max(run.values("train/length"), default=0)
-    if length >= 40 and not (run.setting("action_repeat") or run.setting("data")):
+    is_tied = run.setting("data") or run.setting("init") or run.setting("teacher")
+    if is_tied or run.setting("rewards") or run.option("hindsight") or "live" in run.record:
+        return _longer_budget(run)
+    if length >= 40 and not run.setting("action_repeat"):
         return {"action_repeat": int(min(length // 20, 16))}
-    return {"steps": 4 * run.step} if run.setting("rewards") else {"rewards": "rnd"}
+    return {"rewards": "rnd"}
+
+
+def _longer_budget(run: Evidence) -> dict[str, Any]:
+    return {"steps": 4 * max(run.step, run.setting("steps") or 0)}
 
 
 def greedy_gap(run: Evidence, outcome: Outcome) -> Finding | None:
@@ -71,8 +78,11 @@ def collapse(run: Evidence, outcome: Outcome) -> Finding | None:
     step, best = outcome.peak
     evidence = (
         f"eval/return was {best.mean:.4g} at step {step:,}, and fell to {outcome.score.mean:.4g}. "
-        "The best policy is kept. Smaller updates, which shrink as the run goes on, may hold it."
+        "The best policy is kept, and smaller updates may hold it."
     )
+    if kl := run.kl_option:
+        halved: dict[str, Any] = {kl: (run.option(kl) or 0) / 2}
+        return again(run, "collapse", evidence, **halved)
     return again(run, "collapse", evidence, lr=f"{rate / 2:.2g}:0")
 
 
@@ -84,11 +94,11 @@ def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
         return None  # chance does as well as can be seen
     evidence = (
         f"the return is {final.mean:.4g} ± {final.error:.2g} after {run.step:,} steps, not "
-        f"clearly better than the {chance.mean:.4g} ± {chance.error:.2g} of random actions in its "
-        f"first {len(run.chance)} episodes. Check that the observation shows what the reward "
-        "depends on, and that a simple rule scores more. If so, it may need longer."
+        f"clearly better than the {chance.mean:.4g} ± {chance.error:.2g} of {outcome.chance_is}. "
+        "Check that the observation shows what the reward depends on, "
+        "and that a simple rule scores more. If so, it may need longer."
     )
-    return again(run, "random", evidence, steps=4 * max(run.step, run.setting("steps") or 0))
+    return again(run, "random", evidence, **_longer_budget(run))
 
 
 def still_improving(run: Evidence, outcome: Outcome) -> Finding | None:

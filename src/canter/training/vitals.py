@@ -101,7 +101,7 @@ def _of_policy(policy: Policy, rows: Batch) -> dict[str, float]:
     policy = snapshot(policy)  # a user's layer may count its calls
     moving: dict[tuple[nn.Module, int], Tensor] = {}
     for layer in policy.network.modules():
-        if isinstance(layer, tuple(ACTIVATIONS.values())):
+        if type(layer) in ACTIVATIONS.values():
             layer.register_forward_hook(partial(_note_moving, moving))
     action = policy.choose(obs, mask, state)[0]
     found = {}
