@@ -108,7 +108,7 @@ class Quadruped(gym.vector.VectorEnv):
         state, physics = self.state, self.state["physics"]
         attitude, phase = physics[:, ATTITUDE], 2 * np.pi * state["age"] / STRIDE_STEPS
         return {
-            **{name: state[name] for name in ("command", "action", "feet")},
+            **{name: state[name].copy() for name in ("command", "action", "feet")},
             "spin": physics[:, SPIN],
             "up": into_body(attitude, np.array([0.0, 0.0, 1.0])),
             "joints": physics[:, JOINTS] - POSE,
@@ -154,6 +154,8 @@ class Quadruped(gym.vector.VectorEnv):
         age = state["age"][:, 0]
         truncated = (age >= EPISODE) & ~fallen
         self._command(age % COMMAND_STEPS == 0)
+        # An episode that is cut off is valued under the command that it had.
+        now["command"] = np.where(truncated[:, None], now["command"], state["command"])
         obs, info = self._observe(now), {"speed_error": speed_error, "turn_error": turn_error}
         if (ended := fallen | truncated).any():
             info |= {"final_obs": obs, "_final_obs": ended}

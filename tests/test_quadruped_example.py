@@ -53,6 +53,17 @@ def test_a_mirrored_robot_that_takes_mirrored_actions_stays_the_mirror_image(exa
     assert np.abs(obs["critic"][0] - obs["critic"][1]).max() > 0.5
 
 
+def test_an_episode_that_is_cut_off_ends_under_its_own_command(example):
+    env = example.Quadruped(8)
+    env.reset(seed=0)
+    env.state["age"][:], env.state["command"][:] = [[399], [199]] * 4, 0.25
+    obs, _, _, truncated, info = env.step(np.zeros((8, 12)))
+    assert truncated.tolist() == [True, False] * 4
+    assert (info["final_obs"]["critic"][truncated, 6:9] == 0.25).all()
+    np.testing.assert_allclose(obs["critic"][:, 6:9], env.state["command"], rtol=1e-6)
+    assert (env.state["command"] != 0.25).all()
+
+
 def test_it_resumes_exactly_from_its_folder_alone(example, tmp_path):
     ppo = dataclasses.replace(example.PPO, hidden=(8,), rollout_steps=96, batch_size=48)
     settings = {**QUIET, "env_kwargs": {"num_envs": 4}, "compile": False}
