@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 NEED_EXTRAS = {
-    *("agents", "clusters", "datasets", "evaluation"),
+    *("agents", "clusters", "datasets", "evaluation", "gallery"),
     *("export", "migrating", "reports", "sweeps", "text"),
 }
 MARKS = dict.fromkeys(NEED_EXTRAS, pytest.mark.extras) | {"simulators": pytest.mark.simulators}
@@ -87,10 +87,13 @@ def on_a_short_budget(function):
 
 
 def shortened_command(arguments):
-    """A command's flags, with few episodes and a budget that still reaches its updates."""
+    """A command's flags, with few episodes and seeds, and a budget that still reaches its updates."""
     if "--steps" in arguments:
         place = arguments.index("--steps") + 1
         arguments[place] = str(shortened(parse_count(arguments[place])))
+    if arguments[0] == "sweep" and "--seeds" in arguments:
+        place = arguments.index("--seeds") + 1
+        arguments[place] = str(min(int(arguments[place]), 2))
     unless_given = {}
     if arguments[0] == "eval" and "--seeds" not in arguments:
         unless_given = {"--episodes": 3}
