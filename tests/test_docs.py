@@ -87,7 +87,7 @@ def on_a_short_budget(function):
 
 
 def shortened_command(arguments):
-    """A command's flags, with few episodes and seeds, and a budget that still reaches its updates."""
+    """A command's flags, with few episodes and seeds, and a budget that still reaches updates."""
     if "--steps" in arguments:
         place = arguments.index("--steps") + 1
         arguments[place] = str(shortened(parse_count(arguments[place])))
