@@ -11,6 +11,7 @@ from canter.diagnosis.outcome import LATE, MIN_STEPS, MIN_UPDATES, Outcome
 from canter.diagnosis.remedies import again
 
 USUAL_RATE = 1e-3
+LOW_RATE = 5e-5
 HIGH_RATE = 0.01
 HIGH_KL = 0.1
 
@@ -72,7 +73,7 @@ def rate_too_low(run: Evidence, outcome: Outcome) -> Finding | None:
     if run.setting("init") or not rates:  # fine-tuning is meant to move little
         return None
     is_stuck = reach / run.share_done < 0.1
-    if rate > USUAL_RATE / 20 or not (outcome.is_poor or (is_stuck and not run.kl_option)):
+    if rate > LOW_RATE or not (outcome.is_poor or (is_stuck and not run.kl_option)):
         return None
     evidence = f"lr is {rate:.3g}, so {run.updates:,.0f} updates can have moved a weight by "
     evidence += f"{reach:.2g} at most"
@@ -135,7 +136,7 @@ def critic_explains_nothing(run: Evidence, outcome: Outcome) -> Finding | None:
         changes["critic_lr"] = _rate(run)
     if (weight := run.option("value_coef")) is not None and weight < 1e-3:
         changes["value_coef"] = 0.5
-    if not changes and outcome.is_poor:
+    if not changes and outcome.is_poor and _rate(run) > LOW_RATE:  # or else nothing learns
         changes = _own(run, normalize_obs=True, normalize_reward=True)
         if outcome.has_learned and not changes and run.setting("frame_stack") == 1:
             changes = {"frame_stack": 4}  # it may not see what the return depends on
