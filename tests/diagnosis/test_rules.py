@@ -81,6 +81,7 @@ def test_a_symptom_counts_only_where_the_return_is_poor(topic, symptom):
         (["no reward"], {"returns": -100}),
         ([], {"returns": 0, "scores": learning}),
         ([], {"returns": 100}),
+        ([], {"returns": flat, "scores": 140, "eval__return_std": 150}),
         (["greedy"], {"scores": flat}),
         ([], {"scores": flat, "settings": {"eval_env": "Other-v0"}, "eval__return": learning}),
         ([], {"scores": flat, "settings": {"eval_deterministic": False}}),

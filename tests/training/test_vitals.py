@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from games import TwoStep
 from torch import nn
 from torch_envs import Boat, Everything
 
@@ -87,6 +88,16 @@ def test_measuring_changes_no_bit_and_plays_no_env(algorithm, env, settings, mon
     assert all(map(torch.equal, *(run.learner.parameters() for run in runs)))
     assert all(map(torch.equal, *(run.policy.buffers() for run in runs)))
     assert calls[0] == calls[1]
+    assert not [line for line in notices if "measured" in line]
+
+
+@slow
+@pytest.mark.parametrize(
+    "algorithm", [canter.MAPPO(**PPO), canter.QMIX(**REPLAY), canter.VDN(**REPLAY, memory="gru")]
+)
+def test_central_critics_and_teams_are_measured(algorithm, monkeypatch, notices):
+    monkeypatch.setattr(vitals, "MIN_KINDS", 1)
+    assert "policy/dead_units" in train(algorithm, TwoStep).metrics
     assert not [line for line in notices if "measured" in line]
 
 

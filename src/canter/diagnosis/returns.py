@@ -1,5 +1,6 @@
 """Rules that read a run's returns. Each gives a finding, or nothing."""
 
+import math
 from statistics import fmean
 from typing import Any
 
@@ -90,6 +91,9 @@ def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
     final, chance = outcome.final, outcome.chance
     if outcome.has_learned is not False or not (final and chance) or final.beats(chance, 3):
         return None
+    spread = chance.error * math.sqrt(len(run.chance))
+    if final.mean - chance.mean > max(spread, 0.5 * abs(chance.mean)):
+        return None  # too far above it for the words to be of use, however unsure
     if not (final.error or chance.error) and final.mean == chance.mean > 0:
         return None  # chance does as well as can be seen
     evidence = (

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from canter.buffers.rollout import RolloutBuffer
+from canter.buffers.rounds import Rollout
+from canter.core.actions import ActionLayout
 from canter.core.batches import Batch
 from canter.core.errors import first_line, notice
 from canter.core.protocols import State
@@ -21,6 +24,7 @@ from canter.engine.randomness import lent
 from canter.envs.registry import lookup
 from canter.evaluation.evaluator import snapshot
 from canter.multiagent.learner import MultiAgentLearner, by_learner
+from canter.multiagent.shared_states import Shared
 from canter.nets.layers import ACTIVATIONS
 from canter.policies.policy import Policy
 from canter.policies.protocols import Learner
@@ -31,6 +35,8 @@ MAX_NUMBERS = 2**20
 """Of all the observations of one look, which bounds its cost for images."""
 MIN_PERIOD = 1000
 AT_BOUND = 0.99
+MIN_KINDS = 16
+"""Fewer different observations leave many units still, in a network that is sound."""
 STILL = 1e-4
 """A unit is dead if its output varies by less."""
 
@@ -81,19 +87,33 @@ def _rows(trainee: Trainee) -> Batch:
     data, rng, policy = trainee.data, stream(0, "vitals"), trainee.learner.policy
     size = sum(math.prod(leaf.shape) for leaf in policy.spec.obs.leaves)
     count = min(ROWS, max(MAX_NUMBERS // max(size, 1), 32))
+    if isinstance(data, RolloutBuffer):
+        return _of_round(data.rollout(), count, rng)
     if isinstance(data, Dataset):
-        return data.sample(count, rng, layout=policy.layout)
-    if not isinstance(data, RolloutBuffer):
-        return data.sample(count, rng, 1.0)
-    rollout = data.rollout()
+        rows = data.sample(count, rng, layout=ActionLayout(data.spec.action))
+    else:
+        rows = data.sample(count, rng, 1.0)
+    if not (team := data.spec.game):
+        return rows
+    # A team learns from joint steps, and its policy is that of its first group.
+    scene = team.split(tuple(map(torch.as_tensor, rows.obs)))
+    acting = scene.acting[:, : len(team.groups[0].agents)]
+    return Batch(obs=tuple(leaf[acting][:count] for leaf in scene.obs[0]))
+
+
+def _of_round(rollout: Rollout, count: int, rng: np.random.Generator) -> Batch:
     live = rollout.alive.flatten().nonzero()[:, 0]
     rows = live[torch.from_numpy(rng.permutation(len(live))[:count])]
     mask, state = (None if x is None else x[rows] for x in (rollout.mask, rollout.state))
-    return Batch(obs=tuple(leaf[rows] for leaf in rollout.obs), mask=mask, state=state)
+    picked = (leaf[rows] for leaf in rollout.obs)
+    obs = tuple(leaf.gather() if isinstance(leaf, Shared) else leaf for leaf in picked)
+    return Batch(obs=obs, mask=mask, state=state)
 
 
 def _of_policy(policy: Policy, rows: Batch) -> dict[str, float]:
     obs = tuple(torch.as_tensor(leaf).cpu() for leaf in rows.obs)
+    if not len(obs[0]):
+        return {}
     mask, state = (rows.get(name) for name in ("mask", "state"))
     mask, state = (None if x is None else torch.as_tensor(x).cpu() for x in (mask, state))
     if state is None and policy.state_size:
@@ -108,9 +128,8 @@ def _of_policy(policy: Policy, rows: Batch) -> dict[str, float]:
     if (bounded := torch.from_numpy(policy.layout.scaled)).any():
         squashed = action.tanh() if policy.description.bound == "tanh" else action
         found["policy/saturation"] = (squashed[:, bounded].abs() >= AT_BOUND).float().mean().item()
-    # Few kinds of observation leave many units still, in a network that is sound.
     kinds = torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in obs], 1).sum(1).unique()
-    if moving and len(kinds) >= 16:
+    if moving and len(kinds) >= MIN_KINDS:
         found["policy/dead_units"] = max(1 - x.float().mean().item() for x in moving.values())
     return found
 
