@@ -118,6 +118,17 @@ def test_it_is_stored_by_name_and_resumes_exactly(memory, backend, tmp_path):
     assert whole.learner.engine.backend == backend
 
 
+def test_one_with_no_name_is_passed_again_and_another_is_refused(tmp_path):
+    ppo = small("ppo", symmetry=lambda obs, action: (obs, -action))
+    canter.train(ppo, "Pendulum-v1", steps=64, out=tmp_path, **SETTINGS)
+    with pytest.raises(UsageError, match="symmetry="):
+        canter.resume(tmp_path, 128)
+    with pytest.raises(UsageError, match="changed"):
+        other = small("ppo", symmetry=lambda obs, action: (-obs, action))
+        canter.train(other, "Pendulum-v1", steps=128, out=tmp_path, if_exists="resume", **SETTINGS)
+    assert canter.resume(tmp_path, 128, symmetry=ppo.symmetry).steps == 128
+
+
 def test_the_flag_takes_an_import_name(tmp_path):
     flags = "--steps 64 --n-envs 2 --eval-episodes 0 --compile false --workers 0 --desired-kl 0.01"
     command = f"train ppo Pendulum-v1 {flags} --symmetry {__name__}:pendulum --out {tmp_path}"

@@ -122,7 +122,7 @@ def test_an_env_that_cannot_be_copied_is_not_stepped_and_stays_one():
 
 def test_a_vector_env_keeps_its_size():
     config = chosen(partial(gym.make_vec, "CartPole-v1", 300), steps=2_000_000)
-    assert (config.n_envs, config.algorithm.rollout_steps) == (300, 16 * 300)
+    assert (config.n_envs, config.algorithm.rollout_steps) == (300, 24 * 300)
 
 
 @pytest.mark.parametrize(("game", "wanted"), [(Mixed, "MAPPO"), (Nim, "PPO")])

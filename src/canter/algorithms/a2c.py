@@ -1,6 +1,6 @@
 """Advantage actor-critic: A3C (Mnih et al., 2016) with its envs stepped together."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -23,6 +23,7 @@ from canter.buffers.minibatches import Minibatches
 from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch
 from canter.core.options import options
+from canter.core.rhythms import Scalable
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
 from canter.policies.normalizers import Normalization
@@ -32,13 +33,15 @@ from canter.policies.normalizers import Normalization
 class A2C(OnPolicyOptions):
     """On-policy, for any action space. One gradient step on each short round."""
 
+    least_depth: ClassVar[int] = 5
+
     lr = 7e-4
     hidden = (64, 64)
     activation = "tanh"
     optimizer = "rmsprop"
     max_grad_norm = 0.5
     gamma = 0.99
-    rollout_steps = 40
+    rollout_steps = Scalable(40)
     normalize_obs = True
     normalize_reward = True
     gae_lambda: hp.GaeLambda = 1.0

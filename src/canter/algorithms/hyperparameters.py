@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from canter.core.actions import Bound
 from canter.core.memories import Kind
 from canter.core.options import CONTINUOUS_ACTIONS, ImportName, Option
+from canter.core.rhythms import Scalable
 from canter.core.schedules import Rate
 from canter.nets.layers import Style
 from canter.policies.exploration import Process
@@ -13,6 +14,14 @@ from canter.policies.exploration import Process
 Gamma = Annotated[float, Option("Discount factor.", low=0, high=1)]
 MaxGradNorm = Annotated[float | None, Option("Clip the gradient to this norm.", above=0)]
 BatchSize = Annotated[int, Option("Transitions in each gradient step.", low=1)]
+MinibatchSize = Annotated[
+    Scalable | int,
+    Option("Transitions in each gradient step. The default grows with many envs.", low=1),
+]
+RolloutSteps = Annotated[
+    Scalable | int,
+    Option("Env steps in each round, over all envs. The default grows with many.", low=1),
+]
 NormalizeReward = Annotated[bool, Option("Divide rewards by a running measure of their size.")]
 NormalizeAdvantage = Annotated[bool, Option("Standardise the advantages.")]
 EntropyCoef = Annotated[Rate, Option("Weight of the entropy bonus.", low=0)]

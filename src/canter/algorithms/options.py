@@ -11,7 +11,7 @@ from canter.buffers.rollout import RolloutBuffer
 from canter.core.errors import UsageError
 from canter.core.options import DEFAULT_CNN, Option, options
 from canter.core.protocols import Needs
-from canter.core.rhythms import EachRollout, EachStep, ReplayRatio, Rhythm
+from canter.core.rhythms import LEAST_DEPTH, EachRollout, EachStep, ReplayRatio, Rhythm, Scalable
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine.optimizers import Method
@@ -82,6 +82,7 @@ class OnPolicyOptions(NetworkOptions):
     family: ClassVar[str] = "on_policy"
     needs: ClassVar[Needs] = Needs(n_envs=8, takes_data=False)
     reward_scaling: ClassVar[str] = "return"
+    least_depth: ClassVar[int] = LEAST_DEPTH
 
     gamma: hp.Gamma = 0.99
     hidden = (64, 64)
@@ -90,7 +91,7 @@ class OnPolicyOptions(NetworkOptions):
     network: Annotated[Literal["mlp", "layer_norm", "simba", "batch_norm"], _BODIES] = "mlp"
     max_grad_norm: hp.MaxGradNorm = 0.5
     normalize_reward: hp.NormalizeReward = True
-    rollout_steps: Annotated[int, Option("Env steps in each round, over all envs.", low=1)] = 2048
+    rollout_steps: hp.RolloutSteps = Scalable(2048)
 
     def make_buffer(
         self, spec: EnvSpec, device: str = "cpu", env: Any = None, _spacing: int = 1

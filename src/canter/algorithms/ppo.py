@@ -20,6 +20,7 @@ from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import ImportName, Option, options
+from canter.core.rhythms import Scalable
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -38,11 +39,11 @@ class PPO(OnPolicyOptions):
     optimizer = "adam"
     max_grad_norm = 0.5
     gamma = 0.99
-    rollout_steps = 2048
+    rollout_steps = Scalable(2048)
     normalize_obs = True
     normalize_reward = True
     epochs: hp.Epochs = 10
-    batch_size: hp.BatchSize = 64
+    batch_size: hp.MinibatchSize = Scalable(64)
     gae_lambda: hp.GaeLambda = 0.95
     value_coef: hp.ValueCoef = 0.5
     clip: Annotated[Rate, Option("How far the probability ratio may move.", above=0)] = 0.2

@@ -14,6 +14,7 @@ from canter.buffers.rollout import RolloutBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.batches import Batch
 from canter.core.options import options
+from canter.core.rhythms import Scalable
 from canter.core.schedules import Linear
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
@@ -32,12 +33,12 @@ class PQN(OnPolicyOptions):
     optimizer = "adam"
     max_grad_norm = None
     gamma = 0.99
-    rollout_steps = 512
+    rollout_steps = Scalable(512)
     normalize_obs = True
     normalize_reward = True
     network = "layer_norm"
     epochs: hp.Epochs = 4
-    batch_size: hp.BatchSize = 128
+    batch_size: hp.MinibatchSize = Scalable(128)
     gae_lambda: hp.GaeLambda = 0.65
     dueling: hp.Dueling = False
     epsilon: hp.Epsilon = Linear(1.0, 0.05, steps=20_000)

@@ -21,6 +21,7 @@ from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch
 from canter.core.errors import UsageError
 from canter.core.options import Option, options
+from canter.core.rhythms import Scalable
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -38,7 +39,7 @@ class REINFORCE(OnPolicyOptions):
     optimizer = "adam"
     max_grad_norm = 0.5
     gamma = 0.99
-    rollout_steps = 2048
+    rollout_steps = Scalable(2048)
     normalize_obs = True
     normalize_reward = True
     baseline: Annotated[bool, Option("Subtract a learned state value from the returns.")] = True

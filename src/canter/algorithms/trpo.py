@@ -18,6 +18,7 @@ from canter.buffers.rollout import RolloutBuffer
 from canter.core.batches import Batch, Draw
 from canter.core.options import Option, options
 from canter.core.protocols import Needs
+from canter.core.rhythms import Scalable
 from canter.core.schedules import Rate
 from canter.core.specs import EnvSpec
 from canter.engine import Engine
@@ -38,7 +39,7 @@ class TRPO(OnPolicyOptions):
     optimizer = "adam"
     max_grad_norm = 0.5
     gamma = 0.99
-    rollout_steps = 2048
+    rollout_steps = Scalable(2048)
     normalize_obs = True
     normalize_reward = True
     target_kl: Annotated[Rate, Option("The mean KL by which a round moves.", above=0)] = 0.01
@@ -51,7 +52,7 @@ class TRPO(OnPolicyOptions):
     lr: Annotated[Rate, Option("The critic's learning rate.", low=0)] = 1e-3
     critic_hidden: hp.CriticHidden = None
     epochs: Annotated[int, Option("The critic's passes over each round.", low=1)] = 10
-    batch_size: hp.BatchSize = 128
+    batch_size: hp.MinibatchSize = Scalable(128)
     normalize_advantage: hp.NormalizeAdvantage = True
     entropy_coef: hp.EntropyCoef = 0.0
     log_std: hp.LogStd = -0.5

@@ -10,9 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from canter.config.many_envs import FEW_ENVS
 from canter.config.registry import AUTO, algorithm_class
 from canter.core.actions import ActionLayout
 from canter.core.options import Declared, check_names, declared
+from canter.core.rhythms import LEAST_DEPTH
 from canter.core.schedules import Linear
 from canter.core.specs import EnvSpec
 
@@ -227,7 +229,9 @@ def _ppo(problem: Problem) -> Choice:
     is_long = problem.budget > MOST_REPLAYED
     n_envs = problem.n_envs or (32 if is_long else 8)
     usual = 4096 if is_long else 2048 if problem.budget > 100_000 else 1024
-    rollout = max(min(usual, problem.budget // 16), 16 * n_envs)
+    rollout = max(
+        min(usual, problem.budget // 16), (LEAST_DEPTH if n_envs > FEW_ENVS else 16) * n_envs
+    )
     lr = 3e-4 if problem.image_side else 6e-4
     options = {
         "gamma": problem.gamma,

@@ -11,6 +11,7 @@ from canter.config.auto import Auto, is_auto
 from canter.config.registry import NAMES, algorithm_class, algorithm_name
 from canter.core.errors import notice
 from canter.core.options import declared
+from canter.core.rhythms import Scalable
 
 
 @functools.cache
@@ -71,6 +72,9 @@ def tuned(algorithm: str | type, env: Any, **changes: Any) -> Any:
     if is_auto(algorithm):
         return Auto(changes)
     options = {key: x for key, x in _entry(algorithm, env).items() if key not in ("envs", "run")}
+    for name, item in declared(algorithm_class(algorithm)).items():
+        if isinstance(item.default, Scalable) and name in options:  # tuned for few envs
+            options[name] = Scalable(options[name])
     return algorithm_class(algorithm)(**{**options, **changes})
 
 

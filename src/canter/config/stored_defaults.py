@@ -1,11 +1,13 @@
 """A script that is run again after an upgrade goes on with the defaults that its folder has."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from canter.config.config import Config
+from canter.config.many_envs import as_fitted_before
 from canter.config.players import is_algorithm
 from canter.config.presets import tuned
 from canter.config.reading import read_config
@@ -28,7 +30,11 @@ def stored_table(folder: RunFolder) -> dict[str, Any]:
 
 
 def with_defaults_of(config: Config, folder: RunFolder) -> Config:
-    return with_stored_defaults(config, stored_table(folder), began_in(folder))
+    stored = stored_table(folder)
+    config = with_stored_defaults(config, stored, began_in(folder))
+    return _each_algorithm(
+        config, stored, partial(as_fitted_before, n_envs=stored.get("n_envs") or 0)
+    )
 
 
 def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int) -> Config:
@@ -37,8 +43,6 @@ def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int
         return config
 
     def as_stored(algorithm: Any, options: Any) -> Any:
-        if not (is_algorithm(algorithm) and isinstance(options, Mapping)):
-            return algorithm
         fields, preset = declared(type(algorithm)), tuned(type(algorithm), config.env)
         kept = {
             name: options[name]
@@ -53,6 +57,18 @@ def with_stored_defaults(config: Config, stored: Mapping[str, Any], version: int
         if listed := ", ".join(f"{name}={x!r}" for name, x in kept.items() if name not in idle):
             notice(f"this folder began with an earlier release's defaults, and keeps {listed}.")
         return algorithm
+
+    return _each_algorithm(config, stored, as_stored)
+
+
+def _each_algorithm(
+    config: Config, stored: Mapping[str, Any], change: Callable[..., Any]
+) -> Config:
+    """With ``change(algorithm, its stored options)`` in place of each."""
+
+    def as_stored(algorithm: Any, options: Any) -> Any:
+        is_stored = is_algorithm(algorithm) and isinstance(options, Mapping)
+        return change(algorithm, options) if is_stored else algorithm
 
     policies, theirs = config.policies, stored.get("policies")
     if isinstance(policies, Mapping) and isinstance(theirs, Mapping):

@@ -17,6 +17,7 @@ from canter.config.rewards import options_of, reward_name
 from canter.core.entities import as_entities
 from canter.core.names import call_name, import_name
 from canter.core.options import declared
+from canter.core.rhythms import Scalable
 from canter.core.schedules import Linear
 from canter.core.specs import RANDOM
 from canter.storage.migrations import CONFIG_VERSION
@@ -72,7 +73,10 @@ def _player(player: Any) -> Any:
 
 
 def to_text(config: Config) -> str:
-    return tomli_w.dumps(to_table(config))
+    """Sizes that have yet to be fitted to the envs, as a search's winner has, stay open."""
+    table, options = to_table(config), vars(config.algorithm)
+    table["algorithm"] |= {k: f"{x}+" for k, x in options.items() if isinstance(x, Scalable)}
+    return tomli_w.dumps(table)
 
 
 def unnamed_in(table: Mapping[str, Any]) -> list[str]:

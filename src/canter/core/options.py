@@ -21,6 +21,7 @@ import numpy as np
 from canter.core.errors import UsageError, missing_attribute, refuse_habit, unknown
 from canter.core.habits import without_model
 from canter.core.numbers import parse_count, parse_number
+from canter.core.rhythms import Scalable
 from canter.core.schedules import Linear
 
 T = TypeVar("T")
@@ -241,6 +242,7 @@ def _in_words(kind: Any) -> str:
         type(None): "none",
         bool: "true or false",
         int: "a whole number",
+        Scalable: "a least size (N+)",
         float: "a number",
         str: "text",
         ImportName: "an import name",
@@ -279,6 +281,8 @@ def _convert_one(kind: Any, value: Any) -> Any:
         if isinstance(value, bool | np.bool_) or (type(value) is int and value in (0, 1)):
             return bool(value)
         return _only(truth for word, truth in _TRUTHS.items() if word == text)
+    if origin is Scalable:
+        return Scalable.parse(value)
     if origin is int:
         return parse_count(value)
     if origin is float:

@@ -4,6 +4,23 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
+from canter.core.numbers import parse_count
+
+LEAST_DEPTH = 24
+"""Steps of each env in an on-policy round, as legged robots are trained (Rudin et al., 2022)."""
+
+
+class Scalable(int):
+    """The size of a round or a batch, which a run with many envs may raise. As text, ``2048+``."""
+
+    @classmethod
+    def parse(cls, value: object) -> "Scalable":
+        if isinstance(value, str) and value.strip().endswith("+"):
+            return cls(parse_count(value.strip()[:-1]))
+        if not isinstance(value, cls):
+            raise ValueError(f"{value!r} is a fixed size")
+        return value
+
 
 class Rhythm(Protocol):
     """``held`` is the number of vector steps in an on-policy learner's buffer, and otherwise 0."""

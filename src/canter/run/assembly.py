@@ -34,6 +34,7 @@ from canter.run.inputs import (
     say_evaluation_borrows,
     spec_of,
 )
+from canter.run.many_envs import fitted_to_envs
 from canter.run.observation_groups import actor_groups, seeing
 from canter.run.players import open_player
 from canter.run.remarks import remarks
@@ -113,7 +114,7 @@ class Assembly:
             data = open_dataset(config, shown, first_version(self._past))
             spec = shown if shown and shown.game else data.spec
         else:
-            spec, config = envs.spec, config.replace(n_envs=envs.spec.n_envs)
+            spec, config = envs.spec, fitted_to_envs(config, envs.spec)
             if overlap := envs.seeds_used(config.eval_seeds or ()):
                 notice(f"training may use the eval_seeds {overlap} too, so scores can be too kind.")
         is_native = isinstance(envs, TensorEnvs)

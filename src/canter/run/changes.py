@@ -34,7 +34,7 @@ RESUPPLIED = (
     *("algorithm", "env", "env_kwargs", "wrappers", "eval_env", "data", "init"),
     *("policies", "eval_opponent", "teacher", "rewards"),
 )
-FACTORIES = ("encoder", "actor", "critic", "memory")
+FACTORIES = ("encoder", "actor", "critic", "memory", "symmetry")
 """With ``RESUPPLIED``, what may have had no import name and is then passed again."""
 GENTLE_START = {"random_steps": 0, "initial_entropy_coef": 0.05, "epsilon": 0.05}
 """In place of the defaults that would undo a policy to start from."""

@@ -106,7 +106,9 @@ def prepared(
         remember(read_config(folder.config).table, folder.path)
         if unnamed := to_pass_again(parts.config):
             again = ", ".join(f"{name}=" for name in unnamed)
-            loading = ", ".join(f"{name}=" for name in unnamed if name in FACTORIES)
+            loading = ", ".join(
+                f"{name}=" for name in unnamed if name in {*FACTORIES} - {"symmetry"}
+            )
             notice(
                 f"the folder cannot name this run's {' or '.join(unnamed)}, which has no "
                 f"import name. To resume it, pass {again} again"
