@@ -53,7 +53,7 @@ def rate_too_high(run: Evidence, outcome: Outcome) -> Finding | None:
     if kl > HIGH_KL and rate > USUAL_RATE and not run.kl_option and run.share_done >= 0.1:
         seen = f"policy/kl is about {kl:.2g}, where 0.01 is usual, so each round undoes the last"
     elif rate >= HIGH_RATE and outcome.is_poor and run.options.get("optimizer") != "sgd":
-        seen = f"the return is poor, and few networks bear more than {HIGH_RATE / 3:.1g}"
+        seen = f"the return is poor. Few networks bear more than {HIGH_RATE / 3:.1g}"
     elif rate >= 3 * HIGH_RATE and entropy < 0.1 * (
         most := run.facts.get("most_entropy") or math.nan
     ):

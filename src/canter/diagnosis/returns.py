@@ -97,8 +97,8 @@ def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
     if not (final.error or chance.error) and final.mean == chance.mean > 0:
         return None  # chance does as well as can be seen
     evidence = (
-        f"the return is {final.mean:.4g} ± {final.error:.2g} after {run.step:,} steps, not "
-        f"clearly better than the {chance.mean:.4g} ± {chance.error:.2g} of {outcome.chance_is}. "
+        f"the return is {final.mean:.4g} ± {final.error:.3g} after {run.step:,} steps, not "
+        f"clearly better than the {chance.mean:.4g} ± {chance.error:.3g} of {outcome.chance_is}. "
         "Check that the observation shows what the reward depends on, "
         "and that a simple rule scores more. If so, it may need longer."
     )
