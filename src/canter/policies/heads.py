@@ -101,7 +101,7 @@ def _needs_a_bounded_part(layout: ActionLayout) -> Misfit:
     if not layout.scaled[: layout.continuous].all():
         return (
             "bounded actions",
-            "Give the Box finite bounds (a simulator's id: action_limit), or use",
+            "Set a simulator's action_limit, give the Box finite bounds, or use",
         )
     if sum(layout.choices) > MAX_ALTERNATIVES:
         return f"at most {MAX_ALTERNATIVES:,} values in all its discrete choices", "Use"

@@ -2,8 +2,6 @@
 
 import dataclasses
 import difflib
-import os
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from canter.core.memories import KINDS, MEMORY
 from canter.core.names import package_of
 from canter.core.options import declared
 from canter.core.schedules import Linear
+from canter.core.shell import quoted
 from canter.storage.migrations import CONFIG_VERSION, migrate_config
 from canter.tracking import RunFolder
 
@@ -137,8 +136,7 @@ def way_on(config: Config, record: dict[str, Any], path: Path | None) -> str:
     if again := [*to_pass_again(config), *["callbacks"] * bool(record["callbacks"])]:
         return f"canter.resume({str(path)!r}, {', '.join(f'{name}=...' for name in again)})"
     command = "torchrun ... -m canter" if record["ranks"] > 1 else "canter"
-    quoted = f'"{path}"' if os.name == "nt" else shlex.quote(str(path))  # cmd has no single quotes
-    return f"{command} resume {quoted}"
+    return f"{command} resume {quoted(str(path))}"
 
 
 def stretches(past: dict[str, Any], config: Config, step: int) -> list[int]:

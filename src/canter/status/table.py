@@ -1,7 +1,6 @@
 """Runs as lines of text that fit a console, in the characters that it can show."""
 
 import os
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from canter.analysis.phrases import printable
+from canter.core.shell import quoted
 from canter.status.runs import RunStatus
 from canter.tracking.progress import brief, duration
 
@@ -148,6 +148,5 @@ def _totals(runs: Sequence[RunStatus], shown: int, height: int | None) -> str:
         path = str(found.path)
         with suppress(OSError, ValueError):
             path = str(found.path.relative_to(os.getcwd()))
-        quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
-        text += f" For evidence and a remedy: canter diagnose {quoted}"
+        text += f" For evidence and a remedy: canter diagnose {quoted(path)}"
     return text
