@@ -110,7 +110,7 @@ def test_no_habit_is_an_alias_and_copies_still_work(run):
 def test_every_form_that_is_shown_is_accepted(monkeypatch, tmp_path):
     made = []
     monkeypatch.setattr("canter.run.train.start", lambda config, *_, **__: made.append(config))
-    monkeypatch.setattr("canter.cli.training._finish", lambda run: 0)
+    monkeypatch.setattr("canter.cli.training._finish", lambda train: train() or 0)
     for habit in EXAMPLES:
         if habit.owner in ("tune", "evaluate") or habit.ours == "out":
             takers = {"evaluate": canter.Evaluator}.get(habit.owner, getattr(canter, habit.owner))
