@@ -16,7 +16,7 @@ from probes import assert_same_bits, small
 
 import canter
 from canter.core.errors import EnvError, UsageError
-from canter.envs import make_envs
+from canter.envs import make_envs, sharing
 
 QUIET = {"progress": False, "compile": False}
 ISAAC = "Isaac-Reach-v0"
@@ -67,6 +67,14 @@ def test_isaac_lab_trains_and_is_evaluated_in_its_one_simulation(lab, way, caplo
     assert caplog.text.count("evaluations borrow it") == 1
     assert canter.evaluate(run.policy, env, 16).returns.tolist() == run.score.returns.tolist()
     assert abs(run.policy.act({"policy": np.ones(2), "critic": np.ones(3)})) < 5
+
+
+def test_a_wrapper_that_hides_the_simulation_does_not_close_it_early(lab):
+    wrappers = [partial(lab.RslRlVecEnvWrapper, clip_actions=100.0)]
+    with make_envs(ISAAC, wrappers=wrappers):
+        canter.evaluate(lambda obs: [0.0], ISAAC, 1, wrappers=wrappers)
+        assert [each.is_closed for each in lab.made] == [False]
+    assert lab.made[0].is_closed and not sharing._open
 
 
 def test_by_default_each_row_of_the_one_simulation_plays_an_episode(lab, tmp_path):

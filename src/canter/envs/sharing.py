@@ -14,6 +14,7 @@ import gymnasium as gym
 from canter.core.errors import CanterError, UsageError, first_line, notice
 from canter.envs.kinds import is_vector
 from canter.envs.layers import layer_stacks, layers
+from canter.envs.quirks import is_plain
 from canter.envs.simulators.adapters import is_isaac_lab
 
 REAL = "real_system"
@@ -54,6 +55,8 @@ class Loans:
         self._name, self._is_sent = name, False
         self._vectors: list[Any] = []
         """The vector envs that it has made and that are open, in case it can make no more."""
+        self._inside: dict[int, Any] = {}
+        """What ``take`` gave, by the wrapper round it that cannot be looked through."""
 
     @property
     def env(self) -> Any:
@@ -92,9 +95,14 @@ class Loans:
         is_local = not is_vector(env) or isinstance(layers(env)[-1], gym.vector.SyncVectorEnv)
         if is_only or is_isaac_lab(env):
             _open[self._key] = _Shared(env, not is_only, is_only and is_local)
-        elif not is_local:
+        elif not (is_local or is_plain(env)):
             self._vectors.append(env)
         return env
+
+    def note_wrapped(self, taken: Any, wrapped: Any) -> None:
+        is_kept = taken is self.env or any(taken is each for each in self._vectors)
+        if is_kept and (outer := layers(wrapped)[-1]) is not layers(taken)[-1]:
+            self._inside[id(outer)] = taken
 
     def mark(self, env: Any, is_ours: bool) -> None:
         """An env that ``take`` gave, or the user's own, has turned out to be a real system."""
@@ -109,7 +117,7 @@ class Loans:
 
     def give_back(self, env: Any) -> bool:
         """Returns whether it was lent. If not, it is the caller's to close."""
-        core = layers(env)[-1]
+        core = layers(self._inside.pop(id(layers(env)[-1]), env))[-1]
         self._vectors[:] = [each for each in self._vectors if layers(each)[-1] is not core]
         if layers(self.env)[-1] is not core:
             return False
@@ -128,7 +136,7 @@ class Loans:
             before_loan()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_vectors": [], "_is_sent": True}
+        return {**vars(self), "_vectors": [], "_inside": {}, "_is_sent": True}
 
 
 def _forget(key: Hashable, gone: Any) -> None:

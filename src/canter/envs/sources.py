@@ -205,11 +205,11 @@ class EnvSource:
         except UsageError:
             self.release(bare)
             raise
-        if not sharing.says_it_is_real(env):
-            return env
-        if self.instance is not None and bare is not self.instance:  # a copy must take no step
-            env = self._wrapped(bare := self.instance)
-        self.loans.mark(bare, is_ours=self.instance is None)
+        if sharing.says_it_is_real(env):
+            if self.instance is not None and bare is not self.instance:  # a copy must take no step
+                env = self._wrapped(bare := self.instance)
+            self.loans.mark(bare, is_ours=self.instance is None)
+        self.loans.note_wrapped(bare, env)
         return env
 
     def _wrapped(self, env: Any) -> Any:
