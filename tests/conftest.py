@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ torch.set_num_threads(1)
 # Hundreds of child processes import the same modules, and none needs NumPy's threads.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A shell ignores Ctrl-C for what it starts in the background, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)  # as the command does: PyTorch's imports are a million objects to scan
 
 
