@@ -26,6 +26,10 @@ SELF = "self"
 """The opponent that is the policy itself, which then scores the mean over all its agents."""
 
 
+def is_random(player: Any) -> bool:
+    return isinstance(player, str) and player == RANDOM
+
+
 @dataclass(frozen=True)
 class EnvSpec:
     """All that a learner, a buffer or a policy needs to know about its envs."""

@@ -12,13 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from canter.config.trainer_settings import MAX_STEPS
+from canter.config.trainer_settings import EVAL_EPISODES, MAX_STEPS
 from canter.core.batches import Episode
 from canter.core.errors import EnvError, UsageError, first_line, notice
 from canter.core.options import Declared, Option, check_names
 from canter.core.scores import Score
 from canter.core.seeds import HELD_OUT_SEEDS
-from canter.core.specs import RANDOM
+from canter.core.specs import RANDOM, is_random
 from canter.envs import EpisodeRunner
 from canter.envs.info_keys import InfoCheck
 from canter.envs.sharing import keeping_open
@@ -31,7 +31,7 @@ from canter.policies.policy import Policy
 from canter.processes.child import ChildDied
 from canter.processes.remote import Remote, encode
 
-_EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), 10)
+_EPISODES = Declared("episodes", int | None, Option("", low=1, high=10**6), EVAL_EPISODES)
 _POLICIES = (Policy, MultiAgentPolicy)
 _SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
 
@@ -116,7 +116,7 @@ class Evaluator:
         """Evaluate ``policy`` as it is now. ``step`` labels the score."""
         if self._closed:
             raise UsageError("this evaluator is closed. Make a new one.")
-        is_chance = isinstance(policy, str) and policy == RANDOM
+        is_chance = is_random(policy)
         if not (
             callable(policy) or hasattr(policy, "predict") or isinstance(policy, Match) or is_chance
         ):

@@ -11,7 +11,7 @@ from canter.core.errors import StorageError, UsageError
 from canter.core.protocols import State
 from canter.core.seeds import stream
 from canter.core.spaces import Leaves
-from canter.core.specs import RANDOM, EnvSpec, Game, Scene, listed, team_of
+from canter.core.specs import EnvSpec, Game, Scene, is_random, listed, team_of
 from canter.multiagent.agent_ids import telling
 from canter.multiagent.agent_rows import AgentRows, JointAction
 from canter.multiagent.policy import MultiAgentPolicy, Role, with_keywords
@@ -166,7 +166,7 @@ def roles_for(
     A policy of several agents stands one of its learned policies in for an agent that it does not
     know, and with ``prefer_learned`` also for one that it had as a fixed opponent.
     """
-    if not (callable(player) or (isinstance(player, str) and player == RANDOM)):
+    if not (callable(player) or is_random(player)):
         raise UsageError(
             f"{player!r:.60} cannot play. Give a policy, a function of an observation, or 'random'."
         )

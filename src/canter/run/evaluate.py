@@ -12,7 +12,7 @@ from canter.config.trainer_settings import MAX_STEPS
 from canter.config.writing import written
 from canter.core.errors import UsageError, unknown
 from canter.core.scores import Score
-from canter.core.specs import RANDOM
+from canter.core.specs import RANDOM, is_random
 from canter.envs.kinds import display_name
 from canter.evaluation import evaluator
 from canter.multiagent.policy import MultiAgentPolicy
@@ -59,7 +59,7 @@ def evaluate(
     player = open_policy(policy, best, allow)
     setup = ScoringSetup.for_env(env, allow)
     if not setup.settings:
-        setup = ScoringSetup.of(None if _is_chance(policy) else policy, allow)
+        setup = ScoringSetup.of(None if is_random(policy) else policy, allow)
         settings |= {} if env is None else {"env": env}
     elif not isinstance(player, Policy | MultiAgentPolicy):  # which brings its own
         settings.setdefault("entities", setup.settings.get("entities", ()))
@@ -91,7 +91,7 @@ def evaluate(
 def open_policy(given: Any, best: bool = False, allow: Iterable[str] = ()) -> Any:
     """What plays for anything that ``evaluate`` takes."""
     is_named = isinstance(given, str) and ":" in given and not os.path.exists(given)
-    if isinstance(given, str | os.PathLike) and not (is_named or _is_chance(given)):
+    if isinstance(given, str | os.PathLike) and not (is_named or is_random(given)):
         if difflib.get_close_matches(str(given).lower(), [RANDOM], 1, 0.8) and not os.path.exists(
             given
         ):
@@ -104,10 +104,6 @@ def open_policy(given: Any, best: bool = False, allow: Iterable[str] = ()) -> An
     if best:
         raise UsageError("only a run or its folder has a best policy. Leave best out.")
     return open_player(given, "the policy") if is_named else given
-
-
-def _is_chance(policy: Any) -> bool:
-    return isinstance(policy, str) and policy == RANDOM
 
 
 def _with_those_of(setup: ScoringSetup, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,8 +129,8 @@ def _about(
         "eval_max_steps": int(settings.get("max_steps", MAX_STEPS)),
         "eval_opponent": opponent,
     }
-    player = policy if _is_chance(policy) else display_name(policy)
-    usual = RANDOM if _is_chance(policy) else folder.path.name
+    player = policy if is_random(policy) else display_name(policy)
+    usual = RANDOM if is_random(policy) else folder.path.name
     return {
         "label": label or usual,
         "player": player,

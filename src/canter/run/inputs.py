@@ -61,9 +61,9 @@ def evaluation_source(config: Config, source: EnvSource | None) -> EnvSource | N
     if config.eval_env is not None:
         own = env_source(config, config.eval_env)
         return own if source is None else own.apart_from(source)
-    if source is None or source.repeatable or config.algorithm.needs.offline:
+    if source is None or config.algorithm.needs.offline:
         return source
-    if source.loans.is_simulation:
+    if source.repeatable or source.loans.is_simulation:
         return source
     why = "is a real system" if source.loans.is_marked else "cannot be made a second time"
     notice(

@@ -10,7 +10,7 @@ from canter.config.players import is_algorithm
 from canter.core.errors import notice
 from canter.core.specs import EnvSpec
 from canter.engine.distributed.ranks import Ranks
-from canter.run.warm_start import _warm_up
+from canter.run.warm_start import usual_warm_up
 
 FEW_ROUNDS = 20
 
@@ -35,8 +35,8 @@ def fitted_to_envs(config: Config, spec: EnvSpec) -> Config:
     if isinstance(policies, Mapping):
         policies = {key: fit(x) if is_algorithm(x) else x for key, x in policies.items()}
     new = config.replace(n_envs=n_envs, algorithm=fit(config.algorithm), policies=policies)
-    if lines and config.critic_warm_up and config.critic_warm_up == _warm_up(config):
-        new = new.replace(critic_warm_up=_warm_up(new))  # it is a number of rounds
+    if lines and config.critic_warm_up and config.critic_warm_up == usual_warm_up(config):
+        new = new.replace(critic_warm_up=usual_warm_up(new))  # it is a number of rounds
     for line in dict.fromkeys(lines):
         notice(line)
     return new

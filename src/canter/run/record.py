@@ -13,7 +13,7 @@ from canter.core.batches import Episode
 from canter.core.errors import UsageError, notice
 from canter.core.scores import Score
 from canter.core.seeds import derive, episode_seed
-from canter.core.specs import RANDOM, SELF
+from canter.core.specs import SELF, is_random
 from canter.datasets.builder import Episodes
 from canter.datasets.dataset import Dataset, as_dataset
 from canter.datasets.formats.folders import check_writable
@@ -93,8 +93,7 @@ def record(
 
 
 def _check(policy: Any, **counts: int | None) -> None:
-    is_random = isinstance(policy, str) and policy == RANDOM
-    if not (callable(policy) or hasattr(policy, "predict") or is_random):
+    if not (callable(policy) or hasattr(policy, "predict") or is_random(policy)):
         raise UsageError(
             f"cannot record a {type(policy).__name__}. Pass run.policy, canter.load(path), or a "
             "function from an observation to an action."

@@ -62,11 +62,11 @@ def fitted_to_init(config: Config) -> Config:
         notice("taken from init: agent_id=True.")
         config = config.replace(agent_id=True)
     if config.critic_warm_up is None and not is_game and not start.has_critics_of(config.algorithm):
-        config = config.replace(critic_warm_up=_warm_up(config))
+        config = config.replace(critic_warm_up=usual_warm_up(config))
     return config.replace(algorithm=start.adapt(config))
 
 
-def _warm_up(config: Config) -> int | None:
+def usual_warm_up(config: Config) -> int | None:
     options, needs = config.algorithm, config.algorithm.needs
     if needs.offline or not needs.transitions or needs.view != "own":
         return None

@@ -47,8 +47,8 @@ class ExternalEnvs:
             self._show_first()
             seeds = stepper.first_seeds if self._adapter.seeds_each else [None] * self._size
             self.journal = Journal(self.spec, seeds, source.step_keys, config.info_keys)
-            on_host = self._arrays.device is None and not source.is_real
-            self.replays = self._adapter.seeds_each and on_host
+            on_host = self._arrays.device is None
+            self.replays = self._adapter.seeds_each and on_host and not source.is_real
             self._snapshotter = (
                 Snapshotter(env, stepper.streams) if saves_itself(self._adapter.core) else None
             )

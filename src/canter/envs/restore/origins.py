@@ -3,7 +3,7 @@
 Legend: N envs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +46,6 @@ class Origins:
         """With several envs, a field may have a value for each."""
         for column, name in zip(self._columns, Origin.__slots__, strict=True):
             column[env] = getattr(origin, name)
-
-    def __iter__(self) -> Iterator[Origin]:
-        return (Origin(*row) for row in self.rows())
 
     def rows(self) -> list[list[Any]]:
         columns = (column.tolist() for column in self._columns)
