@@ -8,16 +8,16 @@ import numpy as np
 
 from canter.core.batches import Episode
 from canter.core.seeds import derive
-from canter.core.signatures import argument_names
 from canter.core.spaces import Leaves
 from canter.core.specs import EnvSpec
 from canter.engine.threads import using_threads
 from canter.envs import EnvSource, EpisodeRunner
 from canter.envs.tensor.rows import TensorRows
 from canter.evaluation.captured import CapturedPolicy
+from canter.evaluation.rules import RulePlayer
 from canter.multiagent.matches import Match, play_match
 from canter.multiagent.policy import MultiAgentPolicy
-from canter.policies.acting import as_action
+from canter.policies.acting import places_among
 from canter.policies.behaviour import Behaviour
 from canter.policies.policy import Policy
 
@@ -60,13 +60,12 @@ def play(
             return play_match(runner, match, request.seeds, request.deterministic, **settings)
     if not isinstance(request.policy, Policy):
         # One episode after another, since a callable may keep state.
+        rule = RulePlayer(request.policy, runner.spec, request.deterministic, request.said)
         return [
-            runner.play(
-                request.seeds, _callable_actor(request, runner.spec), only=index, **settings
-            )[0]
+            runner.play(request.seeds, rule.episode(), only=index, **settings)[0]
             for index in range(len(request.seeds))
         ]
-    request = replace(request, policy=request.policy.fitted_to(runner.spec))
+    request = replace(request, policy=request.policy.fitted_to(_as_seen(request.policy, runner)))
     rows, episodes = runner.spec.n_envs, []
     with using_threads(1):
         for start in range(0, len(request.seeds), rows):  # so that no row keeps a recurrent state
@@ -80,6 +79,16 @@ def play(
     return episodes
 
 
+def _as_seen(policy: Policy, runner: EpisodeRunner) -> EnvSpec:
+    """The env's spec, with any parts of the observation that it lacks and the actor never reads."""
+    is_part = _places(policy, runner) is not None
+    return replace(runner.spec, obs=policy.spec.obs) if is_part else runner.spec
+
+
+def _places(policy: Policy, runner: EpisodeRunner) -> list[int | None] | None:
+    return places_among(policy.spec, policy.network.encoding.chosen, runner.spec)
+
+
 def _in_one_graph(
     runner: EpisodeRunner, request: Request, seeds: Sequence[int], captured: CapturedPolicy
 ) -> list[Episode] | None:
@@ -87,6 +96,8 @@ def _in_one_graph(
     # NumPy, which decodes the actions of a step that is taken alone, rounds tanh otherwise.
     is_plain = request.deterministic and policy.description.bound == "clip"
     if not (isinstance(rows, TensorRows) and is_plain and not request.keep_transitions):
+        return None
+    if _places(policy, runner):
         return None
     return captured.batched(policy, rows).play(seeds, request.max_steps)
 
@@ -103,49 +114,16 @@ def _policy_actor(
     seed = derive(0, "evaluation", *seeds)
     behaviour = Behaviour(policy, runner.spec.n_envs, seed, not deterministic, backend)
     behaviour = captured.like(behaviour) if captured else behaviour
+    places = _places(policy, runner)
+    blanks = policy.spec.obs.zeros(runner.spec.n_envs) if places else ()
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
+        if places:
+            obs = tuple(x if at is None else obs[at] for at, x in zip(places, blanks, strict=True))
         behaviour.pay(np.where(active, runner.reward, 0))
         return policy.layout.decode(behaviour.choose(obs, mask, acting=active))
 
     return act
-
-
-def _callable_actor(request: Request, spec: EnvSpec) -> Callable[[Leaves, Any, Any], Leaves]:
-    function = request.policy
-    if hasattr(function, "predict"):
-        mask_name = "action_masks" if "action_masks" in argument_names(function.predict) else None
-        function = _predictor(function, request.deterministic)
-    else:
-        named = argument_names(function)
-        mask_name = next((name for name in ("mask", "action_masks") if name in named), None)
-
-    def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
-        row = int(active.argmax())
-        masks = {}
-        if mask_name and mask is not None:
-            masks[mask_name] = spec.mask_layout.for_users(mask[row])
-        action = function(spec.obs.as_given([leaf[row] for leaf in obs]), **masks)
-        parts = as_action(spec.action, action, request.said)
-        return tuple(np.broadcast_to(part, (len(active), *part.shape)) for part in parts)
-
-    return act
-
-
-def _predictor(model: Any, deterministic: bool) -> Callable[..., Any]:
-    """One episode of a model with Stable-Baselines3's interface, played as that library would."""
-    normalizer = getattr(model, "get_vec_normalize_env", lambda: None)()
-    named = argument_names(model.predict)
-    carried = {"state": None, "episode_start": np.ones(1, bool)}
-
-    def predict(obs: Any, **masks: Any) -> Any:
-        seen = obs if normalizer is None else normalizer.normalize_obs(obs)
-        given = {name: value for name, value in carried.items() if name in named}
-        action, state = model.predict(seen, deterministic=deterministic, **given, **masks)
-        carried.update(state=state, episode_start=np.zeros(1, bool))
-        return action
-
-    return predict
 
 
 class Scorer:

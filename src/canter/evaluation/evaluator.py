@@ -28,6 +28,7 @@ from canter.evaluation.episodes import SLOTS, Request, Scorer
 from canter.multiagent.matches import Match
 from canter.multiagent.policy import MultiAgentPolicy
 from canter.policies.policy import Policy
+from canter.policies.rules import as_rule
 from canter.processes.child import ChildDied
 from canter.processes.remote import Remote, encode
 
@@ -37,8 +38,8 @@ _SEEDS = Declared("seeds", tuple[int, ...], Option("", low=0), None)
 
 
 def snapshot(policy: Any) -> Any:
-    """A frozen copy on the CPU, which training can no longer change."""
-    return copy.deepcopy(policy).cpu().eval() if isinstance(policy, _POLICIES) else policy
+    """A frozen copy on the CPU, which training can no longer change. A rule is not copied."""
+    return copy.deepcopy(policy).cpu().eval() if isinstance(policy, _POLICIES) else as_rule(policy)
 
 
 def _seeds(episodes: int | None, seeds: Iterable[int] | None) -> list[int]:

@@ -20,6 +20,7 @@ from canter.multiagent.policy import MultiAgentPolicy
 from canter.multiagent.random_play import interests_in
 from canter.multiagent.rivalry import Rivalry
 from canter.policies.policy import Policy
+from canter.policies.rules import reset_of
 
 OUTCOMES = ("win", "draw", "loss")
 
@@ -136,13 +137,15 @@ def _ranked(episode: Episode, test: Episode, rivalry: Rivalry, agents: Sequence[
 def _play(
     player: EpisodeRunner, match: Match, seeds: Sequence[int], deterministic: bool, settings: Any
 ) -> list[Episode]:
-    if len(seeds) > 1 and _keeps_state(match):
+    if len(seeds) > 1 and _rules(match):
         each = [settings | {"first": settings["first"] + k} for k in range(len(seeds))]
         pairs = zip(seeds, each, strict=True)
         return [_play(player, match, [seed], deterministic, own)[0] for seed, own in pairs]
     controllers, game = controllers_for(match, player.spec, seeds, deterministic), player.spec.game
     assert game is not None
     joint = JointAction(game, player.spec.n_envs)
+    for reset in filter(None, map(reset_of, _rules(match))):
+        reset()
 
     def act(obs: Leaves, mask: Any, active: Any) -> Leaves:
         scene = game.split(obs)
@@ -161,12 +164,12 @@ def _play(
     ]
 
 
-def _keeps_state(match: Match) -> bool:
-    """Whether a function plays, which may remember, and so must be given one episode at a time."""
+def _rules(match: Match) -> list[Any]:
+    """The functions that play, which may remember, and so must be given one episode at a time."""
     players = [match.policy, match.opponent]
     for each in (match.policy, match.opponent):
         players += [role.player for role in getattr(each, "roles", ())]
-    return any(callable(x) and not isinstance(x, Policy | MultiAgentPolicy) for x in players)
+    return [x for x in players if callable(x) and not isinstance(x, Policy | MultiAgentPolicy)]
 
 
 def scored_by(episode: Episode, agents: Sequence[str], versus: Game | None = None) -> Episode:

@@ -1,5 +1,6 @@
 """Whether a policy, or a user's function, can act in an env."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,23 @@ def check_spaces(own: EnvSpec, spec: EnvSpec) -> None:
             "the policy was trained where one choice's mask depends on another, and this env's "
             "does not. Give its mask as a table with an axis for each choice."
         )
+
+
+def places_among(own: EnvSpec, read: Collection[int], spec: EnvSpec) -> list[int | None] | None:
+    """For an env that shows only some of a policy's leaves, where it has each of those.
+
+    It is ``None`` unless those that the actor has to ``read`` are among them, and fit.
+    """
+    shown = {path: (place, leaf) for place, (path, leaf) in enumerate(spec.obs.named_leaves)}
+    if len(shown) >= len(own.obs.leaves) or own.tables:
+        return None
+    places: list[int | None] = []
+    for index, (path, leaf) in enumerate(own.obs.named_leaves):
+        place, theirs = shown.get(path, (None, None))
+        if not (index not in read if theirs is None else _fits(theirs, leaf, box_bounds=False)):
+            return None
+        places.append(place)
+    return places
 
 
 def _fits(inner: Space, outer: Space, box_bounds: bool) -> bool:

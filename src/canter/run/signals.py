@@ -1,5 +1,6 @@
 """From a run's settings to what its learner learns from beside the env's reward."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from canter.config.config import Config, signals_in
 from canter.core.errors import UsageError
 from canter.core.protocols import SIGNALS
-from canter.core.specs import EnvSpec
+from canter.core.specs import RANDOM, SELF, EnvSpec
 from canter.envs import EpisodeRunner
 from canter.evaluation.episodes import Request, play
 from canter.evaluation.evaluator import snapshot
+from canter.policies.rules import reset_of
 from canter.run.inputs import env_source, open_dataset, spec_of
 from canter.run.players import open_player
 from canter.signals.signals import Plan, Signals
@@ -81,9 +83,21 @@ def require_costs(config: Config, policy: Any, runner: EpisodeRunner) -> None:
 def _teacher(given: Any) -> Any:
     if given is None:
         return None
+    is_path = isinstance(given, str | os.PathLike) and ":" not in str(given)
+    if is_path and given not in (RANDOM, SELF) and not os.path.exists(given):
+        raise UsageError(
+            f"teacher is {str(given)!r}, which does not exist. Give a run folder, a policy file or "
+            "module:function. If a run's teacher has moved, resume it with teacher= or --teacher."
+        )
     teacher = open_player(given, "teacher")
     if isinstance(teacher, str) or hasattr(teacher, "roles"):
         raise UsageError(f"teacher is {given!r:.60}. Give one agent's policy, or a function.")
+    if reset_of(teacher):
+        raise UsageError(
+            "the teacher has a reset(), so it keeps state, but it would label the steps of several "
+            "episodes in turn. Put that state into the observation, or learn from its episodes: "
+            "data=canter.record(teacher, env)."
+        )
     return teacher
 
 
