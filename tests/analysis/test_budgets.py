@@ -114,3 +114,24 @@ def test_a_step_that_no_run_reached_gives_no_scores(write_run, runs):
     write_run()
     found = report(runs, at=5000)
     assert found.table == [] and warned(found, "no score at step 5,000")
+
+
+def test_at_the_end_each_run_has_its_final_score(write_run, runs):
+    write_run("student", 90, steps=1000)
+    write_run("teacher", 100, steps=4000)
+    usual = report(runs)
+    assert [row["iqm"] for row in usual.table] == [91, 25]
+    assert any("at='end'" in warning for warning in usual.warnings)
+    rows = report([runs], at="end").table
+    assert [(x["step"], x["iqm"], x["source"]) for x in rows] == [
+        (1000, 91, "held-out"),
+        (4000, 101, "held-out"),
+    ]
+
+
+def test_a_group_that_only_crashed_does_not_set_the_step(write_run, runs):
+    write_run("base", 100)
+    write_run("broken", 100, until=250, status="failed")
+    found = report(runs)
+    assert [(x["group"], x["step"], x["iqm"]) for x in found.table] == [("base", 1000, 101)]
+    assert any("broken on A-v0 leaves out 1 run" in warning for warning in found.warnings)

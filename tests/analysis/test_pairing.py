@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from canter.analysis import report
-from canter.analysis.statistics import estimate_difference
+from canter.analysis.statistics import estimate_contrast, estimate_difference
 from canter.core.errors import StorageError, UsageError
 
 HARD = np.array([0, 100, 300, 50, 700, 20, 900, 10, 400, 200.0])
@@ -130,7 +130,7 @@ def test_arguments_of_the_training_env_do_not_reach_an_eval_env(write_run, write
         write_run(f"{size}", returns=HARD, eval_env="A-v0", env_kwargs={"size": size})
     write_baseline("rule", HARD)
     found = report(runs)
-    assert [row["paired"] for row in found.baselines] == [True, True]
+    assert [row["paired"] for row in found.baselines] == [True] * 3
     assert not said(found, "same episodes")
 
 
@@ -144,6 +144,7 @@ def test_a_rule_is_the_one_to_beat_and_chance_only_with_no_other(write_run, writ
     found = report(runs)
     assert found.table[0]["group"] == "sac (baseline)"
     assert [(row["group"], row["verdict"]) for row in found.baselines] == [
+        ("sac", "worse"),
         *(("ppo", "better"), ("sac", "undecided")),
         *(("sac (baseline)", "better"), ("ppo", "better"), ("sac", "better")),
     ]
@@ -194,3 +195,40 @@ def test_the_stored_baseline_of_format_1_still_opens():
     folder = Path(__file__).parents[1] / "fixtures" / "baseline-1"
     assert report(folder).scores == {"shop:Shop": {"rule": {0: pytest.approx(45.7)}}}
     assert report(folder, metric="lost").table[0]["iqm"] == 20.5
+
+
+def test_a_group_is_judged_against_the_baseline_group(write_run, runs):
+    for seed, luck in enumerate((1.0, 2.0, 6.0)):
+        write_run("base", seed=seed, returns=HARD)
+        write_run("idea", seed=seed, returns=HARD + 20 + luck)
+    row, half = only(report(runs)), T_2 * np.std([1, 2, 6], ddof=1) / 3**0.5
+    assert (row["group"], row["baseline"], row["verdict"]) == ("idea", "base", "better")
+    assert (row["low"], row["high"]) == pytest.approx((23 - half, 23 + half), abs=0.15)
+    assert only(report(runs, baseline="idea"))["verdict"] == "worse"
+
+
+def test_two_equal_groups_seldom_seem_to_differ():
+    rng = np.random.default_rng(0)
+
+    def group(hard):  # which is better at some episodes, as every policy of one algorithm may be
+        return hard + rng.normal(size=10) + rng.normal(size=(4, 1)) + rng.normal(size=(4, 10))
+
+    hards = 100 * rng.normal(size=(300, 10))
+    ends = [estimate_contrast(group(hard), group(hard))[1:] for hard in hards]
+    assert 0.93 < np.mean([low <= 0 <= high for low, high in ends]) < 1
+    assert np.median([high - low for low, high in ends]) < 6
+
+
+def test_in_a_grid_each_group_meets_those_on_its_own_env(write_run, write_baseline, runs):
+    for size in (5, 7):
+        for lr in (1, 2):
+            returns, options = HARD + GAIN * lr - 100 * size, {"algorithm": {"lr": lr}}
+            write_run(f"{lr} {size}", returns=returns, env_kwargs={"size": size}, **options)
+        write_baseline(f"rule {size}", HARD - 100 * size, env_kwargs={"size": size})
+    found = report(runs)
+    assert {(row["group"], row["baseline"], row["difference"]) for row in found.baselines} == {
+        *((f"2 {size}", f"1 {size}", 2) for size in (5, 7)),
+        *((f"{lr} {size}", f"rule {size}", 2 * lr) for size in (5, 7) for lr in (1, 2)),
+    }
+    rivals = {row["group"]: row["baseline"] for row in found.table}
+    assert [rivals[name] for name in ("2 5", "2 7", "rule 7")] == ["rule 5", "rule 7", None]

@@ -49,3 +49,13 @@ def test_the_figure_has_the_scores_and_a_baseline_for_each_env(write_run, write_
         [[1, 0.5], [10, 5], [100, 50]],
     ]
     assert axes.get_xscale() == "log"
+
+
+@pytest.mark.extras
+def test_points_lie_at_their_values_and_none_hides_another(write_run, runs):
+    for n, size in itertools.product((0, 1, 20), (5, 7)):
+        write_run(f"{n} {size}", 1, n_envs=n, env_kwargs={"size": size})
+    (axes,) = report(runs).plot("n_envs").axes
+    under, over = axes.lines
+    assert under.get_transform() == over.get_transform() == axes.transData
+    assert under.get_markersize() > 1.4 * over.get_markersize()

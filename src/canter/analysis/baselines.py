@@ -10,7 +10,7 @@ import numpy as np
 
 from canter.analysis.options import flatten
 from canter.analysis.phrases import printable
-from canter.analysis.reading import EVALUATIONS, StoredRun
+from canter.analysis.reading import EVALUATIONS, StoredRun, limits_in
 from canter.analysis.result_files import NO_SERIES, Played
 from canter.core.scores import Score
 from canter.core.specs import RANDOM
@@ -24,7 +24,7 @@ _KINDS = {"label": str, "player": str, "env": str, "config": dict, "code": dict,
 
 def write_baseline(folder: Path, about: Mapping[str, Any], score: Score) -> None:
     """``about`` has the ``label``, the ``player``, and as a run's record does, the ``env``'s name,
-    the ``config`` that made it and the digests of its ``code``."""
+    the ``config`` that made it, the digests of its ``code`` and any ``limits``."""
     content = {**about, "score": score.to_json()}
     save_json(folder / BASELINE_FILE, content, kind="baseline", version=_VERSION)
 
@@ -64,7 +64,7 @@ class StoredBaseline(StoredRun):
         self.status, self.met_target, self.source = "baseline", False, EVALUATIONS
         self.curve = self.training = self.clock = NO_SERIES
         self.episodes, self.best_step = len(self._score.episodes), None
-        self.limits, self.diagnostics, self.notices, self.problems = {}, {}, [], []
+        self.limits, self.diagnostics, self.notices, self.problems = limits_in(about), {}, [], []
         self.metric_names = set(self._score.info)
         self._metric = metric
         self._take(self._score)
@@ -84,13 +84,10 @@ class StoredBaseline(StoredRun):
         columns = {**score.info, "return": score.returns, "length": score.lengths.astype(float)}
         # Many envs report success only when there is one.
         columns["is_success"] = np.nan_to_num(columns.get("is_success", 0 * score.returns))
-        self.sums = {
-            key: dict.fromkeys(("last", "best"), float(np.nanmean(values)))
+        self.costs = {
+            key: dict.fromkeys(("last", "best"), Played.of(score.seeds, values, columns["length"]))
             for key, values in columns.items()
             if not all(map(math.isnan, values))
         }
-        self.held_out = self.sums.get(self._metric, {})
-        self.played = {
-            policy: Played.of(score.seeds, columns[self._metric], columns["length"])
-            for policy in self.held_out
-        }
+        self.played = self.costs.get(self._metric, {})
+        self.held_out = {policy: float(x.values.mean()) for policy, x in self.played.items()}

@@ -1,9 +1,9 @@
 """One score for each run on an env, all taken at the same budget."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from canter.analysis.reading import EVALUATIONS, LOGGED, TRAINING, StoredRun
 from canter.analysis.statistics import Floats
 
 HELD_OUT = "held-out"
+At = int | Literal["end"] | None
+"""The step to compare at: a given one, each run's last, or the usual."""
 _BEST_EVALUATION = "best evaluation"
 _FALLBACKS = {
     EVALUATIONS: "the periodic evaluations",
@@ -32,6 +34,11 @@ class EnvScores:
 
     step: int
     groups: dict[str, list[Scored]]
+    at_ends: bool = False
+    """Whether each run has its final score instead. ``step`` is then the furthest of those."""
+
+    def step_of(self, group: str) -> int:
+        return min(s.run.reach for s in self.groups[group]) if self.at_ends else self.step
 
     @property
     def scored(self) -> list[Scored]:
@@ -46,7 +53,7 @@ def score_env(
     groups: Mapping[str, Sequence[StoredRun]],
     *,
     best: bool,
-    at: int | None,
+    at: At,
     sign: int,
     warnings: list[str],
 ) -> EnvScores | None:
@@ -55,12 +62,14 @@ def score_env(
     measured = [run for run in everyone if len(run.curve.steps) or (run.ended and run.held_out)]
     # A run that has only just started would pull the comparison back to the untrained policies.
     started = {run for run in measured if run.reach > 0} or set(measured)
-    reaches = [sorted(run.reach for run in runs if run in started) for runs in groups.values()]
-    # The furthest step that half of each group has reached: one early crash should not decide it.
-    step = min((r[len(r) // 2] for r in reaches if r), default=0) if at is None else at
+    if at == "end":
+        step = max((run.reach for run in started), default=0)
+    else:
+        step = _usual_step(groups.values(), started) if at is None else at
     scored: dict[str, list[Scored]] = {}
     for name, runs in groups.items():
-        results = {run: _score(run, step, best, sign) for run in runs if run.reach >= step}
+        steps = {run: run.reach if at == "end" and run in started else step for run in runs}
+        results = {run: _score(run, x, best, sign) for run, x in steps.items() if run.reach >= x}
         kept = [s for s in results.values() if s is not None and math.isfinite(s.value)]
         if kept:
             scored[name] = kept
@@ -68,9 +77,19 @@ def score_env(
             warnings.append(_left_out(f"{name} on {env}", left, step, results))
     if not scored:
         return None
-    on_env = EnvScores(step, scored)
+    on_env = EnvScores(step, scored, at == "end")
     warnings.extend(_caveats(env, on_env.scored, step, at, best))
     return on_env
+
+
+def _usual_step(groups: Iterable[Sequence[StoredRun]], started: set[StoredRun]) -> int:
+    """The furthest that half of each group has reached: one early crash should not decide it.
+
+    Nor should a group that has only crashed, which says nothing about the others.
+    """
+    begun = [own for runs in groups if (own := [run for run in runs if run in started])]
+    sound = [runs for runs in begun if any(run.status != "failed" for run in runs)] or begun
+    return min((sorted(run.reach for run in x)[len(x) // 2] for x in sound), default=0)
 
 
 def _score(run: StoredRun, step: int, best: bool, sign: int) -> Scored | None:
@@ -116,24 +135,28 @@ def _left_out(
     return message
 
 
-def _caveats(env: str, scored: list[Scored], step: int, at: int | None, best: bool) -> list[str]:
-    runs, caveats = [s.run for s in scored], []
+def _budgets(env: str, runs: Sequence[StoredRun], step: int, at: At) -> Iterator[str]:
+    budgets, is_common = sorted({run.budget for run in runs}), at != "end"
     if unfinished := [run for run in runs if not run.complete]:
         statuses = [run.status for run in unfinished]
         kinds = ", ".join(f"{statuses.count(kind)} {kind}" for kind in sorted(set(statuses)))
-        caveats.append(
-            f"{env} has {counted(len(unfinished), 'unfinished run')} ({kinds}). All runs are "
-            f"compared at step {step:,}."
-        )
-    budgets = sorted({run.budget for run in runs})
+        compared = f" All runs are compared at step {step:,}." * is_common
+        yield f"{env} has {counted(len(unfinished), 'unfinished run')} ({kinds}).{compared}"
     if len(budgets) > 1:
-        caveats.append(
-            f"Runs on {env} have unequal budgets ({budgets[0]:,} to {budgets[-1]:,} steps). All "
-            f"are compared at step {step:,}, where a longer run's schedules have not run out."
+        yield f"Runs on {env} have unequal budgets ({budgets[0]:,} to {budgets[-1]:,} steps). " + (
+            f"All are compared at step {step:,}, where a longer run's schedules have not run out. "
+            "To compare their final policies, pass at='end', or --at end."
+            if is_common
+            else "Each is scored at its own end."
         )
     elif at is None and not unfinished and budgets != [step]:
-        caveats.append(f"Runs on {env} are compared at step {step:,}, as far as one group got.")
-    if early := [run.step for run in runs if run.met_target and run.step < step]:
+        yield f"Runs on {env} are compared at step {step:,}, as far as one group got."
+
+
+def _caveats(env: str, scored: list[Scored], step: int, at: At, best: bool) -> list[str]:
+    runs = [s.run for s in scored]
+    caveats = list(_budgets(env, runs, step, at))
+    if early := [run.step for run in runs if run.met_target and run.step < min(step, run.budget)]:
         caveats.append(
             f"{counted(len(early), 'run')} on {env} met stop_at, the first at step {min(early):,}. "
             "The score at the stop stands for the whole budget."
@@ -147,12 +170,12 @@ def _caveats(env: str, scored: list[Scored], step: int, at: int | None, best: bo
         fallen = [s.run for s in scored if s.source == source]
         caveats.append(
             f"{len(fallen)} of {counted(len(runs), 'run')} on {env} had no held-out score"
-            f"{' for the best policy' if best else ''} at step {step:,}. Used instead: "
+            f"{' for the best policy' * best}{f' at step {step:,}' * (at != 'end')}. Used instead: "
             f"{_FALLBACKS[source]}."
         )
     from_curves = [s.run for s in scored if s.source != HELD_OUT and not s.run.met_target]
     gaps = [np.abs(run.curve.steps - step).min() for run in from_curves]
-    if max(gaps, default=0) > 0.05 * step:
+    if max(gaps, default=0) > 0.05 * step and at != "end":
         caveats.append(
             f"Some runs on {env} were not measured within {max(gaps):,.0f} steps of step {step:,}. "
             "Their scores are interpolated, or carried on from their last measurement."

@@ -25,6 +25,8 @@ def method(c: Comparison) -> list[str]:
     ]
     if len(c.groups) > 1:
         rival = "a run of " * (c.groups[0] not in c.stored) + c.groups[0]
+        if any(result.rival not in (None, c.groups[0]) for result in c.results):
+            rival = "the first group with its env_kwargs,"
         lines.append(
             f"P(better) is the chance that a run beats {rival} on the same env; 0.5 is no "
             "difference."
@@ -49,6 +51,13 @@ def pairing_method(c: Comparison) -> list[str]:
     if any(x.seeds == 1 and x.group not in c.stored for x in c.pairings):
         lines.append("With one seed, the verdict is on that policy, not on its algorithm.")
     return lines
+
+
+def limits_method() -> list[str]:
+    return [
+        "The mean is of an episode's sum, over seeds and held-out episodes, with an interval that "
+        "allows for the luck of both. The verdict is undecided while that includes the limit."
+    ]
 
 
 def scaling(c: Comparison) -> str:

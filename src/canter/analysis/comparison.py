@@ -1,16 +1,26 @@
 """Everything that a report states, worked out from the runs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from canter.analysis.baselines import StoredBaseline
-from canter.analysis.budgets import HELD_OUT, EnvScores, Scored, score_env
+from canter.analysis.budgets import HELD_OUT, At, EnvScores, Scored, score_env
 from canter.analysis.findings import Found, Topic, by_topic, findings_of
 from canter.analysis.groups import Groups, differences, group_runs, natural, trained
-from canter.analysis.pairing import Pairing, episodes_of, pair, pairing_warnings
+from canter.analysis.limits import compliance
+from canter.analysis.pairing import (
+    OTHER_ENV,
+    Pairing,
+    contrast,
+    episodes_of,
+    pair,
+    pairing_warnings,
+    task_of,
+)
 from canter.analysis.phrases import listed, printable
 from canter.analysis.reading import LOGGED, StoredRun
 from canter.analysis.remarks import notices, over_limits, too_few_seeds, untrained_runs
@@ -40,6 +50,8 @@ class Result(NamedTuple):
     step: int | None
     score: Estimate
     improvement: Estimate | None
+    rival: str | None
+    """The group that ``improvement`` is over."""
     source: str
 
 
@@ -56,7 +68,7 @@ class Comparison:
         baseline: str | None,
         chosen: Mapping[str, str] | None,
         best: bool,
-        at: int | None,
+        at: At,
         reference: Mapping[str, Scale],
         resamples: int,
         seed: int,
@@ -100,7 +112,9 @@ class Comparison:
         """The groups that have a score on all of those."""
         self.aggregated = len(self.shared) > 1
 
+        self._is_baseline_given = baseline is not None
         self.pairings = list(self._pairings())
+        self.compliance = list(compliance(self.by_env, self.groups, best))
         warnings += [*pairing_warnings(self.pairings), *self._gaps()]
         self.scales = find_scales(self.by_env, reference, sign, warnings)
         if self.aggregated and (level := [env for env in self.shared if self.scales[env].is_level]):
@@ -115,7 +129,7 @@ class Comparison:
     @cached_property
     def results(self) -> list[Result]:
         rows = [
-            self._result(env, group, [env], on_env.step)
+            self._result(env, group, [env], on_env.step_of(group))
             for env, on_env in self.by_env.items()
             for group in self.groups
             if group in on_env.groups
@@ -140,7 +154,7 @@ class Comparison:
     def cost(self, result: Result, key: str) -> float | None:
         """Its mean over the same runs and policies as that score, where all those are held out."""
         scored = [] if result.step is None else self.by_env[result.env].groups[result.group]
-        sums = [s.run.sums.get(key, {}).get("best" if self.best else "last") for s in scored]
+        sums = [s.run.mean_cost(key, self.best) for s in scored]
         is_known = scored and None not in sums and result.source == HELD_OUT
         return float(np.mean(np.array(sums))) if is_known else None
 
@@ -176,7 +190,7 @@ class Comparison:
         if baseline.held_out:
             on_env = self.by_env.get(env, EnvScores(0, {}))
             own = [Scored(baseline, baseline.held_out["last"], HELD_OUT)]
-            self.by_env[env] = EnvScores(on_env.step, {**on_env.groups, name: own})
+            self.by_env[env] = replace(on_env, groups={**on_env.groups, name: own})
             if of_runs and not self._trained[env]:
                 warnings.append(
                     f"No run is on {env}, so none is compared with the baseline {name} there. If "
@@ -207,9 +221,34 @@ class Comparison:
             present = [group for group in self.groups if group in on_env.groups]
             fixed = [group for group in present if group in self.stored]
             fixed.sort(key=lambda name: self.stored[name].is_chance)
+            learned = [group for group in present if group not in fixed]
+            for group in learned:
+                if rival := self._rival(group, env, learned):
+                    scored = on_env.groups[group], on_env.groups[rival]
+                    if found := contrast((env, group, rival), *scored, self.best, self.sign):
+                        yield found
             for index, baseline in enumerate(fixed):
-                for group in (group for group in present if group not in fixed[index:]):
-                    yield self._pair(env, group, baseline)
+                pairs = [self._pair(env, x, baseline) for x in present if x not in fixed[index:]]
+                # Where an argument of the env is varied, a baseline belongs to one of its values.
+                yield from [each for each in pairs if each.verdict != OTHER_ENV] or pairs
+
+    def _rival(self, group: str, env: str, among: Sequence[str]) -> str | None:
+        """The first of those groups, or in a grid over the env's arguments, the first alike."""
+        on_env, first = self.by_env[env].groups, among[0]
+        tasks = {name: task_of(on_env[name][0].run) for name in among if name in on_env}
+        alike = [name for name, task in tasks.items() if task == tasks[group]]
+        is_grid = len({*tasks.values()}) < len(tasks) or self._is_elsewhere(first, env)
+        rival = alike[0] if is_grid and not self._is_baseline_given else first
+        is_known = rival == first or first in tasks or self._is_elsewhere(first, env)
+        return rival if is_known and rival != group and rival in tasks else None
+
+    def _is_elsewhere(self, group: str, env: str) -> bool:
+        """Whether it is not on this env only because it is defined by other arguments of it."""
+        own = [s.run for x in self.by_env.values() for s in x.groups.get(group, ())]
+        here = self.by_env[env].scored[0].run
+        return len({*map(task_of, own)}) == 1 and all(
+            run.env == here.env and task_of(run) != task_of(here) for run in own
+        )
 
     def _pair(self, env: str, group: str, baseline: str) -> Pairing:
         scored = self.by_env[env].groups
@@ -222,8 +261,8 @@ class Comparison:
         if groups and groups[0] != self.palette[0] and self.palette[0] not in self.stored:
             yield f"The baseline {self.palette[0]} has no score, so {groups[0]} takes its place."
         envs = [env for env, c in self.by_env.items() if c.groups.keys() & {*self._needed}]
-        gaps = [f"{g} on {env}" for env in envs for g in self._needed if not self._is_on(g, [env])]
-        if gaps:
+        absent = [(g, env) for env in envs for g in self._needed if not self._is_on(g, [env])]
+        if gaps := [f"{g} on {env}" for g, env in absent if not self._is_elsewhere(g, env)]:
             yield f"There is no score for {listed(gaps)}. " + (
                 f"The rows for {ALL_ENVS} cover only {listed(self.shared)}."
                 if self.aggregated
@@ -234,15 +273,15 @@ class Comparison:
         return [self.scales[env](self.by_env[env].scores(group)) for env in envs]
 
     def _result(self, name: str, group: str, envs: Sequence[str], step: int | None) -> Result:
-        by_env, baseline = [self.by_env[env] for env in envs], self.groups[0]
+        by_env = [self.by_env[env] for env in envs]
         scores = [on_env.scores(group) for on_env in by_env]
         strata = self._normalised(group, envs) if step is None else scores
-        improvement = None
-        if group != baseline and all(baseline in on_env.groups for on_env in by_env):
-            improvement = self._improvement(group, baseline, envs)
+        rivals = {self._rival(group, env, self.groups) for env in envs}
+        rival = rivals.pop() if len(rivals) == 1 else None
+        improvement = self._improvement(group, rival, envs) if rival else None
         score = estimate_iqm(strata, self.resamples, self.seed)
         sources = " + ".join(sorted({s.source for c in by_env for s in c.groups[group]}))
-        return Result(name, group, min(map(len, scores)), step, score, improvement, sources)
+        return Result(name, group, min(map(len, scores)), step, score, improvement, rival, sources)
 
     def _improvement(self, group: str, baseline: str, envs: Sequence[str]) -> Estimate:
         if baseline in self.stored or group in self.stored:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 _DASHES = ("-", "--", ":", "-.")
-_GREYS = ("#111111", "#8a94a0")
+_GREYS = ("#111111", "#8a94a0", "#8c6d31", "#6b5b95")
 """For baselines."""
 MARKERS = "osD^v<>ph8"
 _MARKS = 5
@@ -103,7 +103,7 @@ def mark_hidden(axes: "Axes", comparison: Comparison) -> None:
         rows, columns = np.nonzero(is_near.any(axis=1))
         if len(rows):
             tint, marker = colour(comparison, group), _marker(comparison, group)
-            style: dict[str, Any] = {"color": tint, "marker": marker}
+            style: dict[str, Any] = {"color": tint, "marker": marker, "label": group}
             points = x[places][columns], own[rows, columns, 0]
             axes.scatter(*points, s=42, edgecolors="white", linewidths=0.6, zorder=3, **style)
     axes.set(xlim=(left, right), ylim=(bottom, top))
@@ -165,8 +165,11 @@ def add_legend(figure: "Figure", comparison: Comparison, grow: bool) -> None:
         return
     line = require("matplotlib.lines", "report").Line2D
     handles = [line([], [], **line_style(comparison, group)) for group in groups]
-    if any(x.get_zorder() == 3 for axes in figure.axes for x in axes.collections):
-        for handle, group in zip(handles, groups, strict=True):
+    marked = {
+        x.get_label() for axes in figure.axes for x in axes.collections if x.get_zorder() == 3
+    }
+    for handle, group in zip(handles, groups, strict=True):
+        if group in marked:
             handle.set(marker=_marker(comparison, group), markeredgecolor="white", markersize=7)
     fitting = int(figure.get_figwidth() / (0.7 + 0.08 * max(map(len, groups))))
     columns = max(1, min(len(groups), fitting))

@@ -40,12 +40,14 @@ def draw(
     comparison: Comparison, kind: str, size: tuple[float, float] | None = None, wide: bool = False
 ) -> "Figure":
     """A ``wide`` one fills the page, even with a single panel."""
-    figure: Any = _KINDS[kind](comparison) if kind in _KINDS else _varied(comparison, kind)
+    is_logged = any(kind in run.diagnostics for run in comparison.runs) and kind not in _KINDS
+    by_name = _diagnostics if is_logged else _varied
+    figure: Any = _KINDS[kind](comparison) if kind in _KINDS else by_name(comparison, kind)
     if wide:
         figure.set_figwidth(WIDTH)
     if size is not None:
         figure.set_size_inches(size)
-    if kind in _OF_LINES:
+    if kind in _OF_LINES or is_logged:
         for axes in figure.axes:
             mark_hidden(axes, comparison)
         add_legend(figure, comparison, grow=size is None)
@@ -107,11 +109,12 @@ def _training(comparison: Comparison) -> "Figure":
     return figure
 
 
-def _diagnostics(comparison: Comparison) -> "Figure":
+def _diagnostics(comparison: Comparison, only: str | None = None) -> "Figure":
     shown = []
     for env, on_env in comparison.by_env.items():
         logged = sorted({name for s in on_env.scored for name in s.run.diagnostics})
-        shown += [(env, name) for kind in DIAGNOSTICS for name in logged if name.startswith(kind)]
+        usual = [name for kind in DIAGNOSTICS for name in logged if name.startswith(kind)]
+        shown += [(env, name) for name in dict.fromkeys(usual + logged) if only in (None, name)]
     several = len(comparison.by_env) > 1
     figure, panels = make_panels([f"{env}\n" * several + name for env, name in shown], 2.2)
     for axes, (env, name) in zip(panels, shown, strict=False):
@@ -178,7 +181,8 @@ def _varied(comparison: Comparison, option: str | None = None) -> "Figure":
     found = variations(comparison)
     options = [each.option for each in found]
     if option not in (None, *options):
-        raise unknown("figure", option, dict.fromkeys([*_KINDS, *options]))
+        logged = [name for run in comparison.runs for name in run.diagnostics]
+        raise unknown("figure", option, dict.fromkeys([*_KINDS, *options, *logged]))
     return draw_variations(comparison, [each for each in found if option in (None, each.option)])
 
 
@@ -191,7 +195,9 @@ def _improvement(comparison: Comparison) -> "Figure":
         draw_bars(axes, comparison, rivals, chances)
         axes.axvline(0.5, color=FAINT, linestyle=":", linewidth=1)
         axes.set_xlim(-0.04, 1.04)
-        axes.set_xlabel(f"P(better than {comparison.groups[0]})", **TEXT)
+        over = {r.rival for r in results if r.env == env}
+        rival = over.pop() if len(over) == 1 else "the first with its env_kwargs"
+        axes.set_xlabel(f"P(better than {rival})", **TEXT)
     return figure
 
 

@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable
 from html import escape
 
-from canter.analysis.captions import headline, method, pairing_method, scaling
+from canter.analysis.captions import headline, limits_method, method, pairing_method, scaling
 from canter.analysis.comparison import Comparison
 from canter.analysis.drawing import colour
 from canter.analysis.figures import draw, render
+from canter.analysis.limits import OVER, WITHIN
 from canter.analysis.pairing import BETTER, WORSE
 from canter.analysis.phrases import printable, rounded
 from canter.analysis.reading import TRAINING
-from canter.analysis.tables import NUMERIC, Grid, option_grid, pairing_grid, result_grid
+from canter.analysis.tables import NUMERIC, Grid, limit_grid, option_grid, pairing_grid, result_grid
 from canter.analysis.variation import variations
 
 _STYLE = """
@@ -35,6 +36,7 @@ th { white-space: pre-wrap; vertical-align: bottom; color: #56616e;
 tr.first td { border-top: 1px solid #e6e9ed; }
 td:first-child { font-weight: 600; }
 .name { min-width: 6em; overflow-wrap: anywhere; }
+.long { min-width: 10em; white-space: pre-wrap; overflow-wrap: anywhere; }
 .number { text-align: right; }
 .dot { display: inline-block; width: 9px; height: 9px; margin-right: 7px; border-radius: 50%; }
 figure { margin: 12px 0 0; }
@@ -42,8 +44,8 @@ svg { display: block; max-width: 100%; height: auto; }
 h3 { margin: 14px 0 2px; font-size: 15px; }
 pre { margin: 6px 0 0; padding: 8px 12px; background: #f4f6f8; border-radius: 6px; font-size: 13px;
   white-space: pre-wrap; overflow-wrap: anywhere; user-select: all; }
-.better { color: #00714f; font-weight: 600; }
-.worse { color: #b3430b; font-weight: 600; }
+.better, .within { color: #00714f; font-weight: 600; }
+.worse, .over { color: #b3430b; font-weight: 600; }
 summary { font-size: 18px; font-weight: 700; cursor: pointer; }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -104,6 +106,9 @@ def as_page(comparison: Comparison) -> str:
     if c.pairings:
         body = _table(c, pairing_grid(c), NUMERIC) + _figure(c, "baselines", "Differences")
         sections.append(_section("Against the baselines", pairing_method(c), body))
+    if c.compliance:
+        table = _table(c, limit_grid(c), NUMERIC)
+        sections.append(_section("Against the limits", limits_method(), table))
     if c.differences:
         sections.append(_section("Options that differ", [], _table(c, option_grid(c))))
     runs = [s.run for on_env in c.by_env.values() for s in on_env.scored]
@@ -166,7 +171,9 @@ def _table(comparison: Comparison, grid: Grid, numeric: Collection[str] = ()) ->
         start = f'{tag} class="number"' if heading in numeric else tag
         if tag == "th" and heading in comparison.groups:
             start = 'th class="name"'
-        if heading == "verdict" and text in (BETTER, WORSE):
+        if tag == "td" and heading in ("env", "group", "baseline", "folder") and len(text) > 20:
+            start = 'td class="long"'
+        if heading == "verdict" and text in (BETTER, WORSE, WITHIN, OVER):
             start = f'{tag} class="{text}"'
         return f"<{start}>{dot}{escape(text)}</{tag}>"
 

@@ -1,6 +1,6 @@
-"""Each group against each stored baseline, episode by episode."""
+"""Each group against the baseline group and each stored baseline, episode by episode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from canter.analysis.options import varied
 from canter.analysis.phrases import counted, listed
 from canter.analysis.reading import StoredRun
 from canter.analysis.result_files import Played
-from canter.analysis.statistics import Estimate, Floats, estimate_difference
+from canter.analysis.statistics import Estimate, Floats, estimate_contrast, estimate_difference
 from canter.tracking import differing_parts
 
 BETTER, WORSE, UNDECIDED, OTHER_ENV = "better", "worse", "undecided", "not comparable"
@@ -37,8 +37,36 @@ class Pairing(NamedTuple):
 
 def episodes_of(scored: Scored, best: bool) -> Played | None:
     """Those behind its score, unless that was read from a curve."""
-    played = scored.run.played if scored.source == HELD_OUT else {}
+    return of_policy(scored.run.played, best) if scored.source == HELD_OUT else None
+
+
+def of_policy(played: Mapping[str, Played], best: bool) -> Played | None:
     return played.get("best" if best else "last") or played.get("last")
+
+
+def task_of(run: StoredRun) -> str:
+    """Equal for the runs on one env that were scored with the same arguments of it."""
+    return repr(scoring_env(run) or sorted(run.env_kwargs.items()))
+
+
+def contrast(
+    names: tuple[str, str, str],
+    ours: Sequence[Scored],
+    theirs: Sequence[Scored],
+    best: bool,
+    sign: int,
+) -> Pairing | None:
+    """Two groups of runs, if all have held-out episodes in common. Their seeds are not paired."""
+    everyone = [*ours, *theirs]
+    played = [each for s in everyone if (each := episodes_of(s, best))]
+    if len(played) < len(everyone) or len({task_of(s.run) for s in everyone}) > 1:
+        return None
+    if not (shared := _common(played)):
+        return None
+    own, other = np.split(np.array([each.on(shared) for each in played]), [len(ours)])
+    estimate, differences = estimate_contrast(own, other), own - other.mean(axis=0)
+    seeds = min(len(ours), len(theirs))
+    return Pairing(*names, seeds, estimate, _verdict(estimate, sign), differences, [])
 
 
 def pair(

@@ -33,6 +33,11 @@ DIAGNOSTICS = (
     *("critic/value", "loss/critic", "loss/actor", "grad_norm/all", "grad_norm/actor"),
 )
 """The logged values that a report draws, of those runs that have them."""
+_ALL_DRAWN = ("loss/", "multiplier/", "reward/")
+_CANTERS = (
+    *("train", "eval", "time", "schedule", "exploration", "self_play", "holdout", "relabel"),
+    *("policy", "critic", "grad_norm"),
+)
 
 _NOT_OPTIONS = frozenset(
     (
@@ -84,14 +89,10 @@ class StoredRun:
             if metric in EPISODE_METRICS
             else files.logged_curve(f"train/{metric}")
         )
-        self.limits = {str(key): x for key, x in _table(config.get("limits")).items()}
+        self.limits = limits_in(config)
         summed = [x for x in config.get("step_keys", ()) if isinstance(x, str)]
-        self.sums = {
-            key: files.held_out(as_cell(info_column(key)))
-            for key in summed
-            if as_cell(info_column(key)) in files.scores.header
-        }
-        """Each step key's held-out mean, by policy."""
+        self.costs = {key: files.played(as_cell(info_column(key))) for key in summed}
+        """Each step key's held-out episodes, by policy."""
         self.clock = files.logged_curve(CLOCK)
         policies = files.scores.text("policy")
         self.episodes = int((policies == "last").sum())
@@ -100,10 +101,13 @@ class StoredRun:
         self.notices = [printable(each) for each in record.get("notices", ())]
         self.problems = [*files.problems, *_gaps(files, metric)]
         logged = {from_cell(name) for name in set(files.metrics.text("name"))}
-        # With several learners, each one's metrics end in its name.
-        drawn = [x for x in sorted(logged) if "/".join(x.split("/")[:2]) in DIAGNOSTICS]
+        drawn = filter(_is_drawn, sorted(logged))
         self.diagnostics = {name: files.logged_curve(name) for name in drawn}
         self.metric_names = logged | {name.removeprefix("eval/") for name in logged}
+
+    def mean_cost(self, key: str, best: bool) -> float | None:
+        played = self.costs.get(key, {}).get("best" if best else "last")
+        return None if played is None else float(played.values.mean())
 
     @property
     def ended(self) -> bool:
@@ -147,8 +151,16 @@ def find_runs(paths: Sequence[FilePath], marks: Sequence[str] = RUN_FILES) -> li
     return found
 
 
-def _table(value: Any) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else {}
+def limits_in(stored: Mapping[str, Any]) -> dict[str, float]:
+    limits = stored.get("limits")
+    pairs = limits.items() if isinstance(limits, dict) else ()
+    return {str(key): x for key, x in pairs if isinstance(x, int | float)}
+
+
+def _is_drawn(name: str) -> bool:
+    """With several learners, each one's metrics end in its name. A user's own are all drawn."""
+    is_own = name.partition("/")[0] not in _CANTERS
+    return is_own or "/".join(name.split("/")[:2]) in DIAGNOSTICS or name.startswith(_ALL_DRAWN)
 
 
 def _read_record(folder: RunFolder) -> dict[str, Any]:

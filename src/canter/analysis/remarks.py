@@ -1,6 +1,5 @@
 """Warnings about the runs themselves: too few seeds, nothing learned, and their own notices."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 from canter.analysis.budgets import EnvScores
@@ -53,8 +52,8 @@ def untrained_runs(groups: Groups) -> list[str]:
 
 def over_limits(by_env: Mapping[str, EnvScores], best: bool) -> list[str]:
     def is_over(run: StoredRun) -> bool:
-        sums = {key: x.get("best" if best else "last", -math.inf) for key, x in run.sums.items()}
-        return any(sums.get(key, -math.inf) > limit for key, limit in run.limits.items())
+        costs = ((run.mean_cost(key, best), limit) for key, limit in run.limits.items())
+        return not run.is_baseline and any(x is not None and x > limit for x, limit in costs)
 
     return [
         f"{name} on {env} is over its limits on held-out episodes with {_seeds(over)}."

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from canter.analysis.baselines import BASELINE_FILE, StoredBaseline
+from canter.analysis.budgets import At
 from canter.analysis.comparison import Comparison
 from canter.analysis.curves import env_curves
 from canter.analysis.figures import draw, render
@@ -17,7 +18,7 @@ from canter.analysis.reading import LOGGED, RUN_FILES, StoredRun, find_runs
 from canter.analysis.result_files import EPISODE_METRICS
 from canter.analysis.scales import Reference, check_reference
 from canter.analysis.statistics import RESAMPLES
-from canter.analysis.tables import as_csv, as_latex, as_rows, as_text, pairing_rows
+from canter.analysis.tables import as_csv, as_latex, as_rows, as_text, limit_rows, pairing_rows
 from canter.core.errors import StorageError, UsageError, first_line, unknown
 from canter.storage import write_bytes
 from canter.storage.files import FilePath
@@ -43,8 +44,13 @@ class Report:
 
     @property
     def baselines(self) -> list[dict[str, Any]]:
-        """A row for each group against each stored baseline: the difference, and the verdict."""
+        """The difference of each group from the baseline group and each stored one, judged."""
         return pairing_rows(self._comparison)
+
+    @property
+    def limits(self) -> list[dict[str, Any]]:
+        """A row for each group and limit: the mean cost, and whether that is within it."""
+        return limit_rows(self._comparison)
 
     @property
     def findings(self) -> list[dict[str, Any]]:
@@ -87,7 +93,7 @@ class Report:
 
     def plot(self, kind: str = "curves", *, size: tuple[float, float] | None = None) -> "Figure":
         """A figure: curves, seeds, training, time, intervals, baselines, improvement, profiles,
-        diagnostics, varied, or the name of one option that is varied.
+        diagnostics, varied, or the name of one option that is varied or of one of the diagnostics.
 
         ``size`` is the width and the height, in inches.
         """
@@ -120,7 +126,7 @@ def report(
     metric: str = "return",
     lower_is_better: bool | None = None,
     best: bool = False,
-    at: int | None = None,
+    at: At = None,
     reference: Reference | None = None,
     resamples: int = RESAMPLES,
     seed: int = 0,
@@ -135,16 +141,20 @@ def report(
         lower_is_better: As for a cost. By default it is so if runs have a limit on ``metric``.
         best: Score each run's best policy, not its last.
         at: The step to compare at. By default, the furthest that half of each group has reached.
+            With ``"end"``, each run has its final score, whatever its budget.
         reference: For each env, the scores that count as 0 and 1 when envs are taken together.
         resamples: The size of the bootstrap.
         seed: The bootstrap's seed.
     """
+    paths = tuple(x for each in paths for x in (each if type(each) in (list, tuple) else [each]))
     paths = tuple(x if isinstance(x, os.PathLike) else getattr(x, "path", None) or x for x in paths)
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError(f"report got {listed(map(repr, paths)) or 'no path'}. Name each folder.")
-    for name, value, least in (("at", at or 0, 0), ("resamples", resamples, 1), ("seed", seed, 0)):
+    step = 0 if at in (None, "end") else at
+    for name, value, least in (("at", step, 0), ("resamples", resamples, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:
-            raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+            other = ", or 'end' for each run's last" * (name == "at")
+            raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more{other}.")
     if lower_is_better not in (None, True, False):
         raise UsageError(f"lower_is_better is {lower_is_better!r}. Give True or False.")
     warnings: list[str] = []

@@ -93,18 +93,29 @@ def estimate_difference(ours: Floats, unpaired: Floats | None = None) -> Estimat
     source of luck has its own standard error and Student's t, and the interval is that of their
     sum (Behrens and Fisher). For one seed, it is the paired t interval.
     """
-    seeds, episodes = ours.shape
     others = [] if unpaired is None else [unpaired]
     value = float(ours.mean() - sum(each.mean() for each in others))
-    fewest = min([episodes, *map(len, others)])
-    if fewest < 2:
+    return _with_interval(value, [ours.mean(axis=0), *others], [ours])
+
+
+def estimate_contrast(ours: Floats, theirs: Floats) -> Estimate:
+    """The same between two groups, ``[S, E]`` and ``[S', E]``, that played the same episodes."""
+    by_episode = ours.mean(axis=0) - theirs.mean(axis=0)
+    return _with_interval(float(by_episode.mean()), [by_episode], [ours, theirs])
+
+
+def _with_interval(
+    value: float, by_episode: Sequence[Floats], groups: Sequence[Floats]
+) -> Estimate:
+    """The ``groups`` have played the first of ``by_episode``."""
+    if (fewest := min(map(len, by_episode))) < 2:
         return Estimate(value, None, None)
-    by_seed, by_episode = ours.mean(axis=1), ours.mean(axis=0)
-    parts = [(x.var(ddof=1) / len(x), len(x) - 1) for x in (by_episode, *others)]
-    if seeds > 1:
+    parts = [(x.var(ddof=1) / len(x), len(x) - 1) for x in by_episode]
+    for group in (group for group in groups if len(group) > 1):
+        (seeds, episodes), by_seed = group.shape, group.mean(axis=1)
         # What is left to neither is in the spread of the seeds too, and counts once.
-        left = ours - by_seed[:, None] - by_episode + ours.mean()
-        twice = (left**2).sum() / ((seeds - 1) * (episodes - 1) * ours.size)
+        left = group - by_seed[:, None] - group.mean(axis=0) + group.mean()
+        twice = (left**2).sum() / ((seeds - 1) * (episodes - 1) * group.size)
         parts[0] = (max(parts[0][0] - twice, 0.0), episodes - 1)
         parts.append((by_seed.var(ddof=1) / seeds, seeds - 1))
     draws = sum(np.sqrt(variance) * _t_draws(n, k) for k, (variance, n) in enumerate(parts))

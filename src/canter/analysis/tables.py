@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from canter.analysis.captions import headline, method, pairing_method
+from canter.analysis.captions import headline, limits_method, method, pairing_method
 from canter.analysis.comparison import ALL_ENVS, Comparison
 from canter.analysis.phrases import listed, printable, rounded
 from canter.analysis.statistics import Estimate
@@ -18,13 +18,15 @@ from canter.storage import as_cell
 Grid = list[list[str]]
 """Cells ready to show, with the headings as the first row."""
 
-NUMERIC = frozenset(("seeds", "step", "IQM", "P(better)", "difference"))
+NUMERIC = frozenset(("seeds", "step", "IQM", "P(better)", "difference", "limit", "mean"))
 _COLUMNS = (
     *("env", "group", "seeds", "step", "iqm", "iqm_low", "iqm_high"),
     *("baseline", "p_better", "p_better_low", "p_better_high", "metric", "source"),
 )
-_MATHS = ("IQM", "P(better)", "difference", "95% interval")
+_MATHS = ("IQM", "P(better)", "difference", "mean", "95% interval")
 _WIDTH = 100
+_MOST_COLUMNS = 5
+"""With more groups than this, the table of options has a row for each."""
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {
@@ -43,7 +45,7 @@ _LATEX = str.maketrans(
 def as_rows(comparison: Comparison) -> list[dict[str, Any]]:
     rows = []
     for r in comparison.results:
-        against = (comparison.groups[0], *r.improvement) if r.improvement else (None,) * 4
+        against = (r.rival, *r.improvement) if r.improvement else (None,) * 4
         metric = comparison.metric if r.step is not None else f"normalised {comparison.metric}"
         values = (r.env, r.group, r.seeds, r.step, *r.score, *against, metric, r.source)
         rows.append(dict(zip(_COLUMNS, values, strict=True)))
@@ -59,15 +61,16 @@ def result_grid(comparison: Comparison) -> Grid:
     grid = [
         ["env", "group", "seeds", "step", "IQM", "95% interval", *against, *costs, "score from"]
     ]
-    for (env, step), members in groupby(comparison.results, lambda r: (r.env, r.step)):
+    for env, members in groupby(comparison.results, lambda r: r.env):
         results = list(members)
+        is_scaled = results[0].step is None
         numbers = [n for result in results for n in result.score if n is not None]
-        texts = [f"{n:z.3f}" for n in numbers] if step is None else rounded(numbers)
+        texts = [f"{n:z.3f}" for n in numbers] if is_scaled else rounded(numbers)
         shown = dict(zip(numbers, texts, strict=True))
         for result in results:
             trains = result.group not in comparison.stored
             row = [env if result is results[0] else "", result.group, str(result.seeds) * trains]
-            row += ["" if step is None else f"{step:,}" * trains, *_cells(result.score, shown)]
+            row += ["" if is_scaled else f"{result.step:,}" * trains, *_cells(result.score, shown)]
             if chance := result.improvement:
                 row += _cells(chance, {n: f"{n:.2f}" for n in chance if n is not None})
             elif paired:
@@ -100,6 +103,27 @@ def pairing_grid(comparison: Comparison) -> Grid:
     return grid
 
 
+def limit_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    return [
+        {"env": x.env, "group": x.group, "key": x.key, "limit": x.limit}
+        | dict(zip(("mean", "low", "high"), x.cost, strict=True))
+        | {"verdict": x.verdict}
+        for x in comparison.compliance
+    ]
+
+
+def limit_grid(comparison: Comparison) -> Grid:
+    grid = [["env", "group", "key", "limit", "mean", "95% interval", "verdict"]]
+    for (env, key), members in groupby(comparison.compliance, lambda x: (x.env, x.key)):
+        rows = list(members)
+        numbers = [n for each in rows for n in each.cost if n is not None]
+        shown = dict(zip(numbers, rounded(numbers), strict=True))
+        for each in rows:
+            row = [env if each is rows[0] else "", each.group, printable(key), f"{each.limit:g}"]
+            grid.append([*row, *_cells(each.cost, shown), each.verdict])
+    return grid
+
+
 def option_grid(comparison: Comparison) -> Grid:
     names = [name for row in comparison.differences for name in row.values]
     groups = [group for group in dict.fromkeys([*comparison.groups, *names]) if group in names]
@@ -108,7 +132,10 @@ def option_grid(comparison: Comparison) -> Grid:
         everywhere = len(envs) > 1 and set(envs) >= set(comparison.by_env)
         where = ALL_ENVS if everywhere else listed(envs)
         grid.append([option, where, *(values.get(group, "") for group in groups)])
-    return grid
+    if len(groups) <= max(_MOST_COLUMNS, len(grid) - 1):
+        return grid
+    grid[0][0] = "group"
+    return [list(row) for row in zip(*grid, strict=True)]
 
 
 def as_text(comparison: Comparison) -> str:
@@ -120,6 +147,9 @@ def as_text(comparison: Comparison) -> str:
     if comparison.pairings:
         blocks.append(f"Against the baselines:\n{_align(pairing_grid(comparison), NUMERIC)}")
         blocks.append("\n".join(map(_wrap, pairing_method(comparison))))
+    if comparison.compliance:
+        blocks.append(f"Against the limits:\n{_align(limit_grid(comparison), NUMERIC)}")
+        blocks.append("\n".join(map(_wrap, limits_method())))
     if comparison.differences:
         blocks.append(f"Options that differ:\n{_align(option_grid(comparison))}")
     for name, runs, example, command in comparison.topics:
@@ -145,7 +175,7 @@ def as_latex(comparison: Comparison) -> str:
     lines = [f"% {line}" for line in method(comparison)]
     lines += [f"% Warning: {line}" for line in comparison.warnings]
     lines += _tabular(result_grid(comparison))
-    if comparison.pairings:
+    if comparison.pairings and comparison.stored:
         lines += [f"% {line}" for line in pairing_method(comparison)]
         lines += _tabular(pairing_grid(comparison))
     return "\n".join(lines)

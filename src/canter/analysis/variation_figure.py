@@ -14,9 +14,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SHIFT = 8 / 72
-"""Inches between lines at the same value, so that none hides another."""
-
 
 def draw_variations(comparison: Comparison, found: list[Variation]) -> "Figure":
     entries = max((len(x.lines) + len({p.group for p in x.baselines}) for x in found), default=0)
@@ -24,7 +21,7 @@ def draw_variations(comparison: Comparison, found: list[Variation]) -> "Figure":
     for axes, variation in zip(panels, found, strict=False):
         places = _axis(axes, variation.values)
         handles = _lines(axes, variation, places) | _baselines(axes, comparison, variation, places)
-        axes.set_xlabel(variation.option, **TEXT)
+        axes.set_xlabel(variation.option + " (log scale)" * (axes.get_xscale() == "log"), **TEXT)
         axes.set_ylabel(f"IQM of {comparison.scored_as}", **TEXT)
         axes.margins(x=0.1)
         # Under the label of the axis, however high the panel is.
@@ -59,11 +56,11 @@ def _lines(axes: "Axes", variation: Variation, places: dict[str, float]) -> dict
         style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
         joined = "-" if numbers(places) else ""  # nothing lies between two words
         marker = MARKERS[index % len(MARKERS)]
-        (handles[name],) = axes.plot(x, y, marker=marker, linestyle=joined, label=name, **style)
-        bars = axes.vlines(x, low, high, linewidth=4, alpha=0.35, **style)
-        shift = _shifted(axes, _SHIFT * (index - (len(variation.lines) - 1) / 2), 0)
-        for drawn in (handles[name], bars):
-            drawn.set_transform(axes.transData + shift)
+        # Each is smaller than the one before, so that it hides none that lies at the same place.
+        size = 1 + 1.2 * (1 - (index + 1) / len(variation.lines))
+        shape: dict[str, Any] = {"marker": marker, "markersize": 5 * size, "linewidth": 1.3 * size}
+        (handles[name],) = axes.plot(x, y, linestyle=joined, label=name, **shape, **style)
+        axes.vlines(x, low, high, linewidth=3.5 * size, alpha=0.35, **style)
     return handles
 
 

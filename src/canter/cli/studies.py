@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from typing import Any
+from typing import Any, Literal
 
 import canter
 from canter.cli.flags import CommandLine, Flags, flag, parse, shown
@@ -11,7 +11,7 @@ from canter.cli.training import FORMS, RUN_FLAGS
 from canter.config.auto import options_of
 from canter.config.config import Config
 from canter.config.presets import run_defaults, tuned
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, notice
 from canter.core.options import declared
 from canter.sweeps.slurm import slurm_executor
 from canter.sweeps.variants import check_variable
@@ -57,6 +57,7 @@ def sweep_command(arguments: list[str]) -> int:
         for text in () if chosen.get("grid") else varied:
             if not (changes := _changes(text, known | valid)).keys() & others.keys():
                 groups[f"{name} {_label(text)}"] = (name, options | changes)
+    _remark_on_lists(varied, known)
     if chosen.pop("grid", False):
         chosen["vary"] = _grid(varied, known)
     _choose_executor(chosen, usage)
@@ -110,7 +111,10 @@ def report_command(arguments: list[str]) -> int:
         ),
         **flag("lower_is_better", bool, "For a cost. A key with a limit is one by default."),
         **flag(
-            "at", int, "The step to compare at, if not the furthest that all groups reach.", low=0
+            "at",
+            int | Literal["end"],
+            "The step to compare at, if not the furthest that all groups reach; or each run's end.",
+            low=0,
         ),
         **flag("best", bool, "Score each run's best policy, not its last.", False),
     }
@@ -139,6 +143,16 @@ def _choose_executor(chosen: dict[str, Any], usage: str) -> None:
 def _changes(text: str, valid: Flags) -> dict[str, Any]:
     """``clip=0.1``, or several at once: ``clip=0.1,hidden=32,32``."""
     return {name: _converted(name, value, valid) for name, value in _pairs(text)}
+
+
+def _remark_on_lists(texts: list[str], valid: Flags) -> None:
+    """An env's arguments have no declared types, so nothing else would catch ``size=5,7``."""
+    pairs = [pair for text in texts for pair in _pairs(text)]
+    for name, value in pairs:
+        is_alone = [other for other, _ in pairs].count(name) == 1 and "." in name
+        if is_alone and isinstance(values := _converted(name, value, valid), tuple | list):
+            words = " ".join(f"{name}={each}" for each in values)
+            notice(f"{name}={value} is one value, a list. To try each, write --vary {words}.")
 
 
 def _grid(texts: list[str], valid: Flags) -> dict[str, dict[str, Any]]:

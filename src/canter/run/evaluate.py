@@ -83,8 +83,9 @@ def evaluate(
     identity = Identity(Config(algorithm=PPO(), **made), folder.path)
     score = evaluator.evaluate(player, **settings)
     code = {part: x for part, x in identity.record()["code"].items() if part.startswith("env")}
+    limits = dict(x) if isinstance(x := setup.settings.get("limits"), Mapping) else {}
     _claim(folder, about)  # which a run may have taken meanwhile
-    write_baseline(folder.path, about | {"code": code}, score)
+    write_baseline(folder.path, about | {"code": code, "limits": limits}, score)
     return score
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from canter.analysis.options import split
 from canter.analysis.reading import find_runs
 from canter.config.config import Config
 from canter.config.reading import read_config
@@ -14,6 +15,7 @@ from canter.config.writing import unnamed_in
 from canter.core.errors import UsageError
 from canter.core.names import import_name
 from canter.core.options import declared
+from canter.core.shell import quoted
 from canter.core.specs import RANDOM
 from canter.envs.registry import lookup
 from canter.run.changes import check_unedited
@@ -47,18 +49,31 @@ class ScoringSetup:
 
     @classmethod
     def for_env(cls, env: Any, allow: Iterable[str] = ()) -> "ScoringSetup":
-        """That of the runs which are given in place of an env. An env's id is never a folder."""
+        """That of the runs which are given in place of an env."""
+        first, *others = cls.for_each_env(env, allow).values()
+        if others:
+            raise UsageError(
+                f"{env} holds runs on several envs. As the env, name one run's folder, or an env. "
+                f"For a baseline on each: canter eval RULE {quoted(str(env))} --out FOLDER"
+            )
+        return first
+
+    @classmethod
+    def for_each_env(cls, env: Any, allow: Iterable[str] = ()) -> dict[str, "ScoringSetup"]:
+        """By what makes the env, for runs that may differ in that. An id is never a folder."""
         is_folder = isinstance(env, str | os.PathLike) and os.path.isdir(RunFolder(env).path)
         if not is_folder or (isinstance(env, str) and (not env or lookup(env))):
-            return cls.of(env if isinstance(env, Run) else None)
+            return {"": cls.of(env if isinstance(env, Run) else None)}
         setups = [cls.of(path, allow) for path in find_runs([env], ["config.toml"])]
-        made = {repr([x.settings.get(key) for key in (*ENV_SETTINGS, "eval_env")]) for x in setups}
-        if len(made) != 1:
-            problem = "runs on several envs" if made else "no run"
-            raise UsageError(
-                f"{env} holds {problem}. As the env, name one run's folder, or an env."
-            )
-        return max(setups, key=lambda setup: setup.episodes().get("episodes") or 0)
+        if not setups:
+            raise UsageError(f"{env} holds no run. As the env, name one run's folder, or an env.")
+        made = split(
+            setups, lambda x: repr([x.settings.get(k) for k in (*ENV_SETTINGS, "eval_env")])
+        )
+        return {
+            how: max(alike, key=lambda setup: setup.episodes().get("episodes") or 0)
+            for how, alike in made.items()
+        }
 
     def env(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that make the env: the run's own, unless others are ``given``."""
