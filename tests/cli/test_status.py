@@ -144,3 +144,10 @@ def test_a_sweep_shows_the_table_and_leaves_its_waiting_runs_to_be_seen(tmp_path
         terminal.showing("2 runs: 1 interrupted, 1 waiting.")
         until(lambda: terminal.lines() and process.poll() is not None)
     assert "sweep has ended" in Survey(tmp_path).look()[1].note
+
+
+def test_a_watch_waits_for_its_folder(tmp_path):
+    survey = Survey(tmp_path / "later", may_be_absent=True)
+    assert survey.look() == []
+    store_run(tmp_path / "later/a")
+    assert [run.name for run in survey.look()] == ["a"]

@@ -101,3 +101,21 @@ def test_a_game_and_an_offline_run_are_diagnosed(tmp_path):
     for lr, found in ((1e-8, ["low lr"]), (1e-2, [])):
         run = canter.train(canter.BC(lr=lr, hidden=(8,)), data=data, steps=1000, **QUICK)
         assert [finding.topic for finding in canter.diagnose(run)] == found
+
+
+def test_a_student_that_cannot_see_what_its_teacher_does_is_offered_a_memory(tmp_path, capsys):
+    bc = canter.BC(hidden=(16,), actor_keys=["cue"], batch_size=64, lr=5e-3, updates_per_step=0.2)
+    given = {"teacher": "signal_envs:follow", "steps": 2000, "eval_every": 0, "progress": False}
+    for hidden in (False, True):
+        out, env_kwargs = tmp_path / str(hidden), {"hidden": hidden}
+        run = canter.train(bc, "signal_envs:Follow", env_kwargs=env_kwargs, out=out, **given)
+        assert run.metrics["policy/teacher_spread"][-1][1] == pytest.approx(0.25, abs=0.02)
+    assert canter.diagnose(tmp_path / "False") == []
+    finding = canter.diagnose(run)[0]
+    assert finding.topic == "teacher" and finding.command.endswith("--memory gru")
+
+    assert main(["diagnose", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"{run.path}\n{finding}") and "findings in 1 of 2 runs" in printed
+    assert main(["diagnose", str(tmp_path / "no/such")]) != 0
+    assert f"canter diagnose {tmp_path}" in capsys.readouterr().err

@@ -138,3 +138,29 @@ NAMES += ["train__length", "policy__kl", "schedule__lr", "train__updates"]
 def test_no_number_breaks_a_rule(curves, step):
     for finding in findings_in(evidence(flat, task=CHOICE, record={"step": step}, **curves)):
         assert " Try: " in finding.message
+
+
+def test_a_policy_that_does_not_move_is_not_blamed_on_the_env():
+    still = {"returns": flat, "policy__kl": 1e-7, "policy__entropy": 1.4}
+    cause, effect = findings_in(evidence(**still, options={"clip": 2e-4}))
+    assert (cause.topic, effect.topic) == ("frozen", "random")
+    assert cause.message.endswith("clip=0.2.") and effect.message.endswith("clip=0.2.")
+    assert "detach()" in findings_in(evidence(**still, options={"name": "a:B"}))[0].message
+    assert topics(**still | {"policy__kl": 0.005}, options={"name": "a:B"}) == ["random"]
+    assert topics(**still | {"returns": learning}, options={"clip": 2e-4}) == []
+
+
+def test_a_nan_at_a_usual_rate_points_to_the_users_own_loss():
+    failed = {"record": {"status": "failed", "error": "loss/actor became nan. Lower it."}}
+    for name, lr, advice in ("a:B", 3e-4, "anomaly"), ("a:B", 1, "lr="), ("ppo", 3e-4, "lr="):
+        assert (
+            advice in findings_in(evidence(**failed, options={"name": name, "lr": lr}))[0].message
+        )
+
+
+def test_a_limit_counts_as_broken_only_while_the_cost_stays_well_over_it():
+    limited = {"settings": {"limits": {"cost": 10}}}
+    assert topics(eval__cost=30, **limited) == ["limit"]
+    assert topics(train__cost=30, task={"reward_threshold": 100}, **limited) == ["limit"]
+    assert topics(eval__cost=10.5, **limited) == []
+    assert topics(eval__cost=lambda t: 9 if t == 0.9 else 30, **limited) == []

@@ -11,7 +11,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from canter.cli.flags import flag, parse
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, notice
 from canter.status import RunStatus, Survey, table
 
 _FLAGS = {
@@ -26,7 +26,9 @@ def status_command(arguments: list[str]) -> int:
     usage, closing = "canter status [FOLDER] [flags]", "FOLDER is runs by default."
     line = parse(arguments, usage, (0, 1), {"the table": _FLAGS}, closing)
     given = {name: item.default for name, item in _FLAGS.items()} | line.read(_FLAGS)[0]
-    survey = Survey(line.words[0] if line.words else "runs", given["diagnose_all"])
+    survey = Survey(line.words[0] if line.words else "runs", given["diagnose_all"], given["watch"])
+    if given["watch"] and not survey.root.exists():
+        notice(f"{survey.root} does not exist yet. Waiting for it.")
     console, runs = Console(markup=False, emoji=False, highlight=False), survey.look()
     if not (runs or given["watch"] or given["json"]):
         raise UsageError(f"there are no runs under {survey.root}. Give a folder that holds some.")

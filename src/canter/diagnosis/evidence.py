@@ -83,6 +83,12 @@ class Evidence:
         is_own = not isinstance(self.setting("policies"), dict)
         return (self.setting("algorithm") or {}) if is_own else {}
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether the user wrote the algorithm or a network."""
+        named = [self.options.get(x) for x in ("name", "encoder", "actor", "critic", "memory")]
+        return any(":" in str(name) for name in named)
+
     def setting(self, name: str) -> Any:
         value = self.record.get("config", {}).get(name)
         return None if value == "none" else value

@@ -9,6 +9,7 @@ from canter.core.findings import Finding
 from canter.diagnosis import learners, returns
 from canter.diagnosis.evidence import Evidence, stored
 from canter.diagnosis.outcome import Outcome
+from canter.diagnosis.remedies import following
 from canter.storage.files import FilePath
 from canter.tracking import RunFolder
 
@@ -18,12 +19,14 @@ _OF_A_LEARNER: tuple[Rule, ...] = (
     learners.too_little_noise,
     learners.rate_too_high,
     learners.rate_too_low,
+    learners.policy_frozen,
     learners.entropy_dominates,
     learners.critic_diverges,
     learners.dead_units,
     learners.saturation,
     learners.entropy_collapse,
     learners.critic_explains_nothing,
+    learners.unlike_teacher,
 )
 _OF_THE_RUN: tuple[Rule, ...] = (
     returns.greedy_gap,
@@ -31,6 +34,7 @@ _OF_THE_RUN: tuple[Rule, ...] = (
     returns.like_chance,
     returns.still_improving,
 )
+_NEED_TIME = ("random", "limit")
 
 
 def diagnose(run: Any) -> list[Finding]:
@@ -49,7 +53,7 @@ def diagnose(run: Any) -> list[Finding]:
     if not folder.exists:
         raise UsageError(
             f"{folder.path} holds no run. Give a folder with a run.json, or for all the runs "
-            "under one, use canter status."
+            "under one, use canter status or canter.report(folder).findings."
         )
     return stored_findings(run)
 
@@ -71,4 +75,16 @@ def findings_in(run: Evidence) -> list[Finding]:
         else:
             found += [rule(own, outcome) for rule in _OF_A_LEARNER for own in each]
             found += [rule(run, outcome) for rule in _OF_THE_RUN]
-    return [finding for finding in found if finding]
+    kept = [finding for finding in (*found, returns.over_limit(run, outcome)) if finding]
+    # Training for longer is no remedy while something else holds the run back.
+    return kept[:1] + [following(kept[0], x) if x.topic in _NEED_TIME else x for x in kept[1:]]
+
+
+def unchecked(folder: FilePath) -> str:
+    """What a diagnosis of that run has not looked at, and why."""
+    outcome = Outcome(stored(RunFolder(folder)))
+    if outcome.is_solved:
+        return "It has reached its goal, or 90% successes, so it was not checked for faults."
+    if not outcome.is_judged:
+        return "With limits, several agents or no env reward, only a report can judge its return."
+    return "It is too early to judge its return." * outcome.is_early

@@ -8,12 +8,21 @@ from typing import Any
 from canter.core.findings import Finding
 from canter.diagnosis.evidence import Evidence
 from canter.diagnosis.outcome import LATE, MIN_STEPS, MIN_UPDATES, Outcome
-from canter.diagnosis.remedies import again
+from canter.diagnosis.remedies import again, by_hand
 
 USUAL_RATE = 1e-3
 LOW_RATE = 5e-5
 HIGH_RATE = 0.01
 HIGH_KL = 0.1
+FROZEN_KL = 1e-5
+TEACHER_ERROR = 0.4
+_STEP_BOUNDS = {
+    "clip": (0.02, 0.2),
+    "max_grad_norm": (1e-3, 0.5),
+    "target_kl": (1e-4, 0.01),
+    "desired_kl": (1e-4, 0.01),
+}
+"""What else limits a policy's step: the least that lets it learn, and the usual."""
 
 
 def _typical(run: Evidence, name: str, start: float = 0, end: float = 1) -> float:
@@ -44,6 +53,13 @@ def not_finite(run: Evidence, outcome: Outcome) -> Finding | None:
         return None
     changes = _own(run, normalize_obs=True, normalize_reward=True)
     evidence = f"the run failed: {error.partition('. ')[0]!r:.200}."
+    if run.has_own_code and not changes and _rate(run) <= 3 * USUAL_RATE:
+        evidence += " Its rate and scaling are the usual ones, so look at your own loss or network."
+        advice = (
+            "torch.autograd.set_detect_anomaly(True) with compile=False, which names the "
+            "operation. A root, a logarithm or a norm has no finite slope at 0."
+        )
+        return by_hand(run, "diverged", evidence, advice, "error")
     return again(run, "diverged", evidence, "error", lr=_lower_rate(run), **changes)
 
 
@@ -79,6 +95,44 @@ def rate_too_low(run: Evidence, outcome: Outcome) -> Finding | None:
     evidence += f"{reach:.2g} at most"
     evidence += f", and policy/kl is about {kl:.2g}, where 0.01 is usual." if kl < 1e-3 else "."
     return again(run, "low lr", evidence, lr=USUAL_RATE)
+
+
+def policy_frozen(run: Evidence, outcome: Outcome) -> Finding | None:
+    """At a usual rate, and with all the entropy that it began with."""
+    kl, entropies = _typical(run, "policy/kl", 0, 0.5), run.values("policy/entropy") or [0]
+    if not (outcome.is_poor and kl < FROZEN_KL and _rate(run) > LOW_RATE) or run.setting("init"):
+        return None
+    if abs(entropies[-1] - entropies[0]) > 0.05 * abs(entropies[0]):
+        return None
+    evidence = f"policy/kl is about {kl:.2g}, where 0.01 is usual, so the policy hardly moves"
+    for name, (least, usual) in _STEP_BOUNDS.items():
+        if 0 < (bound := run.option(name) or 0) < least:
+            changes: dict[str, Any] = {name: usual}
+            return again(run, "frozen", f"{evidence}: {name} is {bound:g}.", **changes)
+    if not run.has_own_code:
+        return None
+    advice = "the built-in algorithm and networks. If they learn, look for a detach() or no_grad()."
+    return by_hand(run, "frozen", f"{evidence}. No gradient may reach it from your loss.", advice)
+
+
+def unlike_teacher(run: Evidence, outcome: Outcome) -> Finding | None:
+    """Where imitation is all that it learns from."""
+    loss, spread = (_typical(run, x, LATE) for x in ("loss/actor", "policy/teacher_spread"))
+    if "gamma" in run.options or run.options.get("flow") or outcome.is_early:
+        return None
+    if not loss > TEACHER_ERROR * spread > 0:
+        return None
+    evidence = (
+        f"loss/actor is about {loss:.2g}, where ignoring the observation gives {spread:.2g} "
+        "(policy/teacher_spread). The student may not see what its teacher acts on."
+    )
+    hidden = run.options.get("actor_keys", "none") != "none"
+    if hidden and run.options.get("memory", "none") == "none":
+        return again(run, "teacher", evidence, memory="gru")
+    if hidden:
+        evidence += " With the whole observation, you can tell whether that is so."
+        return again(run, "teacher", evidence, actor_keys="none")
+    return again(run, "teacher", evidence, steps=4 * run.step)
 
 
 def critic_diverges(run: Evidence, outcome: Outcome) -> Finding | None:

@@ -14,6 +14,7 @@ LATE = 0.75
 """Where the end of a run begins."""
 MIN_UPDATES = 10
 MIN_STEPS = 1000
+UNTRAINED = "its untrained policy"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Outcome:
             "random actions in its first episodes",
         )
         if self.chance is None and self.is_one_task and not run.setting("init"):
-            self.chance, self.chance_is = self.scores.get(0), "its untrained policy"
+            self.chance, self.chance_is = self.scores.get(0), UNTRAINED
         self.chance = self.chance if self.is_judged else None
 
     def trained(self, start: float, end: float) -> Estimate | None:
@@ -86,14 +87,17 @@ class Outcome:
         last = self.score or self.training
         return bool(last) and any(x is not None and last.mean >= x for x in goals)  # type: ignore[union-attr]
 
+    @property
+    def is_early(self) -> bool:
+        run = self._run
+        updates = max(run.of(name).updates for name in run.learners)
+        return run.share_done < 0.5 or updates < MIN_UPDATES or run.step < MIN_STEPS
+
     @cached_property
     def has_learned(self) -> bool | None:
         """``None`` where it is too early to say, or nothing tells."""
         run, first, score = self._run, self.scores.get(0), self.score
-        updates = max(run.of(name).updates for name in run.learners)
-        if not (self.is_judged and self.final and self.chance):
-            return None
-        if run.share_done < 0.5 or updates < MIN_UPDATES or run.step < MIN_STEPS:
+        if self.is_early or not (self.is_judged and self.final and self.chance):
             return None
         if (training := self.training) and self._has_gained(training, self.chance):
             return True

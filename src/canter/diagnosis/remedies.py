@@ -1,12 +1,15 @@
 """A finding's last words: a command, or what to change where no command can repeat the run."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from canter.core.findings import Finding, Level
 from canter.core.shell import quoted
 from canter.diagnosis.evidence import Evidence
 from canter.tracking import RunFolder
+
+_TRY = " Try: "
 
 
 def again(
@@ -50,6 +53,23 @@ def sampled(run: Evidence, topic: str, evidence: str) -> Finding:
     return _finding(run, "warning", topic, evidence, advice)
 
 
+def by_hand(
+    run: Evidence, topic: str, evidence: str, advice: str, level: Level = "warning"
+) -> Finding:
+    """Where the fault is in the user's code, which no option mends."""
+    return _finding(run, level, topic, evidence, advice)
+
+
+def following(cause: Finding, effect: Finding) -> Finding:
+    """The first sentence of ``effect``, with the remedy of its ``cause``."""
+    evidence, advice = effect.message.partition(". ")[0], cause.message.rpartition(_TRY)[2]
+    return replace(effect, message=f"{evidence}.{_TRY}{advice}", command=cause.command)
+
+
+def figure(value: float, digits: int = 4) -> str:
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:.{digits}g}"
+
+
 def _can_repeat(run: Evidence) -> bool:
     """From the shell, which has only the names that the config holds."""
     config = run.record.get("config")
@@ -69,7 +89,7 @@ def _finding(
     run: Evidence, level: Level, topic: str, evidence: str, advice: str, command: str | None = None
 ) -> Finding:
     whose = f"for {run.learner!r}, " if run.learner else ""
-    return Finding(level, topic, f"{whose}{evidence} Try: {advice}", command)
+    return Finding(level, topic, f"{whose}{evidence}{_TRY}{advice}", command)
 
 
 def _rounded(value: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from canter.core.findings import Finding
 from canter.diagnosis.evidence import Evidence
-from canter.diagnosis.outcome import LATE, MIN_STEPS, Outcome
-from canter.diagnosis.remedies import again, longer, sampled
+from canter.diagnosis.outcome import LATE, MIN_STEPS, UNTRAINED, Outcome
+from canter.diagnosis.remedies import again, figure, longer, sampled
 
 
 def no_reward(run: Evidence, outcome: Outcome) -> Finding | None:
@@ -19,7 +19,7 @@ def no_reward(run: Evidence, outcome: Outcome) -> Finding | None:
     lengths, goal = run.values("train/length"), run.facts.get("reward_threshold")
     all_run_out = len(set(lengths)) == 1
     if len(set(returns)) == 1 and (returns[0] == 0 or (returns[0] < 0 and all_run_out)):
-        seen = f"every training episode returned {returns[0]:.4g}"
+        seen = f"every training episode returned {figure(returns[0])}"
         if max(scores, default=returns[0]) > returns[0] + 1e-6 * abs(returns[0]):
             return None
     elif all_run_out and goal is not None and max(returns + scores) <= 0 < goal:
@@ -66,8 +66,8 @@ def greedy_gap(run: Evidence, outcome: Outcome) -> Finding | None:
     if not exploring.beats(chance) and gap < 0.9 * abs(exploring.mean):
         return None  # any policy that has learned nothing may be worse than chance
     evidence = (
-        f"the greedy policy scores {greedy.mean:.4g}, and the one that samples its actions in "
-        f"training {exploring.mean:.4g}. It may get stuck where noise frees it, as when two "
+        f"the greedy policy scores {figure(greedy.mean)}, and the one that samples its actions in "
+        f"training {figure(exploring.mean)}. It may get stuck where noise frees it, as when two "
         "states look alike. Act with deterministic=False, or add frame_stack or a memory."
     )
     return sampled(run, "greedy", evidence)
@@ -78,13 +78,30 @@ def collapse(run: Evidence, outcome: Outcome) -> Finding | None:
         return None
     step, best = outcome.peak
     evidence = (
-        f"eval/return was {best.mean:.4g} at step {step:,}, and fell to {outcome.score.mean:.4g}. "
-        "The best policy is kept, and smaller updates may hold it."
+        f"eval/return was {figure(best.mean)} at step {step:,}, and fell to "
+        f"{figure(outcome.score.mean)}. The best policy is kept, and smaller updates may hold it."
     )
     if kl := run.kl_option:
         halved: dict[str, Any] = {kl: (run.option(kl) or 0) / 2}
         return again(run, "collapse", evidence, **halved)
     return again(run, "collapse", evidence, lr=f"{rate / 2:.2g}:0")
+
+
+def over_limit(run: Evidence, outcome: Outcome) -> Finding | None:
+    """Costs swing about their limit, so it takes all of the latest evaluations to be well over."""
+    limits = run.setting("limits")
+    if not isinstance(limits, dict) or run.share_done < 0.5 or not run.updates:
+        return None
+    for key, limit in limits.items():
+        name = f"eval/{key}" if run.values(f"eval/{key}", 0.6) else f"train/{key}"
+        if (late := run.values(name, 0.6)) and min(late) > limit + 0.1 * abs(limit):
+            evidence = (
+                f"{name} has been {figure(min(late))} or more for the last two fifths of the run, "
+                f"over its limit of {limit:g}. Check that a simple rule can keep to that. If so, "
+                "the multiplier needs longer to enforce it."
+            )
+            return longer(run, "limit", evidence)
+    return None
 
 
 def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
@@ -96,11 +113,14 @@ def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
         return None  # too far above it for the words to be of use, however unsure
     if not (final.error or chance.error) and final.mean == chance.mean > 0:
         return None  # chance does as well as can be seen
+    seen = "eval/return ended at" if final is outcome.score else "train/return has lately been"
+    how = "worse than" if chance.beats(final) else "not clearly better than"
+    needed = "the teacher acts on" if run.setting("teacher") else "the reward depends on"
     evidence = (
-        f"the return is {final.mean:.4g} ± {final.error:.3g} after {run.step:,} steps, not "
-        f"clearly better than the {chance.mean:.4g} ± {chance.error:.3g} of {outcome.chance_is}. "
-        "Check that the observation shows what the reward depends on, "
-        "and that a simple rule scores more. If so, it may need longer."
+        f"{seen} {figure(final.mean)} (standard error {figure(final.error, 3)}) after "
+        f"{run.step:,} steps, {how} the {figure(chance.mean)} ({figure(chance.error, 3)}) of "
+        f"{outcome.chance_is}. Check that the policy sees what {needed}, and that a simple rule "
+        "scores more. If so, it may need longer."
     )
     return again(run, "random", evidence, **_longer_budget(run))
 
@@ -137,9 +157,10 @@ def _rising_scores(run: Evidence, outcome: Outcome) -> str | None:
         )
         if not (is_rising and rates[-1] < 0.2 * rates[0] and max(late) < last.mean - 0.1 * gain):
             return None
+    whose = outcome.chance_is if outcome.is_one_task else UNTRAINED
     return (
-        f"eval/return rose from {earlier:.4g} to {last.mean:.4g} in the last third of the run, "
-        f"after {start.mean:.4g} at its start"
+        f"eval/return rose from {figure(earlier)} to {figure(last.mean)} in the last third of the "
+        f"run, against {figure(start.mean)} for {whose}"
     )
 
 
@@ -150,6 +171,6 @@ def _rising_returns(outcome: Outcome) -> str | None:
     if late.mean - before.mean < 0.2 * (late.mean - start.mean):
         return None
     return (
-        f"train/return rose from {before.mean:.4g} to {late.mean:.4g} between the last two "
-        f"fifths of the run, after {start.mean:.4g} at its start"
+        f"train/return rose from {figure(before.mean)} to {figure(late.mean)} between the last two "
+        f"fifths of the run, against {figure(start.mean)} for {outcome.chance_is}"
     )

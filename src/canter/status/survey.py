@@ -39,13 +39,17 @@ class _Seen:
 class Survey:
     """It only reads: it takes no lock, signals no process, and runs none of the user's code."""
 
-    def __init__(self, root: FilePath, diagnose_all: bool = False) -> None:
+    def __init__(
+        self, root: FilePath, diagnose_all: bool = False, may_be_absent: bool = False
+    ) -> None:
         self.root = Path(os.path.abspath(os.path.expanduser(root)))
-        self._diagnose_all = diagnose_all
+        self._diagnose_all, self._may_be_absent = diagnose_all, may_be_absent
         self._seen: dict[Path, _Seen] = {}
 
     def look(self) -> list[RunStatus]:
         """At every run, by name."""
+        if self._may_be_absent and not self.root.exists():
+            return []
         if not self.root.is_dir():
             what = "is a file" if self.root.exists() else "does not exist"
             raise UsageError(f"{self.root} {what}. Give a run's folder, or one with runs under it.")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from canter.buffers.rollout import RolloutBuffer
 from canter.buffers.rounds import Rollout
 from canter.core.actions import ActionLayout
-from canter.core.batches import Batch
+from canter.core.batches import TEACHER, Batch
 from canter.core.errors import first_line, notice
 from canter.core.protocols import State
 from canter.core.seeds import stream
@@ -128,10 +128,19 @@ def _of_policy(policy: Policy, rows: Batch) -> dict[str, float]:
     if (bounded := torch.from_numpy(policy.layout.scaled)).any():
         squashed = action.tanh() if policy.description.bound == "tanh" else action
         found["policy/saturation"] = (squashed[:, bounded].abs() >= AT_BOUND).float().mean().item()
+    if TEACHER in rows:
+        found["policy/teacher_spread"] = _spread(rows[TEACHER].cpu(), policy.layout.continuous)
     kinds = torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in obs], 1).sum(1).unique()
     if moving and len(kinds) >= MIN_KINDS:
         found["policy/dead_units"] = max(1 - x.float().mean().item() for x in moving.values())
     return found
+
+
+def _spread(actions: Tensor, continuous: int) -> float:
+    """The loss of a clone of these that ignores the observation: their variance and entropy."""
+    variance = actions[:, :continuous].var(0, correction=0).mean().item() if continuous else 0.0
+    shares = [x.unique(return_counts=True)[1] / len(x) for x in actions[:, continuous:].T]
+    return variance + sum(torch.special.entr(each).sum().item() for each in shares)
 
 
 def _note_moving(moving: dict[Any, Tensor], layer: nn.Module, _: Any, output: Tensor) -> None:
