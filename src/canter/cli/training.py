@@ -72,8 +72,9 @@ def train_command(arguments: list[str]) -> int:
 
 def resume_command(arguments: list[str]) -> int:
     usage = "canter resume FOLDER [flags]"
-    flags = {**{name: RUN_FLAGS[name] for name in FREE}, **ALLOW_FLAG}
-    line = parse(arguments, usage, (1, 1), {"what may change": flags}, "--steps is the new total.")
+    flags = {**{name: RUN_FLAGS[name] for name in (*FREE, "teacher", "data")}, **ALLOW_FLAG}
+    closing = "--steps is the new total. --teacher and --data say where those are now, if moved."
+    line = parse(arguments, usage, (1, 1), {"what may change": flags}, closing)
     check_changes({name.removeprefix("no_"): None for name in line.given if name != "allow"})
     (changes,) = line.read(flags)
     return _finish(lambda: result_of(lambda: canter.resume(line.words[0], **changes)))

@@ -205,7 +205,10 @@ def all_algorithms(config: Config) -> list[Any]:
 def _check_inputs(config: Config) -> None:
     name, offline = type(config.algorithm).__name__, config.algorithm.needs.offline
     if offline and config.data is None:
-        raise UsageError(f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.")
+        taught = " Or pass a teacher, to run DAgger." * (name == "BC")
+        raise UsageError(
+            f"{name} learns offline. Pass data: a Dataset, a path or a Minari id.{taught}"
+        )
     if offline and config.overlap:
         raise UsageError(f"{name} collects nothing, so it has nothing to overlap. Leave that out.")
     if not offline and config.holdout:

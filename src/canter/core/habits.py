@@ -3,6 +3,7 @@
 Nothing here is an alias: the table only words errors.
 """
 
+import importlib
 import json
 import re
 from collections.abc import Container
@@ -29,7 +30,9 @@ class Habit(NamedTuple):
         if syntax == "toml":
             return f"{self.ours} = {json.dumps(value)}{' under [algorithm]' * is_option}"
         if is_option:
-            return f"canter.{algorithm or owner}({self.ours}={value!r})"
+            name = algorithm or owner
+            is_ours = name in importlib.import_module("canter").__all__
+            return f"{'canter.' * is_ours}{name}({self.ours}={value!r})"
         return f"canter.{owner}(..., {self.ours}={value!r})"
 
 
@@ -76,6 +79,8 @@ HABITS = (
           "canter.SAC(hindsight=True), or canter train sac ENV --hindsight.", "sac"),
     Habit("ARS .ARS n_delta n_top delta_std zero_policy alive_bonus_offset async_eval with_bias",
           "Canter has no ARS. canter.train('auto', env) chooses an algorithm."),
+    Habit("DAgger .DAgger", "It is BC with a teacher: canter.train(canter.BC(), env, teacher=run), "
+          "or canter train bc ENV --teacher RUN.", "bc"),
     Habit("policy MlpPolicy CnnPolicy MultiInputPolicy LinearPolicy", _NO_POLICY),
     Habit("MlpLstmPolicy CnnLstmPolicy MultiInputLstmPolicy", f"{_NO_POLICY} Pass memory='lstm'."),
     Habit("on_step on_rollout_start on_rollout_end", _HOOK, "on_round"),
@@ -107,6 +112,8 @@ HABITS = (
     _ours("train", "log_folder -f log_path save_path best_model_save_path monitor_dir "
           "save_replay_buffer save_vecnormalize uuid -uuid", "out", "runs/a", _KEPT),
     _ours("train", "trained_agent -i", "init", "runs/a", "canter resume goes on with a run."),
+    _ours("train", "teacher expert expert_policy", "teacher", "runs/teacher"),
+    _ours("train", "demonstrations", "data", "data/demos"),
     Habit("env env_id", f"The env goes to train: {TRAINING}."),
     Habit("reset_num_timesteps truncate_last_trajectory",
           "To go on with a run, use canter.resume(run, steps=200_000), with the new total."),
@@ -123,6 +130,10 @@ HABITS = (
     Habit("load_best", "That scores the best policy, in place of the last.", "best"),
     Habit("return_episode_rewards", "A score always has each one, in .episodes.", "episodes"),
     Habit("render no_render", "To watch a policy, use canter play RUN.", "episodes"),
+    # Acting
+    Habit("action_masks", "Pass it as mask=.", "mask"),
+    Habit("state episode_start", "With a memory, use action, state = policy.step(obs, state), and "
+          "pass state=None at the start of each episode."),
     # Any algorithm
     _ours("PPO", "learning_rate lr_schedule", "lr", 3e-4, "A schedule is '3e-4:0'."),
     _ours("PPO", "anneal_lr", "lr", "3e-4:0"),
@@ -211,6 +222,7 @@ def advice(what: str, name: str, choices: Container[str]) -> tuple[str, str] | N
     if not re.search(r"\b(option|argument|flag|key$|algorithm|callback)", what):
         return None
     is_of_training = any(known in choices for known in ("lr", "eval_every", "ppo"))
+    is_of_training |= what in ("argument of act:", "argument of step:")
     # There may be several: n_steps means one thing on-policy, and another off-policy.
     found = [habit for habit in HABITS if _key(name) in map(_key, habit.theirs.split())]
     fitting = [habit for habit in found if habit.ours in choices]

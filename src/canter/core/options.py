@@ -248,7 +248,7 @@ def _in_words(kind: Any) -> str:
         ImportName: "an import name",
         Linear: "a schedule (start:end[:steps])",
         tuple: "a list",
-        dict: "a table",
+        dict: "a table (a dict)",
         Callable: "a callable",
     }
     return words.get(origin, "a value")

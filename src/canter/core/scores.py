@@ -1,7 +1,7 @@
 """Statistics over a set of finished episodes."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,6 +86,9 @@ class Score:
     def from_json(cls, stored: dict[str, Any]) -> "Score":
         episodes = tuple(replace(Episode(*x[:6]), summed=tuple(x[6:])) for x in stored["episodes"])
         return cls(episodes, stored["step"], stored["steps"])
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a Score is not a pair. Use score.mean and score.std, or score.returns.")
 
     def __repr__(self) -> str:
         parts = [f"mean={self.mean:.6g}", f"std={self.std:.4g}"]

@@ -46,8 +46,9 @@ class Tally:
         for name, value in self.read().items():
             if not math.isfinite(value):
                 raise DivergedError(
-                    f"{name} became {value}. Lower the learning rate, set max_grad_norm, or "
-                    "normalise large observations and rewards."
+                    f"{name} became {value}. Lower the learning rate, or normalise large "
+                    "observations and rewards. In a loss or a network of your own, look for a "
+                    "root, a logarithm or a division at 0."
                 )
 
 

@@ -24,6 +24,7 @@ from canter.engine.distributed.ranks import Ranks
 from canter.engine.guidance import Guidance
 from canter.engine.native.compiler import prepare
 from canter.engine.optimizers import Method, Optimizer
+from canter.engine.overrides import check_overrides
 from canter.engine.precision import Precision, using_precision
 from canter.engine.randomness import lent, seeded
 from canter.engine.step_kinds import Estimate, Function, Procedure, RowFunction, Update
@@ -96,6 +97,7 @@ class Engine(nn.Module):
         with _switched_off(torch.backends.cudnn):  # it would move an RNN's weights off their vector
             with seeded(derive(self._shared_seed, "weights"), self.device):
                 built = learner(*args, self)
+            check_overrides(built, args[0] if args else None)
             self._wiring = Wiring(self.serve(built.to(self.device).eval()))
         self.align()  # ranks may have been given different seeds
         return built

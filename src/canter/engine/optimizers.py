@@ -116,6 +116,11 @@ class Optimizer(nn.Module):
 
     def gradient(self, loss: Tensor, create_graph: bool = False) -> Tensor:
         """The gradient of ``loss``, laid out like ``flat``."""
+        if loss.numel() != 1:
+            raise UsageError(
+                f"the loss has shape {list(loss.shape)}, and must be one number. Take its mean. If "
+                "you have, look for a term of [B, 1] that was broadcast against one of [B]."
+            )
         return as_vector(
             torch.autograd.grad(loss, self.owned, create_graph=create_graph, materialize_grads=True)
         )

@@ -141,6 +141,11 @@ def find(text: str) -> Registration | None:
     if lookup(name) is None:
         _register_suite(name)
     entry = lookup(name)
+    if entry is None and os.path.isfile(f"{(stem := name.removesuffix('.py'))}.py"):
+        raise UsageError(
+            f"unknown env {name!r}. For one in {stem}.py, name its class too, as in "
+            f"{os.path.basename(stem)}:MyEnv, from the folder that holds that file."
+        )
     if entry is None:
         raise unknown("env", name, gym.registry)
     for prefix, (needed, extra) in _EXTRAS.items():

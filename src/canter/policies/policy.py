@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from canter import storage
 from canter.core.actions import ActionLayout, Bound
-from canter.core.errors import UsageError, notice, refuse_habit
+from canter.core.errors import UsageError, notice, refuse_habit, unknown
 from canter.core.masks import parts_of
 from canter.core.schedules import Clock
 from canter.core.seeds import stream
@@ -51,6 +51,11 @@ from canter.storage.migrations import POLICY_VERSION
 
 _KEPT_TWINS = 64
 _TWINS: WeakKeyDictionary["Policy", dict[Any, "Policy"]] = WeakKeyDictionary()
+
+
+def _refuse(method: str, arguments: Mapping[str, Any]) -> None:
+    for name in arguments:
+        raise unknown(f"argument of {method}:", name, ("obs", "deterministic", "mask"))
 
 
 class Policy(nn.Module):
@@ -247,6 +252,11 @@ class Policy(nn.Module):
 
         A recurrent policy returns its next state as well.
         """
+        if next(tensors_in(obs), None) is None:
+            raise UsageError(
+                "calling a policy takes a batch of tensors. For an observation as the env gives "
+                "it, use policy.act(obs), or with a memory, policy.step(obs, state)."
+            )
         leaves, layout = self.spec.obs.flatten(obs), self.spec.mask_layout
         mask = shown_mask(self.spec, obs) if mask is None else mask
         if mask is not None:
@@ -275,8 +285,9 @@ class Policy(nn.Module):
         with torch.no_grad(), evaluating(self):
             yield self.prepare(leaves), mask
 
-    def act(self, obs: Any, deterministic: bool = True, mask: Any = None) -> Any:
+    def act(self, obs: Any, deterministic: bool = True, mask: Any = None, **foreign: Any) -> Any:
         """The action for one observation, or for a batch, in the env's layout, units and dtype."""
+        _refuse("act", foreign)
         if self.state_size:
             raise UsageError(
                 f"this policy has {'an action chunk' if self._chunk_size else 'a memory'}, which "
@@ -293,6 +304,7 @@ class Policy(nn.Module):
         mask: Any = None,
         *,
         reward: Any = None,
+        **foreign: Any,
     ) -> tuple[Any, Any]:
         """``act`` with memory: the action, and the state to pass next. Start with ``None``.
 
@@ -300,6 +312,7 @@ class Policy(nn.Module):
         with no memory returns ``None`` for it. ``reward`` is what the last action was paid, which
         only a memory that sees it needs.
         """
+        _refuse("step", foreign)
         if not isinstance(deterministic, int | np.bool_):
             raise UsageError(
                 f"deterministic is true or false, not {deterministic!r:.40}. A mask goes by name: "

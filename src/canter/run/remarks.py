@@ -20,6 +20,8 @@ def remarks(config: Config, spec: EnvSpec) -> Iterator[str]:
                 f"the action's values from 0 to {table.rows - 1} all pick rows of "
                 f"{table.entities.key or 'obs'!r}. If the last mean waiting, give max_rows."
             )
+    for each in specs:
+        yield from _unpicked(each)
     usual = declared(Config)
     if config.imitation != usual["imitation"].default and not config.imitation_steps:
         yield "imitation does nothing here: it is for init, a teacher of RL, and on-policy data."
@@ -36,4 +38,17 @@ def remarks(config: Config, spec: EnvSpec) -> Iterator[str]:
             yield (
                 f"sequences have {held} steps, not {wanted}, since a round holds no more of each "
                 "env. Raise rollout_steps, or lower n_envs."
+            )
+
+
+def _unpicked(spec: EnvSpec) -> Iterator[str]:
+    """A choice with a value for each row, and perhaps one for waiting, is likely to pick a row."""
+    picks = {table.choice for table in spec.tables}
+    free = [count for choice, count in enumerate(spec.action.choices) if choice not in picks]
+    for table in (x for x in spec.tables if x.choice is None and not x.is_ragged and x.rows > 2):
+        if {table.rows, table.rows + 1} & {*free}:
+            yield (
+                f"an action has a value for each of the {table.rows} rows of "
+                f"{table.entities.key or 'obs'!r}. If it picks one, name it as picked_by: without "
+                "that the policy cannot tell which row is where."
             )

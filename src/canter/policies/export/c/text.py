@@ -119,6 +119,8 @@ def _described(parameter: Parameter, spec: EnvSpec) -> str:
         return f"{head}: {_ROLES[parameter.role]}."
     part = f"'s {quoted(parameter.path)}" * bool(parameter.path)
     more = ", as UTF-8 and then zeros" * parameter.space.is_text
+    if (frames := parameter.space.frames) > 1:
+        more = f": the last {frames}, oldest first, with an episode's first repeated at its start"
     if spec.told_agents and parameter.space is spec.obs.leaves[-1]:
         more = f", a place among {', '.join(map(quoted, spec.told_agents))}"
     return f"{head}: {_ROLES[parameter.role]}{part}, {parameter.space}{more}."
