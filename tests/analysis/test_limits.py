@@ -36,5 +36,11 @@ def test_each_baseline_gets_a_verdict_on_the_runs_limit(folder):
 
 def test_stored_scores_remember_that_a_key_is_a_cost(folder):
     found = canter.report(folder / "rules/left", folder / "rules/right", metric="cost")
-    assert [(x["group"], x["verdict"]) for x in found.baselines] == [("left", "better")]
+    assert [(x["group"], x["verdict"]) for x in found.baselines] == [("right", "worse")]
     assert [row["mean cost"] for row in canter.report(folder / "rules/right").table] == [4]
+
+
+@pytest.mark.extras
+def test_the_limit_is_drawn(folder):
+    (axes,) = canter.report(folder, metric="cost").plot().axes
+    assert [(x.get_text(), x.get_position()[1]) for x in axes.texts] == [("limit", 2)]

@@ -165,7 +165,7 @@ def test_baselines_alone_make_a_report_and_one_label_counts_once(write_baseline,
     write_baseline("old", HARD)
     write_baseline("old", HARD[:3])
     found = report(runs)
-    assert (only(found)["episodes"], only(found)["verdict"]) == (10, "better")
+    assert (only(found)["episodes"], only(found)["verdict"]) == (10, "worse")
     assert len(found.warnings) == 1 and said(found, "Two baselines on A-v0 have the label old")
     with pytest.raises(UsageError, match="unknown metric"):
         report(runs, metric="cost")
@@ -232,3 +232,10 @@ def test_in_a_grid_each_group_meets_those_on_its_own_env(write_run, write_baseli
     }
     rivals = {row["group"]: row["baseline"] for row in found.table}
     assert [rivals[name] for name in ("2 5", "2 7", "rule 7")] == ["rule 5", "rule 7", None]
+
+
+def test_stored_policies_are_judged_against_the_baseline(write_baseline, runs):
+    write_baseline("a", HARD + GAIN)
+    write_baseline("rule", HARD)
+    row = only(report(runs, baseline="rule"))
+    assert (row["group"], row["baseline"], row["verdict"]) == ("a", "rule", "better")

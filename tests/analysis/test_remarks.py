@@ -54,3 +54,13 @@ def test_the_warning_quotes_the_documented_measurements():
         _, seeds, *coverage, alarms = map(int, re.findall(r"\d+", line))
         documented[seeds] = (min(coverage), max(coverage), alarms)
     assert _MEASURED.items() <= documented.items()
+
+
+def test_a_change_that_has_no_effect_is_named(tmp_path):
+    changes = {"base": {}, "idle": {"dual_clip": 1e9}, "other": {"lr": 0.01}}
+    for label, options in changes.items():
+        ppo = canter.PPO(rollout_steps=16, batch_size=8, epochs=2, **options)
+        quick = {"steps": 32, "eval_every": 0, "eval_episodes": 1, "compile": False}
+        canter.train(ppo, "CartPole-v1", label=label, out=tmp_path / label, **quick)
+    (warning,) = [x for x in canter.report(tmp_path).warnings if "identical" in x]
+    assert warning.startswith("base and idle on CartPole-v1")

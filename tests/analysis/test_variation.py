@@ -59,3 +59,13 @@ def test_points_lie_at_their_values_and_none_hides_another(write_run, runs):
     under, over = axes.lines
     assert under.get_transform() == over.get_transform() == axes.transData
     assert under.get_markersize() > 1.4 * over.get_markersize()
+
+
+@pytest.mark.extras
+def test_a_subclass_is_drawn_beside_what_it_extends(write_run, runs):
+    write_run("base", 7)
+    for coef in (0, 1, 100):
+        write_run(f"idea {coef}", coef, algorithm={"name": "a:B", "coef": coef})
+    (axes,) = report(runs).plot("coef").axes
+    assert [list(line.get_ydata()) for line in axes.lines] == [[1, 2, 101], [8, 8]]
+    assert (axes.get_xticks().tolist(), axes.get_xlabel()) == ([0, 1, 2], "coef (not to scale)")

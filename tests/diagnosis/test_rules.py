@@ -162,5 +162,11 @@ def test_a_limit_counts_as_broken_only_while_the_cost_stays_well_over_it():
     limited = {"settings": {"limits": {"cost": 10}}}
     assert topics(eval__cost=30, **limited) == ["limit"]
     assert topics(train__cost=30, task={"reward_threshold": 100}, **limited) == ["limit"]
-    assert topics(eval__cost=10.5, **limited) == []
+    assert topics(eval__cost=10.5, **limited) == ["limit"]
+    assert topics(eval__cost=lambda t: 9 if t == 0.3 else 10.5, **limited) == []
     assert topics(eval__cost=lambda t: 9 if t == 0.9 else 30, **limited) == []
+
+
+def test_a_run_that_crashed_is_not_called_healthy():
+    (finding,) = findings_in(evidence(record={"status": "failed", "error": "step() raised X"}))
+    assert (finding.level, finding.topic) == ("error", "failed") and "raised X" in finding.message

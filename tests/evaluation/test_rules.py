@@ -110,13 +110,14 @@ def test_a_rule_that_breaks_the_mask_is_told(caplog):
     assert caplog.text.count("chose 5, which the mask forbids") == 1
 
 
-def test_a_student_is_scored_on_its_sensors_alone():
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_student_is_scored_on_its_sensors_alone(frames):
     def only(key):
         space = gym.spaces.Dict({key: Follow.observation_space[key]})
         return gym.wrappers.TransformObservation(Follow(), lambda obs: {key: obs[key]}, space)
 
     bc = canter.BC(hidden=(8,), memory="gru", memory_size=4, actor_keys=["side"])
-    policy = bc.build(canter.make_envs(Follow).spec).policy
+    policy = bc.build(canter.make_envs(Follow, frame_stack=frames).spec).policy
     whole = canter.evaluate(policy, Follow).returns
     assert len(set(whole)) > 1
     assert canter.evaluate(policy, partial(only, "side")).returns.tolist() == whole.tolist()
@@ -134,3 +135,20 @@ def test_the_shell_stores_a_baseline_for_each_env_of_a_sweep(tmp_path):
     words = ["eval", "signal_envs:follow", str(tmp_path / "runs"), "--episodes", "10"]
     assert main([*words, "--out", str(tmp_path / "rule")]) == 0
     assert [x["rule"][0] for x in canter.report(tmp_path).scores.values()] == [4, 8]
+
+
+def test_the_shell_scores_each_seed_again_and_a_report_takes_them_as_a_group(tmp_path):
+    ppo = canter.PPO(rollout_steps=8, batch_size=8, epochs=1)
+    runs, more = tmp_path / "runs", tmp_path / "more"
+    for seed in (3, 4):
+        out, quick = runs / f"seed-{seed}", {"compile": False, "eval_every": 0}
+        canter.train(ppo, "Taxi-v4", steps=8, seed=seed, out=out, eval_episodes=1, **quick)
+    assert main(["eval", str(runs), "--episodes", "3", "--out", str(more / "ppo")]) == 0
+    canter.evaluate(lambda obs: 5, runs, 3, out=more / "cheat")
+    found = canter.report(more)
+    wanted = {x: canter.evaluate(runs / f"seed-{x}", episodes=3).mean for x in (3, 4)}
+    assert found.scores["Taxi-v4"]["ppo (3 episodes)"] == wanted
+    assert [(x["baseline"], x["seeds"], x["episodes"]) for x in found.baselines] == [
+        ("cheat", 2, 3)
+    ]
+    assert any("from cheat on Taxi-v4: the rule chose 5" in each for each in found.warnings)

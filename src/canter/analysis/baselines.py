@@ -2,14 +2,14 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from canter.analysis.options import flatten
-from canter.analysis.phrases import printable
+from canter.analysis.options import flatten, split
+from canter.analysis.phrases import counted, printable
 from canter.analysis.reading import EVALUATIONS, StoredRun, limits_in
 from canter.analysis.result_files import NO_SERIES, Played
 from canter.core.scores import Score
@@ -24,7 +24,9 @@ _KINDS = {"label": str, "player": str, "env": str, "config": dict, "code": dict,
 
 def write_baseline(folder: Path, about: Mapping[str, Any], score: Score) -> None:
     """``about`` has the ``label``, the ``player``, and as a run's record does, the ``env``'s name,
-    the ``config`` that made it, the digests of its ``code`` and any ``limits``."""
+    the ``config`` that made it, the digests of its ``code``, any ``limits`` and ``notices``, and
+    for a run's policy, its training ``seed``, its budget of ``steps`` and whether it is the
+    ``best``."""
     content = {**about, "score": score.to_json()}
     save_json(folder / BASELINE_FILE, content, kind="baseline", version=_VERSION)
 
@@ -46,6 +48,16 @@ def read_baseline(folder: Path) -> tuple[dict[str, Any], Score]:
     return about, score
 
 
+def with_seeds_joined(everyone: Sequence[StoredRun]) -> list[StoredRun]:
+    """The stored scores of several training seeds, under one label, count as a group of runs."""
+    scored = [x for x in everyone if isinstance(x, StoredBaseline) and x.trained_with is not None]
+    joined: dict[StoredRun, StoredRun] = {}
+    for alike in split(scored, lambda x: repr((x.label, x.env, x.env_kwargs))).values():
+        if len({each.trained_with for each in alike}) > 1:
+            joined |= {each: each.as_run() for each in alike}
+    return [joined.get(each, each) for each in everyone]
+
+
 class StoredBaseline(StoredRun):
     """It reads as a run that has final scores and nothing else."""
 
@@ -64,7 +76,12 @@ class StoredBaseline(StoredRun):
         self.status, self.met_target, self.source = "baseline", False, EVALUATIONS
         self.curve = self.training = self.clock = NO_SERIES
         self.episodes, self.best_step = len(self._score.episodes), None
-        self.limits, self.diagnostics, self.notices, self.problems = limits_in(about), {}, [], []
+        self.limits, self.diagnostics, self.problems = limits_in(about), {}, []
+        notices, seed = about.get("notices"), about.get("seed")
+        self.notices = [*map(printable, notices)] if isinstance(notices, list) else []
+        self._steps = steps if isinstance(steps := about.get("steps"), int) else 0
+        self._is_best = about.get("best") is True
+        self.trained_with = seed if isinstance(seed, int) else None
         self.metric_names = set(self._score.info)
         self._metric = metric
         self._take(self._score)
@@ -72,6 +89,15 @@ class StoredBaseline(StoredRun):
     @property
     def is_chance(self) -> bool:
         return self.algorithm == RANDOM
+
+    def as_run(self) -> "StoredBaseline":
+        """As one seed of a group that has trained."""
+        twin = copy.copy(self)
+        twin.is_baseline, twin.status, twin.seed = False, "finished", self.trained_with or 0
+        twin.budget = twin.step = self._steps
+        how = "best, " * self._is_best + counted(self.episodes, "episode")
+        twin.label = twin.algorithm = f"{self.label} ({how})"
+        return twin
 
     def over(self, seeds: set[int | None]) -> "StoredBaseline":
         """With its scores over these seeds alone, if it has played them all."""

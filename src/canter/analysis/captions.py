@@ -1,5 +1,6 @@
 """The words that say what a report's tables hold, and how to read them."""
 
+from canter.analysis.baselines import StoredBaseline
 from canter.analysis.budgets import HELD_OUT
 from canter.analysis.comparison import ALL_ENVS, Comparison
 from canter.analysis.phrases import counted, listed
@@ -72,7 +73,8 @@ def scaling(c: Comparison) -> str:
 
 def _protocol(c: Comparison) -> str:
     scored = (s for on_env in c.by_env.values() for s in on_env.scored)
-    if not (runs := [s.run for s in scored if s.source == HELD_OUT and not s.run.is_baseline]):
+    held_out = (s.run for s in scored if s.source == HELD_OUT)
+    if not (runs := [run for run in held_out if not isinstance(run, StoredBaseline)]):
         return ""
     counts = " to ".join(dict.fromkeys(str(f(run.episodes for run in runs)) for f in (min, max)))
     greedy = {run.options.get("eval_deterministic") != "False" for run in runs}

@@ -23,7 +23,13 @@ from canter.analysis.pairing import (
 )
 from canter.analysis.phrases import listed, printable
 from canter.analysis.reading import LOGGED, StoredRun
-from canter.analysis.remarks import notices, over_limits, too_few_seeds, untrained_runs
+from canter.analysis.remarks import (
+    identical_groups,
+    notices,
+    over_limits,
+    too_few_seeds,
+    untrained_runs,
+)
 from canter.analysis.scales import Scale, find_scales
 from canter.analysis.statistics import (
     Band,
@@ -93,7 +99,7 @@ class Comparison:
         """The groups that are stored baselines."""
         for env, members in grouped.items():
             for name, (first, *_) in members.items():
-                if isinstance(first, StoredBaseline):
+                if isinstance(first, StoredBaseline) and first.is_baseline:
                     self.stored[name] = first
                     self._add(env, name, first, of_runs, warnings)
 
@@ -123,7 +129,7 @@ class Comparison:
                 f"each counts as 0 over {ALL_ENVS}. reference sets another scale."
             )
         found = [too_few_seeds(of_runs), *warnings, *untrained_runs(grouped), *notices(grouped)]
-        found += over_limits(self.by_env, best)
+        found += [*over_limits(self.by_env, best), *identical_groups(of_runs)]
         self.warnings = [printable(warning) for warning in found if warning]
 
     @cached_property
@@ -216,7 +222,7 @@ class Comparison:
         return rank, ":" in name.partition(" ")[0], natural(name)
 
     def _pairings(self) -> Iterator[Pairing]:
-        """Two baselines are paired once, and chance is the one to beat."""
+        """Two baselines are paired once. The one to beat is chance, or else the first."""
         for env, on_env in self.by_env.items():
             present = [group for group in self.groups if group in on_env.groups]
             fixed = [group for group in present if group in self.stored]
@@ -227,8 +233,10 @@ class Comparison:
                     scored = on_env.groups[group], on_env.groups[rival]
                     if found := contrast((env, group, rival), *scored, self.best, self.sign):
                         yield found
-            for index, baseline in enumerate(fixed):
-                pairs = [self._pair(env, x, baseline) for x in present if x not in fixed[index:]]
+            ranked = sorted(fixed, key=lambda name: not self.stored[name].is_chance)
+            for baseline in fixed:
+                above = ranked[: ranked.index(baseline) + 1]
+                pairs = [self._pair(env, x, baseline) for x in present if x not in above]
                 # Where an argument of the env is varied, a baseline belongs to one of its values.
                 yield from [each for each in pairs if each.verdict != OTHER_ENV] or pairs
 

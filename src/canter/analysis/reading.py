@@ -101,7 +101,8 @@ class StoredRun:
         self.notices = [printable(each) for each in record.get("notices", ())]
         self.problems = [*files.problems, *_gaps(files, metric)]
         logged = {from_cell(name) for name in set(files.metrics.text("name"))}
-        drawn = filter(_is_drawn, sorted(logged))
+        costs = {f"eval/{key}" for key in self.limits}
+        drawn = [name for name in sorted(logged) if _is_drawn(name) or name in costs]
         self.diagnostics = {name: files.logged_curve(name) for name in drawn}
         self.metric_names = logged | {name.removeprefix("eval/") for name in logged}
 

@@ -1,11 +1,15 @@
 """Warnings about the runs themselves: too few seeds, nothing learned, and their own notices."""
 
+import itertools
 from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from canter.analysis.budgets import EnvScores
 from canter.analysis.groups import Groups
 from canter.analysis.phrases import listed
 from canter.analysis.reading import StoredRun
+from canter.analysis.result_files import NO_SERIES
 
 ENOUGH_SEEDS = 10
 
@@ -56,11 +60,32 @@ def over_limits(by_env: Mapping[str, EnvScores], best: bool) -> list[str]:
         return not run.is_baseline and any(x is not None and x > limit for x, limit in costs)
 
     return [
-        f"{name} on {env} is over its limits on held-out episodes with {_seeds(over)}."
+        f"{name} on {env} is over its limits in the mean of its {over[0].episodes} held-out "
+        f"episodes with {_seeds(over)}. The table of limits says whether that may be luck."
         for env, on_env in by_env.items()
         for name, scored in on_env.groups.items()
         if (over := [s.run for s in scored if is_over(s.run)])
     ]
+
+
+def identical_groups(by_env: Mapping[str, EnvScores]) -> list[str]:
+    """Runs that took different updates never have the same losses, to the last digit."""
+
+    def are_twins(one: StoredRun, other: StoredRun) -> bool:
+        ours, theirs = (x.diagnostics.get("loss/critic", NO_SERIES).values for x in (one, other))
+        return bool(one.held_out == other.held_out and ours.any() and np.array_equal(ours, theirs))
+
+    found = []
+    for env, on_env in by_env.items():
+        seeds = {name: {s.run.seed: s.run for s in own} for name, own in on_env.groups.items()}
+        for (first, ours), (second, theirs) in itertools.combinations(seeds.items(), 2):
+            both = ours.keys() & theirs.keys()
+            if both and all(are_twins(ours[seed], theirs[seed]) for seed in both):
+                found.append(
+                    f"{first} and {second} on {env} have identical losses and scores on each seed, "
+                    "so what sets them apart has had no effect on learning."
+                )
+    return found
 
 
 def notices(groups: Groups) -> list[str]:
@@ -70,7 +95,8 @@ def notices(groups: Groups) -> list[str]:
         for name, runs in members.items():
             for text in dict.fromkeys(text for run in runs for text in run.notices):
                 seeds = _seeds(run for run in runs if text in run.notices)
-                givers.setdefault(text, []).append(f"{name} on {env} ({seeds})")
+                trains = not runs[0].is_baseline
+                givers.setdefault(text, []).append(f"{name} on {env}" + f" ({seeds})" * trains)
     return [f"A notice from {listed(runs)}: {text}" for text, runs in givers.items()]
 
 

@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from canter.analysis.baselines import BASELINE_FILE, StoredBaseline
+from canter.analysis.baselines import BASELINE_FILE, StoredBaseline, with_seeds_joined
 from canter.analysis.budgets import At
 from canter.analysis.comparison import Comparison
 from canter.analysis.curves import env_curves
@@ -158,7 +158,7 @@ def report(
     if lower_is_better not in (None, True, False):
         raise UsageError(f"lower_is_better is {lower_is_better!r}. Give True or False.")
     warnings: list[str] = []
-    runs = _read_all(paths, metric, warnings)
+    runs = with_seeds_joined(_read_all(paths, metric, warnings))
     if lower_is_better is None:
         lower_is_better = any(metric in run.limits for run in runs)
     sign = -1 if lower_is_better else 1

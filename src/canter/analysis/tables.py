@@ -135,7 +135,8 @@ def option_grid(comparison: Comparison) -> Grid:
     if len(groups) <= max(_MOST_COLUMNS, len(grid) - 1):
         return grid
     grid[0][0] = "group"
-    return [list(row) for row in zip(*grid, strict=True)]
+    header, places, *rows = map(list, zip(*grid, strict=True))
+    return [header, *[places] * (len(comparison.by_env) > 1), *rows]
 
 
 def as_text(comparison: Comparison) -> str:

@@ -53,8 +53,17 @@ def variations(comparison: Comparison) -> list[Variation]:
         fixed = [point for point in members if point.group in comparison.stored]
         for option in varied(point.settings for point in trained):
             if option not in _NO_AXIS and (lines := _lines(trained, option)):
-                found.append(Variation(env, option, lines, fixed))
+                found.append(Variation(env, option, lines, [*fixed, *_apart(trained, lines)]))
     return found
+
+
+def _apart(points: list[Point], lines: dict[str, dict[str, Point]]) -> list[Point]:
+    """The first group, if no line has its algorithm: what a subclass with more options extends."""
+    drawn = {point.settings["algorithm"] for line in lines.values() for point in line.values()}
+    if points[0].settings["algorithm"] in drawn:
+        return []
+    tasks = {repr([x for x in p.settings.items() if "env_kwargs." in x[0]]) for p in points}
+    return points[:1] * (len(tasks) == 1)
 
 
 def numbers(values: Iterable[str]) -> list[float] | None:

@@ -15,13 +15,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+_CROWDED = 0.15
+"""The share of the mean gap between values below which their labels would touch."""
+
+
 def draw_variations(comparison: Comparison, found: list[Variation]) -> "Figure":
     entries = max((len(x.lines) + len({p.group for p in x.baselines}) for x in found), default=0)
     figure, panels = make_panels([each.env for each in found], 2.9 + 0.17 * entries)
     for axes, variation in zip(panels, found, strict=False):
-        places = _axis(axes, variation.values)
+        places, scale = _axis(axes, variation)
         handles = _lines(axes, variation, places) | _baselines(axes, comparison, variation, places)
-        axes.set_xlabel(variation.option + " (log scale)" * (axes.get_xscale() == "log"), **TEXT)
+        axes.set_xlabel(variation.option + scale, **TEXT)
         axes.set_ylabel(f"IQM of {comparison.scored_as}", **TEXT)
         axes.margins(x=0.1)
         # Under the label of the axis, however high the panel is.
@@ -31,16 +35,25 @@ def draw_variations(comparison: Comparison, found: list[Variation]) -> "Figure":
     return figure
 
 
-def _axis(axes: "Axes", values: list[str]) -> dict[str, float]:
-    """Numbers keep their distances, on a log scale if that spaces them more evenly."""
+def _axis(axes: "Axes", variation: Variation) -> tuple[dict[str, float], str]:
+    """Each value's place, and a remark on the scale.
+
+    Numbers keep their distances, on a log scale if that spaces them more evenly.
+    """
+    values, scale = variation.values, ""
     x = numbers(values) or list(map(float, range(len(values))))
     if len(x) > 2 and x[0] > 0 and _unevenness(np.log(x)) < _unevenness(x):
         axes.set_xscale("log")
         axes.minorticks_off()
+        scale = " (log scale)"
+    elif len(x) > 2 and np.diff(x).min() < _CROWDED * (x[-1] - x[0]) / (len(x) - 1):
+        x, scale = list(map(float, range(len(x)))), " (not to scale)"
     is_crowded = max(map(len, values)) * len(values) > 40
     slant: dict[str, Any] = {"rotation": 15, "ha": "right"} if is_crowded else {}
-    axes.set_xticks(x, values, **TEXT, **slant)
-    return dict(zip(values, x, strict=True))
+    is_argument = variation.option.startswith("env_kwargs.")  # which is unset where it is not given
+    names = ["default" if is_argument and value == UNSET else value for value in values]
+    axes.set_xticks(x, names, **TEXT, **slant)
+    return dict(zip(values, x, strict=True)), scale
 
 
 def _unevenness(x: Any) -> float:
@@ -54,7 +67,7 @@ def _lines(axes: "Axes", variation: Variation, places: dict[str, float]) -> dict
         x = [places[value] for value in values]
         y, low, high = np.array([line[value].score for value in values], np.float64).T
         style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
-        joined = "-" if numbers(places) else ""  # nothing lies between two words
+        joined = "-" if numbers({*places} - {UNSET}) else ""  # nothing lies between two words
         marker = MARKERS[index % len(MARKERS)]
         # Each is smaller than the one before, so that it hides none that lies at the same place.
         size = 1 + 1.2 * (1 - (index + 1) / len(variation.lines))

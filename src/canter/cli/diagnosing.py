@@ -1,10 +1,13 @@
 """``canter diagnose``."""
 
 import os
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 from canter.analysis.phrases import counted, printable
 from canter.cli.flags import parse
-from canter.core.errors import UsageError
+from canter.core.errors import StorageError, UsageError
 from canter.core.shell import quoted
 from canter.diagnosis import diagnose
 from canter.diagnosis.findings import unchecked
@@ -29,8 +32,22 @@ def diagnose_command(arguments: list[str]) -> int:
     if not runs:
         findings = "\n".join(map(str, diagnose(folder.path)))
         print(findings or f"{_NOTHING} {unchecked(folder.path)}".strip())
+        for text in _notices(folder.path):
+            print(f"The run gave this notice: {text}")
         return 0
     for run in (run for run in runs if run.findings):
         print(printable(os.fspath(run.path)), *run.findings or (), "", sep="\n")
     print(f"findings in {sum(bool(x.findings) for x in runs)} of {counted(len(runs), 'run')}")
+    quiet = [run.path for run in runs if not run.findings and RunFolder(run.path).record.exists()]
+    remarks = Counter(filter(None, map(unchecked, quiet)))
+    remarks.update(f"Notice: {text}" for run in runs for text in _notices(run.path))
+    for text, count in remarks.items():
+        print(f"{counted(count, 'run')}: {text}")
     return 0
+
+
+def _notices(path: Path) -> list[str]:
+    with suppress(StorageError):  # of which a finding tells
+        if isinstance(notices := RunFolder(path).read_record().get("notices"), list):
+            return [*map(printable, notices)]
+    return []

@@ -2,9 +2,6 @@
 
 import itertools
 import json
-import os
-import zlib
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,11 +12,9 @@ from canter.cli.flags import CommandLine, Flags, flag, parse
 from canter.cli.training import ALLOW_FLAG, RUN_FLAGS
 from canter.config.trainer_settings import MAX_STEPS
 from canter.core.scores import Score
-from canter.core.specs import RANDOM
 
 if TYPE_CHECKING:
     from canter.run.arena import Arena
-    from canter.run.scoring_setup import ScoringSetup
 
 OPENING_FLAGS = {
     **flag("best", bool, "Take the run's best policy, not its last.", False),
@@ -53,40 +48,21 @@ def eval_command(arguments: list[str]) -> int:
     }
     more = (
         "In place of a policy file, give random, or a rule as module:function. ENV may be a folder "
-        "of runs, which stands for their env: canter eval random runs/a --out runs/random"
+        "of runs, which stands for their env: canter eval random runs/a --out runs/random. FOLDER "
+        "may hold several runs, each of which is scored."
     )
     line = _parse_for_playing("eval", arguments, own, more)
     opening, env, settings = line.read(OPENING_FLAGS, _ENV_FLAGS, own)
     as_json = settings.pop("json", False)
 
-    from canter.run.scoring_setup import ScoringSetup
+    from canter.cli.scorings import scorings
 
-    setups = ScoringSetup.for_each_env(env.get("env"))
-    if len(setups) == 1 or "out" not in settings:
-        like = ScoringSetup.for_env(env.get("env"))
-        score = canter.evaluate(line.words[0], **opening, **env, **_with_usual(settings, like))
+    for scoring in (planned := scorings(line.words[0], env | settings)):
+        score = canter.evaluate(scoring.player, **opening | scoring.settings)
+        if len(planned) > 1 and not as_json:
+            print(f"{printable(scoring.name)}:")
         print(_as_json(score) if as_json else _in_words(score))
-        return 0
-    out = Path(os.path.abspath(os.path.expanduser(settings["out"])))
-    settings.setdefault("label", RANDOM if line.words[0] == RANDOM else out.name)
-    for how, like in setups.items():
-        place: dict[str, Any] = {
-            "env": like.name,
-            "out": out / f"env-{zlib.crc32(how.encode()):08x}",
-        }
-        score = canter.evaluate(
-            line.words[0], **opening | env | _with_usual(settings, like) | place
-        )
-        print(_as_json(score) if as_json else f"as {printable(like.name)}: {_in_words(score)}")
     return 0
-
-
-def _with_usual(settings: dict[str, Any], like: "ScoringSetup") -> dict[str, Any]:
-    usual: dict[str, Any] = {} if like.settings else {"deterministic": True, "max_steps": MAX_STEPS}
-    # No fewer than a run's own, so that each of those has its pair.
-    if "seeds" not in settings and "seeds" not in (theirs := like.episodes()):
-        usual["episodes"] = max(100, theirs["episodes"] or 0)
-    return usual | settings
 
 
 def play_command(arguments: list[str]) -> int:

@@ -66,7 +66,7 @@ def stored_findings(folder: FilePath) -> list[Finding]:
 
 def findings_in(run: Evidence) -> list[Finding]:
     outcome = Outcome(run)
-    found = [learners.not_finite(run, outcome)]
+    found = [learners.failure(run, outcome)]
     if not outcome.is_solved:
         each = [run.of(name) for name in run.learners]
         # With no reward to learn from, whatever else is amiss follows from that.

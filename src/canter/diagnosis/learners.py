@@ -15,7 +15,7 @@ LOW_RATE = 5e-5
 HIGH_RATE = 0.01
 HIGH_KL = 0.1
 FROZEN_KL = 1e-5
-TEACHER_ERROR = 0.4
+TEACHER_ERROR = 0.3
 _STEP_BOUNDS = {
     "clip": (0.02, 0.2),
     "max_grad_norm": (1e-3, 0.5),
@@ -47,10 +47,13 @@ def _in_raw_units(run: Evidence) -> dict[str, Any]:
     return _own(run, normalize_obs=True)
 
 
-def not_finite(run: Evidence, outcome: Outcome) -> Finding | None:
+def failure(run: Evidence, outcome: Outcome) -> Finding | None:
     error = str(run.record.get("error", ""))
-    if run.record.get("status") != "failed" or not run.record.get("diverged", " became " in error):
+    if run.record.get("status") != "failed":
         return None
+    if not run.record.get("diverged", " became " in error):
+        evidence = f"the run failed: {error!r:.400}."
+        return by_hand(run, "failed", evidence, "mend that, and resume the run.", "error")
     changes = _own(run, normalize_obs=True, normalize_reward=True)
     evidence = f"the run failed: {error.partition('. ')[0]!r:.200}."
     if run.has_own_code and not changes and _rate(run) <= 3 * USUAL_RATE:

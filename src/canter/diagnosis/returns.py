@@ -101,6 +101,13 @@ def over_limit(run: Evidence, outcome: Outcome) -> Finding | None:
                 "the multiplier needs longer to enforce it."
             )
             return longer(run, "limit", evidence)
+        trained = [cost for step, cost in run.points(f"eval/{key}") if step]
+        if len(trained) > 2 and min(trained) > limit and run.share_done == 1:
+            evidence = (
+                f"eval/{key} has never come below {figure(min(trained))} since training began, so "
+                f"no trained policy was within its limit of {limit:g}."
+            )
+            return longer(run, "limit", evidence)
     return None
 
 
@@ -115,12 +122,15 @@ def like_chance(run: Evidence, outcome: Outcome) -> Finding | None:
         return None  # chance does as well as can be seen
     seen = "eval/return ended at" if final is outcome.score else "train/return has lately been"
     how = "worse than" if chance.beats(final) else "not clearly better than"
-    needed = "the teacher acts on" if run.setting("teacher") else "the reward depends on"
+    check = "that the policy sees what the reward depends on, and that a simple rule scores more"
+    if run.setting("teacher"):
+        check = "that the teacher scores more, with canter eval"
+    elif run.has_own_code:
+        check = f"whether the built-in algorithm and networks learn; if not, {check}"
     evidence = (
         f"{seen} {figure(final.mean)} (standard error {figure(final.error, 3)}) after "
         f"{run.step:,} steps, {how} the {figure(chance.mean)} ({figure(chance.error, 3)}) of "
-        f"{outcome.chance_is}. Check that the policy sees what {needed}, and that a simple rule "
-        "scores more. If so, it may need longer."
+        f"{outcome.chance_is}. Check {check}. If all is well, it may need longer."
     )
     return again(run, "random", evidence, **_longer_budget(run))
 

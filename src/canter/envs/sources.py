@@ -15,6 +15,7 @@ from canter.core.frames import stacked_space
 from canter.core.names import resolve, resolve_call
 from canter.core.options import Declared, Option
 from canter.core.seeds import derive
+from canter.core.spaces import Space
 from canter.core.specs import EnvSpec
 from canter.envs import registry, sharing
 from canter.envs.external import envpool
@@ -333,8 +334,8 @@ class EnvSource:
                 return self
         finally:
             self.release(env)
-        offered = [[leaf.shape for leaf in stacked_space(x, frames).leaves] for x in spaces]
-        suits = any([leaf.shape for leaf in space.leaves] in offered for space in wanted)
+        offered = [stacked_space(x, frames) for x in spaces]
+        suits = any(_is_part(shown, space) for shown in offered for space in wanted)
         return self.changed(frame_stack=frames) if suits else self
 
     def changed(self, **attributes: Any) -> "EnvSource":
@@ -411,6 +412,14 @@ class EnvSource:
 
     def __repr__(self) -> str:
         return f"EnvSource({self.name})"
+
+
+def _is_part(shown: Space, wanted: Space) -> bool:
+    """By their shapes. An env may leave out the keys that a policy's actor does not read."""
+    if len(shown.leaves) >= len(wanted.leaves):
+        return [x.shape for x in shown.leaves] == [x.shape for x in wanted.leaves]
+    shapes = {path: leaf.shape for path, leaf in wanted.named_leaves}
+    return all(shapes.get(path) == leaf.shape for path, leaf in shown.named_leaves)
 
 
 def _specs_of(policy: Any) -> list[EnvSpec]:

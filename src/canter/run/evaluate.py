@@ -10,7 +10,7 @@ from canter.analysis.baselines import BASELINE_FILE, read_baseline, write_baseli
 from canter.config.config import Config
 from canter.config.trainer_settings import MAX_STEPS
 from canter.config.writing import written
-from canter.core.errors import UsageError, unknown
+from canter.core.errors import UsageError, keeping_notices, unknown
 from canter.core.scores import Score
 from canter.core.specs import RANDOM, is_random
 from canter.envs.kinds import display_name
@@ -77,15 +77,18 @@ def evaluate(
         return evaluator.evaluate(player, **settings)
     folder = RunFolder(out)
     about = _about(policy, label, settings, opponent, folder)
+    if trained := ScoringSetup.of(None if is_random(policy) else policy).settings:
+        about |= {name: trained.get(name, 0) for name in ("seed", "steps")} | {"best": best}
     _claim(folder, about)
     made = {name: settings[name] for name in ENV_SETTINGS if settings.get(name) is not None}
     # With any algorithm, since only the digests of the env are kept.
     identity = Identity(Config(algorithm=PPO(), **made), folder.path)
-    score = evaluator.evaluate(player, **settings)
+    with keeping_notices() as notices:
+        score = evaluator.evaluate(player, **settings)
     code = {part: x for part, x in identity.record()["code"].items() if part.startswith("env")}
     limits = dict(x) if isinstance(x := setup.settings.get("limits"), Mapping) else {}
     _claim(folder, about)  # which a run may have taken meanwhile
-    write_baseline(folder.path, about | {"code": code, "limits": limits}, score)
+    write_baseline(folder.path, about | {"code": code, "limits": limits, "notices": notices}, score)
     return score
 
 
@@ -128,6 +131,7 @@ def _about(
         "env_kwargs": settings.get("env_kwargs") or None,
         "wrappers": [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers,
         "eval_max_steps": int(settings.get("max_steps", MAX_STEPS)),
+        "eval_deterministic": bool(settings.get("deterministic", True)),
         "eval_opponent": opponent,
     }
     player = policy if is_random(policy) else display_name(policy)
