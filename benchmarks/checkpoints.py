@@ -42,7 +42,7 @@ class Seconds:
         self.count += 1
 
     def on_end(self, context) -> None:
-        (metrics,) = [x for x in gc.get_objects() if type(x) is Metrics and x._log is context._log]
+        (metrics,) = [x for x in gc.get_objects() if type(x) is Metrics and x.log is context._log]
         state = metrics.state_dict()
         self.totals = state["seconds"]["checkpoint"], state["elapsed"]
 

@@ -1,4 +1,7 @@
-"""The speed that a library would have if only the env and the matrix products took time."""
+"""The speed that a library would have if only the env and BLAS's matrix products took time.
+
+It is no strict bound: on some processors, Canter's own products are faster than BLAS's.
+"""
 
 import functools
 import math

@@ -132,6 +132,8 @@ def _left_out(
     )
     if any(run.status == "failed" or results.get(run) is not None for run in runs):
         message += " Leaving out failures flatters a group."
+    elif any(run.reach > step and run.held_out for run in runs):
+        message += " To compare final policies, pass at='end', or --at end."
     return message
 
 
