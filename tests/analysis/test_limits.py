@@ -44,3 +44,5 @@ def test_stored_scores_remember_that_a_key_is_a_cost(folder):
 def test_the_limit_is_drawn(folder):
     (axes,) = canter.report(folder, metric="cost").plot().axes
     assert [(x.get_text(), x.get_position()[1]) for x in axes.texts] == [("limit", 2)]
+    (axes,) = canter.report(folder, metric="cost").plot("intervals").axes
+    assert [x.get_position()[0] for x in axes.texts] == [2]

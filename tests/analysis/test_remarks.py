@@ -63,4 +63,4 @@ def test_a_change_that_has_no_effect_is_named(tmp_path):
         quick = {"steps": 32, "eval_every": 0, "eval_episodes": 1, "compile": False}
         canter.train(ppo, "CartPole-v1", label=label, out=tmp_path / label, **quick)
     (warning,) = [x for x in canter.report(tmp_path).warnings if "identical" in x]
-    assert warning.startswith("base and idle on CartPole-v1")
+    assert warning.startswith("base and idle on CartPole-v1") and "no effect" in warning

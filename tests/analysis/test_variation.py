@@ -69,3 +69,12 @@ def test_a_subclass_is_drawn_beside_what_it_extends(write_run, runs):
     (axes,) = report(runs).plot("coef").axes
     assert [list(line.get_ydata()) for line in axes.lines] == [[1, 2, 101], [8, 8]]
     assert (axes.get_xticks().tolist(), axes.get_xlabel()) == ([0, 1, 2], "coef (not to scale)")
+
+
+@pytest.mark.extras
+def test_the_envs_default_is_joined_to_no_value(write_run, runs):
+    for label, given in {"a": {"size": 0}, "b": {"size": 3}, "plain": {}}.items():
+        write_run(label, given.get("size", 1), env_kwargs=given)
+    (axes,) = report(runs).plot("env_kwargs.size").axes
+    assert str(axes.lines[0].get_ydata().tolist()) == "[1.0, 4.0, nan, 2.0]"
+    assert axes.get_xticklabels()[-1].get_text() == "default"

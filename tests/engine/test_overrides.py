@@ -8,13 +8,13 @@ from canter import parts
 SMALL = {"rollout_steps": 8, "batch_size": 8, "epochs": 1}
 
 
-def train(learner):
+def train(learner, **settings):
     @parts.options
     class Own(canter.PPO):
         def build(self, spec, seed=0, **setup):
             return parts.Engine(seed, **setup).build(learner, self, spec)
 
-    canter.train(Own(**SMALL), "CartPole-v1", steps=8, eval_episodes=0, compile=False)
+    canter.train(Own(**SMALL), "CartPole-v1", steps=8, eval_episodes=0, compile=False, **settings)
 
 
 def test_a_loss_on_the_options_is_refused():
@@ -50,3 +50,14 @@ def test_a_loss_that_was_broadcast_is_refused():
 
     with pytest.raises(canter.UsageError, match=r"the loss has shape \[8\].*broadcast"):
         train(Wide)
+
+
+def test_a_crash_in_a_loss_can_be_located_from_the_folder(tmp_path):
+    class Crash(parts.PPOLearner):
+        def losses(self, batch):
+            return batch["advantages"]
+
+    with pytest.raises(KeyError):
+        train(Crash, out=tmp_path)
+    (finding,) = canter.diagnose(tmp_path)
+    assert "KeyError: 'advantages' (in losses, test_overrides.py:" in finding.message

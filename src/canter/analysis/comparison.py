@@ -211,12 +211,13 @@ class Comparison:
     def _is_on(self, group: str, envs: Iterable[str]) -> bool:
         return all(group in self.by_env[env].groups for env in envs)
 
-    def _usual_place(self, name: str) -> tuple[int, bool, list[str | int]]:
+    def _usual_place(self, name: str) -> tuple[float, bool, list[str | int]]:
         """A rule that all can be set against is first. Chance is, if there is no other rival."""
-        rank = 0 if name in ("base", "baseline") else 3
+        rank: float = 0 if name in ("base", "baseline") else 3
         if name in self.stored:
             rivals = {group for members in self._trained.values() for group in members}
             rank = (2 if len(rivals) < 2 else 5) if self.stored[name].is_chance else min(rank, 1)
+            rank += 0.5 * bool(self.stored[name].notices)  # as of a mask that it broke
             rank = rank if self._is_on(name, self.by_env) else max(rank, 4)
         # A built-in algorithm comes before a user's, which is named module:Class.
         return rank, ":" in name.partition(" ")[0], natural(name)

@@ -20,6 +20,7 @@ _DASHES = ("-", "--", ":", "-.")
 _GREYS = ("#111111", "#8a94a0", "#8c6d31", "#6b5b95")
 """For baselines."""
 MARKERS = "osD^v<>ph8"
+_LIMIT = "#b3430b"
 _MARKS = 5
 _NEAR, _STRETCH = 0.008, 0.03
 """A line is hidden where it is that near another for that long, in shares of the panel's sides."""
@@ -157,6 +158,22 @@ def draw_bars(
     axes.set_ylim(len(groups) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(False, axis="y")
+
+
+def draw_limit(
+    axes: "Axes", comparison: Comparison, key: str, env: str | None = None, upright: bool = False
+) -> None:
+    """Any limits on that key, on one env or on all."""
+    limits = {x.limit for x in comparison.compliance if x.key == key and env in (None, x.env)}
+    style: dict[str, Any] = TEXT | {"color": _LIMIT}
+    for limit in limits:
+        draw = axes.axvline if upright else axes.axhline
+        draw(limit, color=_LIMIT, linestyle=":", linewidth=1.2)
+        if upright:
+            axes.text(limit, 1, " limit", va="top", transform=axes.get_xaxis_transform(), **style)
+        else:
+            place = axes.get_yaxis_transform()
+            axes.text(0.99, limit, "limit", ha="right", va="bottom", transform=place, **style)
 
 
 def add_legend(figure: "Figure", comparison: Comparison, grow: bool) -> None:

@@ -18,6 +18,7 @@ from canter.analysis.drawing import (
     colour,
     draw_bands,
     draw_bars,
+    draw_limit,
     draw_line,
     make_panels,
     mark_hidden,
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
 _OF_LINES = ("curves", "seeds", "training", "time", "profiles", "diagnostics")
 _MOST_POINTS = 300
-_LIMIT = "#b3430b"
 _VARYING = {"svg": ("Date", "Creator", "Format", "Type"), "pdf": ("CreationDate",)}
 
 
@@ -79,7 +79,7 @@ def _curves(comparison: Comparison) -> "Figure":
         draw_bands(axes, comparison, bands, "steps", _curve_label(comparison, env))
         _by_step(axes)
         _levels(axes, comparison, env)
-        _limit(axes, comparison, env, comparison.metric)
+        draw_limit(axes, comparison, comparison.metric, env)
         if any(band.x[-1] > 1.05 * on_env.step for band in bands.values()):
             axes.axvline(on_env.step, color=FAINT, linestyle=":", linewidth=1)
     if overall:
@@ -121,7 +121,7 @@ def _diagnostics(comparison: Comparison, only: str | None = None) -> "Figure":
     figure, panels = make_panels([f"{env}\n" * several + name for env, name in shown], 2.2)
     for axes, (env, name) in zip(panels, shown, strict=False):
         draw_bands(axes, comparison, logged_curves(comparison, env, name), "steps", "")
-        _limit(axes, comparison, env, name.removeprefix("eval/"))
+        draw_limit(axes, comparison, name.removeprefix("eval/"), env)
         _by_step(axes)
     return figure
 
@@ -135,13 +135,6 @@ def _levels(axes: "Axes", comparison: Comparison, env: str) -> None:
     if x := [end for line in axes.lines for end in np.asarray(line.get_xdata())[[0, -1]]]:
         for r in (r for r in comparison.results if r.env == env and r.group in comparison.stored):
             draw_line(axes, comparison, r.group, [min(x), max(x)], [r.score.value] * 2)
-
-
-def _limit(axes: "Axes", comparison: Comparison, env: str, key: str) -> None:
-    for limit in {x.limit for x in comparison.compliance if (x.env, x.key) == (env, key)}:
-        axes.axhline(limit, color=_LIMIT, linestyle=":", linewidth=1.2)
-        style: dict[str, Any] = TEXT | {"color": _LIMIT, "transform": axes.get_yaxis_transform()}
-        axes.text(0.99, limit, "limit", ha="right", va="bottom", **style)
 
 
 def _time(comparison: Comparison) -> "Figure":
@@ -167,6 +160,7 @@ def _intervals(comparison: Comparison) -> "Figure":
         on_env = comparison.by_env.get(env)
         label = comparison.scored_as if on_env else f"normalised {comparison.metric}"
         axes.set_xlabel(f"IQM of {label}", **TEXT)
+        draw_limit(axes, comparison, comparison.metric, env, upright=True)
         for group in (g for g in on_env.groups if g not in comparison.stored) if on_env else ():
             scores = comparison.by_env[env].scores(group)
             row = np.full(len(scores), comparison.groups.index(group) + 0.3)

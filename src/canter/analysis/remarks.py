@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from canter.analysis.budgets import EnvScores
-from canter.analysis.groups import Groups
+from canter.analysis.groups import Groups, settings_of
 from canter.analysis.phrases import listed
 from canter.analysis.reading import StoredRun
 from canter.analysis.result_files import NO_SERIES
@@ -81,9 +81,16 @@ def identical_groups(by_env: Mapping[str, EnvScores]) -> list[str]:
         for (first, ours), (second, theirs) in itertools.combinations(seeds.items(), 2):
             both = ours.keys() & theirs.keys()
             if both and all(are_twins(ours[seed], theirs[seed]) for seed in both):
+                one, other = (next(iter(each.values())) for each in (ours, theirs))
+                why = "so what sets them apart has had no effect on learning"
+                why = (
+                    "since their options are equal"
+                    if settings_of(one) == settings_of(other)
+                    else why
+                )
                 found.append(
                     f"{first} and {second} on {env} have identical losses and scores on each seed, "
-                    "so what sets them apart has had no effect on learning."
+                    f"{why}."
                 )
     return found
 

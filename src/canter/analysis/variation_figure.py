@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from canter.analysis.comparison import Comparison
-from canter.analysis.drawing import COLOURS, MARKERS, TEXT, line_style, make_panels, name_entries
+from canter.analysis.drawing import (
+    COLOURS,
+    MARKERS,
+    TEXT,
+    draw_limit,
+    line_style,
+    make_panels,
+    name_entries,
+)
 from canter.analysis.options import UNSET
 from canter.analysis.variation import Variation, numbers
 from canter.core.errors import require
@@ -28,6 +36,7 @@ def draw_variations(comparison: Comparison, found: list[Variation]) -> "Figure":
         axes.set_xlabel(variation.option + scale, **TEXT)
         axes.set_ylabel(f"IQM of {comparison.scored_as}", **TEXT)
         axes.margins(x=0.1)
+        draw_limit(axes, comparison, comparison.metric)
         # Under the label of the axis, however high the panel is.
         below = axes.transAxes + _shifted(axes, 0, -0.5)
         where: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0)}
@@ -72,9 +81,17 @@ def _lines(axes: "Axes", variation: Variation, places: dict[str, float]) -> dict
         # Each is smaller than the one before, so that it hides none that lies at the same place.
         size = 1 + 1.2 * (1 - (index + 1) / len(variation.lines))
         shape: dict[str, Any] = {"marker": marker, "markersize": 5 * size, "linewidth": 1.3 * size}
-        (handles[name],) = axes.plot(x, y, linestyle=joined, label=name, **shape, **style)
+        drawn = _unjoined(x, y, places)
+        (handles[name],) = axes.plot(*drawn, linestyle=joined, label=name, **shape, **style)
         axes.vlines(x, low, high, linewidth=3.5 * size, alpha=0.35, **style)
     return handles
+
+
+def _unjoined(x: Any, y: Any, places: dict[str, float]) -> tuple[Any, Any]:
+    """With a gap before a value that is not known, which might lie anywhere among the others."""
+    if len(x) < 2 or x[-1] != places.get(UNSET):
+        return x, y
+    return np.insert(np.float64(x), -1, np.nan), np.insert(np.float64(y), -1, np.nan)
 
 
 def _baselines(
@@ -90,7 +107,8 @@ def _baselines(
             at = {point.settings.get(variation.option, UNSET): point.score.value for point in own}
             known = [(x, at[value]) for value, x in places.items() if value in at]
             if len(at) == len(own) and known:
-                (handles[name],) = axes.plot(*zip(*known, strict=True), marker="x", **style)
+                drawn = _unjoined([x for x, _ in known], [y for _, y in known], places)
+                (handles[name],) = axes.plot(*drawn, marker="x", **style)
         elif len(own) == len(envs) == 1:
             handles[name] = axes.axhline(own[0].score.value, **style)
     return handles

@@ -3,6 +3,8 @@
 import difflib
 import importlib
 import logging
+import os
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +14,7 @@ from typing import Any
 from canter.core.habits import advice, attribute_advice
 
 MAX_NOTICES = 100
+_OURS = ("canter", "torch", "contextlib")
 _KEPT: ContextVar[list[str] | None] = ContextVar("notices", default=None)
 _ONLY = {
     "burn_in": "off-policy and offline algorithms, such as DQN and SAC",
@@ -71,6 +74,20 @@ def first_line(error: BaseException) -> str:
     """Another library's exception, cut down to fit into a one-line message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+def place_of(error: BaseException) -> str:
+    """Where it was raised: in the user's code, if any was running."""
+    frames = [*traceback.walk_tb(error.__traceback__)]
+    own = [x for x in frames if str(x[0].f_globals.get("__name__")).partition(".")[0] not in _OURS]
+    frame, line = (own or frames)[-1]
+    return f"(in {frame.f_code.co_name}, {os.path.basename(frame.f_code.co_filename)}:{line})"
+
+
+def in_words(error: BaseException) -> str:
+    """Canter's own errors explain themselves, and any other needs its type and its place."""
+    is_ours = isinstance(error, CanterError)
+    return str(error) if is_ours else f"{first_line(error)} {place_of(error)}"
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> UsageError:

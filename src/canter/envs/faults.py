@@ -1,14 +1,9 @@
 """What went wrong with one env, on its way to the code that knows the step at which it did."""
 
-import os
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from canter.core.errors import CanterError, EnvError, UsageError, first_line
-
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+from canter.core.errors import CanterError, EnvError, UsageError, first_line, place_of
 
 
 class Fault(Exception):
@@ -55,9 +50,7 @@ def raised(env: int | None, what: str, error: BaseException) -> Fault:
         return Fault(env, f"{text}. Define it as reset(self, *, seed=None, options=None).", True)
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         return old_api(env, "step() returned 4 values")
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = ([x for x in frames if not x.filename.startswith(_PACKAGE)] or frames)[-1]
-    return Fault(env, f"{text} (in {frame.name}, {Path(frame.filename).name}:{frame.lineno})")
+    return Fault(env, f"{text} {place_of(error)}")
 
 
 def old_api(env: int | None, found: str) -> Fault:

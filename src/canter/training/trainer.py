@@ -18,6 +18,7 @@ from canter.core.errors import (
     DivergedError,
     EnvError,
     UsageError,
+    in_words,
     keeping_notices,
     notice,
 )
@@ -190,7 +191,10 @@ class Trainer:
                     if self._has_trained and is_sound:
                         self.learner.engine.check_finite()
                         self.checkpointer.save_policy(self.learner.policy)
-                self._failure = {"error": str(error), "diverged": isinstance(error, DivergedError)}
+                self._failure = {
+                    "error": in_words(error),
+                    "diverged": isinstance(error, DivergedError),
+                }
                 with suppress(CanterError):
                     self._write_record()
                 raise
