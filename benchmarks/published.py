@@ -112,8 +112,8 @@ def main() -> None:
             files[part].add(rows)
     for part, records in files.items():
         all_cells, table = PARTS[part]
-        if cells[part]:
-            print(f"{part}:\n\n{table(records, cells[part])}\n")
+        if ran := [cell for cell in cells[part] if records.rows(cell.label, cell.env)]:
+            print(f"{part}:\n\n{table(records, ran)}\n")
         if arguments.figures and records.path.exists():
             from published_figures import draw
 

@@ -22,39 +22,37 @@ def draw(part: str, records: Records, cells: Sequence[Any], folder: Path) -> Non
 def _ppo(records: Records, cells: Sequence[Any]) -> Figure:
     figure = Figure((11, 2.8), layout="constrained")
     for axes, cell in zip(figure.subplots(1, len(cells)), cells, strict=True):
-        _curves(axes, records, cell.label, cell.env, "step", "Canter", OURS)
+        _curves(axes, records, cell.label, cell.env, "Canter", OURS)
         if axes.lines:
             axes.axhline(TIANSHOU_PPO[cell.env], color=THEIRS, ls="--", label="Tianshou's peak, v3")
-        _finish(axes, cell.env, "steps")
+        _finish(axes, cell.env)
     return figure
 
 
 def _sb3(records: Records, cells: Sequence[Any]) -> Figure:
-    figure = Figure((11, 5.2), layout="constrained")
+    figure = Figure((11, 2.8), layout="constrained")
     ours = [cell for cell in cells if not cell.label.startswith("sb3-")]
-    for column, cell in zip(figure.subplots(2, len(ours), sharey="col").T, ours, strict=True):
-        for axes, by in zip(column, ("step", "seconds"), strict=True):
-            _curves(axes, records, cell.label, cell.env, by, "Canter", OURS)
-            _curves(axes, records, f"sb3-{cell.label}", cell.env, by, "SB3", THEIRS)
-        _finish(column[0], f"{cell.label.upper()}, {cell.env}", "steps")
-        _finish(column[1], "", "seconds of one core")
+    for axes, cell in zip(figure.subplots(1, len(ours)), ours, strict=True):
+        _curves(axes, records, cell.label, cell.env, "Canter", OURS)
+        _curves(axes, records, f"sb3-{cell.label}", cell.env, "SB3", THEIRS)
+        _finish(axes, f"{cell.label.upper()}, {cell.env}")
     return figure
 
 
-def _curves(
-    axes: Any, records: Records, label: str, env: str, by: str, name: str, color: str
-) -> None:
+def _curves(axes: Any, records: Records, label: str, env: str, name: str, color: str) -> None:
     """A thin line for each seed, and a thick one for their mean."""
     if not (rows := records.rows(label, env, "curve")):
         return
     seeds = len({row.seed for row in rows})
-    x, y = (np.reshape([getattr(row, key) for row in rows], (seeds, -1)) for key in (by, "score"))
+    x, y = (
+        np.reshape([getattr(row, key) for row in rows], (seeds, -1)) for key in ("step", "score")
+    )
     axes.plot(x.T, y.T, color=color, lw=0.7, alpha=0.45)
     axes.plot(x.mean(0), y.mean(0), color=color, lw=2, label=f"{name}, n={seeds}")
 
 
-def _finish(axes: Any, title: str, x_label: str) -> None:
-    axes.set(title=title, xlabel=x_label)
+def _finish(axes: Any, title: str) -> None:
+    axes.set(title=title, xlabel="steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_subplotspec().is_first_col():
@@ -62,7 +60,7 @@ def _finish(axes: Any, title: str, x_label: str) -> None:
     if not axes.lines:
         axes.set(xticks=[], yticks=[])
         axes.text(0.5, 0.5, "not run", ha="center", color="grey")
-    elif title:
+    else:
         axes.margins(y=0)
         low, high = axes.get_ylim()
         axes.set_ylim(low, high + 0.25 * (high - low))  # room for the legend

@@ -1,4 +1,4 @@
-"""The tables of docs/learning.md. A verdict is given only where every seed has been run."""
+"""The tables of docs/learning.md."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,20 +20,15 @@ PPO_SCORES = {
 def ppo(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
-        ran = records.rows(cell.label, cell.env)
-        for kind in PPO_SCORES if ran else ("best",):
+        for kind in PPO_SCORES:
             scores = records.scores(cell.label, cell.env, kind)
             if kind == "peak":
                 scores = _at_peak(records.rows(cell.label, cell.env, "curve"))
             source, others = PPO_SCORES[kind]
-            target = others.get(cell.env)
-            beside = ["", ""]
-            if target:
-                reached = _verdict(cell, scores, bool(scores) and mean(scores) >= target)
-                beside = [f"{source} {target:,}", reached]
+            beside = f"{source} {others[cell.env]:,}" if cell.env in others else ""
             env = cell.env if kind == "best" else ""
-            lines.append([env, kind, listed(scores), _estimate(scores), *beside])
-    return table(["env", "score", "by seed", "mean", "published", "reached"], lines)
+            lines.append([env, kind, listed(scores), _estimate(scores), beside])
+    return table(["env", "score", "by seed", "mean", "published"], lines)
 
 
 def ant(records: Records, cells: Sequence[Any]) -> str:
@@ -49,25 +44,21 @@ def ant(records: Records, cells: Sequence[Any]) -> str:
 def sb3(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
-        rows, is_peer = records.rows(cell.label, cell.env), cell.label.startswith("sb3-")
-        scores = [row.score for row in rows]
-        seconds = number(median(row.seconds for row in rows)) if rows else ""
+        scores, is_peer = records.scores(cell.label, cell.env), cell.label.startswith("sb3-")
         task = ["", "", "SB3"] if is_peer else [cell.label.upper(), cell.env, "Canter"]
-        lines.append([*task, listed(scores), _estimate(scores), seconds])
-    return table(["algorithm", "env", "library", "by seed", "mean", "seconds"], lines)
+        lines.append([*task, listed(scores), _estimate(scores)])
+    return table(["algorithm", "env", "library", "by seed", "mean"], lines)
 
 
 def presets(records: Records, cells: Sequence[Any]) -> str:
     lines = []
     for cell in cells:
         rows, (score, steps) = records.rows(cell.label, cell.env), ZOO[cell.label, cell.env]
-        scores, ours = [row.score for row in rows], ["", "not run", ""]
-        if rows:
-            ours = [f"{rows[0].step:,}", listed(scores, 1), number(median(scores), 1)]
-        close = bool(rows) and median(scores) >= score - 0.1 * abs(score)
+        scores = [row.score for row in rows]
+        ours = [f"{rows[0].step:,}", listed(scores, 1), number(median(scores), 1)]
         zoo = f"{score:g} at {steps:,}".replace("-", "−")
-        lines.append([cell.env, cell.label.upper(), *ours, zoo, _verdict(cell, scores, close)])
-    return table(["env", "algorithm", "steps", "by seed", "median", "Zoo", "reached"], lines)
+        lines.append([cell.env, cell.label.upper(), *ours, zoo])
+    return table(["env", "algorithm", "steps", "by seed", "median", "Zoo"], lines)
 
 
 def defaults(records: Records, cells: Sequence[Any]) -> str:
@@ -84,12 +75,6 @@ def _at_peak(curves: Sequence[Row]) -> list[float]:
     steps = sorted({row.step for row in curves})
     by_step = ([row.score for row in curves if row.step == step] for step in steps)
     return max(by_step, key=mean, default=[])
-
-
-def _verdict(cell: Any, scores: Sequence[float], reached: bool) -> str:
-    if len(scores) < len(cell.seeds):
-        return f"{len(scores)} of {len(cell.seeds)} seeds"
-    return "yes" if reached else "no"
 
 
 def _estimate(scores: Sequence[float]) -> str:

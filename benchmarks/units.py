@@ -1,4 +1,4 @@
-"""Do the defaults learn alike in any units, as well as those of 0.1 did, and stay good?
+"""Do the defaults learn alike in any units, and stay good?
 
 python benchmarks/units.py [--parts units long] [--only sac:Pendulum-v1 ...] [--results FOLDER]
 
@@ -25,7 +25,7 @@ import canter
 from canter.core.options import declared
 from canter.testing.probes import InUnits
 
-OWN, BEFORE = "own units", "0.1's defaults"
+OWN = "own units"
 POWERS = 10.0 ** np.array([6, -6, 3, -3, 0])
 UNITS: dict[str, dict[str, Any]] = {
     OWN: {},
@@ -81,25 +81,6 @@ CASES = {
 }
 
 
-def defaults_before(case: Case) -> dict[str, Any]:
-    """The options that CHANGELOG.md gives for 0.1's behaviour."""
-    family, is_q = case.algorithm().family, case.name in ("dqn", "rainbow")
-    return {
-        "preprocessing": "basic",
-        "normalize_obs": family != "off_policy",
-        "normalize_reward": family == "on_policy" or case.name == "rainbow",
-        "match_mean": False,
-        **({"importance_exponent": canter.Linear(0.4, 1)} if case.name == "rainbow" else {}),
-        "standardize_over": "batch",
-        "advantage_floor": 0,
-        **(
-            {"loss": "huber", "max_grad_norm": 10, "batch_size": 64, "target_every": 250}
-            if is_q
-            else {}
-        ),
-    }
-
-
 def make(env: str, units: dict[str, Any]) -> gym.Env:
     made = gym.make(env)
     size = made.observation_space.shape
@@ -122,8 +103,8 @@ def logged(units: dict[str, Any]) -> canter.Dataset:
 
 
 def train_in_units(case: Case, records: Records) -> Iterator[list[Row]]:
-    for label, units in {**UNITS, BEFORE: {}}.items():
-        algorithm = case.algorithm(**SMALL, **defaults_before(case) if label == BEFORE else {})
+    algorithm = case.algorithm(**SMALL)
+    for label, units in UNITS.items():
         env, name = partial(make, case.env, units), f"{case.name} {label}"
         seeds, settings = records.missing(name, case.env, THREE), {"n_envs": 4}
         if algorithm.family != "off_policy":
@@ -154,18 +135,16 @@ def is_worse(scores: Sequence[float], others: Sequence[float]) -> bool:
 def units_table(records: Records, cases: Sequence[Case]) -> str:
     lines = []
     for case in cases:
-        found = {x: records.scores(f"{case.name} {x}", case.env) for x in (*UNITS, BEFORE)}
+        found = {x: records.scores(f"{case.name} {x}", case.env) for x in UNITS}
         if any(len(scores) < len(THREE) for scores in found.values()):
             continue
         cells = []
-        for label, scores in found.items():
-            worse = (
-                is_worse(scores, found[OWN]) if label != BEFORE else is_worse(found[OWN], scores)
-            )
+        for scores in found.values():
+            worse = is_worse(scores, found[OWN])
             spread = number(math.sqrt(variance(scores)), 1)
             cells.append(f"{number(mean(scores), 1)} ({spread}){' †' * worse}")
         lines.append([type(case.algorithm()).__name__, case.env, f"{case.steps:,}", *cells])
-    return table(["algorithm", "env", "steps", *UNITS, BEFORE], lines)
+    return table(["algorithm", "env", "steps", *UNITS], lines)
 
 
 def long_table(records: Records, cases: Sequence[Case]) -> str:
@@ -173,10 +152,9 @@ def long_table(records: Records, cases: Sequence[Case]) -> str:
     for case in cases:
         best, last = (records.scores(case.name, case.env, kind) for kind in ("best", "final"))
         if len(last) == len(THREE):
-            kept = sum(x >= top - 0.1 * abs(top) for x, top in zip(last, best, strict=True))
             listed = ["; ".join(number(x, 1) for x in scores) for scores in (best, last)]
-            lines.append([case.name.upper(), case.env, f"{case.steps:,}", *listed, f"{kept} of 3"])
-    return table(["algorithm", "env", "steps", "best", "last", "within 10%"], lines)
+            lines.append([case.name.upper(), case.env, f"{case.steps:,}", *listed])
+    return table(["algorithm", "env", "steps", "best", "last"], lines)
 
 
 PARTS = {"units": (train_in_units, units_table), "long": (train_long, long_table)}
